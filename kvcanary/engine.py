@@ -1,0 +1,235 @@
+"""The protocol that lets the harness drive any engine, the workloads it is driven with, and the verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from kvcanary import Canary, Report
+
+__all__ = ["Cancel", "Engine", "EngineCrash", "Request", "Sizing", "Step", "Submit", "Workload", "run_workload"]
+
+_MAX_SIZE = 1 << 20  # of any length, count or pool in a workload
+_MAX_ID = (1 << 31) - 1  # of a token or a request
+
+
+def _check_int(name: str, value: object, low: int, high: int = _MAX_SIZE) -> None:
+    if type(value) is not int or not low <= value <= high:
+        raise ValueError(f"kv-canary: {name} must be an integer from {low} to {high}, got {value!r}")
+
+
+def _check_tuple(name: str, value: object, low: int) -> None:
+    if not isinstance(value, tuple):
+        raise ValueError(f"kv-canary: {name} must be a tuple, got {type(value).__name__}")
+    _check_int(f"the length of {name}", len(value), low)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Continue `prompt` by `max_new_tokens` tokens, `samples` times over. Only equal salts may share KV."""
+
+    id: int
+    prompt: tuple[int, ...]
+    max_new_tokens: int = 1
+    salt: str | None = None
+    samples: int = 1
+
+    def __post_init__(self) -> None:
+        _check_int("id", self.id, 0, _MAX_ID)
+        _check_tuple("prompt", self.prompt, 1)
+        for token in self.prompt:
+            _check_int("a token of prompt", token, 0, _MAX_ID)
+        _check_int("max_new_tokens", self.max_new_tokens, 1)
+        _check_int("samples", self.samples, 1)
+        if not isinstance(self.salt, str | None):
+            raise ValueError(f"kv-canary: salt must be a str or None, got {self.salt!r}")
+
+    @property
+    def max_len(self) -> int:
+        return len(self.prompt) + self.max_new_tokens
+
+    def pages_needed(self, page_size: int) -> int:
+        """Pages that hold every sample at full length, with nothing shared."""
+        return self.samples * -(-self.max_len // page_size)
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """How large to build the engine. `num_pages` counts usable pages: add your own dummy pages on top."""
+
+    page_size: int = 1
+    num_pages: int = 64
+    chunk_size: int = 16  # new tokens in one forward
+    max_running: int = 4  # sequences in one forward; each sample is a sequence
+    max_seq_len: int = 64  # prompt and new tokens together
+    vocab_size: int = 32
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            _check_int(field.name, getattr(self, field.name), 1)
+        _check_int("num_pages * page_size", self.num_slots, 1)
+
+    @property
+    def num_slots(self) -> int:
+        return self.num_pages * self.page_size
+
+
+@dataclass(frozen=True)
+class Submit:
+    request: Request
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.request, Request):
+            raise ValueError(f"kv-canary: request must be a Request, got {type(self.request).__name__}")
+
+
+@dataclass(frozen=True)
+class Cancel:
+    id: int
+
+    def __post_init__(self) -> None:
+        _check_int("id", self.id, 0, _MAX_ID)
+
+
+@dataclass(frozen=True)
+class Step:
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        _check_int("count", self.count, 1)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Events in order; after the last, the engine is stepped until it is idle. Each request fits the engine alone."""
+
+    sizing: Sizing
+    events: tuple[Submit | Cancel | Step, ...]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sizing, Sizing):
+            raise ValueError(f"kv-canary: sizing must be a Sizing, got {type(self.sizing).__name__}")
+        _check_tuple("events", self.events, 0)
+        submitted: set[int] = set()
+        for event in self.events:
+            if isinstance(event, Submit):
+                if event.request.id in submitted:
+                    raise ValueError(f"kv-canary: events submit request {event.request.id} twice")
+                submitted.add(event.request.id)
+                self._check_fits(event.request)
+            elif not isinstance(event, Cancel | Step):
+                raise ValueError(f"kv-canary: events must hold Submit, Cancel or Step, got {type(event).__name__}")
+            elif isinstance(event, Cancel) and event.id not in submitted:
+                raise ValueError(f"kv-canary: events cancel request {event.id} before it is submitted")
+
+    def _check_fits(self, request: Request) -> None:
+        needs = {
+            "max_seq_len": request.max_len,
+            "num_pages": request.pages_needed(self.sizing.page_size),
+            "max_running": request.samples,
+            "vocab_size": max(request.prompt) + 1,
+        }
+        for name, need in needs.items():
+            if need > (have := getattr(self.sizing, name)):
+                raise ValueError(f"kv-canary: request {request.id} needs {name} >= {need}, got {have}")
+
+    @property
+    def requests(self) -> tuple[Request, ...]:
+        return tuple(event.request for event in self.events if isinstance(event, Submit))
+
+
+class Engine(Protocol):
+    """A scheduler that tells its own canary, in "raise" or "log" mode, about every forward.
+
+    Two more methods are called where they exist. `finish()` runs once the engine is idle for the last time: the place
+    to empty the prefix cache and call `canary.assert_empty()`. `close()` always runs last.
+    """
+
+    @property
+    def canary(self) -> Canary: ...
+
+    def submit(self, request: Request) -> None:
+        """Queue a request. An engine that cannot fork may queue each sample as a request of its own."""
+
+    def cancel(self, request_id: int) -> None:
+        """Abort a request and all its samples. It may have finished already."""
+
+    def step(self) -> bool:
+        """Schedule and run one forward, if there is work. Return whether any request is still unfinished."""
+
+
+class EngineCrash(Exception):
+    """The engine raised, or stopped making progress, and the canary had seen nothing wrong."""
+
+
+class _Driver:
+    """Feeds one engine its events one at a time, and tells a violation from a crash."""
+
+    def __init__(self, factory: Callable[[Sizing], Engine], sizing: Sizing) -> None:
+        try:
+            self.engine = factory(sizing)
+        except Exception as error:
+            raise EngineCrash(f"kv-canary: the engine crashed while being built for {sizing}: {error!r}") from error
+        self._uncancelled: set[int] = set()
+        self._patience = 100
+
+    @contextmanager
+    def judged(self, doing: object) -> Iterator[None]:
+        """Corruption often ends in a crash, so whatever the canary saw first is the verdict."""
+        try:
+            yield
+        except Exception as error:
+            self._raise_violations()
+            raise EngineCrash(f"kv-canary: the engine crashed in {doing}: {error!r}") from error
+
+    def _raise_violations(self) -> None:
+        if self.engine.canary.report().violations:
+            self.engine.canary.assert_clean()
+
+    def apply(self, event: Submit | Cancel | Step) -> None:
+        with self.judged(event):
+            if isinstance(event, Submit):
+                self._uncancelled.add(event.request.id)
+                self._patience += 16 * event.request.samples * event.request.max_len
+                self.engine.submit(event.request)
+            elif isinstance(event, Cancel):
+                self._uncancelled.discard(event.id)
+                self.engine.cancel(event.id)
+            else:
+                self._step(event.count)
+
+    def _step(self, limit: int) -> bool:
+        """Step until idle, at most `limit` times. Return whether work remains."""
+        return all(self.engine.step() for _ in range(limit))
+
+    def finish(self) -> Report:
+        with self.judged("step()"):
+            stuck = self._step(self._patience)
+        if stuck:
+            self._raise_violations()
+            raise EngineCrash(f"kv-canary: the engine still had work after {self._patience} more steps")
+        with self.judged("finish()"):
+            getattr(self.engine, "finish", lambda: None)()
+        report = self.engine.canary.report()
+        if report.violations or self._uncancelled:  # a request that ran to its end must have been checked
+            self.engine.canary.assert_clean()
+        return report
+
+    def close(self) -> None:
+        with self.judged("close()"):
+            getattr(self.engine, "close", lambda: None)()
+
+
+def run_workload(factory: Callable[[Sizing], Engine], workload: Workload) -> Report:
+    """Run `workload` to its end on a new engine, `factory(workload.sizing)`, and return its canary's clean report.
+
+    Raises `CanaryViolation` if the canary saw a violation, or checked no step although a request ran. Raises
+    `EngineCrash`, which is no `AssertionError`, if the engine raised or got stuck with no violation.
+    """
+    with closing(_Driver(factory, workload.sizing)) as driver:
+        for event in workload.events:
+            driver.apply(event)
+        return driver.finish()
