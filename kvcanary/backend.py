@@ -1,0 +1,103 @@
+"""The small interface between `Canary` and its two backends. Arguments reach a backend already validated."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import torch
+
+from .batch import Batch
+from .capacities import CanaryLaunchCapacities
+from .kv_view import KVView
+from .violations import Violation
+
+# The float types that `check_finite` understands.
+FINITE_DTYPES = (
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.float8_e5m2,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2fnuz,
+    torch.float8_e4m3fnuz,
+    torch.float8_e8m0fnu,
+)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Pool:
+    """A slot space: its records, its KV, and what is checked in it."""
+
+    hot: torch.Tensor  # [slots, 2] int64
+    cold: torch.Tensor  # [slots, 2] int64
+    kv: tuple[KVView, ...]
+    capacities: CanaryLaunchCapacities
+    padding_row: int  # -1 if only negative rows are padding
+    verify_budget: int  # entries a batch
+    audit_budget: int  # entries a batch
+    rotate: bool
+    track_allocations: bool
+    check_finite: bool
+    poison: bool
+
+
+class Job(NamedTuple):
+    batch: Batch
+    write: bool
+    verify: bool
+
+
+class Mark(IntEnum):
+    """Ways to change slots' states."""
+
+    ALLOCATE = 0
+    FREE = 1
+    ABANDON = 2  # a forward failed, so its live write slots hold nothing of use
+
+
+class Counters(NamedTuple):
+    """The totals of a `Report` that a backend keeps."""
+
+    steps: int = 0
+    tokens_written: int = 0
+    entries_verified: int = 0
+    entries_skipped: int = 0
+    entries_audited: int = 0
+    entries_unaudited: int = 0
+    digests_checked: int = 0
+    identity_unchecked: int = 0
+    overflow_steps: int = 0
+    violations_found: int = 0
+
+
+class News(NamedTuple):
+    """What the host can learn without waiting. On a GPU it lags, and `heartbeat` moves only every few steps."""
+
+    violations: Sequence[Violation]
+    overflow_steps: int
+    heartbeat: int
+
+
+class Backend(Protocol):
+    def run(self, jobs: Sequence[Job], advance: bool) -> None:
+        """Store every job's new records, then check every job. With `advance`, this ends the step."""
+
+    def mark(self, slots: torch.Tensor, mark: Mark) -> None: ...
+
+    def save(self, slots: torch.Tensor) -> torch.Tensor: ...
+
+    def restore(self, slots: torch.Tensor, saved: torch.Tensor, check_bytes: bool) -> None: ...
+
+    def sweep(self) -> None: ...
+
+    def find_leaks(self) -> None: ...
+
+    def news(self) -> News:
+        """Hand over each violation once. Never waits."""
+
+    def counters(self) -> Counters:
+        """Wait for the device. Afterwards `news` is up to date."""
+
+    def reset(self) -> None:
+        """Zero the counters and empty the log."""

@@ -1,0 +1,298 @@
+"""The canary: validates each call, hands it to a backend, and delivers what that finds."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import Literal, Self
+
+import torch
+
+from . import configure, ledger, validation
+from .backend import Backend, Counters, Job, Mark, Pool
+from .batch import Batch
+from .capacities import CanaryLaunchCapacities
+from .kv_view import KVView
+from .plans import MAX_TOKENS, checked_padding_row
+from .records import MAX_SLOTS, State, blank_head
+from .reference import ReferenceBackend
+from .report import Report
+from .violations import CanaryViolation, Reason, Violation, summarise
+
+# More entries than any batch can have, and small enough to add to in int64.
+_UNLIMITED = 1 << 61
+
+
+class Canary:
+    """Keeps a record beside each slot of one KV pool, and checks that each request reads what it wrote.
+
+    Calls run on the current stream and must be ordered with the engine's own work and with each other. With the
+    Triton backend only `report`, `reset`, `close` and the two assertions wait for the device.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_slots: int,
+        capacities: CanaryLaunchCapacities,
+        kv: Iterable[torch.Tensor | KVView] = (),
+        reserved_slots: Iterable[int] = (),
+        padding_row: int | None = None,
+        mode: Literal["raise", "log", "none"] = "raise",
+        track_allocations: bool = False,
+        check_finite: bool = False,
+        poison: bool = False,
+        kv_audit_bytes: int = 64 << 20,
+        on_overflow: Literal["rotate", "skip"] = "rotate",
+        device: torch.device | str | int | None = None,
+        backend: Literal["auto", "triton", "reference"] = "auto",
+    ) -> None:
+        self.num_slots = validation.positive("num_slots", num_slots, maximum=MAX_SLOTS)
+        validation.instance("capacities", capacities, CanaryLaunchCapacities)
+        self.capacities = capacities
+        self.kv = configure.checked_views(kv, self.num_slots)
+        self._reserved = configure.checked_reserved(reserved_slots, self.num_slots)
+        padding_row = checked_padding_row(padding_row)
+        validation.choice("mode", mode, ("raise", "log", "none"))
+        self.mode = mode
+        validation.flag("track_allocations", track_allocations)
+        validation.flag("check_finite", check_finite)
+        validation.flag("poison", poison)
+        audit_bytes = validation.non_negative("kv_audit_bytes", kv_audit_bytes)
+        validation.choice("on_overflow", on_overflow, ("rotate", "skip"))
+        self.device = configure.checked_device(device, self.kv)
+        make_backend = configure.choose_backend(backend, self.device)
+        self.backend = "reference" if make_backend is ReferenceBackend else "triton"
+
+        self._on_gpu = self.device.type == "cuda"
+        self._closed = False
+        self._backend: Backend | None = None
+        if mode == "none":
+            return
+        slot_bytes = sum(view.row_bytes for view in self.kv)
+        # An engine may build the canary in inference mode and call it outside.
+        with torch.inference_mode(False):
+            self._pool = Pool(
+                hot=torch.empty((self.num_slots, 2), dtype=torch.int64, device=self.device),
+                cold=torch.empty((self.num_slots, 2), dtype=torch.int64, device=self.device),
+                kv=self.kv,
+                capacities=capacities,
+                padding_row=padding_row,
+                verify_budget=min(capacities.per_forward_verify_capacity, _UNLIMITED),
+                audit_budget=min(max(1, audit_bytes // slot_bytes), _UNLIMITED) if slot_bytes and audit_bytes else 0,
+                rotate=on_overflow == "rotate",
+                track_allocations=track_allocations,
+                check_finite=check_finite,
+                poison=poison,
+            )
+            self._backend = make_backend(self._pool)
+        self._start(self._backend)
+
+    # Checking a forward
+
+    def step(self, *batches: Batch) -> AbstractContextManager[None]:
+        """Wrap one forward; pass a batch for each layer group.
+
+        New records are written and prefixes verified when the block ends, since a request may read what another
+        writes in the same step. A ring is verified first, since the forward overwrites it. Then this polls, unless a
+        CUDA graph is being captured.
+        """
+        if not batches:
+            raise validation.error("step needs at least one batch")
+        for batch in batches:
+            self._check_batch(batch)
+        return _Step(self, batches)
+
+    def write(self, batch: Batch) -> None:
+        """Record and check the batch's new tokens, whose KV is in place. With no forward, this adopts foreign KV."""
+        self._check_batch(batch)
+        if backend := self._active():
+            backend.run([Job(batch, write=True, verify=False)], advance=False)
+
+    def verify(self, batch: Batch) -> None:
+        """Check the batch's prefixes, and count a step."""
+        self._check_batch(batch)
+        if backend := self._active():
+            backend.run([Job(batch, write=False, verify=True)], advance=True)
+
+    def poll(self) -> None:
+        """Raise or log each violation that has reached the host since the last call. Never waits for the device."""
+        if self._backend is not None:
+            self._deliver(self._ledger.take(self._backend.news()))
+
+    # Slots' lifetimes. A negative or reserved slot is padding in each of these.
+
+    def allocate(self, slots: torch.Tensor) -> None:
+        """The allocator handed these slots out: what they held is gone."""
+        self._check_slots("slots", slots)
+        if backend := self._active():
+            backend.mark(slots, Mark.ALLOCATE)
+
+    def free(self, slots: torch.Tensor) -> None:
+        """These slots are back with the allocator. Slots that are cached but unreferenced are not free."""
+        self._check_slots("slots", slots)
+        if backend := self._active():
+            backend.mark(slots, Mark.FREE)
+
+    def copy(self, src: torch.Tensor, dst: torch.Tensor) -> None:
+        """The engine has copied KV from `src` to `dst`: move the records too, and check the bytes."""
+        self._check_slots("src", src)
+        self._check_slots("dst", dst)
+        validation.length("dst", dst, len(src))
+        if backend := self._active():
+            backend.restore(dst, backend.save(src), check_bytes=True)
+
+    def save(self, slots: torch.Tensor) -> torch.Tensor:
+        """The slots' records as an int64 `[n, 4]` tensor that any canary can restore."""
+        self._check_slots("slots", slots)
+        if backend := self._active():
+            return backend.save(slots)
+        return torch.zeros((len(slots), 4), dtype=torch.int64, device=self.device)
+
+    def restore(self, slots: torch.Tensor, saved: torch.Tensor, *, check_bytes: bool = True) -> None:
+        """The engine has loaded KV into `slots`: give them the `saved` records, and check the bytes.
+
+        With `check_bytes=False` fresh fingerprints are taken instead, for KV that was sharded differently.
+        """
+        self._check_slots("slots", slots)
+        validation.instance("saved", saved, torch.Tensor)
+        if saved.ndim != 2 or saved.shape[1] != 4:
+            raise validation.error(f"saved must be 2-D with 4 columns, got shape {tuple(saved.shape)}")
+        validation.int64("saved", saved)
+        validation.length("saved", saved, len(slots))
+        validation.flag("check_bytes", check_bytes)
+        if backend := self._active():
+            backend.restore(slots, saved.to(self.device, non_blocking=self._on_gpu).contiguous(), check_bytes)
+
+    def sweep(self) -> None:
+        """Check the KV bytes of every live slot, idle ones too."""
+        if backend := self._active():
+            backend.sweep()
+
+    # Results
+
+    def report(self) -> Report:
+        """Wait for the device and describe everything so far. Violations that were pending are logged, not raised."""
+        if self._backend is None:
+            return Report(notes=("mode is 'none', so nothing is checked",))
+        counters, pending = self._settle(self._backend)
+        ledger.log(pending)
+        notes = configure.blind_spots(self._pool)
+        if self._closed:
+            notes.append("the canary is closed")
+        elif counters.steps and counters.steps == self._reported_steps:
+            notes.append("no step has run since the last report")
+        self._reported_steps = counters.steps
+        totals, violations = counters._asdict(), self._ledger.violations
+        dropped = totals.pop("violations_found") - len(violations)
+        return Report(violations=violations, violations_dropped=dropped, notes=tuple(notes), **totals)
+
+    def assert_clean(self) -> None:
+        """Raise `CanaryViolation` if anything was ever found, or if nothing was ever checked."""
+        if self._backend is None:
+            raise CanaryViolation("kv-canary: no step was checked: mode is 'none'")
+        counters, _ = self._settle(self._backend)
+        if violations := self._ledger.violations:
+            raise CanaryViolation(summarise(violations), violations)
+        if not counters.steps and not counters.tokens_written:
+            raise CanaryViolation("kv-canary: no step was checked; is the canary attached to the forward?")
+
+    def assert_empty(self) -> None:
+        """Raise `CanaryViolation` if a slot is still held: allocated, or without `track_allocations`, live."""
+        if backend := self._active():
+            backend.find_leaks()
+            _, pending = self._settle(backend)
+            if any(violation.reason is Reason.LEAK for violation in pending):
+                raise CanaryViolation(summarise(pending), pending)
+            self._deliver(pending)
+
+    def reset(self) -> None:
+        """Forget all records, counts and violations, logging any that were pending. Captured graphs stay valid."""
+        if backend := self._active():
+            ledger.log(self._settle(backend)[1])
+            self._start(backend)
+
+    def close(self) -> None:
+        """Wait for the device and deliver what is pending. Afterwards only the results can be read."""
+        self._closed = True
+        if self._backend is not None:
+            self._deliver(self._settle(self._backend)[1])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+    def _start(self, backend: Backend) -> None:
+        pool = self._pool
+        pool.hot.zero_()
+        pool.cold.zero_()
+        if pool.track_allocations:
+            pool.hot[:, 0] = blank_head(State.FREE)
+        pool.hot[self._reserved, 0] = blank_head(State.RESERVED)
+        backend.reset()
+        self._ledger = ledger.Ledger(self.capacities.per_forward_verify_capacity, pool.rotate)
+        self._reported_steps = 0
+
+    def _capturing(self) -> bool:
+        return self._on_gpu and torch.cuda.is_current_stream_capturing()
+
+    def _active(self) -> Backend | None:
+        if self._backend is not None:
+            if self._closed:
+                raise RuntimeError("kv-canary: the canary is closed")
+            if self.backend == "reference" and self._capturing():
+                raise RuntimeError("kv-canary: the reference backend cannot be captured in a CUDA graph; use 'triton'")
+        return self._backend
+
+    def _settle(self, backend: Backend) -> tuple[Counters, Sequence[Violation]]:
+        return backend.counters(), self._ledger.take(backend.news())
+
+    def _deliver(self, violations: Sequence[Violation]) -> None:
+        if violations and self.mode == "raise":
+            raise CanaryViolation(summarise(violations), violations)
+        ledger.log(violations)
+
+    def _check_batch(self, batch: Batch) -> None:
+        validation.instance("batch", batch, Batch)
+        if self._backend is None:
+            return
+        bs, capacity = batch.req_pool_indices.numel(), min(self.capacities.per_forward_write_req_capacity, MAX_TOKENS)
+        if bs > capacity:
+            raise validation.error(f"bs={bs} exceeds write_req_capacity={capacity}")
+        tokens, capacity = batch.input_ids.numel(), min(self.capacities.per_forward_write_entry_capacity, MAX_TOKENS)
+        if tokens > capacity:
+            raise validation.error(f"num_tokens={tokens} exceeds write_entry_capacity={capacity}")
+        validation.on_device({"req_pool_indices": batch.req_pool_indices}, "the canary", self.device)
+
+    def _check_slots(self, name: str, slots: torch.Tensor) -> None:
+        validation.index_tensor(name, slots)
+        if self._backend is not None:
+            validation.on_device({name: slots}, "the canary", self.device)
+
+
+class _Step:
+    """A class, not a generator: this runs on every forward, and is a few microseconds cheaper so."""
+
+    __slots__ = ("_batches", "_canary")
+
+    def __init__(self, canary: Canary, batches: Sequence[Batch]) -> None:
+        self._canary = canary
+        self._batches = batches
+
+    def __enter__(self) -> None:
+        backend = self._canary._active()
+        if backend and (rings := [Job(batch, write=False, verify=True) for batch in self._batches if batch.ring]):
+            backend.run(rings, advance=False)
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        canary = self._canary
+        if (backend := canary._backend) is None:
+            return
+        if kind is not None:
+            for batch in self._batches:
+                backend.mark(batch.out_cache_loc, Mark.ABANDON)
+            return
+        backend.run([Job(batch, True, not batch.ring) for batch in self._batches], advance=True)
+        if not canary._capturing():
+            canary.poll()

@@ -1,0 +1,84 @@
+"""Turns a `Canary`'s arguments into checked values, and chooses its backend."""
+
+import importlib.util
+from collections.abc import Callable, Iterable
+
+import torch
+
+from . import validation
+from .backend import FINITE_DTYPES, Backend, Pool
+from .kv_view import KVView
+from .reference import ReferenceBackend
+
+BackendFactory = Callable[[Pool], Backend]
+
+
+def checked_views(kv: Iterable[torch.Tensor | KVView], num_slots: int) -> tuple[KVView, ...]:
+    if isinstance(kv, torch.Tensor) or not isinstance(kv, Iterable):
+        raise validation.error(f"kv must be a list of tensors or KVViews, got {type(kv).__name__}")
+    views = []
+    for index, layer in enumerate(kv):
+        if isinstance(layer, torch.Tensor) and layer.ndim:
+            layer = KVView(layer)
+        if not isinstance(layer, KVView):
+            raise validation.error(f"kv[{index}] must be a [slots, ...] tensor or a KVView, got {type(layer).__name__}")
+        if layer.num_slots < num_slots:
+            raise validation.error(f"kv[{index}] length must be >= {num_slots}, got {layer.num_slots}")
+        if not layer.row_bytes:
+            raise validation.error(f"kv[{index}] must hold at least one byte a slot, got {layer!r}")
+        views.append(layer)
+    return tuple(views)
+
+
+def checked_reserved(reserved_slots: Iterable[int], num_slots: int) -> list[int]:
+    slots = reserved_slots.tolist() if isinstance(reserved_slots, torch.Tensor) else reserved_slots
+    if not isinstance(slots, Iterable):
+        raise validation.error(f"reserved_slots must be a sequence of slots, got {type(slots).__name__}")
+    return [validation.non_negative("reserved_slots", slot, maximum=num_slots - 1) for slot in slots]
+
+
+def checked_device(device: torch.device | str | int | None, views: tuple[KVView, ...]) -> torch.device:
+    """The device asked for, else that of the KV, else the current GPU, else the CPU."""
+    if device is None:
+        device = views[0].tensor.device if views else "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        found = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise validation.error(f"device must name a torch device, got {device!r}") from None
+    if found.type == "cuda":
+        if (found.index or 0) >= torch.cuda.device_count():
+            raise validation.error(f"device {found} is not available: torch sees {torch.cuda.device_count()} GPUs")
+        found = torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
+    elif found.type == "cpu":
+        found = torch.device("cpu")
+    else:
+        raise validation.error(f"device must be a CPU or a CUDA or ROCm GPU, got {found}")
+    validation.on_device({f"kv[{index}]": view.tensor for index, view in enumerate(views)}, "the canary", found)
+    return found
+
+
+def choose_backend(backend: str, device: torch.device) -> BackendFactory:
+    validation.choice("backend", backend, ("auto", "triton", "reference"))
+    if backend == "reference" or (backend == "auto" and device.type == "cpu"):
+        return ReferenceBackend
+    if importlib.util.find_spec("triton") is None:
+        obstacle: str | None = "Triton is not installed"
+    else:
+        from .kernels import launch
+
+        obstacle = launch.obstacle(device)
+    if obstacle is None:
+        from .kernels.triton_backend import TritonBackend
+
+        return TritonBackend
+    if backend == "auto":
+        return ReferenceBackend
+    raise validation.error(f"backend='triton' cannot run on {device}: {obstacle}")
+
+
+def blind_spots(pool: Pool) -> list[str]:
+    """What this set-up cannot check, for the report."""
+    if not pool.kv:
+        return ["no kv was given, so only the bookkeeping is checked"]
+    dtypes = {str(view.tensor.dtype) for view in pool.kv if view.tensor.dtype not in FINITE_DTYPES}
+    return [f"check_finite does not cover KV of type {dtype}" for dtype in sorted(dtypes) if pool.check_finite]

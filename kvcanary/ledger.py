@@ -1,0 +1,58 @@
+"""The host's memory of what a backend has found, and the warnings that go with it."""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+
+from .backend import News
+from .violations import Violation, summarise
+
+logger = logging.getLogger("kvcanary")
+
+# A server in "log" mode may run for months with a fault: keep this many of the first findings, and of the latest.
+_KEPT = 1 << 16
+# A backend's heartbeat moves at least every 64 steps.
+_STALLED_POLLS = 1024
+
+
+def _order(violation: Violation) -> tuple[int, ...]:
+    places = (violation.row, violation.position, violation.slot)
+    return violation.step, *(-1 if place is None else place for place in places), violation.reason
+
+
+class Ledger:
+    def __init__(self, verify_capacity: int, rotate: bool) -> None:
+        self._overflow = f"per_forward_verify_capacity={verify_capacity}; " + (
+            "each verified one rotating run of its entries" if rotate else "their entries went unverified"
+        )
+        self._first: list[Violation] = []
+        self._latest: deque[Violation] = deque(maxlen=_KEPT)
+        self._warn_at_overflows = 1
+        self._heartbeat = 0
+        self._quiet_polls = 0
+
+    @property
+    def violations(self) -> tuple[Violation, ...]:
+        return (*self._first, *self._latest)
+
+    def take(self, news: News) -> Sequence[Violation]:
+        """Record the news and return its violations, in the same order on every backend."""
+        if news.overflow_steps >= self._warn_at_overflows:
+            logger.warning("kv-canary: overflow: %d batches so far exceeded %s", news.overflow_steps, self._overflow)
+            self._warn_at_overflows = 2 * news.overflow_steps
+        self._quiet_polls = self._quiet_polls + 1 if news.heartbeat == self._heartbeat else 0
+        self._heartbeat = news.heartbeat
+        if self._quiet_polls == _STALLED_POLLS:
+            logger.warning("kv-canary: polled %d times with few or no steps; is it still attached?", _STALLED_POLLS)
+        if not news.violations:
+            return ()
+        fresh = sorted(news.violations, key=_order)
+        room = _KEPT - len(self._first)
+        self._first += fresh[:room]
+        self._latest += fresh[room:]
+        return fresh
+
+
+def log(violations: Sequence[Violation]) -> None:
+    if violations:
+        logger.error("%s", summarise(violations))

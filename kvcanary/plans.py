@@ -1,0 +1,92 @@
+"""Where each request's share of a batch's work begins. A plan is O(batch): nothing is stored per entry."""
+
+from dataclasses import dataclass
+
+import torch
+
+from . import validation
+from .batch import checked_addressing
+
+# Values of WritePlan.rows for requests that get no work.
+PADDING_REQUEST = -1
+BAD_REQUEST = -2
+
+
+def _offsets(req_capacity: int, device: torch.device | str | None) -> torch.Tensor:
+    return torch.zeros(validation.positive("req_capacity", req_capacity) + 1, dtype=torch.int64, device=device)
+
+
+@dataclass(frozen=True, eq=False)
+class VerifyPlan:
+    """Exclusive prefix sums over the requests; element `bs` is the total."""
+
+    entry_offsets: torch.Tensor  # of the prefix entries that each request reads
+    tile_offsets: torch.Tensor  # of those entries in whole tiles
+
+    @classmethod
+    def allocate(cls, req_capacity: int, device: torch.device | str | None = None) -> "VerifyPlan":
+        return cls(_offsets(req_capacity, device), _offsets(req_capacity, device))
+
+
+@dataclass(frozen=True, eq=False)
+class WritePlan:
+    token_offsets: torch.Tensor  # where each request's new tokens begin; element `bs` is where trailing padding does
+    rows: torch.Tensor  # each request's table row; -1 for padding, element `bs` too; -2 for a bad row or length
+
+    @classmethod
+    def allocate(cls, req_capacity: int, device: torch.device | str | None = None) -> "WritePlan":
+        return cls(_offsets(req_capacity, device), _offsets(req_capacity, device))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PlanInputs:
+    """The arguments of `launch_plan_offsets_kernel` and of its reference."""
+
+    req_pool_indices: torch.Tensor
+    prefix_lens: torch.Tensor
+    extend_seq_lens: torch.Tensor
+    req_to_token: torch.Tensor
+    verify_plan: VerifyPlan
+    write_plan: WritePlan
+    num_tokens: int
+    page_size: int = 1
+    sliding_window: int | None = None
+    ring: bool = False
+    padding_row: int | None = None
+    tile: int = 512
+
+    def __post_init__(self) -> None:
+        validation.instance("verify_plan", self.verify_plan, VerifyPlan)
+        validation.instance("write_plan", self.write_plan, WritePlan)
+        per_request = {name: getattr(self, name) for name in ("req_pool_indices", "prefix_lens", "extend_seq_lens")}
+        offsets = {
+            f"{plan}.{name}": tensor
+            for plan in ("verify_plan", "write_plan")
+            for name, tensor in vars(getattr(self, plan)).items()
+        }
+        validation.batch_tensors(per_request, self.req_to_token, {}, offsets)
+        for name, tensor in offsets.items():
+            validation.int64(name, tensor)
+        page_size, window = checked_addressing(self.page_size, self.sliding_window, self.ring)
+        normalised = {
+            "page_size": page_size,
+            "sliding_window": window,
+            "num_tokens": validation.non_negative("num_tokens", self.num_tokens, maximum=MAX_TOKENS),
+            "padding_row": checked_padding_row(self.padding_row),
+            "tile": validation.positive("tile", self.tile, maximum=MAX_TOKENS),
+        }
+        if self.tile & (self.tile - 1):
+            raise validation.error(f"tile must be a power of two, got {self.tile}")
+        for name, value in normalised.items():
+            object.__setattr__(self, name, value)
+
+
+# Kernels index requests and tokens with 32 bits.
+MAX_TOKENS = 1 << 30
+
+
+def checked_padding_row(padding_row: int | None) -> int:
+    """Negative rows are always padding, so -1 stands for "no other"."""
+    if padding_row is None or validation.integer("padding_row", padding_row) < 0:
+        return -1
+    return validation.non_negative("padding_row", padding_row, maximum=(1 << 63) - 1)

@@ -1,0 +1,446 @@
+"""Every kernel's twin in vectorised PyTorch: the specification, and the backend where Triton cannot run.
+
+It lays out every prefix entry and new token of a batch as one element of flat tensors, which the kernels never do.
+int64 arithmetic wraps, so sums and products are modulo 2^64.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import records
+from .backend import FINITE_DTYPES, Counters, Job, Mark, News, Pool
+from .batch import Batch, longest_sequence
+from .digest import anchor
+from .kv_view import KVView
+from .plans import BAD_REQUEST, PADDING_REQUEST, PlanInputs
+from .records import CONTENT_MASK, MAX_POSITIONS, TOKEN_MASK, State, blank_head, mix
+from .violations import UNKNOWN, Reason, Violation, decode
+
+__all__ = ["fingerprint", "launch_plan_offsets_kernel"]
+
+# KV is read this many bytes at a time, which bounds the memory that a sweep takes.
+_CHUNK_BYTES = 4 << 20
+
+# A rule: its reason, which elements break it, and what was expected and found.
+_Rule = tuple[Reason, Tensor, Tensor | int, Tensor | int]
+
+
+class _Plan(NamedTuple):
+    """Per request, but for `rows` and `token_offsets`, whose last element stands for the trailing padding."""
+
+    rows: Tensor
+    prefix: Tensor  # 0 for a request that gets no work
+    entries: Tensor  # how many of the last prefix positions are read
+    token_offsets: Tensor
+    rules: list[_Rule]
+
+
+class _Tokens(NamedTuple):
+    request: Tensor
+    index: Tensor  # within the request
+    head: Tensor
+    chain: Tensor
+    stored: Tensor
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def _spread(offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """For each of `total` elements, the request that owns it and its index within that request."""
+    flat = torch.arange(total, device=offsets.device)
+    request = torch.searchsorted(offsets, flat, right=True) - 1
+    return request, flat - offsets[request]
+
+
+def _extended(values: Tensor, last: int) -> Tensor:
+    return torch.cat([values.long(), values.new_full((1,), last, dtype=torch.int64)])
+
+
+def _state(head: Tensor) -> Tensor:
+    return (head >> records.STATE_SHIFT) & 3
+
+
+def _position(head: Tensor) -> Tensor:
+    return (head & CONTENT_MASK) >> 32
+
+
+def _plan(batch: Batch | PlanInputs, num_tokens: int, padding_row: int | None) -> _Plan:
+    rows, prefix, extend = batch.req_pool_indices.long(), batch.prefix_lens.long(), batch.extend_seq_lens.long()
+    height, width = batch.req_to_token.shape
+    longest = longest_sequence(width, batch.page_size, batch.sliding_window, batch.ring)
+    token_offsets = _offsets(extend.clamp(0, num_tokens)).clamp(max=num_tokens)
+    room = torch.minimum(longest - prefix, num_tokens - token_offsets[:-1])
+
+    padding = (rows < 0) | (rows == padding_row)
+    bad_row = ~padding & (rows >= height)
+    bad_prefix = ~padding & ((prefix < 0) | (prefix > longest))
+    bad_extend = ~padding & ((extend < 0) | (extend > room))
+    rules: list[_Rule] = [
+        (Reason.BAD_ROW, bad_row, height, rows),
+        (Reason.BAD_LENGTH, bad_prefix, longest, prefix),
+        (Reason.BAD_LENGTH, bad_extend, room, extend),
+    ]
+    rows = rows.masked_fill(bad_row | bad_prefix | bad_extend, BAD_REQUEST).masked_fill(padding, PADDING_REQUEST)
+    prefix = prefix.masked_fill(rows < 0, 0)
+    entries = prefix if batch.sliding_window is None else prefix.clamp(max=batch.sliding_window - 1)
+    return _Plan(_extended(rows, PADDING_REQUEST), prefix, entries, token_offsets, rules)
+
+
+def launch_plan_offsets_kernel(**arguments: Any) -> None:
+    """The twin of `kvcanary.kernels.launch_plan_offsets_kernel`, with the same arguments and errors."""
+    inputs = PlanInputs(**arguments)
+    plan = _plan(inputs, inputs.num_tokens, inputs.padding_row)
+    size = len(plan.rows)
+    inputs.verify_plan.entry_offsets[:size] = _offsets(plan.entries)
+    inputs.verify_plan.tile_offsets[:size] = _offsets((plan.entries + inputs.tile - 1) // inputs.tile)
+    inputs.write_plan.token_offsets[:size] = plan.token_offsets
+    inputs.write_plan.rows[:size] = plan.rows
+
+
+def _in_run(total: int, budget: int, step: int, device: torch.device) -> Tensor:
+    """Which of `total` entries this step checks: `budget` in a row, from a golden-ratio multiple of the step."""
+    fraction = (step * records.GOLDEN % (1 << 64)) >> 33
+    start = total * fraction >> 31
+    return (torch.arange(total, device=device) - start) % max(total, 1) < budget
+
+
+def _tree_sum(values: Tensor, parent: Tensor) -> Tensor:
+    """Each value plus those of all its ancestors, by pointer doubling. A root's parent is -1."""
+    while bool((parent >= 0).any()):
+        values = values + values[parent].masked_fill(parent < 0, 0)
+        parent = parent[parent].masked_fill(parent < 0, -1)
+    return values
+
+
+def _words(rows: Tensor) -> Tensor:
+    """Rows as unsigned 32-bit words, the last one padded with zeros."""
+    data = rows.reshape(len(rows), -1).view(torch.uint8)
+    padded = data.new_zeros((len(data), (data.shape[1] + 3) // 4 * 4))
+    padded[:, : data.shape[1]] = data
+    return padded.view(torch.int32).long() & TOKEN_MASK
+
+
+def _inspect(kv: Sequence[KVView], slots: Tensor, finite: bool, poison: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """For each slot: its fingerprint, whether it holds NaN or infinity, and whether it holds poison."""
+    total = torch.full_like(slots, records.FINGERPRINT_BASE, dtype=torch.int64)
+    non_finite, poisoned = torch.zeros((2, len(slots)), dtype=torch.bool, device=slots.device)
+    for number, view in enumerate(kv):
+        place = torch.arange((view.row_bytes + 3) // 4, device=slots.device)
+        keys = records.piece_keys(number, place // records.PIECE_WORDS) * records.lane_keys(place % records.PIECE_WORDS)
+        searched = records.poison_words(view.row_bytes)
+        chunk = max(1, _CHUNK_BYTES // view.row_bytes)
+        for start in range(0, len(slots), chunk):
+            part = slice(start, start + chunk)
+            rows = view.read(slots[part])
+            words = _words(rows)
+            total[part] += (words * keys).sum(1)
+            if finite and view.tensor.dtype in FINITE_DTYPES:
+                non_finite[part] |= ~rows.float().isfinite().reshape(len(rows), -1).all(1)
+            if poison and searched:
+                runs = words[:, :searched].reshape(len(rows), -1, min(searched, records.POISON_RUN))
+                poisoned[part] |= (runs == records.POISON_WORD).all(2).any(1)
+    return total, non_finite, poisoned
+
+
+def fingerprint(kv: Sequence[KVView], slots: Tensor) -> Tensor:
+    """Each slot's int64 fingerprint: the sum of every 32-bit word of every view times the odd key of its place."""
+    return _inspect(kv, slots, finite=False, poison=False)[0]
+
+
+class ReferenceBackend:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._num_slots = len(pool.hot)
+        self._totals: Counter[str] = Counter()
+        self._found: list[Violation] = []
+
+    def run(self, jobs: Sequence[Job], advance: bool) -> None:
+        planned = []
+        for job in jobs:
+            plan = _plan(job.batch, len(job.batch.input_ids), self._pool.padding_row)
+            requests = torch.arange(len(plan.prefix), device=plan.prefix.device)
+            self._report(plan.rules, requests, row=job.batch.req_pool_indices)
+            planned.append((job, plan, self._write(job.batch, plan) if job.write else None))
+        for job, plan, tokens in planned:
+            if tokens is not None:
+                self._check_tokens(job.batch, plan, tokens)
+            if job.verify:
+                self._verify(job.batch, plan)
+        self._totals["steps"] += advance
+
+    def _write(self, batch: Batch, plan: _Plan) -> _Tokens:
+        request, index = _spread(plan.token_offsets, len(batch.input_ids))
+        first = plan.token_offsets[request]
+        prefix, token = _extended(plan.prefix, 0)[request], batch.input_ids.long() & TOKEN_MASK
+        if batch.parents is None:
+            content = (prefix + index) << 32 | token
+            links = _offsets(mix(content))
+            gain = links[1:] - links[first]
+        else:
+            parent = torch.where((batch.parents >= 0) & (batch.parents < index), first + batch.parents, -1)
+            content = (prefix + _tree_sum(torch.ones_like(index), parent) - 1) << 32 | token
+            gain = _tree_sum(mix(content), parent)
+        head = content | blank_head(State.LIVE)
+        chain = _extended(self._seeds(batch, plan), 0)[request] + gain
+
+        row, slot = plan.rows[request], batch.out_cache_loc.long()
+        stored = (row >= 0) & self._writable(slot)
+        writer = (self._totals["steps"] & records.STEP_MASK) << records.ROW_BITS | (row + 1).clamp(max=records.ROW_MASK)
+        self._store(slot[stored], torch.stack([head, chain, torch.zeros_like(head), writer], 1)[stored])
+        self._totals["tokens_written"] += int((row >= 0).sum())
+        return _Tokens(request, index, head, chain, stored)
+
+    def _seeds(self, batch: Batch, plan: _Plan) -> Tensor:
+        """The chain before each request's new tokens: its digest, else what its last prefix slot holds."""
+        last_slot = self._look_up(batch, plan.rows[:-1].masked_fill(plan.entries == 0, -1), plan.prefix - 1)[2]
+        seeds = self._read(self._pool.hot, last_slot)[:, 1].masked_fill(plan.prefix == 0, anchor(None))
+        digests = batch.prefix_digests
+        return seeds if digests is None else torch.where(digests != 0, digests, seeds)
+
+    def _check_tokens(self, batch: Batch, plan: _Plan, tokens: _Tokens) -> None:
+        pool, slot, row = self._pool, batch.out_cache_loc.long(), plan.rows[tokens.request]
+        real, position = row >= 0, _position(tokens.head)
+        head, chain = self._read(pool.hot, slot).unbind(1)
+        dummy = (slot < 0) | (_state(head) == State.RESERVED)
+        rules: list[_Rule] = [
+            (Reason.BAD_WRITE_SLOT, (row != BAD_REQUEST) & (slot >= self._num_slots), self._num_slots, slot),
+            (Reason.PADDING_WRITE, (row == PADDING_REQUEST) & ~dummy, UNKNOWN, UNKNOWN),
+        ]
+        if not batch.ring:
+            column = _extended(plan.prefix, 0)[tokens.request] + tokens.index
+            entry, named, valid = self._look_up(batch, row, column)
+            named_dummy = (entry < 0) | (_state(self._read(pool.hot, valid)[:, 0]) == State.RESERVED)
+            agree = torch.where(dummy, named_dummy, valid == slot)
+            rules.append((Reason.WRITE_SLOT_MISMATCH, real & ~agree, named, slot))
+        rules.append((Reason.WRITE_TO_FREE, real & (_state(head) == State.FREE), UNKNOWN, UNKNOWN))
+        lost = tokens.stored & ((head != tokens.head) | (chain != tokens.chain))
+        rules.append((Reason.WRITE_CONFLICT, lost, tokens.chain, chain))
+        if (parents := batch.parents) is not None:
+            rules.append(
+                (Reason.BAD_PARENT, real & ((parents < -1) | (parents >= tokens.index)), tokens.index, parents)
+            )
+        if batch.positions is not None:
+            rules.append((Reason.WRONG_POSITION, real & (batch.positions != position), position, batch.positions))
+        if (expected := batch.expected_tokens) is not None:
+            differs = (expected != -1) & ((expected.long() ^ batch.input_ids) & TOKEN_MASK != 0)
+            rules.append((Reason.WRONG_TOKEN, real & differs, expected, batch.input_ids))
+        if pool.kv:
+            fresh, *flags = _inspect(pool.kv, slot[tokens.stored], pool.check_finite, pool.poison)
+            pool.cold[slot[tokens.stored], 0] = fresh
+            for reason, flag in zip((Reason.NON_FINITE, Reason.KV_NOT_WRITTEN), flags, strict=True):
+                rules.append((reason, tokens.stored.masked_scatter(tokens.stored, flag), UNKNOWN, UNKNOWN))
+        rows = _extended(batch.req_pool_indices, UNKNOWN)[tokens.request]
+        self._report(rules, tokens.request, row=rows, position=position.masked_fill(~real, UNKNOWN), slot=slot)
+
+    def _verify(self, batch: Batch, plan: _Plan) -> None:
+        pool, step, total = self._pool, self._totals["steps"], int(plan.entries.sum())
+        request, index = _spread(_offsets(plan.entries), total)
+        row, prefix = plan.rows[request], plan.prefix[request]
+        position = prefix - plan.entries[request] + index
+        entry, named, slot = self._look_up(batch, row, position)
+        head, chain = self._read(pool.hot, slot).unbind(1)
+        state, link = _state(head), mix(head & CONTENT_MASK)
+        digests = torch.zeros_like(plan.prefix) if batch.prefix_digests is None else batch.prefix_digests
+        digest = digests[request]
+
+        sound = (state == State.LIVE) & (_position(head) == position)
+        unlinked = (index > 0) & (chain != chain.roll(1) + link)
+        vouched = (position == prefix - 1) & (digest != 0)
+        foreign = vouched & (chain != digest)
+
+        # The budgets decide which requests come under suspicion. A suspect's whole prefix is then diagnosed.
+        overflow = total > pool.verify_budget
+        verified = _in_run(total, 0 if overflow and not pool.rotate else pool.verify_budget, step, slot.device)
+        audited = _in_run(total, pool.audit_budget, step, slot.device)
+        changed, recorded, fresh = self._audit(slot.masked_fill(~audited, -1))
+        alarm = verified & (~sound | unlinked) | vouched & ~sound | foreign | changed
+        self._totals.update(
+            entries_verified=int(verified.sum()),
+            entries_skipped=int((~verified).sum()),
+            entries_audited=int(audited.sum()),
+            entries_unaudited=int((~audited).sum()),
+            digests_checked=int(vouched.sum()),
+            identity_unchecked=int(((plan.entries > 0) & (digests == 0)).sum()),
+            overflow_steps=int(overflow),
+        )
+        if not alarm.any():
+            return
+
+        def count(mask: Tensor) -> Tensor:
+            """For each entry, how many entries of its request are in `mask`."""
+            return torch.bincount(request[mask], minlength=len(digests))[request]
+
+        suspect = count(alarm) > 0
+        where = {"row": row, "position": position, "slot": named}
+        rules: list[_Rule] = [
+            (Reason.BAD_SLOT, slot < 0, -(-self._num_slots // batch.page_size), entry),
+            (Reason.RESERVED_SLOT, state == State.RESERVED, UNKNOWN, UNKNOWN),
+            (Reason.UNWRITTEN, state == State.UNWRITTEN, UNKNOWN, UNKNOWN),
+            (Reason.FREED, state == State.FREE, UNKNOWN, UNKNOWN),
+            (Reason.MISPLACED, ~sound, position, _position(head)),
+            (Reason.WRONG_PREFIX, foreign, digest, chain),
+        ]
+        self._report([(reason, broken & suspect, *rest) for reason, broken, *rest in rules], request, **where)  # type: ignore[misc]
+        self._report([(Reason.KV_CHANGED, changed, recorded, fresh)], request, **where)
+
+        # A foreign run of entries has a break at each end, and a break does not say which side is wrong. Blame the
+        # entry after the first break, unless the digest clears it; and the one before the last, unless the digest
+        # shows that the run goes on to the end.
+        breaks = suspect & unlinked & sound & sound.roll(1)
+        num_breaks = count(breaks)
+        rank = breaks.cumsum(0) - _offsets(breaks)[torch.arange(total, device=slot.device) - index]
+        after_first = breaks & (rank == 1) & ~((num_breaks == 1) & (count(vouched & sound & ~foreign) > 0))
+        before_last = (breaks & (rank == num_breaks) & (count(sound & foreign) == 0)).roll(-1) & ~after_first
+        for blamed, expected in ((after_first, chain.roll(1) + link), (before_last, (chain - link).roll(-1))):
+            self._report([(Reason.BROKEN_CHAIN, blamed, expected, chain)], request, **where)
+
+    def mark(self, slots: Tensor, mark: Mark) -> None:
+        pool = self._pool
+        if mark is not Mark.ABANDON:
+            self._check_range(slots)
+        slots, uses = slots[self._usable(slots)].long().unique(return_counts=True)
+        state = _state(pool.hot[slots, 0])
+        if mark is Mark.ABANDON:
+            slots = slots[state == State.LIVE]
+        elif pool.track_allocations:
+            freeing = mark is Mark.FREE
+            allowed = ((state == State.FREE) != freeing).long()
+            self._report_slots(
+                Reason.DOUBLE_FREE if freeing else Reason.DOUBLE_ALLOCATION, slots.repeat_interleave(uses - allowed)
+            )
+        new_state = State.FREE if mark is Mark.FREE else State.UNWRITTEN
+        pool.hot[slots, 0] = pool.hot[slots, 0] & CONTENT_MASK | blank_head(new_state)
+        if mark is Mark.FREE and pool.poison and len(slots):
+            word = torch.tensor([records.POISON_WORD], dtype=torch.int32, device=slots.device).view(torch.uint8)
+            for view in pool.kv:
+                row = word.repeat(view.row_bytes // 4 + 1)[: view.row_bytes].clone()
+                view.write(slots, row.view(view.read(slots[:1]).dtype).reshape(view.row_shape))
+
+    def save(self, slots: Tensor) -> Tensor:
+        self._check_range(slots)
+        saved = torch.cat([self._read(self._pool.hot, slots), self._read(self._pool.cold, slots)], 1)
+        saved[:, 3] |= records.FORMAT_VERSION << records.VERSION_SHIFT
+        return saved.masked_fill((_state(saved[:, 0]) != State.LIVE)[:, None], 0)
+
+    def restore(self, slots: Tensor, saved: Tensor, check_bytes: bool) -> None:
+        self._check_range(slots)
+        slots, version = slots.long(), (saved[:, 3] >> records.VERSION_SHIFT) & 15
+        live, writable = _state(saved[:, 0]) == State.LIVE, self._writable(slots)
+        self._report_slots(Reason.WRITE_TO_FREE, slots[live & self._usable(slots) & ~writable])
+        # The record of a slot that was not live is all zeros.
+        readable = torch.where(live, version == records.FORMAT_VERSION, (saved == 0).all(1))
+        restored = saved.masked_fill(~(live & readable)[:, None], 0)
+        restored[:, 3] &= records.WRITER_MASK
+        if not check_bytes:
+            restored[:, 2] = 0
+        self._store(slots[writable], restored[writable])
+        bad = writable & ~readable
+        self._report_slots(Reason.BAD_RECORD, slots[bad], records.FORMAT_VERSION, version[bad])
+        self._check_bytes(slots[writable])
+
+    def sweep(self) -> None:
+        self._check_bytes(torch.arange(self._num_slots, device=self._pool.hot.device))
+
+    def find_leaks(self) -> None:
+        state = _state(self._pool.hot[:, 0])
+        held = (state == State.LIVE) | ((state == State.UNWRITTEN) & self._pool.track_allocations)
+        self._report_slots(Reason.LEAK, held.nonzero()[:, 0])
+
+    def news(self) -> News:
+        found, self._found = self._found, []
+        return News(found, self._totals["overflow_steps"], self._totals["steps"])
+
+    def counters(self) -> Counters:
+        return Counters(**self._totals)
+
+    def reset(self) -> None:
+        self._totals.clear()
+        self._found = []
+
+    def _look_up(self, batch: Batch, row: Tensor, position: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The table's entry, the slot that it names, and that slot if it is in the pool, else -1."""
+        column = position % (batch.sliding_window or MAX_POSITIONS) if batch.ring else position
+        entry = torch.full_like(column, -1)
+        real = row >= 0
+        entry[real] = batch.req_to_token[row[real], column[real] // batch.page_size].long()
+        named = entry * batch.page_size + column % batch.page_size
+        return entry, named, named.masked_fill(~self._inside(entry) | ~self._inside(named), -1)
+
+    def _inside(self, slots: Tensor) -> Tensor:
+        return (slots >= 0) & (slots < self._num_slots)
+
+    def _read(self, array: Tensor, slots: Tensor) -> Tensor:
+        """Rows of `hot` or `cold`; zeros for a slot outside the pool."""
+        inside = self._inside(slots)
+        return array[slots * inside] * inside[:, None]
+
+    def _usable(self, slots: Tensor) -> Tensor:
+        return self._inside(slots) & (_state(self._read(self._pool.hot, slots)[:, 0]) != State.RESERVED)
+
+    def _writable(self, slots: Tensor) -> Tensor:
+        free = _state(self._read(self._pool.hot, slots)[:, 0]) == State.FREE
+        return self._usable(slots) & ~(free & self._pool.track_allocations)
+
+    def _store(self, slots: Tensor, words: Tensor) -> None:
+        """Store whole records. Of several for one slot, the last wins; on a GPU, any may."""
+        slots, which = slots.unique(return_inverse=True)
+        order = torch.arange(len(which), device=slots.device)
+        winners = words[torch.zeros_like(slots).scatter_reduce(0, which, order, "amax")]
+        self._pool.hot[slots], self._pool.cold[slots] = winners[:, :2], winners[:, 2:]
+
+    def _audit(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Which live slots' bytes have changed, their recorded fingerprints, and their fresh ones."""
+        recorded = self._read(self._pool.cold, slots)[:, 0]
+        due = (_state(self._read(self._pool.hot, slots)[:, 0]) == State.LIVE) & (recorded != 0)
+        fresh = recorded.masked_scatter(due, fingerprint(self._pool.kv, slots[due])) if self._pool.kv else recorded
+        return fresh != recorded, recorded, fresh
+
+    def _check_bytes(self, slots: Tensor) -> None:
+        """Audit live slots; one that has no fingerprint yet gets one."""
+        if pool_kv := self._pool.kv:
+            changed, recorded, fresh = self._audit(slots)
+            self._report_slots(Reason.KV_CHANGED, slots[changed], recorded[changed], fresh[changed])
+            adopted = slots[(recorded == 0) & (_state(self._pool.hot[slots, 0]) == State.LIVE)]
+            self._pool.cold[adopted, 0] = fingerprint(pool_kv, adopted)
+
+    def _check_range(self, slots: Tensor) -> None:
+        beyond = slots[slots >= self._num_slots].long()
+        self._report_slots(Reason.BAD_SLOT, beyond, self._num_slots, beyond)
+
+    def _report_slots(
+        self, reason: Reason, slots: Tensor, expected: Tensor | int = UNKNOWN, found: Tensor | int = UNKNOWN
+    ) -> None:
+        """Report the lowest of `slots` for each last writer."""
+        if len(slots):
+            # The kernel breaks ties between mentions of one slot by the lowest value found.
+            order = found.argsort(stable=True) if isinstance(found, Tensor) else torch.arange(len(slots))
+            order = order[slots[order].argsort(stable=True).to(order.device)]
+            slots = slots[order]
+            values = [value[order] if isinstance(value, Tensor) else value for value in (expected, found)]
+            group = (self._read(self._pool.cold, slots)[:, 1] & records.ROW_MASK) % records.WRITER_GROUPS
+            self._report([(reason, torch.ones_like(slots, dtype=torch.bool), values[0], values[1])], group, slot=slots)
+
+    def _report(self, rules: Sequence[_Rule], group: Tensor, **where: Tensor) -> None:
+        """Charge each element with the first rule it breaks; report the first element of each group for each rule."""
+        if not torch.stack([rule[1] for rule in rules]).any():
+            return
+        innocent = torch.ones_like(group, dtype=torch.bool)
+        writer = self._read(self._pool.cold, where["slot"])[:, 1] if "slot" in where else 0
+        for reason, broken, expected, found in rules:
+            guilty = (broken & innocent).nonzero()[:, 0]
+            innocent &= ~broken
+            _, which, counts = group[guilty].unique(return_inverse=True, return_counts=True)
+            first = torch.zeros_like(counts).scatter_reduce(0, which, guilty, "amin", include_self=False)
+            places = [where.get(name, UNKNOWN) for name in ("row", "position", "slot")]
+            columns = [
+                value[first].tolist() if isinstance(value, Tensor) else [value] * len(first)
+                for value in (reason, self._totals["steps"], *places, expected, found, writer)
+            ]
+            self._found += map(decode, zip(*columns, counts.tolist(), strict=True))
+            self._totals["violations_found"] += len(first)

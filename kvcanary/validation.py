@@ -1,0 +1,119 @@
+"""Argument checks. They run once, above the backends, so a CPU and a GPU cannot disagree on what is an error."""
+
+import operator
+from collections.abc import Collection, Mapping
+
+import torch
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def error(message: str) -> ValueError:
+    return ValueError(f"kv-canary: {message}")
+
+
+def integer(name: str, value: object) -> int:
+    """Return `value` as a Python int. NumPy integers pass; bools, floats and tensors do not."""
+    if type(value) is int:
+        return value
+    if isinstance(value, bool | torch.Tensor) or not hasattr(value, "__index__"):
+        raise error(f"{name} must be an integer, got {value!r}")
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise error(f"{name} must be an integer, got {value!r}") from None
+
+
+def positive(name: str, value: object, *, maximum: int | None = None) -> int:
+    number = integer(name, value)
+    if number <= 0:
+        raise error(f"{name} must be positive, got {number}")
+    return _at_most(name, number, maximum)
+
+
+def non_negative(name: str, value: object, *, maximum: int | None = None) -> int:
+    number = integer(name, value)
+    if number < 0:
+        raise error(f"{name} must be non-negative, got {number}")
+    return _at_most(name, number, maximum)
+
+
+def _at_most(name: str, number: int, maximum: int | None) -> int:
+    if maximum is not None and number > maximum:
+        raise error(f"{name} must be at most {maximum}, got {number}")
+    return number
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise error(f"{name} must be True or False, got {value!r}")
+    return value
+
+
+def choice(name: str, value: object, options: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in options:
+        raise error(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+
+
+def instance(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise error(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+
+
+def index_tensor(name: str, tensor: torch.Tensor, ndim: int = 1) -> None:
+    """Require an int32 or int64 tensor whose rows are contiguous."""
+    instance(name, tensor, torch.Tensor)
+    if tensor.ndim != ndim:
+        raise error(f"{name} must be {ndim}-D, got shape {tuple(tensor.shape)}")
+    if tensor.dtype not in INDEX_DTYPES:
+        raise error(f"{name} must be int32 or int64, got {tensor.dtype}")
+    if not tensor.is_contiguous() and (tensor.is_sparse or (tensor.stride(-1) != 1 and tensor.shape[-1] > 1)):
+        raise error(f"{name} must be contiguous")
+
+
+def int64(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dtype != torch.int64:
+        raise error(f"{name} must be int64, got {tensor.dtype}")
+
+
+def length(name: str, tensor: torch.Tensor, expected: int) -> None:
+    if tensor.shape[0] != expected:
+        raise error(f"{name} length must be {expected}, got {tensor.shape[0]}")
+
+
+def min_length(name: str, tensor: torch.Tensor, minimum: int) -> None:
+    if tensor.shape[0] < minimum:
+        raise error(f"{name} length must be >= {minimum}, got {tensor.shape[0]}")
+
+
+def on_device(tensors: Mapping[str, torch.Tensor], owner: str, device: torch.device) -> None:
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise error(f"{name} must be on {owner}'s device {device}, got {tensor.device}")
+
+
+def batch_tensors(
+    per_request: Mapping[str, torch.Tensor],
+    table: torch.Tensor,
+    per_token: Mapping[str, torch.Tensor],
+    offsets: Mapping[str, torch.Tensor],
+) -> None:
+    """Check a batch's tensors in the documented order: ranks, lengths, least lengths, devices.
+
+    The first tensor of `per_request` and of `per_token` sets the length of its kind; `offsets` hold `bs + 1` values.
+    """
+    vectors = {**per_request, **per_token, **offsets}
+    for name, tensor in vectors.items():
+        index_tensor(name, tensor)
+    index_tensor("req_to_token", table, 2)
+    for group in (per_request, per_token):
+        size = -1
+        for name, tensor in group.items():
+            if size < 0:
+                size = tensor.numel()
+            elif tensor.numel() != size:
+                length(name, tensor, size)
+    rows = per_request["req_pool_indices"]
+    for name, tensor in offsets.items():
+        min_length(name, tensor, rows.numel() + 1)
+    on_device({**per_request, "req_to_token": table, **vectors}, "req_pool_indices", rows.device)

@@ -1,0 +1,215 @@
+"""What the canary finds, and how each finding reads."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from enum import IntEnum
+from typing import Any
+
+from .records import ROW_BITS, ROW_MASK
+
+# Stands for None in int64 tensors.
+UNKNOWN = -(1 << 63)
+
+
+class Reason(IntEnum):
+    """Why a violation was reported. A token or entry that breaks several rules is reported for the first here."""
+
+    # A request
+    BAD_ROW = 1
+    BAD_LENGTH = 2
+    # An entry of its prefix
+    BAD_SLOT = 3
+    RESERVED_SLOT = 4
+    UNWRITTEN = 5
+    FREED = 6
+    MISPLACED = 7
+    BROKEN_CHAIN = 8
+    WRONG_PREFIX = 9
+    KV_CHANGED = 10
+    # One of its new tokens
+    BAD_WRITE_SLOT = 11
+    PADDING_WRITE = 12
+    WRITE_SLOT_MISMATCH = 13
+    WRITE_TO_FREE = 14
+    WRITE_CONFLICT = 15
+    BAD_PARENT = 16
+    WRONG_POSITION = 17
+    WRONG_TOKEN = 18
+    NON_FINITE = 19
+    KV_NOT_WRITTEN = 20
+    # A slot's lifetime
+    DOUBLE_FREE = 21
+    DOUBLE_ALLOCATION = 22
+    LEAK = 23
+    BAD_RECORD = 24
+
+
+# What was expected and found, then the kind of bug that usually causes it. {expected} and {found} are numbers;
+# {expected_hash} and {found_hash} are the same in hexadecimal.
+_WORDING = {
+    Reason.BAD_ROW: (
+        "expected a row below {expected}, found {found}",
+        "a stale or uninitialised req_pool_indices value",
+    ),
+    Reason.BAD_LENGTH: (
+        "expected a length from 0 to {expected}, found {found}",
+        "a length that outgrew the table or the token tensors, or one left over from another batch",
+    ),
+    Reason.BAD_SLOT: (
+        "expected an index from 0 to below {expected}, found {found}",
+        "an entry that was never filled in, was cleared too early, or belongs to another pool",
+    ),
+    Reason.RESERVED_SLOT: (
+        "expected the request's KV, found a reserved slot",
+        "an entry that still holds padding, or a slot released inside the window",
+    ),
+    Reason.UNWRITTEN: (
+        "expected the request's KV, found a slot not written since it was allocated",
+        "a prefix length that runs ahead of the writes, a skipped copy, or a slot handed out while still in use",
+    ),
+    Reason.FREED: (
+        "expected the request's KV, found a free slot",
+        "a use after free: a missing lock or reference, or a slot released inside the window",
+    ),
+    Reason.MISPLACED: (
+        "expected the KV of position {expected}, found that of position {found}",
+        "a slot given to two requests, or table entries that were swapped, shifted or left by an earlier request",
+    ),
+    Reason.BROKEN_CHAIN: (
+        "the slot does not belong with its neighbour: expected chain {expected_hash}, found {found_hash}",
+        "a slot given to two requests, a shared page written without copy-on-write, or a rejected draft that was kept",
+    ),
+    Reason.WRONG_PREFIX: (
+        "the prefix ending here is not the request's own: expected digest {expected_hash}, found {found_hash}",
+        "a cache key that collides or leaves out the salt, another request's slot, or a wrong token fed earlier",
+    ),
+    Reason.KV_CHANGED: (
+        "the KV bytes are not those written: expected fingerprint {expected_hash}, found {found_hash}",
+        "a stray write, a late or partial transfer, or layers out of order",
+    ),
+    Reason.BAD_WRITE_SLOT: (
+        "expected a write slot below {expected}, found {found}",
+        "a stale or uninitialised out_cache_loc value",
+    ),
+    Reason.PADDING_WRITE: (
+        "expected a padding token to write to a negative or reserved slot, found a real slot",
+        "a graph's input buffer that still holds an earlier batch's slots",
+    ),
+    Reason.WRITE_SLOT_MISMATCH: (
+        "expected a write to slot {expected}, which the table names, found one to slot {found}",
+        "a table and a slot mapping built from different allocations",
+    ),
+    Reason.WRITE_TO_FREE: (
+        "expected a write to an allocated slot, found a free one",
+        "a step or transfer that outlived its request, or a missing allocate call",
+    ),
+    Reason.WRITE_CONFLICT: (
+        "two different tokens were written here in one step: expected chain {expected_hash}, found {found_hash}",
+        "a slot given to two requests, or a shared page written without copy-on-write",
+    ),
+    Reason.BAD_PARENT: (
+        "expected a parent from -1 to below {expected}, found {found}",
+        "a draft tree indexed across the batch instead of within its request",
+    ),
+    Reason.WRONG_POSITION: (
+        "expected the model to be given position {expected}, found {found}",
+        "positions that are off at a chunk edge or after a rollback",
+    ),
+    Reason.WRONG_TOKEN: (
+        "expected input token {expected}, found {found}",
+        "input_ids that are stale or in another order than the requests",
+    ),
+    Reason.NON_FINITE: (
+        "expected finite KV, found NaN or infinity",
+        "an overflow in the model or a bad quantisation scale",
+    ),
+    Reason.KV_NOT_WRITTEN: (
+        "expected fresh KV, found the poison left when the slot was freed",
+        "a layer that skipped its KV write or sent it elsewhere",
+    ),
+    Reason.DOUBLE_FREE: (
+        "expected to free an allocated slot, found a free one",
+        "two owners of one slot, or a reference dropped twice",
+    ),
+    Reason.DOUBLE_ALLOCATION: (
+        "expected to allocate a free slot, found one in use",
+        "a slot that is on the free list twice or was put there while in use",
+    ),
+    Reason.LEAK: (
+        "expected an empty pool, found a slot still held",
+        "a path (cancel, preemption, rejected drafts) that does not free its slots",
+    ),
+    Reason.BAD_RECORD: (
+        "expected a saved record of format version {expected}, found version {found}",
+        "a tensor that did not come from save, or came from a newer kvcanary",
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Violation:
+    """One finding. It names the first of `count` like it in one request and step; None is unknown."""
+
+    reason: Reason
+    step: int
+    row: int | None = None
+    position: int | None = None
+    slot: int | None = None
+    expected: int | None = None
+    found: int | None = None
+    writer_step: int | None = None
+    writer_row: int | None = None
+    count: int = 1
+
+    def __str__(self) -> str:
+        where = {"step": self.step, "request row": self.row, "position": self.position, "slot": self.slot}
+        place = ", ".join(f"{name} {value}" for name, value in where.items() if value is not None)
+        finding, cause = _WORDING[self.reason]
+        finding = finding.format(
+            expected=self.expected, found=self.found, expected_hash=_hex(self.expected), found_hash=_hex(self.found)
+        )
+        more = f" ({self.count - 1} more like it)" if self.count > 1 else ""
+        return f"{self.reason.name} at {place}: {finding}{more}.{self._last_writer()} Likely cause: {cause}."
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields and the sentence, ready for `json.dumps`."""
+        return {**asdict(self), "reason": self.reason.name, "message": str(self)}
+
+    def _last_writer(self) -> str:
+        if self.writer_step is None:
+            return "" if self.slot is None else " The slot has no known writer."
+        who = "" if self.writer_row is None else f" by row {self.writer_row}"
+        return f" The slot was last written{who} in step {self.writer_step}."
+
+
+def _hex(value: int | None) -> str:
+    return "unknown" if value is None else f"{value % (1 << 64):#018x}"
+
+
+def decode(words: Sequence[int]) -> Violation:
+    """Build a violation from (reason, step, row, position, slot, expected, found, writer, count)."""
+    reason, step, *known, writer, count = words
+    row, position, slot, expected, found = (None if word == UNKNOWN else word for word in known)
+    row_field = writer & ROW_MASK
+    writer_step = writer >> ROW_BITS if row_field else None
+    writer_row = row_field - 1 if 0 < row_field < ROW_MASK else None
+    return Violation(Reason(reason), step, row, position, slot, expected, found, writer_step, writer_row, count)
+
+
+_SHOWN = 10
+
+
+def summarise(violations: Sequence[Violation]) -> str:
+    lines = [f"kv-canary: {len(violations)} violation{'s' * (len(violations) != 1)}"]
+    lines += [f"  {violation}" for violation in violations[:_SHOWN]]
+    if len(violations) > _SHOWN:
+        lines.append(f"  ... and {len(violations) - _SHOWN} more")
+    return "\n".join(lines)
+
+
+class CanaryViolation(AssertionError):
+    """The cache is corrupt, or the canary was asked to vouch for it without having checked anything."""
+
+    def __init__(self, message: str, violations: Sequence[Violation] = ()) -> None:
+        super().__init__(message)
+        self.violations = tuple(violations)
