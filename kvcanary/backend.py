@@ -1,6 +1,7 @@
 """The small interface between `Canary` and its two backends. Arguments reach a backend already validated."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -23,6 +24,19 @@ FINITE_DTYPES = (
     torch.float8_e4m3fnuz,
     torch.float8_e8m0fnu,
 )
+
+
+def _empty(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.int64, device=device)
+
+
+# The harness swaps this for an allocator that puts guard bands around every buffer.
+allocator = ContextVar("allocator", default=_empty)
+
+
+def allocate_words(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """An uninitialised int64 buffer for kernels to write."""
+    return allocator.get()(shape, device)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -8,7 +8,7 @@ from typing import Literal, Self
 import torch
 
 from . import configure, ledger, validation
-from .backend import Backend, Counters, Job, Mark, Pool
+from .backend import Backend, Counters, Job, Mark, Pool, allocate_words
 from .batch import Batch
 from .capacities import CanaryLaunchCapacities
 from .kv_view import KVView
@@ -72,8 +72,8 @@ class Canary:
         # An engine may build the canary in inference mode and call it outside.
         with torch.inference_mode(False):
             self._pool = Pool(
-                hot=torch.empty((self.num_slots, 2), dtype=torch.int64, device=self.device),
-                cold=torch.empty((self.num_slots, 2), dtype=torch.int64, device=self.device),
+                hot=allocate_words((self.num_slots, 2), self.device),
+                cold=allocate_words((self.num_slots, 2), self.device),
                 kv=self.kv,
                 capacities=capacities,
                 padding_row=padding_row,

@@ -39,7 +39,13 @@ class KVView:
         self.page_size: int = self._raw.shape[1]
         self.num_slots: int = self._raw.shape[0] * self.page_size
         self.row_shape = tuple(self._raw.shape[2:])
-        self.row_bytes: int = math.prod(self.row_shape) * raw.element_size()
+        self.element_bytes = raw.element_size()
+        self.row_bytes: int = math.prod(self.row_shape) * self.element_bytes
+        # Of pages, tokens and the row's dimensions. The stride of a dimension of size 1 is arbitrary, so it is 0 here.
+        self.byte_strides = tuple(
+            stride * self.element_bytes * (size > 1)
+            for size, stride in zip(self._raw.shape, self._raw.stride(), strict=True)
+        )
 
     def __repr__(self) -> str:
         shape, dtype = tuple(self.tensor.shape), self.tensor.dtype

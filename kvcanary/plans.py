@@ -82,7 +82,7 @@ class PlanInputs:
 
 
 # Kernels index requests and tokens with 32 bits.
-MAX_TOKENS = 1 << 30
+MAX_TOKENS = 1 << 29
 
 
 def checked_padding_row(padding_row: int | None) -> int:

@@ -1,0 +1,151 @@
+"""Constants as kernels see them, and the layout of the buffers that kernels pass to each other."""
+
+from triton.language import constexpr
+
+from .. import plans, records, violations
+from ..backend import Counters, Mark
+from ..digest import anchor
+from ..records import State
+from ..violations import Reason
+
+
+def _numbered(count: int) -> list[constexpr]:
+    return [constexpr(number) for number in range(count)]
+
+
+def _unsigned(value: int) -> constexpr:
+    return constexpr(value % (1 << 64))
+
+
+UNKNOWN = constexpr(violations.UNKNOWN)
+NEVER = constexpr((1 << 63) - 1)  # loses every atomic_min
+NOWHERE = constexpr((1 << 31) - 1)  # the same among positions and tokens
+PADDING_REQUEST = constexpr(plans.PADDING_REQUEST)
+BAD_REQUEST = constexpr(plans.BAD_REQUEST)
+
+STATE_SHIFT = constexpr(records.STATE_SHIFT)
+CONTENT_MASK = constexpr(records.CONTENT_MASK)
+TOKEN_MASK = constexpr(records.TOKEN_MASK)
+ROW_BITS = constexpr(records.ROW_BITS)
+ROW_MASK = constexpr(records.ROW_MASK)
+STEP_MASK = constexpr(records.STEP_MASK)
+VERSION_SHIFT = constexpr(records.VERSION_SHIFT)
+WRITER_MASK = constexpr(records.WRITER_MASK)
+FORMAT_VERSION = constexpr(records.FORMAT_VERSION)
+WRITER_GROUPS = constexpr(records.WRITER_GROUPS)
+GOLDEN = _unsigned(records.GOLDEN)
+MIX_FIRST = _unsigned(records.MIX_FIRST)
+MIX_SECOND = _unsigned(records.MIX_SECOND)
+FINGERPRINT_BASE = constexpr(records.FINGERPRINT_BASE)
+POISON_WORD = constexpr(records.POISON_WORD)
+POISON_PAIR = constexpr(records.POISON_WORD << 32 | records.POISON_WORD)
+UNSALTED_ANCHOR = constexpr(anchor(None))
+
+STATE_UNWRITTEN = constexpr(State.UNWRITTEN.value)
+STATE_LIVE = constexpr(State.LIVE.value)
+STATE_FREE = constexpr(State.FREE.value)
+STATE_RESERVED = constexpr(State.RESERVED.value)
+MARK_FREE = constexpr(Mark.FREE.value)
+MARK_ABANDON = constexpr(Mark.ABANDON.value)
+
+BAD_ROW = constexpr(Reason.BAD_ROW.value)
+BAD_LENGTH = constexpr(Reason.BAD_LENGTH.value)
+BAD_SLOT = constexpr(Reason.BAD_SLOT.value)
+RESERVED_SLOT = constexpr(Reason.RESERVED_SLOT.value)
+UNWRITTEN = constexpr(Reason.UNWRITTEN.value)
+FREED = constexpr(Reason.FREED.value)
+MISPLACED = constexpr(Reason.MISPLACED.value)
+BROKEN_CHAIN = constexpr(Reason.BROKEN_CHAIN.value)
+WRONG_PREFIX = constexpr(Reason.WRONG_PREFIX.value)
+KV_CHANGED = constexpr(Reason.KV_CHANGED.value)
+BAD_WRITE_SLOT = constexpr(Reason.BAD_WRITE_SLOT.value)
+PADDING_WRITE = constexpr(Reason.PADDING_WRITE.value)
+WRITE_SLOT_MISMATCH = constexpr(Reason.WRITE_SLOT_MISMATCH.value)
+WRITE_TO_FREE = constexpr(Reason.WRITE_TO_FREE.value)
+WRITE_CONFLICT = constexpr(Reason.WRITE_CONFLICT.value)
+BAD_PARENT = constexpr(Reason.BAD_PARENT.value)
+WRONG_POSITION = constexpr(Reason.WRONG_POSITION.value)
+WRONG_TOKEN = constexpr(Reason.WRONG_TOKEN.value)
+NON_FINITE = constexpr(Reason.NON_FINITE.value)
+KV_NOT_WRITTEN = constexpr(Reason.KV_NOT_WRITTEN.value)
+BAD_RECORD = constexpr(Reason.BAD_RECORD.value)
+REASON_LANES = constexpr(32)  # a power of two above every reason
+
+# Bits of a launch's `tasks`.
+WRITE = constexpr(1)
+VERIFY = constexpr(2)
+ADVANCE = constexpr(4)
+
+# PoolArgs.counters, in the order of `Counters`.
+(
+    STEPS,
+    TOKENS_WRITTEN,
+    ENTRIES_VERIFIED,
+    ENTRIES_SKIPPED,
+    ENTRIES_AUDITED,
+    ENTRIES_UNAUDITED,
+    DIGESTS_CHECKED,
+    IDENTITY_UNCHECKED,
+    OVERFLOW_STEPS,
+    VIOLATIONS_FOUND,
+) = _numbered(len(Counters._fields))
+
+# WorkArgs.header: what the plan tells the launches after it.
+(
+    STEP,
+    UNIFORM_LENGTH,  # of every request's new tokens; 0 if they differ
+    TOTAL_ENTRIES,
+    TOTAL_TILES,
+    RUN_START,  # the entries to verify; the run may wrap past the total
+    RUN_END,
+    FIRST_TILE,
+    RUN_TILES,
+    ITEMS,  # RUN_TILES, and on overflow one more for each request's digest
+    AUDIT_START,
+    AUDIT_LENGTH,
+    HEADER_WORDS,
+) = _numbered(12)
+
+# A tally: how many findings, the lowest key among them, and that one's 64-bit value as two words of key << 32 | half.
+TALLY_COUNT, TALLY_KEY, TALLY_LOW, TALLY_HIGH, TALLY_WORDS = _numbered(5)
+
+# A row of WorkArgs.requests. A program sets a bit of CLAIMS to take on the request's diagnosis.
+SEED, PREFIX, DIGEST, CLAIMS, AUDIT_TALLY = _numbered(5)
+REQUEST_WORDS = constexpr(AUDIT_TALLY.value + TALLY_WORDS.value)
+CLAIM_PREFIX = constexpr(1)
+CLAIM_TOKENS = constexpr(2)
+
+# The rows of WorkArgs.tokens. TOKEN_SLOT is -1 where nothing was stored.
+TOKEN_SLOT, TOKEN_HEAD, TOKEN_CHAIN, TOKEN_KV_REASON, TOKEN_WORDS = _numbered(5)
+
+# PoolArgs.tallies has WRITER_GROUPS tallies of each of these kinds.
+KIND_RANGE, KIND_STATE, KIND_FORMAT, KIND_BYTES, KINDS = _numbered(5)
+
+# PoolArgs.mailbox: these words, then one for each bucket of the log, saying how many tickets the host has read.
+MAIL_FLAG, MAIL_OVERFLOWS, MAIL_HEARTBEAT, MAIL_READ = _numbered(4)
+HEARTBEAT_STEPS = constexpr(64)
+
+# A bucket of the log keeps the first unread violations and the latest: a root cause, and proof that it goes on.
+LOG_FIRST = constexpr(8)
+LOG_LATEST = constexpr(16)
+LOG_FIELDS = constexpr(9)
+LOG_WORDS = constexpr(LOG_FIELDS.value + 2)  # then the ticket, from 1, and a checksum
+
+# A row of KVArgs.families: pieces of KV rows that are addressed alike.
+(
+    FIRST_PIECE,
+    END_PIECE,
+    PAGE_SIZE,
+    PAGE_STRIDE,
+    TOKEN_STRIDE,
+    OFFSETS_START,
+    UNIT,  # 16, 4 or 1: how many bytes lie together, aligned
+    UNITS,
+    POISON_WORDS,
+    FINITE_FLIP,
+    FINITE_MASK,
+    FINITE_CARRY,
+    FINITE_ANY_SIGN,
+    FINITE_TOP,
+    FAMILY_WORDS,
+) = _numbered(15)

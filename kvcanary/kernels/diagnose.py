@@ -1,0 +1,91 @@
+"""Says what is wrong with a prefix that failed verification: the slow, exact half of verify."""
+
+import triton.language as tl
+
+from . import const
+from .arguments import PlanArgs, PoolArgs, RequestArgs, TableArgs, WorkArgs
+from .findings import count_reasons, emit, read_tally, request_words
+from .launch import jit
+from .primitives import entry_as_given, holds, load_word, look_up, mix, position_of, state_of
+
+
+@jit
+def _fetch(
+    table: TableArgs, pool: PoolArgs, row: tl.tensor, position: tl.tensor, mask: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The head, chain and slot of each position."""
+    slot = look_up(table, row, position, mask)
+    return load_word(pool, pool.hot, slot, mask), load_word(pool, pool.hot + 1, slot, mask), slot
+
+
+@jit
+def diagnose_prefix(
+    args: tuple[RequestArgs, TableArgs, PlanArgs, WorkArgs, PoolArgs], request: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """Walk all that the request reads, whatever the budget, and report the first entry for each reason."""
+    batch, table, plan, work, pool = args
+    words, row = request_words(work, request), tl.load(plan.rows + request)
+    prefix, digest = tl.load(words + const.PREFIX).to(tl.int32), tl.load(words + const.DIGEST)
+    oldest = prefix - tl.minimum(prefix, batch.reach)
+
+    first = tl.full([const.REASON_LANES], const.NOWHERE, tl.int32)
+    count = tl.zeros([const.REASON_LANES], tl.int32)
+    last_break = -1
+    start = oldest
+    while start < prefix:
+        place = start + tl.arange(0, TILE)
+        inside = place < prefix
+        here = _fetch(table, pool, row, place, inside)
+        before = _fetch(table, pool, row, place - 1, inside & (place > oldest))
+        state = state_of(here[0])
+        broken = holds(before[0], place - 1) & (here[1] != before[1] + mix(here[0] & const.CONTENT_MASK))
+        verdict = tl.where(holds(here[0], place), tl.where(broken, const.BROKEN_CHAIN, 0), const.MISPLACED)
+        verdict = tl.where(state == const.STATE_FREE, const.FREED, verdict)
+        verdict = tl.where(state == const.STATE_UNWRITTEN, const.UNWRITTEN, verdict)
+        verdict = tl.where(state == const.STATE_RESERVED, const.RESERVED_SLOT, verdict)
+        verdict = tl.where(inside, tl.where(here[2] < 0, const.BAD_SLOT, verdict), 0)
+        first, count = count_reasons(first, count, verdict, place)
+        last_break = tl.maximum(last_break, tl.max(tl.where(verdict == const.BROKEN_CHAIN, place, -1)))
+        start += TILE
+
+    # From here on, lane r reports reason r. Lane 0 is spare, and takes the entry before the last break.
+    lane = tl.arange(0, const.REASON_LANES)
+    before_last, after_first = lane == 0, lane == const.BROKEN_CHAIN
+    first_break, breaks = tl.min(tl.where(after_first, first, const.NOWHERE)), tl.sum(tl.where(after_first, count, 0))
+    last = _fetch(table, pool, row, prefix - 1, (digest != 0) & (oldest < prefix))
+    foreign, cleared = (
+        holds(last[0], prefix - 1) & (last[1] != digest),
+        holds(last[0], prefix - 1) & (last[1] == digest),
+    )
+    blame_after = (breaks > 0) & ~((breaks == 1) & cleared)
+    blame_before = (breaks > 0) & ~foreign & ~(blame_after & (last_break - 1 == first_break))
+    changed, changed_position, fresh = read_tally(words + const.AUDIT_TALLY)
+
+    count = tl.where(after_first, blame_after.to(tl.int32), tl.where(before_last, blame_before.to(tl.int32), count))
+    count = tl.where(lane == const.WRONG_PREFIX, foreign.to(tl.int32), count)
+    count = tl.where(lane == const.KV_CHANGED, changed.to(tl.int32), count)
+    position = tl.where(before_last, last_break - 1, tl.where(lane == const.WRONG_PREFIX, prefix - 1, first))
+    position = tl.where(lane == const.KV_CHANGED, changed_position.to(tl.int32), position)
+    head, chain, slot = _fetch(table, pool, row, position, count > 0)
+    entry, named = entry_as_given(table, row, position, count > 0)
+    other = _fetch(table, pool, row, position + tl.where(before_last, 1, -1), (count > 0) & (before_last | after_first))
+
+    expected = tl.zeros_like(chain) + const.UNKNOWN
+    found = tl.where(before_last | after_first | (lane == const.WRONG_PREFIX), chain, expected)
+    expected = tl.where(lane == const.BAD_SLOT, table.num_pages, expected)
+    found = tl.where(lane == const.BAD_SLOT, entry, found)
+    expected = tl.where(lane == const.MISPLACED, position, expected)
+    found = tl.where(lane == const.MISPLACED, position_of(head), found)
+    expected = tl.where(after_first, other[1] + mix(head & const.CONTENT_MASK), expected)
+    expected = tl.where(before_last, other[1] - mix(other[0] & const.CONTENT_MASK), expected)
+    expected = tl.where(lane == const.WRONG_PREFIX, digest, expected)
+    expected = tl.where(lane == const.KV_CHANGED, load_word(pool, pool.cold, slot, count > 0), expected)
+    found = tl.where(lane == const.KV_CHANGED, fresh, found)
+    reason = tl.where(before_last, const.BROKEN_CHAIN, lane)
+    emit(
+        pool,
+        count > 0,
+        request,
+        (reason, tl.load(work.header + const.STEP), row, position, named, expected, found),
+        count,
+    )

@@ -1,0 +1,104 @@
+"""How kernels group what they find and send it to the host. A healthy step runs none of this."""
+
+import triton.language as tl
+
+from . import const
+from .arguments import PoolArgs, WorkArgs
+from .launch import jit
+from .primitives import load_word
+
+
+@jit
+def request_words(work: WorkArgs, request: tl.tensor) -> tl.tensor:
+    return work.requests + request.to(tl.int64) * const.REQUEST_WORDS
+
+
+@jit
+def claim(work: WorkArgs, request: tl.tensor, bit: tl.constexpr) -> tl.tensor:
+    """True for the first program to ask. It diagnoses the whole request, so the report does not depend on a race."""
+    return (tl.atomic_or(request_words(work, request) + const.CLAIMS, bit, sem="relaxed") & bit) == 0
+
+
+@jit
+def count_reasons(
+    first: tl.tensor, count: tl.tensor, reason: tl.tensor, place: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Fold a tile's reasons, 0 for none, into each reason's first place and count."""
+    kind = tl.max(reason)
+    while kind > 0:
+        lane = tl.arange(0, const.REASON_LANES) == kind
+        hit = reason == kind
+        first = tl.where(lane, tl.minimum(first, tl.min(tl.where(hit, place, const.NOWHERE))), first)
+        count += tl.where(lane, tl.sum(hit.to(tl.int32)), 0)
+        reason = tl.where(hit, 0, reason)
+        kind = tl.max(reason)
+    return first, count
+
+
+@jit
+def clear_tally(tally: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(tally + const.TALLY_COUNT, 0, mask)
+    for word in tl.static_range(const.TALLY_KEY, const.TALLY_WORDS):
+        tl.store(tally + word, const.NEVER, mask)
+
+
+@jit
+def add_to_tally(tally: tl.tensor, mask: tl.tensor, key: tl.tensor, value: tl.tensor) -> None:
+    """Count findings from any number of programs. The value kept is that of the lowest key, if keys fit 31 bits."""
+    key = key.to(tl.int64)
+    tl.atomic_add(tally + const.TALLY_COUNT, 1, mask, sem="relaxed")
+    tl.atomic_min(tally + const.TALLY_KEY, key, mask, sem="relaxed")
+    tl.atomic_min(tally + const.TALLY_LOW, (key << 32) | (value & const.TOKEN_MASK), mask, sem="relaxed")
+    tl.atomic_min(tally + const.TALLY_HIGH, (key << 32) | ((value >> 32) & const.TOKEN_MASK), mask, sem="relaxed")
+
+
+@jit
+def read_tally(tally: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The count, the lowest key and its value."""
+    value = (tl.load(tally + const.TALLY_HIGH) << 32) | (tl.load(tally + const.TALLY_LOW) & const.TOKEN_MASK)
+    return tl.load(tally + const.TALLY_COUNT), tl.load(tally + const.TALLY_KEY), value
+
+
+@jit
+def tally_slots(pool: PoolArgs, kind: tl.constexpr, mask: tl.tensor, slot: tl.tensor, value: tl.tensor) -> None:
+    """Count findings about slots outside a batch, by last writer. `flush_kernel` reports them."""
+    if tl.max(mask.to(tl.int32)) != 0:
+        group = (load_word(pool, pool.cold + 1, slot, mask) & const.ROW_MASK) % const.WRITER_GROUPS
+        add_to_tally(pool.tallies + (group + kind * const.WRITER_GROUPS) * const.TALLY_WORDS, mask, slot, value)
+
+
+@jit
+def emit(pool: PoolArgs, mask: tl.tensor, bucket: tl.tensor, finding: tuple[tl.tensor, ...], count: tl.tensor) -> None:
+    """Write violations into the log in host memory. `finding` is (reason, step, row, position, slot, expected, found).
+
+    The host may be reading meanwhile; the checksum tells it which rows are whole.
+    """
+    zero = tl.zeros_like(mask).to(tl.int64)
+    bucket = (zero + bucket) % pool.buckets
+    ticket = tl.atomic_add(pool.tickets + bucket, 1, mask, sem="relaxed")
+    unread = ticket - tl.load(pool.mailbox + const.MAIL_READ + bucket, mask, other=0, volatile=True)
+    place = tl.where(unread < const.LOG_FIRST, ticket % const.LOG_FIRST, ticket % const.LOG_LATEST + const.LOG_FIRST)
+    words = pool.log + (bucket * (const.LOG_FIRST + const.LOG_LATEST) + place) * const.LOG_WORDS
+    writer = load_word(pool, pool.cold + 1, zero + finding[4], mask)
+    fields = (
+        finding[0],
+        finding[1],
+        finding[2],
+        finding[3],
+        finding[4],
+        finding[5],
+        finding[6],
+        writer,
+        count,
+        ticket + 1,
+    )
+    checksum = zero.to(tl.uint64)
+    for index in tl.static_range(const.LOG_FIELDS + 1):
+        field = zero + fields[index]
+        tl.store(words + index, field, mask)
+        checksum = checksum * const.GOLDEN + field.to(tl.uint64)
+    tl.store(words + const.LOG_FIELDS + 1, checksum.to(tl.int64), mask)
+    # The barrier and the system-wide fence make the rows visible to the host before the flag is.
+    tl.debug_barrier()
+    tl.atomic_add(pool.counters + const.VIOLATIONS_FOUND, tl.sum(mask.to(tl.int64)), sem="acq_rel", scope="sys")
+    tl.store(pool.mailbox + const.MAIL_FLAG, 1)

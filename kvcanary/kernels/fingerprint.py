@@ -1,0 +1,76 @@
+"""Fingerprints of every layer in one launch: taken for new tokens, and checked for a run of old ones."""
+
+import triton.language as tl
+
+from . import const
+from .arguments import I32, I64, Indices, KVArgs, PlanArgs, PoolArgs, RequestArgs, TableArgs, WorkArgs
+from .findings import add_to_tally, request_words, tally_slots
+from .kv_walk import inspect
+from .launch import Kernel
+from .lifetimes import listed_slots
+from .overlap import await_previous
+from .primitives import find_owners, load_word, look_up, state_of
+from .write import token_words
+
+
+@Kernel
+def fingerprint_kernel(
+    batch: RequestArgs,
+    table: TableArgs,
+    plan: PlanArgs,
+    work: WorkArgs,
+    pool: PoolArgs,
+    kv: KVArgs,
+    tasks: I32,
+    SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BATCH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Findings wait in the workspace for the verify launch, which groups and reports them."""
+    await_previous(OVERLAP)
+    new_items = tl.where((tasks & const.WRITE) != 0, tl.cdiv(batch.num_tokens, SLOTS), 0)
+    audited = tl.load(work.header + const.AUDIT_LENGTH, (tasks & const.VERIFY) != 0, other=0)
+    lane = tl.arange(0, SLOTS)
+    item = tl.program_id(0).to(tl.int64)
+    while (item - new_items) * SLOTS < audited:
+        token = item * SLOTS + lane
+        request, position, recorded = tl.zeros_like(lane), tl.zeros_like(lane), tl.zeros_like(token)
+        if item < new_items:
+            slot = tl.load(token_words(work, const.TOKEN_SLOT, token), token < batch.num_tokens, other=-1).to(tl.int32)
+        else:
+            index, total = (item - new_items) * SLOTS + lane, tl.load(work.header + const.TOTAL_ENTRIES)
+            entry = tl.load(work.header + const.AUDIT_START) + index
+            entry = tl.where(entry >= total, entry - total, entry)
+            request = find_owners(plan.entry_offsets, batch.size, entry)
+            prefix = tl.load(request_words(work, request) + const.PREFIX)
+            position = (prefix - (tl.load(plan.entry_offsets + request + 1) - entry)).to(tl.int32)
+            slot = look_up(table, tl.load(plan.rows + request), position, index < audited)
+            recorded = load_word(pool, pool.cold, slot, slot >= 0)
+            live = state_of(load_word(pool, pool.hot, slot, slot >= 0)) == const.STATE_LIVE
+            recorded = tl.where(live, recorded, 0)
+        fresh, reason = inspect(kv, slot, WIDTH, BATCH)
+        if item < new_items:
+            tl.store(pool.cold + slot.to(tl.int64) * 2, fresh, slot >= 0)
+            tl.store(token_words(work, const.TOKEN_KV_REASON, token), reason, slot >= 0)
+        else:
+            changed = (recorded != 0) & (fresh != recorded)
+            add_to_tally(request_words(work, request) + const.AUDIT_TALLY, changed, position, fresh)
+        item += tl.num_programs(0)
+
+
+@Kernel
+def audit_slots_kernel(
+    pool: PoolArgs, kv: KVArgs, slots: Indices, size: I64, SLOTS: tl.constexpr, WIDTH: tl.constexpr, BATCH: tl.constexpr
+) -> None:
+    """Check the bytes of the live ones among `slots`, or among all. One that has no fingerprint gets one."""
+    start = tl.program_id(0).to(tl.int64) * SLOTS
+    while start < size:
+        slot = listed_slots(slots, start + tl.arange(0, SLOTS), size)
+        live = state_of(load_word(pool, pool.hot, slot, slot >= 0)) == const.STATE_LIVE
+        if tl.max(live.to(tl.int32)) != 0:
+            recorded = load_word(pool, pool.cold, slot, live)
+            fresh = inspect(kv, tl.where(live, slot, -1).to(tl.int32), WIDTH, BATCH)[0]
+            tl.store(pool.cold + slot * 2, fresh, live & (recorded == 0))
+            tally_slots(pool, const.KIND_BYTES, live & (recorded != 0) & (fresh != recorded), slot, fresh)
+        start += tl.num_programs(0) * SLOTS

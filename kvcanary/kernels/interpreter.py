@@ -1,0 +1,42 @@
+"""Runs kernels in Triton's interpreter with the argument types that they are compiled for."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+_NUMPY_TYPES = {"i32": np.int32, "i64": np.int64, "*i64": np.uint64}
+
+
+def device_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function as the interpreter rewrites it.
+
+    Calling it through `triton.jit` would patch the whole language again on each call, at a millisecond a time; the
+    kernel that calls it has already done so.
+    """
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _typed(value: Any, kind: Any) -> Any:
+    """Left alone, the interpreter would type each integer by its value."""
+    if isinstance(kind, tuple):
+        return type(kind)(*map(_typed, value, kind))
+    dtype = tl.str_to_ty(kind, None)
+    return tl.tensor(interpreter.TensorHandle(np.array([value], dtype=_NUMPY_TYPES[kind]), dtype), dtype)
+
+
+def launcher(kernel: Any, signature: Mapping[str, Any], constants: Mapping[str, int]) -> Callable[..., None]:
+    def launch(programs: int, stream: int, *arguments: Any) -> None:
+        # Overflow checks take a quarter of the time, only to end in assertions that the interpreter ignores.
+        builder = interpreter.interpreter_builder
+        options, builder.options = builder.options, dataclasses.replace(builder.options, sanitize_overflow=False)
+        try:
+            with np.errstate(over="ignore"):
+                kernel[programs,](*map(_typed, arguments, signature.values()), **constants)
+        finally:
+            builder.options = options
+
+    return launch

@@ -1,0 +1,222 @@
+"""Launches the kernels. A step is plan, write, fingerprint (if there is KV) and verify: no copy, event or wait."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..backend import Counters, Job, Mark, News, Pool, allocate_words
+from ..violations import Reason
+from . import const, launch
+from .arguments import BudgetArgs, PlanArgs, PoolArgs, WorkArgs, indices, request_args, table_args, token_args
+from .fingerprint import audit_slots_kernel, fingerprint_kernel
+from .host_log import HostLog
+from .kv_table import KVTable
+from .launch import Variant
+from .lifetimes import flush_kernel, leaks_kernel, mark_kernel, poison_kernel, restore_kernel, save_kernel
+from .plan import begin_kernel
+from .tuning import Tuning, current_tuning
+from .verify import verify_kernel
+from .write import write_kernel
+
+_WRITE, _VERIFY, _ADVANCE = const.WRITE.value, const.VERIFY.value, const.ADVANCE.value
+# A workspace starts at the capacities, or at these if they are smaller, and doubles when a batch needs more.
+_FIRST_REQUESTS, _FIRST_TOKENS = 4096, 32768
+
+
+def variants(tuning: Tuning, kv_width: int | None) -> dict[str, Variant]:
+    """Every kernel that a canary can launch. `kv_width` is one of `tuning.kv_widths`, or None with no KV."""
+    found = {
+        "write": write_kernel.variant(
+            TILE=tuning.write_tile, CARRY_BLOCK=tuning.carry_block, OVERLAP=tuning.overlap, num_warps=tuning.write_warps
+        ),
+        "verify": verify_kernel.variant(
+            TILE=tuning.verify_tile,
+            SLOW_TILE=tuning.slow_tile,
+            FAN=tuning.search_fan,
+            OVERLAP=tuning.overlap,
+            num_warps=tuning.verify_warps,
+            max_registers=tuning.verify_registers,
+        ),
+        "mark": mark_kernel.variant(TILE=tuning.slots_tile),
+        "save": save_kernel.variant(TILE=tuning.slots_tile),
+        "restore": restore_kernel.variant(TILE=tuning.slots_tile),
+        "leaks": leaks_kernel.variant(TILE=tuning.slots_tile),
+        "flush": flush_kernel.variant(),
+    }
+    for block, warps in tuning.plan_blocks:
+        found[f"begin_{block}"] = begin_kernel.variant(BLOCK=block, OVERLAP=tuning.overlap, num_warps=warps)
+    if kv_width is not None:
+        shape = {"SLOTS": _kv_slots(tuning, kv_width), "WIDTH": kv_width, "num_warps": tuning.kv_warps}
+        found["fingerprint"] = fingerprint_kernel.variant(OVERLAP=tuning.overlap, BATCH=tuning.kv_batch, **shape)
+        found["audit_slots"] = audit_slots_kernel.variant(BATCH=tuning.kv_batch, **shape)
+        found["poison"] = poison_kernel.variant(**shape)
+    return found
+
+
+def _kv_slots(tuning: Tuning, kv_width: int) -> int:
+    return max(1, tuning.kv_tile_words // kv_width)
+
+
+class _Workspace:
+    """One batch's plans and scratch. The plan and the write fill all of it that is read."""
+
+    def __init__(self, requests: int, tokens: int, tile: int, device: torch.device) -> None:
+        self.requests, self.tokens = requests, tokens
+        sizes = [requests + 1] * 4
+        sizes += [
+            const.HEADER_WORDS.value,
+            (requests + 1) * const.REQUEST_WORDS.value,
+            tokens * const.TOKEN_WORDS.value,
+        ]
+        self._buffers = [allocate_words((size,), device) for size in sizes]
+        addresses = [buffer.data_ptr() for buffer in self._buffers]
+        self.plan = PlanArgs._make([*addresses[:4], tile.bit_length() - 1])
+        self.work = WorkArgs._make([*addresses[4:], tokens])
+
+
+class TritonBackend:
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._device = pool, pool.hot.device
+        self._tuning = tuning = current_tuning()
+        self._kv = KVTable(pool, tuning.kv_batch) if pool.kv else None
+        width = self._kv and next(width for width in tuning.kv_widths if width >= self._kv.widest)
+        self._kv_slots = _kv_slots(tuning, width) if width else 0
+        wanted = variants(tuning, width)
+        self._launch = dict(zip(wanted, launch.load(list(wanted.values()), self._device), strict=True))
+        self._begin = [(block, self._launch[f"begin_{block}"]) for block, _ in tuning.plan_blocks]
+        self._stream = launch.stream_getter(self._device)
+        on_gpu = self._device.type == "cuda"
+        self._processors = torch.cuda.get_device_properties(self._device).multi_processor_count if on_gpu else 1
+
+        requests = pool.capacities.per_forward_write_req_capacity
+        self._log = HostLog(requests, self._device)
+        self._counters = allocate_words((len(Counters._fields),), self._device)
+        self._tickets = allocate_words((self._log.buckets,), self._device)
+        tallies = const.KINDS.value * const.WRITER_GROUPS.value
+        self._tallies = allocate_words((tallies, const.TALLY_WORDS.value), self._device)
+        self._budget = BudgetArgs(pool.verify_budget, int(pool.rotate), pool.audit_budget)
+        self._args = PoolArgs(
+            hot=pool.hot.data_ptr(),
+            cold=pool.cold.data_ptr(),
+            num_slots=len(pool.hot),
+            tracked=int(pool.track_allocations),
+            counters=self._counters.data_ptr(),
+            tallies=self._tallies.data_ptr(),
+            tickets=self._tickets.data_ptr(),
+            mailbox=self._log.mailbox_address,
+            log=self._log.rows_address,
+            buckets=self._log.buckets,
+        )
+        self._workspaces: list[_Workspace] = []
+        self._outgrown: list[_Workspace] = []  # a captured graph may still use them
+        self._workspace(0, 0, 0)
+
+    def run(self, jobs: Sequence[Job], advance: bool) -> None:
+        stream, pool, tuning = self._stream(), self._args, self._tuning
+        planned = []
+        for number, (batch, write, verify) in enumerate(jobs):
+            requests = request_args(batch, batch.input_ids.numel(), self._pool.padding_row)
+            table, tokens = table_args(batch, pool.num_slots), token_args(batch)
+            space = self._workspace(number, requests.size, requests.num_tokens)
+            tasks = write * _WRITE | verify * _VERIFY | (advance and number == len(jobs) - 1) * _ADVANCE
+            for block, begin in self._begin:  # noqa: B007  the last stands if none fits
+                if requests.size < block:
+                    break
+            digests = indices(batch.prefix_digests)
+            begin(1, stream, requests, table, space.plan, space.work, pool, self._budget, digests, tasks)
+            new = requests.num_tokens if write else 0
+            if new:
+                programs = self._grid(new, tuning.write_tile, tuning.write_programs)
+                self._launch["write"](programs, stream, requests, tokens, space.plan, space.work, pool)
+            planned.append((requests, table, tokens, space, tasks, new))
+
+        for requests, table, tokens, space, tasks, new in planned:
+            # The host knows no lengths, so grids are sized for the most that the batch's shape allows.
+            longest = min(requests.longest, requests.reach) if tasks & _VERIFY else 0
+            if self._kv is not None:
+                audited = min(requests.size * longest, self._budget.audit)
+                programs = -(-new // self._kv_slots) + self._grid(audited, self._kv_slots, tuning.audit_programs)
+                if programs:
+                    arguments = (requests, table, space.plan, space.work, pool, self._kv.args, tasks)
+                    self._launch["fingerprint"](programs, stream, *arguments)
+            token_programs = self._grid(new, tuning.slow_tile, tuning.verify_programs)
+            tiles = requests.size * -(-longest // tuning.verify_tile)
+            if programs := token_programs + self._grid(tiles, 1, tuning.verify_programs):
+                arguments = (requests, table, tokens, space.plan, space.work, pool, token_programs)
+                self._launch["verify"](programs, stream, *arguments)
+
+    def mark(self, slots: torch.Tensor, mark: Mark) -> None:
+        if not (size := slots.numel()):
+            return
+        self._over_slots("mark", indices(slots), size, int(mark))
+        if mark is Mark.FREE and self._pool.poison and self._kv is not None:
+            programs = -(-size // self._kv_slots)
+            self._launch["poison"](programs, self._stream(), self._args, self._kv.args, indices(slots), size)
+        self._flush(Reason.DOUBLE_FREE if mark is Mark.FREE else Reason.DOUBLE_ALLOCATION)
+
+    def save(self, slots: torch.Tensor) -> torch.Tensor:
+        saved = allocate_words((len(slots), 4), self._device)
+        if len(slots):
+            self._over_slots("save", indices(slots), len(slots), saved.data_ptr())
+            self._flush()
+        return saved
+
+    def restore(self, slots: torch.Tensor, saved: torch.Tensor, check_bytes: bool) -> None:
+        if len(slots):
+            self._over_slots("restore", indices(slots), len(slots), saved.data_ptr(), int(check_bytes))
+            self._audit(indices(slots), len(slots))
+            self._flush(Reason.WRITE_TO_FREE)
+
+    def sweep(self) -> None:
+        self._audit(0, self._args.num_slots)
+        self._flush()
+
+    def find_leaks(self) -> None:
+        self._over_slots("leaks", 0, self._args.num_slots)
+        self._flush(Reason.LEAK)
+
+    def news(self) -> News:
+        return self._log.news()
+
+    def counters(self) -> Counters:
+        self._wait()
+        return Counters(*self._counters.tolist())
+
+    def reset(self) -> None:
+        self._counters.zero_()
+        self._tickets.zero_()
+        self._tallies.fill_(const.NEVER.value)[:, const.TALLY_COUNT.value] = 0
+        self._wait()
+        self._log.clear()
+
+    def _wait(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def _grid(self, size: int, tile: int, per_processor: int) -> int:
+        return min(-(-size // tile), per_processor * self._processors)
+
+    def _workspace(self, number: int, requests: int, tokens: int) -> _Workspace:
+        if number < len(self._workspaces):
+            space = self._workspaces[number]
+            if requests <= space.requests and tokens <= space.tokens:
+                return space
+            self._outgrown.append(space)
+            requests, tokens = max(requests, space.requests), max(tokens, space.tokens)
+        capacities = self._pool.capacities
+        requests = min(max(2 * requests, _FIRST_REQUESTS), capacities.per_forward_write_req_capacity)
+        tokens = min(max(2 * tokens, _FIRST_TOKENS), capacities.per_forward_write_entry_capacity)
+        self._workspaces[number : number + 1] = [_Workspace(requests, tokens, self._tuning.verify_tile, self._device)]
+        return self._workspaces[number]
+
+    def _over_slots(self, kernel: str, slots: int, size: int, *arguments: Any) -> None:
+        self._launch[kernel](-(-size // self._tuning.slots_tile), self._stream(), self._args, slots, size, *arguments)
+
+    def _audit(self, slots: int, size: int) -> None:
+        if self._kv is not None:
+            programs = self._grid(size, self._kv_slots, self._tuning.audit_programs)
+            self._launch["audit_slots"](programs, self._stream(), self._args, self._kv.args, slots, size)
+
+    def _flush(self, state_reason: int = 0) -> None:
+        self._launch["flush"](const.KINDS.value, self._stream(), self._args, int(state_reason))

@@ -1,0 +1,49 @@
+"""Tile sizes and grids. No result depends on them, which tests prove by shrinking them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """Chosen on an H100 with `benchmarks/tune.py`."""
+
+    # (requests a pass, warps). A batch gets the first that takes it in one pass, else the last.
+    plan_blocks: tuple[tuple[int, int], ...] = ((128, 4), (512, 8), (2048, 16))
+    write_tile: int = 256
+    write_warps: int = 8
+    carry_block: int = 2048
+    verify_tile: int = 512
+    verify_warps: int = 4
+    verify_registers: int | None = 64
+    slow_tile: int = 128  # read-back and diagnosis, which would otherwise set verify's register count
+    search_fan: int = 256
+    slots_tile: int = 256
+    kv_tile_words: int = 512
+    kv_widths: tuple[int, ...] = (32, 128, 256, 512)
+    kv_batch: int = 8  # loads in flight a thread
+    kv_warps: int = 4
+    overlap: bool = True
+    # Programs a multiprocessor. The interpreter counts as one multiprocessor.
+    write_programs: int = 1
+    verify_programs: int = 8
+    audit_programs: int = 8
+
+
+_tuning: ContextVar[Tuning] = ContextVar("tuning", default=Tuning())  # noqa: B039  frozen
+
+
+def current_tuning() -> Tuning:
+    return _tuning.get()
+
+
+@contextmanager
+def tuned(tuning: Tuning) -> Iterator[None]:
+    """Canaries made inside the block keep this tuning."""
+    token = _tuning.set(tuning)
+    try:
+        yield
+    finally:
+        _tuning.reset(token)
