@@ -1,0 +1,216 @@
+"""`attach`: find every engine that runs inside the block, watch it, and deliver what the engine would swallow."""
+
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, fields, replace
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, Literal
+
+import torch
+
+from kvcanary import Canary, CanaryLaunchCapacities, CanaryViolation, Report, Violation, validation
+from kvcanary.integrations.transformers._patches import Hook, Patches
+from kvcanary.integrations.transformers._refusals import expecting_internals
+from kvcanary.integrations.transformers._watch import Watch
+from kvcanary.ledger import logger
+from kvcanary.violations import summarise
+
+_attached = threading.Lock()
+
+
+@dataclass
+class _Engine:
+    processor: "weakref.ref[Any]"
+    watch: Watch | None  # None once it was refused
+
+
+def _merged(reports: Sequence[Report], steps: Callable[[list[int]], int] = sum) -> Report:
+    """One report for several canaries. Those of one engine share their steps."""
+    totals: dict[str, Any] = {}
+    for field in fields(Report):
+        values = [getattr(report, field.name) for report in reports]
+        totals[field.name] = (
+            (steps if field.name == "steps" else sum)(values) if field.default == 0 else sum(values, ())
+        )
+    return Report(**{**totals, "notes": tuple(dict.fromkeys(totals["notes"]))})
+
+
+class Attachment:
+    """What `attach` yields. It speaks for every engine that ran in the block, during the block and after it."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._raises = options["mode"] == "raise"
+        self._lock = threading.RLock()
+        self._engines: dict[int, _Engine] = {}  # by the id of the output router, which a manager shares with it
+        self._finished = Report(notes=("mode is 'none', so nothing is checked",) if options["mode"] == "none" else ())
+        self._undelivered: list[tuple[Violation, str | None]] = []
+        self._failure: Exception | None = None
+        self._patches = Patches()
+
+    def report(self) -> Report:
+        """Wait for the device and describe everything so far. Never raises, and does not stop the block raising."""
+        with self._lock:
+            return _merged([self._finished, *(_merged(watch.reports(), max) for watch in self._watches())])
+
+    def assert_clean(self) -> None:
+        """Raise `CanaryViolation` if anything was ever found, or if no step was checked."""
+        report = self.report()
+        if report.violations:
+            raise CanaryViolation(summarise(report.violations), report.violations)
+        if not report.steps:
+            raise CanaryViolation("kv-canary: no step was checked; did continuous batching run inside attach()?")
+
+    def sweep(self) -> None:
+        """Check the KV bytes of every live slot, cached prefixes included, in each engine that has not stopped."""
+        with self._lock:
+            for watch in self._watches():
+                watch.sweep()
+
+    def _watches(self) -> list[Watch]:
+        return [engine.watch for engine in self._engines.values() if engine.watch]
+
+    def _install(self) -> None:
+        with expecting_internals():
+            api = import_module("transformers.generation.continuous_batching.continuous_api")
+            self._patches.wrap(api.ContinuousBatchProcessor, "prepare_next_batch", self._before_scheduling)
+            self._patches.wrap(api.ContinuousBatchingManager, "stop", self._stop)
+            self._patches.wrap(api.ContinuousBatchingManager, "destroy", self._destroy)
+            self._patches.wrap(api.ContinuousMixin, "generate_batch", self._generate)
+
+    def _before_scheduling(self, original: Hook, processor: Any) -> bool:
+        """An engine is picked up at its first step in the block: after its warm-up, before it allocates."""
+        engine = self._engines.get(id(processor.output_router))
+        if engine is None or engine.processor() is not processor:
+            self._watch(processor)
+        return original(processor)
+
+    def _watch(self, processor: Any) -> None:
+        with self._lock:
+            if not self._patches.active:
+                return
+            key = id(processor.output_router)
+            for other in [k for k, engine in self._engines.items() if k == key or engine.processor() is None]:
+                self._retire(other)
+            engine = self._engines[key] = _Engine(weakref.ref(processor), None)
+            try:
+                engine.watch = Watch(processor, self._options, self._fail)
+            except Exception as error:
+                self._fail(error)
+                if self._raises:
+                    raise
+                logger.error("%s", error)
+
+    def _fail(self, error: Exception) -> None:
+        if self._failure is None and not isinstance(error, CanaryViolation):  # violations are kept by their canary
+            self._failure = error
+
+    def _stop(self, original: Hook, manager: Any, *args: Any, **kwargs: Any) -> None:
+        original(manager, *args, **kwargs)
+        if manager.batch_processor is None:  # else it is kept for another session
+            self._let_go(manager)
+
+    def _destroy(self, original: Hook, manager: Any) -> None:
+        original(manager)
+        self._let_go(manager)
+
+    def _let_go(self, manager: Any) -> None:
+        with self._lock:
+            if manager.is_running() or id(manager.output_router) not in self._engines:
+                return
+            busy = manager.batch_processor is not None and manager.batch_processor.has_pending_requests()
+            crashed = manager.background_thread_status.fatal_error is not None
+            self._retire(id(manager.output_router), find_leaks=not busy and not crashed)
+        if manager.model.device.type == "cuda":
+            # The engine does this to hand its pool back, but the canary still held it then.
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _retire(self, key: int, find_leaks: bool = False) -> None:
+        if watch := self._engines.pop(key).watch:
+            watch.disconnect()
+            if find_leaks:
+                watch.find_leaks()
+            self._collect(watch)
+            self._finished = _merged([self._finished, replace(_merged(watch.reports(), max), notes=())])
+
+    def _collect(self, watch: Watch) -> None:
+        if self._raises:
+            self._undelivered += watch.undelivered()
+
+    def _generate(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
+        outputs = original(*args, **kwargs)
+        self._deliver()
+        return outputs
+
+    def _deliver(self) -> None:
+        with self._lock:
+            for watch in self._watches():
+                self._collect(watch)
+            found, failure, self._undelivered, self._failure = self._undelivered, self._failure, [], None
+        if found:
+            violations = [violation for violation, _ in found]
+            names = {f"\n  row {v.row} of step {v.step} is request {name!r}": None for v, name in found[:10] if name}
+            raise CanaryViolation(summarise(violations) + "".join(names), violations) from failure
+        if failure is not None:
+            raise failure
+
+    def _detach(self) -> None:
+        with self._lock:
+            self._patches.undo()
+            for key in list(self._engines):
+                self._retire(key)
+
+
+@contextmanager
+def attach(
+    mode: Literal["raise", "log", "none"] = "raise",
+    *,
+    track_allocations: bool = True,
+    check_finite: bool = False,
+    poison: bool = False,
+    kv_audit_bytes: int = 64 << 20,
+    on_overflow: Literal["rotate", "skip"] = "rotate",
+    backend: Literal["auto", "triton", "reference"] = "auto",
+) -> Iterator[Attachment]:
+    """Check every continuous-batching engine that runs inside the block, in any thread. The options are `Canary`'s.
+
+    In "raise" mode a violation stops the engine, and is raised once: by `generate_batch`, or else as the block ends.
+    What cannot be checked raises `ValueError` in the same places, in "log" mode too.
+    """
+    options: dict[str, Any] = {
+        "mode": mode,
+        "track_allocations": track_allocations,
+        "check_finite": check_finite,
+        "poison": poison,
+        "kv_audit_bytes": kv_audit_bytes,
+        "on_overflow": on_overflow,
+    }
+    # Refuse bad options here, not later in the engine's thread.
+    validation.choice("backend", backend, ("auto", "triton", "reference"))
+    capacities = CanaryLaunchCapacities.from_args(req_to_token_pool_size=1, max_seq_len_per_req=1, pool_slot_count=1)
+    Canary(num_slots=1, capacities=capacities, device="cpu", **options)
+    attachment = Attachment({**options, "backend": backend})
+    if mode == "none":
+        yield attachment
+        return
+    if find_spec("transformers") is None:
+        raise ModuleNotFoundError("kv-canary: transformers is not installed; pip install 'kvcanary[transformers]'")
+    if not _attached.acquire(blocking=False):
+        raise validation.error("attach() is already active in this process; one block checks every engine")
+    try:
+        with ExitStack() as stack:
+            stack.callback(_attached.release)
+            stack.callback(attachment._detach)
+            attachment._install()
+            yield attachment
+    except CanaryViolation:
+        raise
+    except Exception:
+        attachment._deliver()  # the block may have failed because the engine was stopped
+        raise
+    attachment._deliver()

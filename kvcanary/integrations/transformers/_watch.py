@@ -1,0 +1,225 @@
+"""The canaries of one engine, and the hooks that tell them what it does."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvcanary import Canary, CanaryLaunchCapacities, CanaryViolation, Report, Violation
+from kvcanary.integrations.transformers._batches import BatchBuilder, upload
+from kvcanary.integrations.transformers._layouts import layout_of
+from kvcanary.integrations.transformers._lifetimes import Lifetimes
+from kvcanary.integrations.transformers._patches import Hook, ReportingPatches
+from kvcanary.integrations.transformers._refusals import expecting_internals, unsupported
+from kvcanary.ledger import logger
+
+# A GPU reports a violation a step or two late; the requests of this many steps can still be named.
+_REMEMBERED_STEPS = 16
+
+
+class Watch:
+    """Holds the engine's pool, so it must be dropped when the engine is: the next one needs the memory."""
+
+    def __init__(self, processor: Any, options: dict[str, Any], on_failure: Callable[[Exception], None]) -> None:
+        self._lock = threading.RLock()
+        self._patches = ReportingPatches(on_failure)
+        self._saved: dict[int, list[torch.Tensor]] = {}  # by the id of an offloaded request's state, for each group
+        self._recent: deque[list[Any]] = deque(maxlen=_REMEMBERED_STEPS)
+        self._steps = 0
+        self._warming_up = False
+        try:
+            with expecting_internals():
+                self._connect(processor, options)
+        except Exception:
+            self._patches.undo()
+            raise
+
+    def _connect(self, processor: Any, options: dict[str, Any]) -> None:
+        self._layout = layout = layout_of(processor.cache)
+        self._device = layout.pools[0].kv[0].tensor.device
+        if self._device.type not in ("cpu", "cuda"):
+            raise unsupported(f"a model on {self._device.type}", "use a CPU or a CUDA or ROCm GPU")
+        if processor.distributed_helper.tp_size > 1:
+            raise unsupported("tensor parallelism", "run the model on one device")
+        if layout.holds_kv():
+            raise unsupported(
+                "an engine that holds KV from before attach()",
+                "start its manager inside the block (model.destroy_cached_continuous_batching_manager() drops one)",
+            )
+        self._io = processor.inputs_and_outputs
+        self._stream = self._io.compute_stream
+        self._scheduled()  # refuse now if the requests are not where they are expected
+        self._has_ring = any(group.window for group in layout.groups)
+        self._lifetimes = [Lifetimes() for _ in layout.pools]
+        self._delivered = [0] * len(layout.pools)
+        with self._exclusive():
+            self._builder = BatchBuilder(layout, self._device)
+            self._canaries = [
+                Canary(
+                    num_slots=pool.num_slots,
+                    capacities=CanaryLaunchCapacities.from_args(
+                        req_to_token_pool_size=processor.cb_config.max_requests_per_batch,
+                        max_seq_len_per_req=pool.num_slots,
+                        pool_slot_count=pool.num_slots,
+                        max_prefill_tokens=processor.max_batch_tokens,
+                        chunked_prefill_size=processor.max_batch_tokens,
+                    ),
+                    kv=pool.kv,
+                    reserved_slots=pool.slots_of(pool.dummy_pages).tolist(),
+                    **options,
+                )
+                for pool in layout.pools
+            ]
+        self._patches.wrap(processor.model_runner, "compute_batch", self._compute)
+        self._patches.wrap(processor.model_runner, "warmup", self._warm_up)
+        self._patches.wrap(processor.offloading_manager, "restore_scheduled_requests", self._restore)
+        layout.subscribe(self._patches, processor.offloading_manager, self)
+
+    # The engine's thread
+
+    def freed(self, pool: int, pages: Iterable[int]) -> None:
+        self._lifetimes[pool].free(pages)
+
+    def allocated(self, pool: int, pages: Iterable[int]) -> None:
+        self._lifetimes[pool].allocate(pages)
+
+    def copy(self, move: Callable[[], None], pool: int, sources: list[int], targets: list[int]) -> None:
+        with self._exclusive():
+            self._settle_lifetimes()
+            move()
+            self._canaries[pool].copy(*self._slots(pool, sources, targets))
+
+    def offloaded(self, state: Any, tables: list[list[int]]) -> None:
+        """Lifetimes wait: the engine may free the pages before it copies them out."""
+        if not state.is_cpu_offloaded:  # there was no room, so it will start again
+            return
+        with self._exclusive():
+            self._saved[id(state)] = [
+                self._canaries[group.pool].save(*self._slots(group.pool, pages))
+                for group, pages in zip(self._layout.groups, tables, strict=True)
+            ]
+        weakref.finalize(state, self._saved.pop, id(state), None)
+
+    def _restore(self, original: Hook, requests: list[Any]) -> None:
+        states = [request.state for request in requests if id(request.state) in self._saved] if self._saved else []
+        if not states:
+            return original(requests)
+        with self._exclusive():
+            self._settle_lifetimes()
+            original(requests)
+            for state in states:
+                for group, saved in zip(self._layout.groups, self._saved.pop(id(state)), strict=True):
+                    (slots,) = self._slots(group.pool, group.tables.get(state.request_id, []))
+                    self._canaries[group.pool].restore(slots[: len(saved)], saved[: len(slots)])
+
+    def _warm_up(self, original: Hook, model: Any) -> None:
+        """Warm-up requests are made up, and read slots that nobody wrote."""
+        self._warming_up = True
+        try:
+            original(model)
+        finally:
+            self._warming_up = False
+
+    def _compute(self, original: Hook, model: Any, inputs: dict[str, Any]) -> None:
+        if self._has_ring and self._stream is not None:
+            # The engine fills its inputs on another stream, and a ring is read before the engine itself reads them.
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with self._exclusive():
+            self._settle_lifetimes()
+            if self._warming_up or not inputs["input_ids"].numel():
+                original(model, inputs)
+            elif self._has_ring:
+                with self._step(inputs):
+                    original(model, inputs)
+            else:
+                # Nothing is checked before such a forward, so the host's share can overlap it.
+                original(model, inputs)
+                with self._step(inputs):
+                    pass
+
+    @contextmanager
+    def _step(self, inputs: dict[str, Any]) -> Iterator[None]:
+        with expecting_internals():
+            requests = self._scheduled()
+            batches = list(zip(self._layout.groups, self._builder.build(requests, inputs), strict=True))
+        self._recent.append(requests)
+        self._steps += 1
+        with ExitStack() as stack:
+            for pool, canary in enumerate(self._canaries):
+                stack.enter_context(canary.step(*(batch for group, batch in batches if group.pool == pool)))
+            yield
+
+    def _scheduled(self) -> list[Any]:
+        io = self._io
+        return (io.io_pairs[io.current_pair].host_io if hasattr(io, "io_pairs") else io).requests_in_batch
+
+    def _settle_lifetimes(self) -> None:
+        """Runs before anything writes to the pool, since a free may fill its slots with poison."""
+        for pool, (canary, lifetimes) in enumerate(zip(self._canaries, self._lifetimes, strict=True)):
+            for pages in lifetimes.take():
+                freed, allocated = self._slots(pool, list(pages.freed), list(pages.allocated))
+                if pages.freed:
+                    canary.free(freed)
+                if pages.allocated:
+                    canary.allocate(allocated)
+
+    def _slots(self, pool: int, *page_lists: Sequence[int]) -> tuple[torch.Tensor, ...]:
+        slots = [self._layout.pools[pool].slots_of(pages) for pages in page_lists]
+        return upload(np.concatenate(slots), self._device).split([len(part) for part in slots])
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """In order with the engine's work, and never in the middle of a graph that another thread is capturing."""
+        with self._lock, nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            yield
+
+    # Any thread
+
+    def reports(self) -> list[Report]:
+        with self._exclusive():
+            return [canary.report() for canary in self._canaries]
+
+    def sweep(self) -> None:
+        with self._exclusive():
+            for canary in self._canaries:
+                canary.sweep()
+
+    def undelivered(self) -> list[tuple[Violation, str | None]]:
+        """The violations since the last call, each with its request's id where that is still known."""
+        with self._exclusive():
+            fresh: list[Violation] = []
+            for pool, canary in enumerate(self._canaries):
+                try:
+                    canary.assert_clean()
+                except CanaryViolation as error:
+                    fresh += error.violations[self._delivered[pool] :]
+                    self._delivered[pool] = len(error.violations)
+            return [(violation, self._request_id(violation)) for violation in fresh]
+
+    def _request_id(self, violation: Violation) -> str | None:
+        age = self._steps - violation.step
+        if violation.row is None or not 0 < age <= len(self._recent):
+            return None
+        return self._recent[-age][violation.row].state.request_id
+
+    def find_leaks(self) -> None:
+        """For an engine that has finished all its requests and will not run again."""
+        with self._exclusive():
+            for pool, lifetimes in enumerate(self._lifetimes):
+                lifetimes.free(self._layout.cached_pages(pool))
+            self._settle_lifetimes()
+            for canary in self._canaries:
+                try:
+                    canary.assert_empty()
+                except CanaryViolation as error:  # the canary keeps them for `undelivered`
+                    if canary.mode == "log":
+                        logger.error("%s", error)
+
+    def disconnect(self) -> None:
+        with self._lock:
+            self._patches.undo()

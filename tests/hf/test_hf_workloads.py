@@ -1,0 +1,62 @@
+"""Generated workloads, in every mode of the real engine, raise no false alarm.
+
+`KVCANARY_HF_WORKLOADS=1000 pytest -s tests/hf/test_hf_workloads.py` runs a campaign and prints how each one ended.
+"""
+
+import os
+import re
+from collections import Counter
+from functools import partial
+
+import pytest
+from hf.rig import KINDS, Setup, SteppedEngine
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvcanary.engine import EngineCrash, run_workload
+from kvcanary.strategies._workloads import workloads
+
+COUNT = int(os.environ.get("KVCANARY_HF_WORKLOADS", "25"))
+
+
+@st.composite
+def setups(draw):
+    kind = draw(st.sampled_from(KINDS))
+    return Setup(
+        kind,
+        graphs=draw(st.booleans()),
+        asynchronous=draw(st.booleans()),
+        offload=draw(st.booleans()),
+        block_table=kind == "full" and draw(st.booleans()),
+        sharing=draw(st.sampled_from([True, True, False])),
+        scheduler=draw(st.sampled_from(["fifo", "prefill_first"])),
+    )
+
+
+def cause(crash):
+    return repr(crash.__cause__ or crash)
+
+
+def test_no_false_alarm():
+    endings, totals = Counter(), Counter()
+
+    @settings(max_examples=COUNT)
+    @given(setups(), workloads(min_page_size=4, salts=(None,)))
+    def check(setup, workload):
+        try:
+            report = run_workload(partial(SteppedEngine, setup), workload)
+        except EngineCrash as crash:
+            watched = cause(crash)
+        else:
+            endings["clean"] += 1
+            totals.update(steps=report.steps, entries=report.entries_verified)
+            return
+        # A crash is the engine's own only if it happens just the same with no canary.
+        with pytest.raises(EngineCrash) as alone:
+            run_workload(partial(SteppedEngine, setup, mode="none"), workload)
+        assert cause(alone.value) == watched
+        endings["the engine crashed: " + re.sub(r"\d+", "N", watched)[:100]] += 1
+
+    check()
+    print(dict(totals), *(f"{count:6} {ending}" for ending, count in endings.most_common()), sep="\n")
+    assert endings["clean"] > endings.total() / 2
