@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from kvcanary import Canary, Report
+from .canary import Canary
+from .report import Report
+from .violations import CanaryViolation
 
 __all__ = ["Cancel", "Engine", "EngineCrash", "Request", "Sizing", "Step", "Submit", "Workload", "run_workload"]
+
+T = TypeVar("T")
 
 _MAX_SIZE = 1 << 20  # of any length, count or pool in a workload
 _MAX_ID = (1 << 31) - 1  # of a token or a request
@@ -165,6 +168,11 @@ class EngineCrash(Exception):
     """The engine raised, or stopped making progress, and the canary had seen nothing wrong."""
 
 
+def _patience(request: Request) -> int:
+    """Steps that an engine may spend on a request, preemptions included, before it counts as stuck."""
+    return 100 + 16 * request.samples * request.max_len
+
+
 class _Driver:
     """Feeds one engine its events one at a time, and tells a violation from a crash."""
 
@@ -176,51 +184,51 @@ class _Driver:
         self._uncancelled: set[int] = set()
         self._patience = 100
 
-    @contextmanager
-    def judged(self, doing: object) -> Iterator[None]:
-        """Corruption often ends in a crash, so whatever the canary saw first is the verdict."""
+    def _judged(self, doing: object, call: Callable[[], T]) -> T:
+        """Corruption often ends in a crash, so whatever the canary saw first is the verdict.
+
+        Every violation is raised from one place, with no context, so that Hypothesis takes them all for one bug.
+        """
         try:
-            yield
+            return call()
         except Exception as error:
-            self._raise_violations()
-            raise EngineCrash(f"kv-canary: the engine crashed in {doing}: {error!r}") from error
+            failure = error
+        self._raise_violations()
+        if isinstance(failure, CanaryViolation):
+            raise failure
+        raise EngineCrash(f"kv-canary: the engine crashed in {doing}: {failure!r}") from failure
 
     def _raise_violations(self) -> None:
         if self.engine.canary.report().violations:
             self.engine.canary.assert_clean()
 
     def apply(self, event: Submit | Cancel | Step) -> None:
-        with self.judged(event):
-            if isinstance(event, Submit):
-                self._uncancelled.add(event.request.id)
-                self._patience += 16 * event.request.samples * event.request.max_len
-                self.engine.submit(event.request)
-            elif isinstance(event, Cancel):
-                self._uncancelled.discard(event.id)
-                self.engine.cancel(event.id)
-            else:
-                self._step(event.count)
+        if isinstance(event, Submit):
+            self._uncancelled.add(event.request.id)
+            self._patience += _patience(event.request)
+            self._judged(f"submit({event.request})", lambda: self.engine.submit(event.request))
+        elif isinstance(event, Cancel):
+            self._uncancelled.discard(event.id)
+            self._judged(f"cancel({event.id})", lambda: self.engine.cancel(event.id))
+        else:
+            self._step(event.count)
 
     def _step(self, limit: int) -> bool:
         """Step until idle, at most `limit` times. Return whether work remains."""
-        return all(self.engine.step() for _ in range(limit))
+        return self._judged("step()", lambda: all(self.engine.step() for _ in range(limit)))
 
     def finish(self) -> Report:
-        with self.judged("step()"):
-            stuck = self._step(self._patience)
-        if stuck:
+        if self._step(self._patience):
             self._raise_violations()
             raise EngineCrash(f"kv-canary: the engine still had work after {self._patience} more steps")
-        with self.judged("finish()"):
-            getattr(self.engine, "finish", lambda: None)()
+        self._judged("finish()", getattr(self.engine, "finish", lambda: None))
         report = self.engine.canary.report()
         if report.violations or self._uncancelled:  # a request that ran to its end must have been checked
             self.engine.canary.assert_clean()
         return report
 
     def close(self) -> None:
-        with self.judged("close()"):
-            getattr(self.engine, "close", lambda: None)()
+        self._judged("close()", getattr(self.engine, "close", lambda: None))
 
 
 def run_workload(factory: Callable[[Sizing], Engine], workload: Workload) -> Report:

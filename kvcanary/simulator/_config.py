@@ -1,0 +1,106 @@
+"""Which features the simulated engine uses, and what it tells its canary."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from kvcanary.engine import Sizing, _check_int
+
+GroupKind = Literal["full", "sliding", "ring", "draft"]
+Lifetimes = Literal["untold", "freed", "tracked"]
+
+_MAX_GROUPS = 4
+_MAX_SIZING = {"num_slots": 1 << 16, "page_size": 256, "chunk_size": 4096, "max_running": 256, "max_seq_len": 4096}
+
+
+@dataclass(frozen=True)
+class SimulatorConfig:
+    """A ring overwrites its past, so a "ring" group switches the prefix cache and speculation off."""
+
+    sizing: Sizing = field(default_factory=Sizing)
+    groups: tuple[GroupKind, ...] = ("full",)  # layer groups in one slot space; "draft" stores token p + 1 at p
+    window: int = 4  # of "sliding" and "ring" groups
+    prefix_cache: bool = True
+    merge_duplicates: bool = False  # a full page gives way to an equal one in the cache
+    draft_tokens: int = 0
+    tree: bool = False  # drafts form a tree, not a chain
+    offload: bool = False  # preemption moves KV to the host, and does not drop it
+    padding: int = 0  # rows and tokens are padded to a multiple of this, as for CUDA graphs
+    idle_rows: bool = False  # requests sometimes get no tokens, and stay in the batch
+    reserve_zero: bool = False  # page 0 and row 0 are dummies; otherwise they are real, and padding is -1
+    slot_table: bool = False  # int64 tensors and a table of slots; otherwise int32 and a table of pages
+    view_per_layer: bool = False  # the canary gets each layer's K and V; otherwise two strided views of all layers
+    seed: int = 0  # of draft trees, acceptance and the places of padding rows
+
+    digests: bool = True
+    expected_tokens: bool = False
+    lifetimes: Lifetimes = "untold"  # "freed" calls `free`; "tracked" also `allocate`, with `track_allocations`
+    poison: bool = False
+    check_finite: bool = False
+    verify_capacity: int | None = None  # None is enough for any batch
+    kv_audit_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sizing, Sizing):
+            raise ValueError(f"kv-canary: sizing must be a Sizing, got {type(self.sizing).__name__}")
+        for name, limit in _MAX_SIZING.items():
+            _check_int(f"sizing.{name}", getattr(self.sizing, name), 1, limit)
+        kinds = get_args(GroupKind)
+        if not (
+            isinstance(self.groups, tuple)
+            and 1 <= len(self.groups) <= _MAX_GROUPS
+            and all(kind in kinds for kind in self.groups)
+        ):
+            raise ValueError(f"kv-canary: groups must be a tuple of 1 to {_MAX_GROUPS} of {kinds}, got {self.groups!r}")
+        if self.lifetimes not in get_args(Lifetimes):
+            raise ValueError(f"kv-canary: lifetimes must be one of {get_args(Lifetimes)}, got {self.lifetimes!r}")
+        _check_int("window", self.window, 1, _MAX_SIZING["max_seq_len"])
+        _check_int("draft_tokens", self.draft_tokens, 0, 64)
+        _check_int("padding", self.padding, 0, 256)
+        _check_int("seed", self.seed, 0, 1 << 32)
+        for name in ("verify_capacity", "kv_audit_bytes"):
+            if getattr(self, name) is not None:
+                _check_int(name, getattr(self, name), 1, 1 << 40)
+        for name, annotation in SimulatorConfig.__annotations__.items():
+            if annotation == "bool" and not isinstance(getattr(self, name), bool):
+                raise ValueError(f"kv-canary: {name} must be a bool, got {getattr(self, name)!r}")
+
+    @property
+    def caches(self) -> bool:
+        return self.prefix_cache and "ring" not in self.groups
+
+    @property
+    def drafts(self) -> int:
+        return 0 if "ring" in self.groups else self.draft_tokens
+
+    @property
+    def first_real(self) -> int:
+        """The first real page, and the first real row."""
+        return int(self.reserve_zero)
+
+    @property
+    def dummy(self) -> int:
+        """The slot, and the row, of padding."""
+        return 0 if self.reserve_zero else -1
+
+    @property
+    def num_pages(self) -> int:
+        """The sizing's pages and room for drafts, for each group; one more lets a run outlive a leak."""
+        return self.first_real + len(self.groups) * (self.sizing.num_pages + self.pages_for(self.drafts)) + 1
+
+    @property
+    def num_slots(self) -> int:
+        return self.num_pages * self.sizing.page_size
+
+    @property
+    def table_shape(self) -> tuple[int, int]:
+        longest = max(self.sizing.max_seq_len + self.drafts, self.window)
+        return self.first_real + self.sizing.max_running, self.pages_for(longest)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.sizing.page_size)
+
+    def slots_of(self, *pages: int) -> list[int]:
+        size = self.sizing.page_size
+        return [slot for page in pages for slot in range(page * size, (page + 1) * size)]

@@ -1,0 +1,157 @@
+"""The simulated engine, and the events that drive it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+
+from kvcanary import Canary
+from kvcanary.engine import Cancel, Request, Step, Submit, Workload, _check_int
+
+from ._config import SimulatorConfig
+from ._faults import FAULTS, Switch
+from ._memory import Memory
+from ._pages import PagePool
+from ._scheduler import Scheduler
+from ._tamper import tamper_with_idle_page
+from ._worker import Worker
+
+_MAX_QUEUED = 3
+
+ActionKind = Literal["run-ahead", "preempt", "sweep"]
+
+
+@dataclass(frozen=True)
+class Action:
+    """Plan a step and only queue it ("run-ahead"), "preempt" the youngest request, or "sweep" the pool."""
+
+    kind: ActionKind
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(ActionKind):
+            raise ValueError(f"kv-canary: kind must be one of {get_args(ActionKind)}, got {self.kind!r}")
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """One of the reloads in flight lands: number `index`, modulo how many there are."""
+
+    index: int = 0
+
+    def __post_init__(self) -> None:
+        _check_int("index", self.index, 0)
+
+
+@dataclass(frozen=True)
+class Inject:
+    """Turn a fault on. It fires at its first chance; `seed` picks its victim."""
+
+    fault: str
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.fault, str) or self.fault not in FAULTS:
+            raise ValueError(f"kv-canary: fault must be one of {', '.join(FAULTS)}; got {self.fault!r}")
+        _check_int("seed", self.seed, 0, 1 << 32)
+
+
+Event = Submit | Cancel | Step | Action | Transfer | Inject
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """An engine and what happens to it, in order; afterwards it runs until idle. It is healthy without an `Inject`."""
+
+    config: SimulatorConfig
+    events: tuple[Event, ...]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.config, SimulatorConfig):
+            raise ValueError(f"kv-canary: config must be a SimulatorConfig, got {type(self.config).__name__}")
+        if not isinstance(self.events, tuple) or not all(isinstance(event, Event) for event in self.events):
+            raise ValueError("kv-canary: events must be a tuple of Submit, Cancel, Step, Action, Transfer and Inject")
+        Workload(self.config.sizing, tuple(event for event in self.events if isinstance(event, Submit | Cancel | Step)))
+        if (count := sum(isinstance(event, Inject) for event in self.events)) > 1:
+            raise ValueError(f"kv-canary: events may hold one Inject, got {count}")
+
+
+class SimulatedEngine:
+    """A whole engine in miniature, with its own canary. It implements `kvcanary.engine.Engine`."""
+
+    def __init__(
+        self,
+        config: SimulatorConfig,
+        *,
+        device: torch.device | str = "cpu",
+        backend: Literal["auto", "triton", "reference"] = "auto",
+        mode: Literal["raise", "log", "none"] = "raise",
+    ) -> None:
+        self.config = config
+        self._seen: set[str] = set()
+        self._switch = Switch()
+        self._memory = Memory(config, self._switch, torch.device(device), backend=backend, mode=mode)
+        self._pool = PagePool(config, self._memory, self._switch, self._seen)
+        self._worker = Worker(config, self._memory, self._pool, self._switch, self._seen)
+        self._scheduler = Scheduler(config, self._pool, self._worker, self._switch, self._seen)
+
+    @property
+    def canary(self) -> Canary:
+        return self._memory.canary
+
+    def submit(self, request: Request) -> None:
+        Workload(self.config.sizing, (Submit(request),))  # refuses a request that can never run
+        self._scheduler.submit(request)
+
+    def cancel(self, request_id: int) -> None:
+        self._scheduler.cancel(request_id)
+
+    def step(self) -> bool:
+        """Run the oldest queued forward, or plan and run a new one. With nothing to run, wait for the reloads."""
+        worker = self._worker
+        stalled = not worker.queue and not self._plan()
+        if worker.queue:
+            worker.run_next()
+        if stalled:
+            worker.synchronize()
+        return bool(self._scheduler.has_work or worker.queue or worker.reloads)
+
+    def finish(self) -> None:
+        """Check the idle pages, drop them, and check that nothing else is held."""
+        self._sweep()
+        for page in self._pool.idle_pages:
+            self._pool.discard(page)
+        if self.config.lifetimes != "untold":
+            self.canary.assert_empty()
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Submit(request):
+                self.submit(request)
+            case Cancel(request_id):
+                self.cancel(request_id)
+            case Step(count):
+                all(self.step() for _ in range(count))
+            case Action("run-ahead") if len(self._worker.queue) < _MAX_QUEUED:
+                if self._plan() and len(self._worker.queue) > 1:
+                    self._seen.add("run-ahead")
+            case Action("preempt"):
+                self._scheduler.preempt_youngest()
+            case Action("sweep"):
+                self._sweep()
+            case Transfer(index) if self._worker.reloads:
+                self._worker.land_reload(index % len(self._worker.reloads))
+            case Inject(fault, seed):
+                self._switch.turn_on(FAULTS[fault], seed)
+
+    def _plan(self) -> bool:
+        """Queue a forward, unless its batch is empty. Return whether it computes anything."""
+        plan = self._scheduler.plan()
+        if plan.batches[0]:
+            self._worker.queue.append(plan)
+        return plan.has_tokens
+
+    def _sweep(self) -> None:
+        tamper_with_idle_page(self.config, self._pool, self._memory, self._switch)
+        self.canary.sweep()

@@ -1,0 +1,116 @@
+"""The fault model, and the switch that turns one fault on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from random import Random
+from typing import Any, TypeVar
+
+from ._config import SimulatorConfig
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    kind: int | None  # its row in the fault model
+    description: str
+    needs: Mapping[str, Any] = field(default_factory=dict)  # what the canary must be told, to see it
+    setting: Mapping[str, Any] = field(default_factory=dict)  # engine features that give it a chance to happen
+    unread: bool = False  # must be reported even if nobody reads the damage
+    repeats: bool = False  # stays on after it first fires
+
+    def enable(self, config: SimulatorConfig) -> SimulatorConfig:
+        return replace(config, **{**self.setting, **self.needs, "digests": True})
+
+
+_FREED = {"lifetimes": "freed"}
+_TRACKED = {"lifetimes": "tracked"}
+_FINITE = {"check_finite": True}
+_CACHE = {"prefix_cache": True}
+_OFFLOAD = {"offload": True}
+_PADDING = {"padding": 4}
+_SLIDING = {"groups": ("sliding",), "window": 8, "prefix_cache": False}
+_SLIDING_TO_DUMMY = {"groups": ("sliding",), "window": 8, "reserve_zero": True}
+
+FAULTS = {
+    fault.name: fault
+    for fault in (
+        Fault("live-slot-reused", 1, "A live page is given to a second request, in a later step"),
+        Fault("slot-given-twice", 1, "One page is given to two requests in the same step"),
+        Fault("foreign-entry", 2, "A table entry points at another request's page"),
+        Fault("swapped-entries", 3, "Two table entries are swapped"),
+        Fault("reserved-entry", 4, "An entry inside the prefix names the dummy page", {}, {"reserve_zero": True}),
+        Fault("entry-past-end", 5, "A table entry is past the end of the pool"),
+        Fault("row-past-end", 5, "A request's row is past the end of the table", unread=True),
+        Fault("length-past-end", 5, "A prefix length is past the end of the row", unread=True),
+        Fault("negative-entry", 6, "A table entry is negative"),
+        Fault("key-collision", 7, "The prefix cache returns the pages of other tokens", {}, _CACHE, repeats=True),
+        Fault("salt-ignored", 8, "The prefix cache leaves the salt out of its key", {}, _CACHE, repeats=True),
+        Fault("freed-prefix", 9, "A prefix page is freed and not yet reused", _FREED),
+        Fault("freed-in-flight", 9, "A cancel frees pages that a queued forward still uses", _FREED),
+        Fault("unwritten-prefix", 10, "The prefix length covers a token that was never computed"),
+        Fault("stale-row", 10, "A cache hit is not written to the table, so the row's leftovers are read", {}, _CACHE),
+        Fault("reload-not-awaited", 10, "A request runs before its reload has landed", {}, _OFFLOAD),
+        Fault("first-chunk-position", 11, "Positions are off by one in the first chunk", unread=True),
+        Fault("chunk-edge-position", 11, "Positions are off by one from a chunk edge on", unread=True),
+        Fault("first-key-bit", 12, "One bit flips in the first layer's K"),
+        Fault("last-value-bit", 13, "One bit flips in the last layer's V"),
+        Fault("swapped-layers", 14, "Two middle layers are swapped"),
+        Fault("stale-layer", 15, "A reload leaves one layer stale", {}, _OFFLOAD, unread=True),
+        Fault("no-copy-on-write", 16, "Forks write different tokens into the page they share", repeats=True),
+        Fault("foreign-salt-write", 16, "A request with another salt writes its KV into a cached page", {}, _CACHE),
+        Fault("write-slot-mismatch", 17, "A write slot disagrees with the table", unread=True),
+        Fault("last-write-mismatch", 17, "A write slot disagrees with the table in a request's last step", unread=True),
+        Fault("padding-write", 18, "Padding is written into a real slot", {}, _PADDING, unread=True),
+        Fault("rejected-draft-kept", 19, "A rejected draft token stays in the prefix", {}, {"draft_tokens": 3}),
+        Fault("window-page-freed", 20, "A page is freed while inside the sliding window", _FREED, _SLIDING),
+        Fault("window-page-unmapped", 20, "A page inside the window gives way to the dummy", {}, _SLIDING_TO_DUMMY),
+        Fault("nan-written", 21, "The model writes NaN", _FINITE, unread=True),
+        Fault("infinity-written", 21, "The model writes infinity", _FINITE, unread=True),
+        Fault("idle-damage", 23, "One bit flips in a cached page that no request holds", {}, _CACHE, unread=True),
+        Fault("double-free", None, "A page is freed twice", _TRACKED, unread=True),
+        Fault("double-allocation", None, "A page is allocated while it is held", _TRACKED, unread=True),
+        Fault("leak", None, "A finished request keeps a page", _TRACKED, unread=True),
+        Fault("wrong-token", None, "The model is fed a wrong token", {"expected_tokens": True}, unread=True),
+        Fault("wrong-token-later", None, "The same, with no expected_tokens", {"expected_tokens": False}),
+        Fault("skipped-copy", None, "A fork's copy is skipped altogether"),
+        Fault("lost-copy", None, "A fork's copy is reported to the canary, but moves no bytes", unread=True),
+        Fault("skipped-write", None, "A token's KV is never written", {**_FREED, "poison": True}, unread=True),
+    )
+}
+
+
+class Switch:
+    """Once turned on, a fault fires at its first chance. The switch remembers when, and on which slots."""
+
+    def __init__(self) -> None:
+        self.fault: Fault | None = None
+        self.random = Random(0)
+        self.fired_at: int | None = None
+        self.slots: set[int] = set()
+        self.now = 0  # the forward being planned or run
+
+    def turn_on(self, fault: Fault, seed: int) -> None:
+        self.fault, self.random = fault, Random(seed)
+
+    @property
+    def armed(self) -> str | None:
+        """The name of the fault that is waiting for its chance."""
+        return self.fault.name if self.fault and (self.fired_at is None or self.fault.repeats) else None
+
+    def fire(self, slots: Iterable[int]) -> None:
+        if self.fired_at is None:
+            self.fired_at = self.now
+        self.slots.update(slots)
+
+    def fires(self, name: str, slots: Iterable[int]) -> bool:
+        if self.armed != name:
+            return False
+        self.fire(slots)
+        return True
+
+    def pick(self, candidates: Sequence[T]) -> T | None:
+        return self.random.choice(candidates) if candidates else None

@@ -1,0 +1,171 @@
+"""Run a simulation, and hold what the canary said against what the simulator knows."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from kvcanary import CanaryViolation, Reason, Report, Violation
+from kvcanary.engine import EngineCrash, Step, Submit, _patience
+
+from ._attention import WrongRead
+from ._config import SimulatorConfig
+from ._engine import Event, SimulatedEngine, Simulation
+from ._faults import Fault
+from ._model import SLOT_BYTES
+
+_ROTATIONS = 3  # a rotating check covers a steady batch within this many times total / budget steps
+_OF_A_READ = {reason for reason in Reason if Reason.BAD_SLOT <= reason <= Reason.KV_CHANGED}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    wrong_reads: tuple[WrongRead, ...]  # found by the simulator, without the canary
+    behaviours: frozenset[str]  # the healthy behaviours that took place
+    fault: Fault | None  # if one fired
+    fired_at: int | None
+    damaged_slots: frozenset[int]
+    grace: int  # steps that the canary's budgets allow it to be late
+
+    @property
+    def first_violations(self) -> tuple[Violation, ...]:
+        """Those of the earliest step. Later ones may be about damage that has spread."""
+        first = min((violation.step for violation in self.report.violations), default=None)
+        return tuple(violation for violation in self.report.violations if violation.step == first)
+
+    def problem(self) -> str | None:
+        """How the canary failed, or None if it raised no false alarm, missed nothing and blamed the right slots."""
+        if self.fault is None:
+            if self.wrong_reads:
+                return f"the simulator is at fault: with no fault on, attention made a {self.wrong_reads[0]}"
+            return f"false alarm on a healthy engine: {self.report.violations[0]}" if self.report.violations else None
+        if not self.report.violations:
+            if self.wrong_reads and self.report.steps > self.wrong_reads[0].step + self.grace:
+                return f"missed {self.fault.name}: nothing was reported, though attention made a {self.wrong_reads[0]}"
+            if self.fault.unread:
+                return f"missed {self.fault.name}: nothing was reported of slots {sorted(self.damaged_slots)}"
+            return None
+        step = self.first_violations[0].step
+        if self.wrong_reads and step > self.wrong_reads[0].step + self.grace:
+            return f"late on {self.fault.name}: first reported in step {step}, after a {self.wrong_reads[0]}"
+        return self._wrong_blame([read for read in self.wrong_reads if read.step == step])
+
+    def _wrong_blame(self, reads: list[WrongRead]) -> str | None:
+        violations = self.first_violations
+        if not self.grace:
+            for row in sorted({read.row for read in reads}):
+                own = [read for read in reads if read.row == row]
+                if not any(_explains(violation, read) for violation in violations for read in own):
+                    return f"wrong slot: no violation names what row {row} read: {own[0]}; got {violations[0]}"
+        for violation in violations:
+            same_slot = [read for read in reads if read.row == violation.row and _explains(violation, read)]
+            if not same_slot and violation.slot not in self.damaged_slots:
+                return f"wrong slot: the fault did not touch it, and the request read nothing wrong there: {violation}"
+            misplaced = same_slot and violation.position not in [read.position for read in same_slot]
+            if misplaced and violation.reason in _OF_A_READ:
+                return f"wrong position: the request made a {same_slot[0]}; got {violation}"
+        return None
+
+
+def _explains(violation: Violation, read: WrongRead) -> bool:
+    """Whether the violation names the slot that was read, or where its KV was sent; or else the bad row."""
+    if read.slot is None:
+        return violation.row == read.row and violation.slot is None
+    if violation.slot == read.slot:
+        return True
+    return (violation.row, violation.position, violation.slot) == (read.row, read.position, read.write_slot)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Violations are results here, not news for the log."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    logger = logging.getLogger("kvcanary")
+    logger.addFilter(drop)
+    try:
+        yield
+    finally:
+        logger.removeFilter(drop)
+
+
+class Run:
+    """Applies events until the canary reports a fault, or has had its chance to."""
+
+    def __init__(
+        self,
+        config: SimulatorConfig,
+        device: torch.device | str,
+        backend: Literal["auto", "triton", "reference"] = "auto",
+        checked: bool = True,
+    ) -> None:
+        self._engine = SimulatedEngine(config, device=device, backend=backend, mode="log" if checked else "none")
+        self._patience = 100
+        self.over = False
+
+    def apply(self, event: Event) -> None:
+        if isinstance(event, Submit):
+            self._patience += _patience(event.request)
+        with _quiet():
+            if isinstance(event, Step):
+                self._step(event.count)
+            elif not self.over:
+                self._engine.apply(event)
+
+    def _step(self, limit: int) -> bool:
+        """Return whether there is more to do."""
+        engine, worker = self._engine, self._engine._worker
+        for _ in range(limit):
+            if engine._switch.fired_at is not None and not self.over:  # a healthy run never waits for the canary
+                overdue = bool(worker.wrong_reads) and worker.steps > worker.wrong_reads[0].step + self._grace()
+                self.over = overdue or bool(engine.canary.report().violations)
+            if self.over or not engine.step():
+                return False
+        return True
+
+    def _grace(self) -> int:
+        config, entries = self._engine.config, self._engine._worker.most_entries
+        audited = config.kv_audit_bytes and max(1, config.kv_audit_bytes // SLOT_BYTES)
+        budget = min(config.verify_capacity or entries, audited or entries)
+        return _ROTATIONS * -(-entries // budget) if budget < entries else 0
+
+    def finish(self) -> Outcome:
+        engine, switch = self._engine, self._engine._switch
+        with _quiet():
+            if self._step(self._patience):
+                raise EngineCrash(f"kv-canary: the simulator still had work after {self._patience} more steps")
+            if not self.over:
+                with suppress(CanaryViolation):  # a leak; the report has it too
+                    engine.finish()
+            report = engine.canary.report()
+        return Outcome(
+            report=report,
+            wrong_reads=tuple(engine._worker.wrong_reads),
+            behaviours=frozenset(engine._seen),
+            fault=None if switch.fired_at is None else switch.fault,
+            fired_at=switch.fired_at,
+            damaged_slots=frozenset(switch.slots),
+            grace=self._grace(),
+        )
+
+
+def simulate(
+    simulation: Simulation,
+    device: torch.device | str = "cpu",
+    *,
+    backend: Literal["auto", "triton", "reference"] = "auto",
+    checked: bool = True,
+) -> Outcome:
+    """Run a simulation to its end, or to the first report of its fault. `checked=False` switches the canary off."""
+    run = Run(simulation.config, device, backend, checked)
+    for event in simulation.events:
+        run.apply(event)
+    return run.finish()

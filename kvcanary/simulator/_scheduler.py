@@ -1,0 +1,274 @@
+"""Continuous batching: admission, chunked prefill, speculation, forks and preemption."""
+
+from __future__ import annotations
+
+from collections import deque
+from random import Random
+
+import numpy as np
+
+from kvcanary.engine import Request
+
+from ._config import SimulatorConfig
+from ._faults import Switch
+from ._pages import PagePool
+from ._plan import Plan, Shape, pad
+from ._sequence import Sequence, Stream
+from ._tamper import tamper_with_plan
+from ._worker import Worker
+
+
+class Scheduler:
+    def __init__(self, config: SimulatorConfig, pool: PagePool, worker: Worker, switch: Switch, seen: set[str]) -> None:
+        self._config, self._pool, self._worker, self._switch, self._seen = config, pool, worker, switch, seen
+        self._random = Random(config.seed)
+        self._tables = np.zeros((len(config.groups), *config.table_shape), dtype=np.int64)
+        self._free_rows = list(reversed(range(config.first_real, config.table_shape[0])))
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []  # oldest first; the youngest is preempted first
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def submit(self, request: Request) -> None:
+        self._waiting.append(Sequence(self._config, request))
+
+    def cancel(self, request_id: int) -> None:
+        self._switch.now = self._worker.steps
+        self._waiting = deque(seq for seq in self._waiting if seq.request.id != request_id)
+        for seq in [seq for seq in self._running if seq.request.id == request_id]:
+            self._stop(seq, cancelled=True)
+
+    def preempt_youngest(self) -> None:
+        if not self._running:
+            return
+        seq = self._running[-1]
+        places = [(stream, column) for stream in seq.streams for column in stream.pages]
+        if self._config.offload and places:
+            self._worker.synchronize()
+            slots = self._config.slots_of(*(stream.pages[column] for stream, column in places))
+            seq.offloaded = places, self._worker.memory.offload(slots)
+        else:
+            self._seen.add("preemption")
+            seq.computed = 0
+        self._stop(seq)
+        self._waiting.appendleft(seq)
+
+    def plan(self) -> Plan:
+        """Give out this step's tokens, to running requests first."""
+        self._switch.now = self._worker.next_step
+        plan = Plan([[] for _ in self._config.groups], self._tables)
+        budget, population = self._config.sizing.chunk_size, len(self._running)
+        for seq in self._running:  # preemption shortens the list from its end
+            if self._is_ready(seq) and (budget or self._config.idle_rows):
+                shape = self._shape(seq, budget)
+                if self._make_room(seq, len(shape.parents)):
+                    budget -= self._schedule(seq, shape, plan)
+        preempted = len(self._running) < population
+        while self._waiting and self._free_rows and budget and not preempted and self._admit(budget):
+            seq = self._running[-1]
+            count = min(budget, seq.known - seq.computed)
+            if self._fits(seq, count) and self._is_ready(seq):
+                budget -= self._schedule(seq, Shape.chunk(count), plan)
+        if self._config.padding:
+            pad(plan, self._config, self._random)
+        tamper_with_plan(plan, self._config, self._switch)
+        plan.tables = self._tables.copy()
+        for seq in self._running.copy():
+            self._after_planning(seq)
+        return plan
+
+    def _is_ready(self, seq: Sequence) -> bool:
+        pending = self._worker.pending_reload(seq)
+        return not pending or self._switch.fires("reload-not-awaited", pending)
+
+    def _shape(self, seq: Sequence, budget: int) -> Shape:
+        if self._config.idle_rows and seq is not self._running[0] and self._random.random() < 0.25:
+            return Shape.chunk(0)
+        if budget and seq.decoding and self._config.drafts:
+            return Shape.speculation(self._config, self._random)
+        return Shape.chunk(min(budget, seq.known - seq.computed))
+
+    # Pages
+
+    def _map(self, seq: Sequence, stream: Stream, column: int, page: int) -> None:
+        stream.pages[column] = self._tables[stream.group, seq.row, column] = page
+
+    def _must_copy(self, stream: Stream, column: int) -> bool:
+        """Whether a write needs its own page. After a full cache hit it does not: it rewrites the same token."""
+        page = stream.pages[column]
+        return self._pool.is_shared(page) and self._pool.key_of(page) != stream.keys[column]
+
+    def _fits(self, seq: Sequence, count: int) -> bool:
+        needed = sum(
+            column not in stream.pages or self._must_copy(stream, column)
+            for stream in seq.streams
+            for column in stream.columns(seq.computed, seq.computed + count)
+        )
+        return needed <= self._pool.available
+
+    def _make_room(self, seq: Sequence, count: int) -> bool:
+        """Return False if the request had to preempt itself."""
+        self._slide(seq)
+        while not self._fits(seq, count):
+            if not self._worker.synchronize():
+                self.preempt_youngest()
+                if seq not in self._running:
+                    return False
+        return True
+
+    def _slide(self, seq: Sequence) -> None:
+        for stream in seq.streams:
+            if stream.kind != "sliding":
+                continue
+            keep, _ = stream.locate(stream.window_start(seq.computed))
+            if keep in stream.pages and (keep + 1) * stream.page_size <= seq.computed:
+                slots = self._config.slots_of(stream.pages[keep])
+                keep += self._switch.fires("window-page-freed", slots) or self._switch.fires(
+                    "window-page-unmapped", slots
+                )
+            for column in [column for column in stream.pages if column < keep]:
+                self._seen.add("window-release")
+                self._pool.release(stream.pages.pop(column))
+                if self._config.reserve_zero:
+                    self._tables[stream.group, seq.row, column] = 0
+
+    def _prepare_writes(self, seq: Sequence, stream: Stream, count: int, plan: Plan) -> None:
+        slots_of = self._config.slots_of
+        for column in stream.columns(seq.computed, seq.computed + count):
+            old = stream.pages.get(column)
+            if old is None:
+                self._map(seq, stream, column, self._pool.take(stream.group))
+            elif self._must_copy(stream, column) and not self._switch.fires("no-copy-on-write", slots_of(old)):
+                self._map(seq, stream, column, self._pool.take(stream.group))
+                plan.copies += zip(slots_of(old), slots_of(stream.pages[column]), strict=True)
+                self._pin(plan, [old])
+                self._pool.release(old)
+            elif self._pool.key_of(old) != stream.keys[column]:
+                self._pool.forget(old)
+
+    def _pin(self, plan: Plan, pages: list[int]) -> None:
+        plan.pinned += pages
+        self._pool.pin(pages)
+
+    def _publish(self, seq: Sequence, *, merge: bool) -> None:
+        if not self._config.caches:
+            return
+        for stream in seq.streams:
+            full = seq.computed // stream.page_size
+            for column in filter(stream.pages.__contains__, range(stream.published, full)):
+                own = stream.pages[column]
+                cached = self._pool.publish(stream.keys[column], own)
+                if merge and self._config.merge_duplicates and cached != own:
+                    self._seen.add("merged-pages")
+                    self._pool.hold(cached)
+                    self._map(seq, stream, column, cached)
+                    self._pool.release(own)
+            if merge:
+                stream.published = full
+
+    # A request's life
+
+    def _admit(self, budget: int) -> bool:
+        seq = self._waiting[0]
+        if seq.offloaded and len(seq.offloaded[0]) > self._pool.available:
+            return False
+        self._start(self._waiting.popleft())
+        if seq.offloaded:
+            (places, host), seq.offloaded = seq.offloaded, None
+            for stream, column in places:
+                self._map(seq, stream, column, self._pool.take(stream.group))
+            self._worker.start_reload(seq, [stream.pages[column] for stream, column in places], host)
+            return True
+        self._match_prefix(seq)
+        self._slide(seq)
+        if self._fits(seq, min(budget, seq.known - seq.computed)):
+            return True
+        seq.computed = 0
+        self._stop(seq)
+        self._waiting.appendleft(seq)
+        return False
+
+    def _start(self, seq: Sequence) -> None:
+        seq.row = self._free_rows.pop()
+        self._running.append(seq)
+
+    def _match_prefix(self, seq: Sequence) -> None:
+        size, hits = self._config.sizing.page_size, 0
+        while self._config.caches and (hits + 1) * size <= seq.known:
+            pages = [page for stream in seq.streams if (page := self._pool.lookup(stream.keys[hits])) is not None]
+            if len(pages) < len(seq.streams):
+                break
+            for stream, page in zip(seq.streams, pages, strict=True):
+                self._pool.hold(page)
+                leftover = int(self._tables[stream.group, seq.row, hits])
+                if leftover != page and self._switch.fires("stale-row", self._config.slots_of(leftover, page)):
+                    stream.pages[hits] = page
+                else:
+                    self._map(seq, stream, hits, page)
+            hits += 1
+        for stream in seq.streams:
+            stream.published = hits
+        seq.computed = min(hits * size, seq.known - 1)  # the last token is always computed, for its logits
+
+    def _schedule(self, seq: Sequence, shape: Shape, plan: Plan) -> int:
+        """Add the request to the plan. Return the tokens charged to the step's budget; drafts are free."""
+        count, speculates = len(shape.parents), seq.decoding and len(shape.parents) > 1
+        for stream in seq.streams:
+            self._prepare_writes(seq, stream, count, plan)
+            self._pin(plan, list(stream.pages.values()))
+        if count > 1 and not speculates and self._switch.fires("unwritten-prefix", self._next_slots(seq)):
+            seq.advance(1)
+            shape = Shape.chunk(count - 1)
+        entries = [shape.entry(stream, seq.row, seq.computed, self._config.dummy) for stream in seq.streams]
+        for batch, entry in zip(plan.batches, entries, strict=True):
+            batch.append(entry)
+            plan.moves += [(entry.slots[i], entry.slots[n]) for n, i in enumerate(shape.accepted) if i != n]
+        seq.advance(len(shape.accepted))
+        will_read_it = len(shape.accepted) < len(shape.parents) and seq.known + 1 < seq.request.max_len
+        if will_read_it and self._switch.fires("rejected-draft-kept", self._next_slots(seq)):
+            seq.advance(1)
+        for entry in entries:
+            entry.last = seq.done
+        if self._config.digests and not speculates:  # later requests of this very step may share these pages
+            self._publish(seq, merge=False)
+        return 1 if speculates else count
+
+    @staticmethod
+    def _next_slots(seq: Sequence) -> list[int]:
+        return [stream.slot(seq.computed) for stream in seq.streams]
+
+    def _after_planning(self, seq: Sequence) -> None:
+        if not self._worker.pending_reload(seq):
+            self._publish(seq, merge=True)
+        if seq.unforked and seq.computed >= len(seq.request.prompt):
+            for sample in seq.unforked:
+                self._fork(seq, sample)
+            seq.unforked = range(0)
+        if seq.done:
+            self._stop(seq)
+
+    def _fork(self, parent: Sequence, sample: int) -> None:
+        child = Sequence(self._config, parent.request, sample)
+        child.known += 1
+        if not self._free_rows:
+            self._waiting.append(child)
+            return
+        self._start(child)
+        # A draft model's last position holds the first sampled token, which is the child's own.
+        child.computed = len(parent.request.prompt) - ("draft" in self._config.groups)
+        for stream, source in zip(child.streams, parent.streams, strict=True):
+            stream.published = child.computed // stream.page_size
+            for column, page in source.pages.items():
+                self._pool.hold(page)
+                self._map(child, stream, column, page)
+
+    def _stop(self, seq: Sequence, *, cancelled: bool = False) -> None:
+        self._running.remove(seq)
+        self._free_rows.append(seq.row)
+        for stream in seq.streams:
+            while stream.pages:
+                _, page = stream.pages.popitem()
+                if not (seq.done and self._switch.fires("leak", self._config.slots_of(page))):
+                    self._pool.release(page, cancelled=cancelled)

@@ -1,0 +1,155 @@
+"""The faults that need no switch inside the engine's logic: they damage a finished plan, or the pool's bytes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ._config import SimulatorConfig
+from ._faults import Switch
+from ._memory import Memory
+from ._model import LAYERS, Values
+from ._pages import PagePool
+from ._plan import Entry, Plan
+from ._sequence import Stream
+
+
+def tamper_with_plan(plan: Plan, config: SimulatorConfig, switch: Switch) -> None:
+    if switch.armed:
+        requests = plan.requests
+        switch.random.shuffle(requests)
+        for entry, stream, row in requests:
+            _damage_table(plan, entry, stream, row, config, switch)
+            _damage_entry(entry, stream, config, switch)
+        _misdirect_write(plan, config, switch)
+
+
+def _damage_table(plan: Plan, entry: Entry, stream: Stream, row: int, config: SimulatorConfig, switch: Switch) -> None:
+    """The damage is done to the scheduler's own table, so it lasts."""
+    table = plan.tables[stream.group, row]
+    columns = stream.columns(stream.window_start(entry.true_prefix_len), entry.true_prefix_len)
+    if (column := switch.pick(columns)) is None:
+        return
+    old = int(table[column])
+    distance = switch.random.choice((0, 1, 1000, (1 << 31) - 1 - config.num_pages))
+    match switch.armed:
+        case "foreign-entry":
+            others = {page for _, other, _ in plan.requests if other is not stream for page in other.pages.values()}
+            new = switch.pick(sorted(others - {old}))
+        case "swapped-entries" if (second := switch.pick([c for c in columns if c != column])) is not None:
+            new, table[second] = int(table[second]), old
+        case "reserved-entry" if config.reserve_zero:
+            new = 0
+        case "entry-past-end":
+            new = config.num_pages + distance
+        case "negative-entry":
+            new = -1 - distance
+        case _:
+            return
+    if new is not None:
+        table[column] = new
+        switch.fire(config.slots_of(old, new))
+
+
+def _damage_entry(entry: Entry, stream: Stream, config: SimulatorConfig, switch: Switch) -> None:
+    if not entry.tokens:
+        return
+    rows, width = config.table_shape
+    index = switch.random.randrange(len(entry.tokens))
+    match switch.armed:
+        case "row-past-end":
+            entry.row = rows + switch.random.choice((0, 1 << 30))
+        case "length-past-end" if stream.kind != "ring":
+            entry.prefix_len = width * stream.page_size + switch.random.choice((1, 1 << 29))
+        case "first-chunk-position" | "chunk-edge-position" as name:
+            if (entry.prefix_len == 0) != (name == "first-chunk-position"):
+                return
+            shift = switch.random.choice((1, -1))
+            entry.positions = [position + shift for position in entry.positions]
+        case "wrong-token" | "wrong-token-later":
+            entry.tokens[index] += 1
+        case "write-slot-mismatch" | "last-write-mismatch" as name if stream.kind != "ring":
+            if name == "last-write-mismatch" and not entry.last:
+                return
+            right = entry.slots[index]
+            switch.fire([right])
+            entry.slots[index] = switch.random.choice([slot for slot in range(config.num_slots) if slot != right])
+        case _:
+            return
+    switch.fire(entry.slots)
+
+
+def _misdirect_write(plan: Plan, config: SimulatorConfig, switch: Switch) -> None:
+    if switch.armed == "padding-write":
+        filler = switch.pick([entry for batch in plan.batches for entry in batch if entry.stream is None])
+        if filler and (slot := switch.pick(plan.prefix_slots)) is not None:
+            filler.slots[-1] = slot
+            switch.fire([slot])
+    elif switch.armed == "foreign-salt-write":
+        # Write slot and table agree, and the page keeps its column, so that only the salt tells the two apart.
+        clashes = [
+            (entry, stream, row, column, victim.pages[column])
+            for entry, stream, row in plan.requests
+            for _, victim, _ in plan.requests
+            if stream.kind != "ring" and victim.group == stream.group and victim.salt != stream.salt
+            for column in stream.columns(entry.prefix_len, entry.prefix_len + len(entry.tokens))
+            if column < victim.published and column in victim.pages and column * stream.page_size >= entry.prefix_len
+        ]
+        if clash := switch.pick(clashes):
+            entry, stream, row, column, page = clash
+            plan.tables[stream.group, row, column] = page
+            detour = dict(zip(config.slots_of(stream.pages[column]), config.slots_of(page), strict=True))
+            entry.slots = [detour.get(slot, slot) for slot in entry.slots]
+            switch.fire([*detour, *detour.values()])
+
+
+def _flip_bit(memory: Memory, switch: Switch, slot: int, layer: int) -> None:
+    values = memory.read([slot])
+    head, element = (switch.random.randrange(size) for size in values.shape[2:])
+    values.view(np.uint32)[layer, 0, head, element] ^= np.uint32(1 << switch.random.randrange(32))
+    memory.write([slot], values)
+    switch.fire([slot])
+
+
+def tamper_with_prefix(plan: Plan, config: SimulatorConfig, pool: PagePool, memory: Memory, switch: Switch) -> None:
+    """Just before a forward, damage something that it reads."""
+    if switch.armed not in ("first-key-bit", "last-value-bit", "swapped-layers", "freed-prefix"):
+        return
+    written = {slot for entry, _, _ in plan.requests for slot in entry.slots}
+    if (slot := switch.pick([slot for slot in plan.prefix_slots if slot not in written])) is None:
+        return
+    if switch.armed == "freed-prefix":
+        page = slot // config.sizing.page_size
+        switch.fire(config.slots_of(page))
+        pool.discard(page)
+    elif switch.fires("swapped-layers", [slot]):
+        values = memory.read([slot])
+        values[[1, 2, LAYERS + 1, LAYERS + 2]] = values[[2, 1, LAYERS + 2, LAYERS + 1]]
+        memory.write([slot], values)
+    else:
+        _flip_bit(memory, switch, slot, 0 if switch.armed == "first-key-bit" else -1)
+
+
+def tamper_with_output(
+    slots: list[int], values: Values, config: SimulatorConfig, memory: Memory, switch: Switch
+) -> None:
+    """Spoil the KV that the model is about to store."""
+    if switch.armed not in ("nan-written", "infinity-written", "skipped-write"):
+        return
+    real = [i for i, slot in enumerate(slots) if slot != config.dummy]
+    if switch.armed == "skipped-write":  # over older KV, a skipped write is one of wrong but finite values
+        blank = memory.is_blank(slots)
+        real = [i for i in real if blank[i]]
+    if (index := switch.pick(real)) is None:
+        return
+    if switch.armed == "skipped-write":
+        values[:, index] = memory.read([slots[index]])[:, 0]
+    else:
+        layer, _, head, element = (switch.random.randrange(size) for size in values.shape)
+        infinity = switch.random.choice((np.inf, -np.inf))
+        values[layer, index, head, element] = np.nan if switch.armed == "nan-written" else infinity
+    switch.fire([slots[index]])
+
+
+def tamper_with_idle_page(config: SimulatorConfig, pool: PagePool, memory: Memory, switch: Switch) -> None:
+    if switch.armed == "idle-damage" and (slot := switch.pick(config.slots_of(*pool.idle_pages))) is not None:
+        _flip_bit(memory, switch, slot, switch.random.randrange(2 * LAYERS))

@@ -1,0 +1,129 @@
+"""The device side: forwards run in the order planned, and reloads land when they are told to."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from kvcanary import Batch
+
+from ._attention import WrongRead, attend, new_states
+from ._behaviours import Observer
+from ._config import SimulatorConfig
+from ._faults import Switch
+from ._memory import HostCopy, Memory
+from ._model import kv_values
+from ._pages import PagePool
+from ._plan import Entry, Plan
+from ._sequence import Sequence
+from ._tamper import tamper_with_output, tamper_with_prefix
+
+
+@dataclass(frozen=True)
+class _Reload:
+    owner: Sequence
+    pages: list[int]
+    host: HostCopy
+
+
+class Worker:
+    def __init__(self, config: SimulatorConfig, memory: Memory, pool: PagePool, switch: Switch, seen: set[str]) -> None:
+        self._config, self.memory, self._pool, self._switch, self._seen = config, memory, pool, switch, seen
+        self._observer = Observer(config, memory, seen)
+        self.queue: deque[Plan] = deque()
+        self.reloads: list[_Reload] = []
+        self.steps = 0
+        self.wrong_reads: list[WrongRead] = []
+        self.most_entries = 0  # prefix entries in one forward
+
+    @property
+    def next_step(self) -> int:
+        """The step of the next plan."""
+        return self.steps + len(self.queue)
+
+    def synchronize(self) -> bool:
+        """Finish all queued work. Return whether there was any."""
+        busy = bool(self.queue or self.reloads)
+        while self.queue:
+            self.run_next()
+        while self.reloads:
+            self.land_reload(0)
+        return busy
+
+    def start_reload(self, owner: Sequence, pages: list[int], host: HostCopy) -> None:
+        self._pool.pin(pages)
+        self.reloads.append(_Reload(owner, pages, host))
+
+    def pending_reload(self, owner: Sequence) -> list[int]:
+        """The slots that `owner` is still waiting for."""
+        return [slot for job in self.reloads if job.owner is owner for slot in self._config.slots_of(*job.pages)]
+
+    def land_reload(self, index: int) -> None:
+        job = self.reloads.pop(index)
+        self._seen.add("offload")
+        self.memory.reload(self._config.slots_of(*job.pages), job.host)
+        self._pool.unpin(job.pages)
+
+    def run_next(self) -> None:
+        plan, memory, step = self.queue.popleft(), self.memory, self.steps
+        planning, self._switch.now = self._switch.now, step
+        round_up = step % 2 == 1
+        self._observer.observe(plan, round_up)
+        memory.copy(plan.copies, for_fork=True)
+        tamper_with_prefix(plan, self._config, self._pool, memory, self._switch)
+        self.most_entries = max(self.most_entries, len(plan.prefix_slots))
+        self.steps += 1
+        with memory.canary.step(*(self._batch(plan, group) for group in range(len(plan.batches)))):
+            judge_inputs = self._config.expected_tokens
+            self.wrong_reads += attend(plan, memory, step, rings=True, judge_inputs=judge_inputs)
+            self._write_kv([entry for batch in plan.batches for entry in batch], round_up)
+            self.wrong_reads += attend(plan, memory, step, rings=False, judge_inputs=judge_inputs)
+        self._switch.now = self.steps
+        memory.copy(plan.moves)
+        self._pool.unpin(plan.pinned)
+        self._switch.now = max(planning, self.steps)
+
+    def _write_kv(self, entries: list[Entry], round_up: bool) -> None:
+        states = {  # the last write to a slot wins, on any device
+            slot: state
+            for entry in entries
+            for slot, state in zip(entry.slots, new_states(entry, entry.tokens, entry.positions), strict=True)
+            if slot >= 0
+        }
+        if states:
+            slots, values = list(states), kv_values(list(states.values()), round_up)
+            tamper_with_output(slots, values, self._config, self.memory, self._switch)
+            self.memory.write(slots, values)
+            self.memory.live.update(slot for slot in slots if slot != self._config.dummy)
+
+    def _batch(self, plan: Plan, group: int) -> Batch:
+        config, indices = self._config, self.memory.indices
+        entries, table, page_size = plan.batches[group], plan.tables[group], config.sizing.page_size
+        rows = [entry for entry in entries if entry.row is not None]
+        if config.slot_table:
+            table = (table[:, :, None] * page_size + np.arange(page_size)).reshape(len(table), -1)
+        digests = [entry.stream.tracker.digest_at(entry.true_prefix_len) if entry.stream else 0 for entry in rows]
+
+        def per_token(name: str) -> torch.Tensor:
+            return indices([value for entry in entries for value in getattr(entry, name)])
+
+        return Batch(
+            req_pool_indices=indices([entry.row for entry in entries if entry.row is not None]),
+            prefix_lens=indices([entry.prefix_len for entry in rows]),
+            extend_seq_lens=indices([len(entry.tokens) for entry in rows]),
+            req_to_token=indices(table),
+            input_ids=per_token("tokens"),
+            out_cache_loc=per_token("slots"),
+            prefix_digests=torch.tensor(digests, dtype=torch.int64, device=self.memory.device)
+            if config.digests
+            else None,
+            positions=per_token("positions"),
+            expected_tokens=per_token("true_tokens") if config.expected_tokens else None,
+            parents=per_token("parents") if config.tree else None,
+            page_size=1 if config.slot_table else page_size,
+            sliding_window=config.window if config.groups[group] in ("sliding", "ring") else None,
+            ring=config.groups[group] == "ring",
+        )

@@ -1,0 +1,139 @@
+"""State machines in which Hypothesis decides, event by event, what happens to a running engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+from hypothesis import note
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from kvcanary.engine import Cancel, Engine, Request, Sizing, Step, Submit, Workload, _Driver
+from kvcanary.simulator import Inject, Simulation, SimulatorConfig
+from kvcanary.simulator._engine import Event
+from kvcanary.simulator._faults import FAULTS
+from kvcanary.simulator._outcome import Run
+
+from ._simulations import _configs, _disturbances
+from ._workloads import workloads
+
+__all__ = ["engine_machine", "simulator_machine"]
+
+
+def _machine(bounds: dict[str, Any]) -> tuple[Any, st.SearchStrategy[Sizing]]:
+    """A machine that submits, cancels and steps, and its sizing. Subclasses start an engine and `apply` events.
+
+    Each run draws one workload, and submits that workload's requests in any order and as often as it likes. So every
+    request fits, the pool is tight, and prompts come back.
+    """
+    workload = st.shared(workloads(**bounds).filter(lambda drawn: drawn.requests))
+
+    class Machine(RuleBasedStateMachine):
+        def __init__(self) -> None:
+            super().__init__()
+            self.events: list[Any] = []
+            self.submitted = 0
+            self.healthy = False  # started, and no event has raised
+
+        def apply(self, event: Any) -> None:
+            raise NotImplementedError
+
+        def send(self, event: Any) -> None:
+            self.events.append(event)
+            self.healthy = False
+            self.apply(event)
+            self.healthy = True
+
+        @rule(request=workload.flatmap(lambda drawn: st.sampled_from(drawn.requests)), then_steps=st.integers(0, 4))
+        def submit(self, request: Request, then_steps: int) -> None:
+            self.submitted += 1
+            self.send(Submit(replace(request, id=self.submitted - 1)))
+            if then_steps:
+                self.send(Step(then_steps))
+
+        @precondition(lambda self: self.submitted and bounds.get("cancels", True))
+        @rule(back=st.integers(0, 3))
+        def cancel(self, back: int) -> None:
+            self.send(Cancel(max(0, self.submitted - 1 - back)))
+
+        @rule(count=st.integers(1, 8))
+        def step(self, count: int) -> None:
+            self.send(Step(count))
+
+    return Machine, workload.map(lambda drawn: drawn.sizing)
+
+
+def engine_machine(factory: Callable[[Sizing], Engine], **bounds: Any) -> type[RuleBasedStateMachine]:
+    """A state machine that drives `factory`'s engines; assign its `.TestCase` to a name that pytest collects.
+
+    `bounds` are those of `workloads`; `max_requests` limits the different requests of a run. A failure raises what
+    `run_workload` does, and prints a `Workload` that `run_workload` replays.
+    """
+    base, sizings = _machine(bounds)
+
+    class EngineMachine(base):  # type: ignore[misc, valid-type]
+        driver: _Driver | None = None
+
+        @initialize(sizing=sizings)
+        def start(self, sizing: Sizing) -> None:
+            self.sizing, self.driver, self.healthy = sizing, _Driver(factory, sizing), True
+
+        def apply(self, event: Submit | Cancel | Step) -> None:
+            assert self.driver
+            self.driver.apply(event)
+
+        def teardown(self) -> None:
+            if self.driver:
+                note(f"# For run_workload: {Workload(self.sizing, tuple(self.events))}")
+                with closing(self.driver):
+                    if self.healthy:
+                        self.driver.finish()
+
+    return EngineMachine
+
+
+def simulator_machine(
+    *, faulty: bool, device: torch.device | str = "cpu", **bounds: Any
+) -> type[RuleBasedStateMachine]:
+    """A state machine for the simulated engine, which also orders transfers, run-ahead steps and preemptions.
+
+    If `faulty`, it turns one fault on at some point. A failure prints a `Simulation` that `check_simulation` replays.
+    """
+    base, sizings = _machine(bounds)
+
+    class SimulatorMachine(base):  # type: ignore[misc, valid-type]
+        run: Run | None = None
+
+        @initialize(
+            config=sizings.flatmap(lambda sizing: _configs(sizing, budgets=not faulty)),
+            fault=st.sampled_from(list(FAULTS)) if faulty else st.just(""),
+        )
+        def start(self, config: SimulatorConfig, fault: str) -> None:
+            self.config, self.fault = FAULTS[fault].enable(config) if fault else config, fault
+            self.run, self.healthy = Run(self.config, device), True
+
+        def apply(self, event: Any) -> None:
+            assert self.run
+            self.run.apply(event)
+
+        @rule(event=_disturbances)
+        def disturb(self, event: Event) -> None:
+            self.send(event)
+
+        @precondition(lambda self: self.fault)
+        @rule(seed=st.integers(0, 255))
+        def inject(self, seed: int) -> None:
+            self.send(Inject(self.fault, seed))
+            self.fault = ""
+
+        def teardown(self) -> None:
+            if self.run:
+                note(f"# For check_simulation: {Simulation(self.config, tuple(self.events))}")
+                if self.healthy and (problem := self.run.finish().problem()):
+                    raise AssertionError(problem)
+
+    return SimulatorMachine

@@ -1,0 +1,104 @@
+"""Cases for the simulated engine, and the two properties that hold on them."""
+
+from __future__ import annotations
+
+from typing import get_args
+
+import torch
+from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument
+
+from kvcanary.engine import Sizing, Step, Submit, Workload
+from kvcanary.simulator import Action, Inject, Simulation, SimulatorConfig, Transfer, simulate
+from kvcanary.simulator._config import Lifetimes
+from kvcanary.simulator._engine import Event
+from kvcanary.simulator._faults import FAULTS
+from kvcanary.simulator._model import SLOT_BYTES
+
+from ._workloads import workloads
+
+__all__ = ["check_simulation", "faulty_simulations", "healthy_simulations", "simulation_edges"]
+
+# Run-ahead is listed twice because it takes two in a row to overlap steps.
+_disturbances: st.SearchStrategy[Event] = st.sampled_from(
+    [Action("run-ahead"), Action("run-ahead"), Action("preempt"), Transfer(0), Transfer(1), Action("sweep")]
+)
+
+
+def _configs(sizing: Sizing, *, budgets: bool) -> st.SearchStrategy[SimulatorConfig]:
+    """Each run enables its own subset of features."""
+    return st.builds(
+        SimulatorConfig,
+        sizing=st.just(sizing),
+        groups=st.lists(
+            st.sampled_from(["full", "full", "sliding", "sliding", "draft", "ring"]), min_size=1, max_size=2
+        ).map(tuple),
+        window=st.integers(1, 12),
+        prefix_cache=st.sampled_from([True, True, True, False]),
+        merge_duplicates=st.booleans(),
+        draft_tokens=st.just(0) | st.integers(0, 5),
+        tree=st.booleans(),
+        offload=st.booleans(),
+        padding=st.just(0) | st.integers(0, 4),
+        idle_rows=st.booleans(),
+        reserve_zero=st.booleans(),
+        slot_table=st.booleans(),
+        view_per_layer=st.sampled_from([False, False, False, True]),
+        seed=st.integers(0, 255),
+        digests=st.sampled_from([True, True, True, False]),
+        expected_tokens=st.booleans(),
+        lifetimes=st.sampled_from(get_args(Lifetimes)),
+        poison=st.booleans(),
+        check_finite=st.booleans(),
+        verify_capacity=st.none() | st.integers(1, 16) if budgets else st.none(),
+        kv_audit_bytes=st.none() | st.integers(1, 16 * SLOT_BYTES) if budgets else st.none(),
+    )
+
+
+@st.composite
+def _events(draw: st.DrawFn, workload: Workload) -> list[Event]:
+    """The workload's events and a tail of steps, with run-ahead, preemption, transfers and sweeps among them."""
+    events: list[Event] = []
+    between = st.lists(_disturbances | st.builds(Step, st.integers(1, 3)), max_size=4)
+    for event in workload.events:
+        events += [event, *draw(between)] if not isinstance(event, Submit) or draw(st.booleans()) else [event]
+    return events + draw(st.lists(_disturbances | st.just(Step()), max_size=12))
+
+
+@st.composite
+def healthy_simulations(draw: st.DrawFn, *, workload: st.SearchStrategy[Workload] | None = None) -> Simulation:
+    """A healthy simulated engine, with any features and any budgets, under one of `workload`'s values."""
+    drawn = draw(workloads() if workload is None else workload)
+    return Simulation(draw(_configs(drawn.sizing, budgets=True)), tuple(draw(_events(drawn))))
+
+
+@st.composite
+def faulty_simulations(
+    draw: st.DrawFn, *, fault: str | None = None, workload: st.SearchStrategy[Workload] | None = None
+) -> Simulation:
+    """A simulated engine in which `fault`, or any one, is turned on; its canary is told what the fault needs."""
+    if fault is not None and fault not in FAULTS:
+        raise InvalidArgument(f"fault must be one of {', '.join(FAULTS)}; got {fault!r}")
+    chosen = FAULTS[fault or draw(st.sampled_from(list(FAULTS)))]
+    drawn = draw(workloads() if workload is None else workload)
+    config = chosen.enable(draw(_configs(drawn.sizing, budgets=False)))
+    events = draw(_events(drawn))
+    events.insert(draw(st.just(0) | st.integers(0, len(events))), Inject(chosen.name, draw(st.integers(0, 255))))
+    return Simulation(config, tuple(events))
+
+
+def check_simulation(case: Simulation, device: torch.device | str = "cpu") -> None:
+    """Assert that a healthy engine is not reported, and that any wrong read is, in time and with the right slot."""
+    if problem := simulate(case, device).problem():
+        raise AssertionError(problem)
+
+
+def simulation_edges(case: Simulation) -> set[str]:
+    """The healthy behaviours that take place in a case, and the fault that fires. Runs it, with the canary off."""
+    outcome = simulate(case, checked=False)
+    edges = set(outcome.behaviours)
+    if outcome.fault:
+        edges.add(f"fault {outcome.fault.name}")
+    if outcome.wrong_reads:
+        edges.add("wrong read")
+    return edges
