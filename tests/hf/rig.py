@@ -115,6 +115,7 @@ class SteppedEngine:
     def __init__(self, setup, sizing, mode="log"):
         with ExitStack() as stack:
             stack.enter_context(running_on(CPU))
+            stack.callback(vars(self).clear)  # destroying the engine collects garbage too
             self.canary = stack.enter_context(attach(mode, **EVERY_CHECK))
             # 5.17 allocates up to a page ahead.
             config = setup.config(sizing.page_size, sizing.num_pages + 1, sizing.chunk_size, sizing.max_running)

@@ -9,10 +9,12 @@ from collections import Counter
 from functools import partial
 
 import pytest
+from hf.faults import wrapped
 from hf.rig import KINDS, Setup, SteppedEngine
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvcanary import Canary
 from kvcanary.engine import EngineCrash, run_workload
 from kvcanary.strategies._workloads import workloads
 
@@ -57,6 +59,14 @@ def test_no_false_alarm():
         assert cause(alone.value) == watched
         endings["the engine crashed: " + re.sub(r"\d+", "N", watched)[:100]] += 1
 
-    check()
+    def counted(name):
+        def count(original, *args):
+            totals[name] += 1
+            original(*args)
+
+        return wrapped(Canary, name, count)
+
+    with counted("copy"), counted("restore"):
+        check()
     print(dict(totals), *(f"{count:6} {ending}" for ending, count in endings.most_common()), sep="\n")
     assert endings["clean"] > endings.total() / 2

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 
 from kvcanary import Canary, CanaryLaunchCapacities, CanaryViolation, Report, Violation
@@ -169,8 +168,7 @@ class Watch:
                     canary.allocate(allocated)
 
     def _slots(self, pool: int, *page_lists: Sequence[int]) -> tuple[torch.Tensor, ...]:
-        slots = [self._layout.pools[pool].slots_of(pages) for pages in page_lists]
-        return upload(np.concatenate(slots), self._device).split([len(part) for part in slots])
+        return upload([self._layout.pools[pool].slots_of(pages) for pages in page_lists], self._device)
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
