@@ -10,6 +10,7 @@ import torch
 import transformers
 from hf.stand_ins import attend_through_block_table, cuda_stand_ins
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching import cache as engine_cache
 
 from kvcanary.integrations.transformers import attach
 
@@ -34,8 +35,7 @@ _CONFIGS = {
     ),
     "latent": ("DeepseekV3Config", {"num_hidden_layers": 2, "num_key_value_heads": 2, **_LATENT}),
 }
-# 5.17 cannot run latent attention without flash attention.
-KINDS = [kind for kind in _CONFIGS if HAS_SECTORS or kind != "latent"]
+KINDS = [kind for kind in _CONFIGS if kind != "latent" or hasattr(engine_cache, "MLACacheAllocator")]
 
 
 @cache
