@@ -113,5 +113,5 @@ class Backend(Protocol):
     def counters(self) -> Counters:
         """Wait for the device. Afterwards `news` is up to date."""
 
-    def reset(self) -> None:
-        """Zero the counters and empty the log."""
+    def reset(self, counters: Counters) -> None:
+        """Set the counters and empty the log."""

@@ -230,7 +230,7 @@ class Canary:
         if pool.track_allocations:
             pool.hot[:, 0] = blank_head(State.FREE)
         pool.hot[self._reserved, 0] = blank_head(State.RESERVED)
-        backend.reset()
+        backend.reset(Counters())
         self._ledger = ledger.Ledger(self.capacities.per_forward_verify_capacity, pool.rotate)
         self._reported_steps = 0
 

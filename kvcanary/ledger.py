@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from .backend import News
-from .violations import Violation, summarise
+from .violations import Reason, Violation, summarise
 
 logger = logging.getLogger("kvcanary")
 
@@ -16,8 +16,16 @@ _STALLED_POLLS = 1024
 
 
 def _order(violation: Violation) -> tuple[int, ...]:
+    """Within a step, causes before effects: calls made ahead of it, then bad requests and writes, then reads."""
     places = (violation.row, violation.position, violation.slot)
-    return violation.step, *(-1 if place is None else place for place in places), violation.reason
+    is_read = Reason.BAD_SLOT <= violation.reason <= Reason.KV_CHANGED
+    return (
+        violation.step,
+        violation.row is not None,
+        is_read,
+        *(-1 if place is None else place for place in places),
+        violation.reason,
+    )
 
 
 class Ledger:

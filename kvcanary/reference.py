@@ -165,7 +165,9 @@ class ReferenceBackend:
         for job in jobs:
             plan = _plan(job.batch, len(job.batch.input_ids), self._pool.padding_row)
             requests = torch.arange(len(plan.prefix), device=plan.prefix.device)
-            self._report(plan.rules, requests, row=job.batch.req_pool_indices)
+            # A bad extend length is reported at the position where it starts; a bad prefix length has none.
+            position = job.batch.prefix_lens.long().masked_fill(plan.rules[0][1] | plan.rules[1][1], UNKNOWN)
+            self._report(plan.rules, requests, row=job.batch.req_pool_indices, position=position)
             planned.append((job, plan, self._write(job.batch, plan) if job.write else None))
         for job, plan, tokens in planned:
             if tokens is not None:
@@ -359,8 +361,8 @@ class ReferenceBackend:
     def counters(self) -> Counters:
         return Counters(**self._totals)
 
-    def reset(self) -> None:
-        self._totals.clear()
+    def reset(self, counters: Counters) -> None:
+        self._totals = Counter(counters._asdict())
         self._found = []
 
     def _look_up(self, batch: Batch, row: Tensor, position: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -52,11 +52,11 @@ _WORDING = {
         "a stale or uninitialised req_pool_indices value",
     ),
     Reason.BAD_LENGTH: (
-        "expected a length from 0 to {expected}, found {found}",
+        "expected {length} from 0 to {expected}, found {found}",
         "a length that outgrew the table or the token tensors, or one left over from another batch",
     ),
     Reason.BAD_SLOT: (
-        "expected an index from 0 to below {expected}, found {found}",
+        "expected {index} from 0 to below {expected}, found {found}",
         "an entry that was never filled in, was cleared too early, or belongs to another pool",
     ),
     Reason.RESERVED_SLOT: (
@@ -104,7 +104,7 @@ _WORDING = {
         "a step or transfer that outlived its request, or a missing allocate call",
     ),
     Reason.WRITE_CONFLICT: (
-        "two different tokens were written here in one step: expected chain {expected_hash}, found {found_hash}",
+        "two different tokens or prefixes were written here in one step: expected chain {expected_hash}, found {found_hash}",
         "a slot given to two requests, or a shared page written without copy-on-write",
     ),
     Reason.BAD_PARENT: (
@@ -162,22 +162,36 @@ class Violation:
     count: int = 1
 
     def __str__(self) -> str:
-        where = {"step": self.step, "request row": self.row, "position": self.position, "slot": self.slot}
-        place = ", ".join(f"{name} {value}" for name, value in where.items() if value is not None)
         finding, cause = _WORDING[self.reason]
         finding = finding.format(
-            expected=self.expected, found=self.found, expected_hash=_hex(self.expected), found_hash=_hex(self.found)
+            expected=self.expected,
+            found=self.found,
+            expected_hash=_hex(self.expected),
+            found_hash=_hex(self.found),
+            length="a prefix length" if self.position is None else "an extend length",
+            index="a slot" if self.row is None else "a table entry",
         )
         more = f" ({self.count - 1} more like it)" if self.count > 1 else ""
-        return f"{self.reason.name} at {place}: {finding}{more}.{self._last_writer()} Likely cause: {cause}."
+        return f"{self.reason.name} {self._place()}: {finding}{more}.{self._last_writer()} Likely cause: {cause}."
 
     def to_dict(self) -> dict[str, Any]:
         """The fields and the sentence, ready for `json.dumps`."""
         return {**asdict(self), "reason": self.reason.name, "message": str(self)}
 
+    def _place(self) -> str:
+        padding = self.reason is Reason.PADDING_WRITE
+        in_step = self.row is not None or padding or self.reason is Reason.BAD_WRITE_SLOT
+        where = {
+            "in step" if in_step else "before step": self.step,
+            "padding row" if padding else "request row": self.row,
+            "position": self.position,
+            "slot": self.slot,
+        }
+        return ", ".join(f"{name} {value}" for name, value in where.items() if value is not None)
+
     def _last_writer(self) -> str:
         if self.writer_step is None:
-            return "" if self.slot is None else " The slot has no known writer."
+            return " Nothing has written the slot." if self.reason in (Reason.UNWRITTEN, Reason.FREED) else ""
         who = "" if self.writer_row is None else f" by row {self.writer_row}"
         return f" The slot was last written{who} in step {self.writer_step}."
 

@@ -183,8 +183,8 @@ class TritonBackend:
         self._wait()
         return Counters(*self._counters.tolist())
 
-    def reset(self) -> None:
-        self._counters.zero_()
+    def reset(self, counters: Counters) -> None:
+        self._counters.copy_(torch.tensor(counters))
         self._tickets.zero_()
         self._tallies.fill_(const.NEVER.value)[:, const.TALLY_COUNT.value] = 0
         self._wait()
@@ -195,7 +195,7 @@ class TritonBackend:
             torch.cuda.synchronize(self._device)
 
     def _grid(self, size: int, tile: int, per_processor: int) -> int:
-        return min(-(-size // tile), per_processor * self._processors)
+        return min(-(-size // tile), per_processor * self._processors, self._tuning.max_programs)
 
     def _workspace(self, number: int, requests: int, tokens: int) -> _Workspace:
         if number < len(self._workspaces):

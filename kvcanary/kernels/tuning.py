@@ -27,9 +27,10 @@ class Tuning:
     kv_warps: int = 4
     overlap: bool = True
     # Programs a multiprocessor. The interpreter counts as one multiprocessor.
-    write_programs: int = 1
+    write_programs: int = 2
     verify_programs: int = 8
     audit_programs: int = 8
+    max_programs: int = 1 << 20
 
 
 _tuning: ContextVar[Tuning] = ContextVar("tuning", default=Tuning())  # noqa: B039  frozen

@@ -1,0 +1,41 @@
+"""Steps with every check on, over Llama-3-8B's pool."""
+
+import pytest
+import torch
+from shapes import Shape, Workbench
+from timing import captured, device_times, microseconds, read_peak, step
+
+from kvcanary import Batch, Reason
+
+SHAPES = {"64x4096+1": Shape((4096,) * 64), "1x0+4096": Shape((0,), 4096), "1x0+16384": Shape((0,), 16384)}
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_every_check_on(name, layout, measure, tiny, kvcanary_device):
+    bench = Workbench(SHAPES[name].shrunk() if tiny else SHAPES[name], kvcanary_device)
+    kv = bench.llama_pool(layout, layers=2 if tiny else 32)
+    batch = Batch(**bench.arguments, expected_tokens=bench.batch.input_ids.clone())
+    canary, bare = bench.canary(kv=kv, track_allocations=True, check_finite=True, poison=True), bench.canary()
+    replay = captured(lambda: step(canary, batch))
+    samples = device_times(replay)
+    canary.assert_clean()
+
+    # The fingerprint's time is what KV adds to the step.
+    added = microseconds(samples) - microseconds(device_times(captured(lambda: step(bare, batch))))
+    report = canary.report()
+    read = (bench.shape.tokens + report.entries_audited // report.steps) * sum(view.row_bytes for view in kv)
+    floor = read / read_peak(kvcanary_device) * 1e6
+
+    kv[-1].tensor.view(torch.int16).bitwise_xor_(1)
+    kv[0].write(batch.out_cache_loc[-1:], torch.full((), torch.nan, dtype=torch.bfloat16, device=kvcanary_device))
+    replay()
+    expected = {Reason.NON_FINITE} | ({Reason.KV_CHANGED} if bench.shape.entries else set())
+    assert {violation.reason for violation in canary.report().violations} == expected
+    measure(
+        samples,
+        fingerprint_us=added,
+        fingerprint_floor_us=floor,
+        share_of_read_peak=floor / added,
+        read_peak_tb_per_s=read_peak(kvcanary_device) / 1e12,
+    )

@@ -1,0 +1,168 @@
+"""The pytest plugin. Every project that installs kvcanary loads it, so it imports nothing heavy and changes nothing.
+
+The fixtures work when a test asks for them. The rest is off until `kvcanary = true` is in pytest's configuration, or
+`--kvcanary-profile` is given.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from . import _environment
+
+if TYPE_CHECKING:
+    import torch
+
+    from .canary import Canary
+
+__all__: list[str] = []
+
+_EXAMPLES = {"quick": 25, "thorough": 1000}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("kvcanary", "turn on kvcanary's gpu marker, profiles and GPU workers", type="bool", default=False)
+    parser.getgroup("kvcanary").addoption(
+        "--kvcanary-profile",
+        choices=list(_EXAMPLES),
+        help="quick (the default): few, seeded Hypothesis examples; thorough: many fresh ones",
+    )
+
+
+def _enabled(config: pytest.Config) -> bool:
+    return bool(config.getini("kvcanary") or config.getoption("kvcanary_profile"))
+
+
+_SEATS = pytest.StashKey[list[int]]()
+
+
+def _seats(config: pytest.Config) -> list[int]:
+    if _SEATS not in config.stash:
+        config.stash[_SEATS] = _environment.gpu_seats(_environment.free_gpu_memory())
+    return config.stash[_SEATS]
+
+
+@pytest.hookimpl(optionalhook=True, wrapper=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
+    workers = yield
+    return min(workers, len(_seats(config)) or workers) if _enabled(config) else workers
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    if not _enabled(config):
+        return
+    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    config.pluginmanager.register(_Session(config), "kvcanary-session")
+    if (worker := getattr(config, "workerinput", None)) is not None:
+        _environment.use_one_thread()
+        # A worker on another machine gets no seat from the controller, and looks at its own GPUs.
+        seats = worker["kvcanary_seats"] if "kvcanary_seats" in worker else _seats(config)
+        if seats:
+            _environment.take_gpu(seats[worker["kvcanary_number"] % len(seats)])
+    if not (seats if worker is not None else _seats(config)):
+        _environment.interpret_kernels()
+    _load_profile(config.getoption("kvcanary_profile") or "quick", config)
+
+
+def _load_profile(chosen: str, config: pytest.Config) -> None:
+    from hypothesis import HealthCheck, settings
+
+    for name, examples in _EXAMPLES.items():
+        settings.register_profile(
+            f"kvcanary-{name}",
+            parent=settings.get_profile("default"),
+            max_examples=examples,
+            derandomize=name == "quick",
+            deadline=None,  # a first example compiles kernels
+            suppress_health_check=[HealthCheck.too_slow],
+        )
+    if not config.getoption("hypothesis_profile", None):
+        settings.load_profile(f"kvcanary-{chosen}")
+
+
+class _Session:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._numbers: dict[str, int] = {}  # of the running workers, by id
+        self._context_lost = False
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """Number workers from 0, so that a replacement takes the GPU of the one it replaces."""
+        number = min(set(range(len(self._numbers) + 1)) - set(self._numbers.values()))
+        self._numbers[node.gateway.id] = node.workerinput["kvcanary_number"] = number
+        if node.gateway.spec.popen:
+            node.workerinput["kvcanary_seats"] = _seats(self._config)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._numbers.pop(node.gateway.id, None)
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        marked = item.get_closest_marker("gpu") is not None
+        if self._context_lost and (marked or "kvcanary_device" in getattr(item, "fixturenames", ())):
+            pytest.skip("an earlier test lost the CUDA context; with -n, workers are replaced instead")
+        if marked:
+            import torch
+
+            if not torch.cuda.is_available():
+                pytest.skip("needs a GPU")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report = yield
+        # After a test that passed, too: an illegal access may not have surfaced yet.
+        if call.when != "setup" and not self._context_lost and _environment.cuda_context_lost():
+            self._context_lost = True
+            message = "kv-canary: this test lost the CUDA context. " + self._save_case()
+            if report.failed:
+                report.sections.append(("kvcanary", message))
+            else:
+                report.outcome, report.longrepr = "failed", message
+        return report
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logfinish(self) -> None:
+        """The reports have been sent. xdist replaces a worker that dies, and gives its tests to the others."""
+        if self._context_lost and hasattr(self._config, "workerinput"):
+            os._exit(1)
+
+    def _save_case(self) -> str:
+        from kvcanary.strategies import _journal, _saved
+
+        if _journal.latest is None:
+            return "It had built no case."
+        path = _saved.save_finding(Path(self._config.rootpath, _saved.FINDINGS), _journal.latest, None)
+        return f"Its last case is saved: kvcanary replay {path}"
+
+
+@pytest.fixture(scope="session")
+def kvcanary_device() -> torch.device:
+    """This worker's GPU, or the CPU if there is none."""
+    import torch
+
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture
+def make_canary(kvcanary_device: torch.device) -> Iterator[Callable[..., Canary]]:
+    """Makes canaries from `Canary`'s arguments. At teardown, each must have checked something and found nothing."""
+    from .canary import Canary
+
+    made: list[Canary] = []
+
+    def make(**arguments: Any) -> Canary:
+        made.append(Canary(**{"device": None if arguments.get("kv") else kvcanary_device} | arguments))
+        return made[-1]
+
+    yield make
+    if not made:
+        pytest.fail("kv-canary: the test asked for make_canary and made no canary, so nothing was checked")
+    for canary in made:
+        canary.assert_clean()

@@ -1,0 +1,115 @@
+"""One healthy forward, as plain data. Every combination of fields is one that an engine could produce."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+import torch
+
+from kvcanary import Batch, validation
+
+from . import _journal
+from ._bounds import check_field
+from ._layout import BatchTensors, lay_out
+
+Convention = Literal["plain", "sglang", "vllm"]
+
+MAX_REQUESTS = 1 << 17
+MAX_LENGTH = 1 << 21
+MAX_PAGE_SIZE = 1 << 12
+_MAX_CELLS = 1 << 25  # requests times the longest of them
+
+
+@dataclass(frozen=True)
+class RequestCase:
+    prefix_len: int = 0
+    extend_len: int = 1
+    padding: bool = False
+    # Takes the salt of the request before it, and as many whole pages of its prefix from that request as it can,
+    # even pages written in this step. With equal lengths too, both write the same tokens into the same slots.
+    shares: bool = False
+    salt: int | None = None
+    digest: bool = True  # without one, the salt is ignored
+    parents: tuple[int, ...] | None = None  # a draft tree: each new token's parent, or -1 for the prefix
+
+    def __post_init__(self) -> None:
+        check_field("prefix_len", self.prefix_len, 0, MAX_LENGTH)
+        check_field("extend_len", self.extend_len, 0, MAX_LENGTH)
+        if self.parents is not None:
+            check_field("the length of parents", len(self.parents), self.extend_len, self.extend_len)
+            for index, parent in enumerate(self.parents):
+                check_field(f"parents[{index}]", parent, -1, index - 1)
+
+
+@dataclass(frozen=True)
+class BatchCase:
+    """`convention` is how the engine spells things.
+
+    "sglang": a table of slots; row 0 and page 0 are padding. "vllm": a table of pages; page 0 is the null page, and
+    padding is -1. "plain": a table of pages; row 0 and slot 0 are real, and padding is -1.
+    """
+
+    requests: tuple[RequestCase, ...]
+    page_size: int = 1
+    sliding_window: int | None = None
+    ring: bool = False
+    trailing_padding: int = 0
+    convention: Convention = "plain"
+    int32: bool = False  # the table has the other width, as in most engines, unless `seed` is odd
+    positions: bool = True
+    expected_tokens: bool = True
+    vocab_size: int = 32000
+    seed: int = 0  # of the tokens, and of the order of rows and pages
+
+    def __post_init__(self) -> None:
+        check_field("the number of requests", len(self.requests), 0, MAX_REQUESTS)
+        check_field("page_size", self.page_size, 1, MAX_PAGE_SIZE)
+        check_field("trailing_padding", self.trailing_padding, 0, MAX_LENGTH)
+        check_field("vocab_size", self.vocab_size, 1, 2**32 - 1)
+        check_field("seed", self.seed, 0, 2**64 - 1)
+        validation.choice("convention", self.convention, get_args(Convention))
+        if self.ring or self.sliding_window is not None:
+            check_field("sliding_window", self.sliding_window, 1, MAX_LENGTH)  # type: ignore[arg-type]
+        longest = max((request.prefix_len + request.extend_len for request in self.requests), default=0)
+        longest = max(longest, self.sliding_window or 0) + self.page_size
+        check_field("the number of requests times the longest", len(self.requests) * longest, 0, _MAX_CELLS)
+
+    def build(self, device: torch.device | str = "cpu") -> BatchTensors:
+        tensors = lay_out(self, torch.device(device))
+        _journal.note(self)
+        return tensors
+
+    def to_sglang(self, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
+        """The tensors of an SGLang forward batch, by its names. A ring becomes a plain sliding window."""
+        return sglang_tensors(replace(self, convention="sglang", ring=False, positions=True).build(device).batch)
+
+    def to_vllm(self, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
+        """The tensors of vLLM's attention metadata, by its names. A ring becomes a plain sliding window."""
+        return vllm_tensors(replace(self, convention="vllm", ring=False, positions=True).build(device).batch)
+
+
+def sglang_tensors(batch: Batch) -> dict[str, torch.Tensor]:
+    assert batch.positions is not None
+    return {
+        "input_ids": batch.input_ids.long(),
+        "positions": batch.positions.long(),
+        "out_cache_loc": batch.out_cache_loc.long(),
+        "req_pool_indices": batch.req_pool_indices.long(),
+        "seq_lens": (batch.prefix_lens + batch.extend_seq_lens).long(),
+        "extend_prefix_lens": batch.prefix_lens.int(),
+        "extend_seq_lens": batch.extend_seq_lens.int(),
+        "req_to_token": batch.req_to_token.int().contiguous(),
+    }
+
+
+def vllm_tensors(batch: Batch) -> dict[str, torch.Tensor]:
+    assert batch.positions is not None
+    rows, lengths = batch.req_pool_indices.long(), batch.extend_seq_lens
+    absent = (rows < 0) | (rows >= len(batch.req_to_token))
+    return {
+        "input_ids": batch.input_ids.int(),
+        "positions": batch.positions.long(),
+        "slot_mapping": batch.out_cache_loc.long(),
+        "query_start_loc": torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int(),
+        "seq_lens": (batch.prefix_lens + lengths).masked_fill(absent, 0).int(),
+        "block_table": batch.req_to_token[rows.masked_fill(absent, 0)].masked_fill(absent[:, None], 0).int(),
+    }

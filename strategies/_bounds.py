@@ -1,0 +1,52 @@
+"""Checks on a strategy's bounds and on a case's fields, and integers that favour their edges."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument
+
+from kvcanary import validation
+
+T = TypeVar("T")
+
+
+def check_bounds(name: str, low: int, high: int, least: int, most: int) -> None:
+    """`low` and `high` are the strategy's `min_{name}` and `max_{name}`."""
+    for side, value in (("min", low), ("max", high)):
+        check_bound(f"{side}_{name}", value, least, most)
+    if low > high:
+        raise InvalidArgument(f"min_{name}={low} is above max_{name}={high}")
+
+
+def check_bound(name: str, value: int, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise InvalidArgument(f"{name}={value!r} must be an integer from {least} to {most}")
+
+
+def check_subset(name: str, chosen: Iterable[T], known: Iterable[T]) -> list[T]:
+    chosen, known = list(chosen), list(known)
+    if not chosen or any(item not in known for item in chosen):
+        raise InvalidArgument(f"{name}={chosen!r} must be one or more of {known!r}")
+    return chosen
+
+
+def check_field(name: str, value: int, least: int, most: int) -> None:
+    """Cases are also written by hand and read from files."""
+    if not least <= validation.integer(name, value) <= most:
+        raise validation.error(f"{name} must be from {least} to {most}, got {value}")
+
+
+def sizes(low: int, high: int, units: Iterable[int] = ()) -> st.SearchStrategy[int]:
+    """Any integer in range, but mostly small ones and those next to a bound or to a multiple of one of `units`."""
+    near = {unit * times + off for unit in units for times in (1, 2) for off in (-1, 0, 1)}
+    edges = sorted({low, high} | {value for value in near if low <= value <= high})
+    small = st.integers(low, min(high, low + 12))
+    return st.one_of(small, small.map(int), st.sampled_from(edges), st.integers(low, high))
+
+
+def rarely(values: st.SearchStrategy[T], otherwise: T) -> st.SearchStrategy[T]:
+    return st.integers(0, 3).flatmap(lambda die: values if die == 3 else st.just(otherwise))
+
+
+SEEDS = st.integers(0, 2**32 - 1)

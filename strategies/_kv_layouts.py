@@ -1,0 +1,135 @@
+"""KV pools in any layout and dtype, filled with random finite values."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from hypothesis import strategies as st
+
+from kvcanary import KVView, validation
+from kvcanary.backend import FINITE_DTYPES
+
+from . import _journal
+from ._bounds import SEEDS, check_bounds, check_field, check_subset, rarely, sizes
+
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FINITE_DTYPES, torch.uint8, torch.int64)}
+_MAX_LAYERS, _MAX_HEADS, _MAX_DIM, _MAX_PAGE_SIZE, _MAX_BYTES = 1024, 1024, 1 << 16, 1 << 12, 1 << 31
+
+
+@dataclass(frozen=True)
+class LayerCase:
+    """One layer's K or V: a tensor of pages, tokens, heads and each head's dimension."""
+
+    dtype: str = "float32"
+    heads: int = 1
+    head_dim: int = 4
+    order: str = "pthd"  # of those four in memory, outermost first: NHD is "pthd" and HND is "phtd"
+    gap: int = 0  # unused elements after each innermost run
+    offset: int = 0  # unused elements before the first, which can misalign it
+
+    def __post_init__(self) -> None:
+        validation.choice("dtype", self.dtype, DTYPES)
+        if sorted(self.order) != sorted("pthd"):
+            raise validation.error(f"order must be the letters of 'pthd' in any order, got {self.order!r}")
+        check_field("heads", self.heads, 1, _MAX_HEADS)
+        check_field("head_dim", self.head_dim, 1, _MAX_DIM)
+        check_field("gap", self.gap, 0, 64)
+        check_field("offset", self.offset, 0, 64)
+
+
+def random_values(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    """Any finite values: the largest ones, next to infinity, come up too."""
+    raw = torch.randint(0, 256, (*shape, dtype.itemsize), dtype=torch.uint8, generator=generator)
+    if dtype.is_floating_point:
+        raw[~raw.view(dtype)[..., 0].float().isfinite()] = 1
+    return raw.view(dtype)[..., 0]
+
+
+@dataclass(frozen=True)
+class KVLayout:
+    layers: tuple[LayerCase, ...]
+    page_size: int = 1
+    seed: int = 0  # of the values, which do not depend on the order, gaps, offsets or page size
+
+    def __post_init__(self) -> None:
+        check_field("the number of layers", len(self.layers), 0, _MAX_LAYERS)
+        check_field("page_size", self.page_size, 1, _MAX_PAGE_SIZE)
+        check_field("seed", self.seed, 0, 2**64 - 1)
+
+    def build(self, num_slots: int, device: torch.device | str = "cpu") -> list[KVView]:
+        """A view of shape [pages, tokens, heads, head_dim] for each layer, strided as its `order` says."""
+        pages = -(-validation.positive("num_slots", num_slots) // self.page_size)
+        shapes = [dict(zip("pthd", (pages, self.page_size, x.heads, x.head_dim), strict=True)) for x in self.layers]
+        stored = [
+            [shape[axis] + layer.gap * (axis == layer.order[-1]) for axis in layer.order]
+            for layer, shape in zip(self.layers, shapes, strict=True)
+        ]
+        size = sum(math.prod(each) * DTYPES[x.dtype].itemsize for x, each in zip(self.layers, stored, strict=True))
+        check_field("the KV pool's bytes", size, 0, _MAX_BYTES)
+        generator, views = torch.Generator().manual_seed(self.seed), []
+        for layer, shape, physical in zip(self.layers, shapes, stored, strict=True):
+            dtype = DTYPES[layer.dtype]
+            memory = torch.full(((layer.offset + math.prod(physical)) * dtype.itemsize,), 3, dtype=torch.uint8)
+            tensor = memory.to(device).view(dtype)[layer.offset :].view(physical)[..., : shape[layer.order[-1]]]
+            view = KVView(tensor.permute([layer.order.index(axis) for axis in "pthd"]), page_dim=0, token_dim=1)
+            values = random_values((num_slots, layer.heads, layer.head_dim), dtype, generator)
+            view.write(torch.arange(num_slots, device=device), values.to(device))
+            views.append(view)
+        _journal.note(self)
+        return views
+
+    def to_sglang(self, num_slots: int, device: torch.device | str = "cpu") -> list[torch.Tensor]:
+        """The same values as contiguous [slots, heads, head_dim] tensors."""
+        return [view.read(torch.arange(num_slots, device=device)) for view in self.build(num_slots, device)]
+
+    def to_vllm(self, num_slots: int, device: torch.device | str = "cpu") -> list[torch.Tensor]:
+        """The same values as strided [pages, heads, tokens, head_dim] tensors."""
+        return [view.tensor.transpose(1, 2) for view in self.build(num_slots, device)]
+
+
+def kv_layouts(
+    *,
+    min_layers: int = 1,
+    max_layers: int = 10,
+    min_heads: int = 1,
+    max_heads: int = 4,
+    min_head_dim: int = 1,
+    max_head_dim: int = 164,
+    min_page_size: int = 1,
+    max_page_size: int = 16,
+    dtypes: Iterable[str] = tuple(DTYPES),
+) -> st.SearchStrategy[KVLayout]:
+    """Pools whose layers are mostly alike, as in a model, and sometimes all different. `dtypes` are torch's names."""
+    check_bounds("layers", min_layers, max_layers, 0, _MAX_LAYERS)
+    check_bounds("heads", min_heads, max_heads, 1, _MAX_HEADS)
+    check_bounds("head_dim", min_head_dim, max_head_dim, 1, _MAX_DIM)
+    check_bounds("page_size", min_page_size, max_page_size, 1, _MAX_PAGE_SIZE)
+    aligned = [dim for dim in (4, 8, 16, 64, 128, 160) if min_head_dim <= dim <= max_head_dim] or [min_head_dim]
+    layer = st.builds(
+        LayerCase,
+        dtype=st.sampled_from(check_subset("dtypes", dtypes, DTYPES)),
+        heads=st.integers(min_heads, max_heads),
+        head_dim=sizes(min_head_dim, max_head_dim) | st.sampled_from(aligned),
+        order=st.sampled_from(["pthd", "phtd"]) | rarely(st.permutations("pthd").map("".join), "pthd"),
+        gap=rarely(st.integers(0, 4), 0),
+        offset=rarely(st.integers(0, 4), 0),
+    )
+    alike = st.builds(lambda each, count: (each,) * count, layer, st.integers(min_layers, max_layers))
+    mixed = st.lists(layer, min_size=min_layers, max_size=max(min_layers, min(3, max_layers))).map(tuple)
+    return st.builds(KVLayout, alike | mixed, sizes(min_page_size, max_page_size), SEEDS)
+
+
+def layout_edges(layout: KVLayout) -> set[str]:
+    edges = {"mixed layers"} if len(set(layout.layers)) > 1 else set()
+    for layer in layout.layers:
+        row_bytes = layer.heads * layer.head_dim * DTYPES[layer.dtype].itemsize
+        reached = {
+            {"pthd": "NHD", "phtd": "HND"}.get(layer.order, "other order"): True,
+            "fp8": layer.dtype.startswith("float8"),
+            "padded or misaligned rows": layer.gap or layer.offset,
+            "odd row size": row_bytes % 4,
+            "row over 2 KiB": row_bytes > 2048,
+        }
+        edges |= {edge for edge, hit in reached.items() if hit}
+    return edges
