@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from hypothesis import note
 from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from kvcanary.engine import Cancel, Engine, Request, Sizing, Step, Submit, Workload, _Driver
@@ -19,18 +21,37 @@ from kvcanary.simulator._faults import FAULTS
 from kvcanary.simulator._outcome import Run
 
 from ._simulations import _configs, _disturbances
-from ._workloads import workloads
+from ._workloads import _Bounds, _removable, _settings, workloads
 
 __all__ = ["engine_machine", "simulator_machine"]
 
 
-def _machine(bounds: dict[str, Any]) -> tuple[Any, st.SearchStrategy[Sizing]]:
-    """A machine that submits, cancels and steps, and its sizing. Subclasses start an engine and `apply` events.
+@st.composite
+def _engines(draw: st.DrawFn, bounds: _Bounds) -> tuple[Sizing, st.SearchStrategy[Request]]:
+    """A sizing, and requests cut down to fit it: a machine must choose its pool before it knows them."""
+    sizing, requests = draw(_settings(bounds))
+    page_size = sizing.page_size
+    pages = draw(st.integers(-(-2 // page_size), bounds.most_pages(page_size)))
 
-    Each run draws one workload, and submits that workload's requests in any order and as often as it likes. So every
-    request fits, the pool is tight, and prompts come back.
-    """
-    workload = st.shared(workloads(**bounds).filter(lambda drawn: drawn.requests))
+    def fit(request: Request) -> Request:
+        prompt = request.prompt[: pages * page_size - 1]
+        new_tokens = min(request.max_new_tokens, pages * page_size - len(prompt))
+        single = replace(request, prompt=prompt, max_new_tokens=new_tokens, samples=1)
+        return replace(
+            single, samples=min(request.samples, sizing.max_running, pages // single.pages_needed(page_size))
+        )
+
+    return replace(sizing, num_pages=pages + bounds.min_spare_pages), requests.map(fit)
+
+
+def _machine(options: dict[str, Any]) -> tuple[Any, st.SearchStrategy[Sizing]]:
+    """A machine that submits, cancels and steps, and its sizing. Subclasses start an engine and `apply` events."""
+    for name in {"min_requests", "max_spare_pages"} & options.keys():
+        raise InvalidArgument(f"{name} does not apply to a state machine, which picks its pool first")
+    arguments = inspect.signature(workloads).bind(**{"min_requests": 0, "max_requests": 1 << 20, **options})
+    arguments.apply_defaults()
+    bounds = _Bounds(**{**arguments.arguments, "max_spare_pages": arguments.arguments["min_spare_pages"]})
+    engines = st.shared(_engines(bounds))
 
     class Machine(RuleBasedStateMachine):
         def __init__(self) -> None:
@@ -48,14 +69,14 @@ def _machine(bounds: dict[str, Any]) -> tuple[Any, st.SearchStrategy[Sizing]]:
             self.apply(event)
             self.healthy = True
 
-        @rule(request=workload.flatmap(lambda drawn: st.sampled_from(drawn.requests)), then_steps=st.integers(0, 4))
-        def submit(self, request: Request, then_steps: int) -> None:
-            self.submitted += 1
-            self.send(Submit(replace(request, id=self.submitted - 1)))
-            if then_steps:
-                self.send(Step(then_steps))
+        @precondition(lambda self: self.submitted < bounds.max_requests)
+        @rule(request=_removable(engines.flatmap(lambda engine: engine[1])))
+        def submit(self, request: Request | None) -> None:
+            if request:
+                self.submitted += 1
+                self.send(Submit(replace(request, id=self.submitted - 1)))
 
-        @precondition(lambda self: self.submitted and bounds.get("cancels", True))
+        @precondition(lambda self: self.submitted and bounds.cancels)
         @rule(back=st.integers(0, 3))
         def cancel(self, back: int) -> None:
             self.send(Cancel(max(0, self.submitted - 1 - back)))
@@ -64,13 +85,13 @@ def _machine(bounds: dict[str, Any]) -> tuple[Any, st.SearchStrategy[Sizing]]:
         def step(self, count: int) -> None:
             self.send(Step(count))
 
-    return Machine, workload.map(lambda drawn: drawn.sizing)
+    return Machine, engines.map(lambda engine: engine[0])
 
 
 def engine_machine(factory: Callable[[Sizing], Engine], **bounds: Any) -> type[RuleBasedStateMachine]:
     """A state machine that drives `factory`'s engines; assign its `.TestCase` to a name that pytest collects.
 
-    `bounds` are those of `workloads`; `max_requests` limits the different requests of a run. A failure raises what
+    `bounds` are those of `workloads`, but for `min_requests` and `max_spare_pages`. A failure raises what
     `run_workload` does, and prints a `Workload` that `run_workload` replays.
     """
     base, sizings = _machine(bounds)

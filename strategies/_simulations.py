@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from hypothesis import strategies as st
@@ -66,25 +66,29 @@ def _events(draw: st.DrawFn, workload: Workload) -> list[Event]:
 
 
 @st.composite
-def healthy_simulations(draw: st.DrawFn, *, workload: st.SearchStrategy[Workload] | None = None) -> Simulation:
-    """A healthy simulated engine, with any features and any budgets, under one of `workload`'s values."""
-    drawn = draw(workloads() if workload is None else workload)
-    return Simulation(draw(_configs(drawn.sizing, budgets=True)), tuple(draw(_events(drawn))))
-
-
-@st.composite
-def faulty_simulations(
-    draw: st.DrawFn, *, fault: str | None = None, workload: st.SearchStrategy[Workload] | None = None
-) -> Simulation:
-    """A simulated engine in which `fault`, or any one, is turned on; its canary is told what the fault needs."""
-    if fault is not None and fault not in FAULTS:
-        raise InvalidArgument(f"fault must be one of {', '.join(FAULTS)}; got {fault!r}")
-    chosen = FAULTS[fault or draw(st.sampled_from(list(FAULTS)))]
-    drawn = draw(workloads() if workload is None else workload)
-    config = chosen.enable(draw(_configs(drawn.sizing, budgets=False)))
-    events = draw(_events(drawn))
-    events.insert(draw(st.just(0) | st.integers(0, len(events))), Inject(chosen.name, draw(st.integers(0, 255))))
+def _simulations(draw: st.DrawFn, workload: st.SearchStrategy[Workload], faults: list[str]) -> Simulation:
+    fault = FAULTS[draw(st.sampled_from(faults))] if faults else None
+    drawn = draw(workload)
+    config, events = draw(_configs(drawn.sizing, budgets=not fault)), draw(_events(drawn))
+    if fault:
+        config = fault.enable(config)
+        events.insert(draw(st.just(0) | st.integers(0, len(events))), Inject(fault.name, draw(st.integers(0, 255))))
     return Simulation(config, tuple(events))
+
+
+def healthy_simulations(**bounds: Any) -> st.SearchStrategy[Simulation]:
+    """A healthy simulated engine with any features and budgets, under a workload within `workloads`' `bounds`."""
+    return _simulations(workloads(**bounds), [])
+
+
+def faulty_simulations(*, fault: str | None = None, **bounds: Any) -> st.SearchStrategy[Simulation]:
+    """A simulated engine in which `fault`, or any one, is turned on; its canary is told what the fault needs.
+
+    The canary's budgets are ample, since the bound on a rotating check holds only for a steady batch.
+    """
+    if fault is not None and fault not in list(FAULTS):
+        raise InvalidArgument(f"fault must be one of {', '.join(FAULTS)}; got {fault!r}")
+    return _simulations(workloads(**bounds), [fault] if fault else list(FAULTS))
 
 
 def check_simulation(case: Simulation, device: torch.device | str = "cpu") -> None:

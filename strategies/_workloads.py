@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from typing import TypeVar
 
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
@@ -13,56 +14,120 @@ from kvcanary.engine import Cancel, Request, Sizing, Step, Submit, Workload
 
 __all__ = ["workload_edges", "workloads"]
 
+T = TypeVar("T")
+
 _STEMS = 3  # prompts start with one of so few sequences that they often share a prefix
+_Prompt = tuple[int, ...]
+
+
+@st.composite
+def _removable(draw: st.DrawFn, values: st.SearchStrategy[T]) -> T | None:
+    """Nearly always a value. The shrinker deletes only short records, but can zero any; a zeroed one is None."""
+    return draw(values) if draw(st.sampled_from([False] + [True] * 7)) else None
 
 
 @dataclass(frozen=True)
 class _Arrival:
-    """One record a request, independent of the others, so that the shrinker can delete any of them."""
+    """One record a request, independent of the others, so that the shrinker can drop any of them."""
 
     request: Request
-    repeats: int  # takes the prompt of the request this many places earlier, if there is one
-    then_steps: int
-    cancel_after: int | None  # steps
+    then_steps: int = 0
+    cancel_after: int | None = None  # steps
 
 
-def _lengths(sizing: Sizing, longest: int) -> st.SearchStrategy[int]:
-    units = (sizing.page_size, 2 * sizing.page_size, sizing.chunk_size, 2 * sizing.chunk_size)
-    edges = sorted({1, longest} | {unit + off for unit in units for off in (-1, 0, 1) if 1 <= unit + off <= longest})
-    return st.integers(1, longest) | st.sampled_from(edges)
+@dataclass(frozen=True)
+class _Bounds:
+    min_requests: int
+    max_requests: int
+    max_prompt_len: int
+    max_new_tokens: int
+    max_samples: int
+    min_page_size: int
+    max_page_size: int
+    min_chunk_size: int
+    max_chunk_size: int
+    min_spare_pages: int
+    max_spare_pages: int
+    vocab_size: int
+    salts: Sequence[str | None]
+    cancels: bool
+
+    def __post_init__(self) -> None:
+        for name, least in (("requests", 0), ("page_size", 1), ("chunk_size", 1), ("spare_pages", 0)):
+            self._check(f"min_{name}", least)
+            self._check(f"max_{name}", getattr(self, f"min_{name}"))
+        for name in ("max_prompt_len", "max_new_tokens", "max_samples", "vocab_size"):
+            self._check(name, 1)
+        if isinstance(self.salts, str) or not isinstance(self.salts, Sequence) or not self.salts:
+            raise InvalidArgument(f"salts must be a non-empty sequence, got {self.salts!r}")
+        if not isinstance(self.cancels, bool):
+            raise InvalidArgument(f"cancels must be a bool, got {self.cancels!r}")
+        if not self.page_sizes:
+            raise InvalidArgument(f"no power of two lies between {self.min_page_size} and {self.max_page_size}")
+        try:
+            for size in self.page_sizes:
+                pages = self.most_pages(size) + self.max_spare_pages
+                Sizing(size, pages, self.max_chunk_size, self.max_samples, self.max_seq_len, self.vocab_size)
+            for salt in self.salts:
+                Request(0, (0,), salt=salt)
+        except ValueError as error:
+            raise InvalidArgument(f"these bounds allow an invalid workload: {error}") from None
+
+    def _check(self, name: str, least: int) -> None:
+        if type(value := getattr(self, name)) is not int or value < least:
+            raise InvalidArgument(f"{name} must be an integer of at least {least}, got {value!r}")
+
+    @property
+    def page_sizes(self) -> list[int]:
+        return [1 << bit for bit in range(self.max_page_size.bit_length()) if 1 << bit >= self.min_page_size]
+
+    @property
+    def max_seq_len(self) -> int:
+        return self.max_prompt_len + self.max_new_tokens
+
+    def most_pages(self, page_size: int) -> int:
+        """What the largest possible request needs."""
+        return self.max_samples * -(-self.max_seq_len // page_size)
 
 
 @st.composite
-def _requests(
-    draw: st.DrawFn,
-    sizing: Sizing,
-    max_prompt_len: int,
-    max_new_tokens: int,
-    max_samples: int,
-    salts: Sequence[str | None],
-) -> Request:
-    """A request with id 0, whose prompt leaves its stem in the last few tokens, if at all."""
-    length = draw(_lengths(sizing, max_prompt_len))
-    stem = draw(st.integers(0, _STEMS - 1))
+def _prompts(draw: st.DrawFn, bounds: _Bounds, sizing: Sizing) -> _Prompt:
+    """A prompt that leaves its stem in the last few tokens, if at all."""
+    units = (sizing.page_size, 2 * sizing.page_size, sizing.chunk_size, 2 * sizing.chunk_size)
+    edges = {1, bounds.max_prompt_len} | {unit + offset for unit in units for offset in (-1, 0, 1)}
+    edge = st.sampled_from(sorted(length for length in edges if 1 <= length <= bounds.max_prompt_len))
+    length, stem = draw(st.integers(1, bounds.max_prompt_len) | edge), draw(st.integers(0, _STEMS - 1))
     tail = draw(st.lists(st.integers(0, sizing.vocab_size - 1), max_size=3))[:length]
-    head = [(stem * 10 + i) % sizing.vocab_size for i in range(length - len(tail))]
-    return Request(
-        id=0,
-        prompt=(*head, *tail),
-        max_new_tokens=draw(st.integers(1, max_new_tokens)),
-        salt=draw(st.just(salts[0]) | st.sampled_from(salts)),
-        samples=draw(st.just(1) | st.integers(1, max_samples)),
+    return (*((stem * 10 + i) % sizing.vocab_size for i in range(length - len(tail))), *tail)
+
+
+@st.composite
+def _settings(draw: st.DrawFn, bounds: _Bounds) -> tuple[Sizing, st.SearchStrategy[Request]]:
+    """A sizing whose pool is yet to be chosen, and its requests, with id 0. Many have one of two favourite prompts."""
+    sizing = Sizing(
+        page_size=draw(st.sampled_from(bounds.page_sizes)),
+        num_pages=1,
+        chunk_size=draw(st.integers(bounds.min_chunk_size, bounds.max_chunk_size)),
+        max_running=draw(st.sampled_from((4, 1, 2, 3, 8))),
+        max_seq_len=bounds.max_seq_len,
+        vocab_size=bounds.vocab_size,
+    )
+    prompts = _prompts(bounds, sizing)
+    return sizing, st.builds(
+        Request,
+        id=st.just(0),
+        prompt=st.sampled_from([draw(prompts), draw(prompts)]) | prompts,
+        max_new_tokens=st.integers(1, bounds.max_new_tokens),
+        salt=st.sampled_from([bounds.salts[0]] * len(bounds.salts) + list(bounds.salts)),
+        samples=st.integers(1, 2 * bounds.max_samples).map(lambda n: max(1, n - bounds.max_samples)),
     )
 
 
 def _timeline(arrivals: list[_Arrival]) -> tuple[Submit | Cancel | Step, ...]:
-    requests: list[Request] = []
     timed: list[tuple[int, Submit | Cancel]] = []
     now = 0
     for index, arrival in enumerate(arrivals):
-        source = requests[-arrival.repeats] if 0 < arrival.repeats <= index else arrival.request
-        requests.append(replace(arrival.request, id=index, prompt=source.prompt))
-        timed.append((now, Submit(requests[-1])))
+        timed.append((now, Submit(replace(arrival.request, id=index))))
         if arrival.cancel_after is not None:
             timed.append((now + arrival.cancel_after, Cancel(index)))
         now += arrival.then_steps
@@ -74,9 +139,25 @@ def _timeline(arrivals: list[_Arrival]) -> tuple[Submit | Cancel | Step, ...]:
     return tuple(events)
 
 
-def _check_bound(name: str, value: object, low: int) -> None:
-    if type(value) is not int or value < low:
-        raise InvalidArgument(f"{name} must be an integer of at least {low}, got {value!r}")
+@st.composite
+def _workloads(draw: st.DrawFn, bounds: _Bounds) -> Workload:
+    sizing, requests = draw(_settings(bounds))
+    spare = draw(st.integers(bounds.min_spare_pages, bounds.max_spare_pages))
+    arrival = st.builds(
+        _Arrival,
+        request=requests,
+        then_steps=st.sampled_from([0, 0, 0, 1, 1, 2, 3, 5, 8, bounds.max_seq_len]),
+        cancel_after=st.sampled_from([None] * 16 + [0, 1, 1, 2, 3, 4, 6, 8]) if bounds.cancels else st.none(),
+    )
+    drawn = draw(st.lists(_removable(arrival), min_size=bounds.min_requests, max_size=bounds.max_requests))
+    arrivals = [arrival for arrival in drawn if arrival]
+    arrivals += [draw(arrival) for _ in range(bounds.min_requests - len(arrivals))]
+    sizing = replace(
+        sizing,
+        num_pages=spare + max((each.request.pages_needed(sizing.page_size) for each in arrivals), default=1),
+        max_running=max([sizing.max_running, *(each.request.samples for each in arrivals)]),
+    )
+    return Workload(sizing, _timeline(arrivals))
 
 
 def workloads(
@@ -101,61 +182,7 @@ def workloads(
     Page sizes are powers of two. The pool holds the largest request, all its samples unshared, plus the spare pages.
     `max_samples=1` turns forks off, `salts=[None]` salts, and `cancels=False` cancellation.
     """
-    for name, low, high, least in (
-        ("requests", min_requests, max_requests, 0),
-        ("page_size", min_page_size, max_page_size, 1),
-        ("chunk_size", min_chunk_size, max_chunk_size, 1),
-        ("spare_pages", min_spare_pages, max_spare_pages, 0),
-    ):
-        _check_bound(f"min_{name}", low, least)
-        _check_bound(f"max_{name}", high, low)
-    _check_bound("max_prompt_len", max_prompt_len, 1)
-    _check_bound("max_new_tokens", max_new_tokens, 1)
-    _check_bound("max_samples", max_samples, 1)
-    _check_bound("vocab_size", vocab_size, 1)
-    if isinstance(salts, str) or not isinstance(salts, Sequence) or not salts:
-        raise InvalidArgument(f"salts must be a non-empty sequence, got {salts!r}")
-    page_sizes = [1 << bit for bit in range(max_page_size.bit_length()) if 1 << bit >= min_page_size]
-    if not page_sizes:
-        raise InvalidArgument(f"no power of two lies between {min_page_size=} and {max_page_size=}")
-    max_seq_len = max_prompt_len + max_new_tokens
-    try:
-        pages = Request(0, (0,), max_seq_len - 1, samples=max_samples).pages_needed
-        for size in page_sizes:
-            Sizing(size, pages(size) + max_spare_pages, max_chunk_size, max_samples, max_seq_len, vocab_size)
-        for salt in salts:
-            Request(0, (0,), salt=salt)
-    except ValueError as error:
-        raise InvalidArgument(f"these bounds allow an invalid workload: {error}") from None
-
-    @st.composite
-    def workload(draw: st.DrawFn) -> Workload:
-        sizing = Sizing(
-            page_size=draw(st.sampled_from(page_sizes)),
-            chunk_size=draw(st.integers(min_chunk_size, max_chunk_size)),
-            max_running=draw(st.sampled_from((4, 1, 2, 3, 8))),
-            num_pages=1,
-            max_seq_len=max_seq_len,
-            vocab_size=vocab_size,
-        )
-        spare = draw(st.integers(min_spare_pages, max_spare_pages))
-        arrival = st.builds(
-            _Arrival,
-            request=_requests(sizing, max_prompt_len, max_new_tokens, max_samples, salts),
-            repeats=st.just(0) | st.integers(0, 2),
-            then_steps=st.integers(0, 2) | st.integers(0, max_seq_len),
-            cancel_after=st.integers(-16, 8).map(lambda n: n - 1 if n > 0 else None) if cancels else st.none(),
-        )
-        events = _timeline(draw(st.lists(arrival, min_size=min_requests, max_size=max_requests)))
-        requests = [event.request for event in events if isinstance(event, Submit)]
-        sizing = replace(
-            sizing,
-            num_pages=spare + max((request.pages_needed(sizing.page_size) for request in requests), default=1),
-            max_running=max([sizing.max_running, *(request.samples for request in requests)]),
-        )
-        return Workload(sizing, events)
-
-    return workload()
+    return _workloads(_Bounds(**locals()))
 
 
 def workload_edges(workload: Workload) -> set[str]:

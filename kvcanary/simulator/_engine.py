@@ -73,8 +73,12 @@ class Simulation:
         if not isinstance(self.events, tuple) or not all(isinstance(event, Event) for event in self.events):
             raise ValueError("kv-canary: events must be a tuple of Submit, Cancel, Step, Action, Transfer and Inject")
         Workload(self.config.sizing, tuple(event for event in self.events if isinstance(event, Submit | Cancel | Step)))
-        if (count := sum(isinstance(event, Inject) for event in self.events)) > 1:
-            raise ValueError(f"kv-canary: events may hold one Inject, got {count}")
+        faults = [FAULTS[event.fault] for event in self.events if isinstance(event, Inject)]
+        if len(faults) > 1:
+            raise ValueError(f"kv-canary: events may hold one Inject, got {len(faults)}")
+        for fault in faults:
+            for name, value in fault.unmet_needs(self.config).items():
+                raise ValueError(f"kv-canary: {fault.name} can be seen only with {name}={value!r} in config")
 
 
 class SimulatedEngine:

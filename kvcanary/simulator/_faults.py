@@ -22,14 +22,21 @@ class Fault:
     unread: bool = False  # must be reported even if nobody reads the damage
     repeats: bool = False  # stays on after it first fires
 
+    def unmet_needs(self, config: SimulatorConfig) -> dict[str, Any]:
+        needs = {"digests": True, **self.needs}
+        if needs.get("lifetimes") == "freed" and config.lifetimes == "tracked":  # which reports frees too
+            del needs["lifetimes"]
+        return {name: value for name, value in needs.items() if getattr(config, name) != value}
+
     def enable(self, config: SimulatorConfig) -> SimulatorConfig:
-        return replace(config, **{**self.setting, **self.needs, "digests": True})
+        return replace(config, **self.setting, **self.unmet_needs(config))
 
 
 _FREED = {"lifetimes": "freed"}
 _TRACKED = {"lifetimes": "tracked"}
 _FINITE = {"check_finite": True}
 _CACHE = {"prefix_cache": True}
+_UNEXPECTED = {"expected_tokens": False}
 _OFFLOAD = {"offload": True}
 _PADDING = {"padding": 4}
 _SLIDING = {"groups": ("sliding",), "window": 8, "prefix_cache": False}
@@ -75,7 +82,7 @@ FAULTS = {
         Fault("double-allocation", None, "A page is allocated while it is held", _TRACKED, unread=True),
         Fault("leak", None, "A finished request keeps a page", _TRACKED, unread=True),
         Fault("wrong-token", None, "The model is fed a wrong token", {"expected_tokens": True}, unread=True),
-        Fault("wrong-token-later", None, "The same, with no expected_tokens", {"expected_tokens": False}),
+        Fault("wrong-token-later", None, "The model is fed a wrong token, with no expected_tokens", {}, _UNEXPECTED),
         Fault("skipped-copy", None, "A fork's copy is skipped altogether"),
         Fault("lost-copy", None, "A fork's copy is reported to the canary, but moves no bytes", unread=True),
         Fault("skipped-write", None, "A token's KV is never written", {**_FREED, "poison": True}, unread=True),

@@ -77,9 +77,10 @@ def _explains(violation: Violation, read: WrongRead) -> bool:
     """Whether the violation names the slot that was read, or where its KV was sent; or else the bad row."""
     if read.slot is None:
         return violation.row == read.row and violation.slot is None
-    if violation.slot == read.slot:
-        return True
-    return (violation.row, violation.position, violation.slot) == (read.row, read.position, read.write_slot)
+    same_token = (violation.row, violation.position) == (read.row, read.position)
+    return violation.slot == read.slot or (
+        same_token and read.write_slot is not None and violation.slot == read.write_slot
+    )
 
 
 @contextmanager

@@ -10,14 +10,13 @@ from hypothesis import HealthCheck, given, seed, settings
 from kvcanary.simulator import simulate
 from kvcanary.simulator._behaviours import BEHAVIOURS
 from kvcanary.strategies._simulations import healthy_simulations
-from kvcanary.strategies._workloads import workloads
 
 
 def soak(steps, device, first_seed):
     totals, behaviours, start = Counter(), Counter(), time.monotonic()
 
     @settings(max_examples=50, database=None, deadline=None, derandomize=False, suppress_health_check=list(HealthCheck))
-    @given(healthy_simulations(workload=workloads(min_requests=3, max_requests=12, max_new_tokens=16)))
+    @given(healthy_simulations(min_requests=3, max_requests=12, max_new_tokens=16))
     def healthy(case):
         outcome = simulate(case, device)
         assert outcome.problem() is None, outcome.problem()

@@ -1,0 +1,102 @@
+"""`run_workload` tells a clean run, a violation and a crash apart; workloads refuse bad values."""
+
+import pytest
+import torch
+
+from kvcanary import CanaryViolation, Reason
+from kvcanary.engine import Cancel, EngineCrash, Request, Sizing, Step, Submit, Workload, run_workload
+from kvcanary.simulator import Inject, SimulatedEngine, SimulatorConfig
+
+REQUEST = Request(0, (1, 2, 3), 3)
+WORKLOAD = Workload(Sizing(), (Submit(REQUEST), Step()))
+
+
+def engine(mode="raise", fault=None, **methods):
+    """A factory of simulated engines with some methods replaced."""
+
+    def factory(sizing):
+        config = SimulatorConfig(sizing, lifetimes="tracked")
+        built = type("Engine", (SimulatedEngine,), methods)(config, mode=mode)
+        if fault:
+            built.apply(Inject(fault))
+        return built
+
+    return factory
+
+
+def test_a_clean_run_is_finished_and_closed():
+    calls = []
+    factory = engine(finish=lambda self: calls.append("finish"), close=lambda self: calls.append("close"))
+    assert run_workload(factory, WORKLOAD).steps == 3
+    assert calls == ["finish", "close"]
+
+
+@pytest.mark.parametrize("mode", ["raise", "log"])
+@pytest.mark.parametrize(("fault", "reason"), [("negative-entry", Reason.BAD_SLOT), ("leak", Reason.LEAK)])
+def test_a_violation_is_raised_in_either_mode(mode, fault, reason):
+    closed = []
+    with pytest.raises(CanaryViolation) as failure:
+        run_workload(engine(mode, fault, close=lambda self: closed.append(True)), WORKLOAD)
+    assert failure.value.violations[0].reason is reason
+    assert closed == [True]
+
+
+@pytest.mark.parametrize("method", ["__init__", "submit", "cancel", "step", "finish", "close"])
+def test_a_crash_is_no_violation(method):
+    def fail(*args, **kwargs):
+        raise AssertionError("the engine's own")
+
+    workload = Workload(Sizing(), (*WORKLOAD.events, Cancel(0)))
+    with pytest.raises(EngineCrash, match="being built" if method == "__init__" else method) as failure:
+        run_workload(engine(**{method: fail}), workload)
+    assert not isinstance(failure.value, AssertionError)
+    assert str(failure.value.__cause__) == "the engine's own"
+
+
+def test_a_violation_outranks_the_crash_that_follows():
+    def step(self):
+        self.canary.free(torch.tensor([0]))
+        raise IndexError
+
+    with pytest.raises(CanaryViolation, match="DOUBLE_FREE"):
+        run_workload(engine("log", step=step), WORKLOAD)
+
+
+def test_a_stuck_engine_is_a_crash():
+    with pytest.raises(EngineCrash, match="still had work"):
+        run_workload(engine(step=lambda self: True), WORKLOAD)
+
+
+@pytest.mark.parametrize("factory", [engine("none"), engine(step=lambda self: False)])
+def test_a_canary_that_checked_nothing_does_not_pass(factory):
+    with pytest.raises(CanaryViolation, match="no step was checked"):
+        run_workload(factory, WORKLOAD)
+
+
+def test_nothing_need_be_checked_if_nothing_ran():
+    assert run_workload(engine(), Workload(Sizing(), (Submit(REQUEST), Cancel(0)))).steps == 0
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Request(0, ()), "the length of prompt must be"),
+        (lambda: Request(0, [1]), "prompt must be a tuple"),
+        (lambda: Request(0, (-1,)), "a token of prompt must be"),
+        (lambda: Request(True, (1,)), "id must be"),
+        (lambda: Request(0, (1,), 0), "max_new_tokens must be"),
+        (lambda: Request(0, (1,), salt=1), "salt must be"),
+        (lambda: Sizing(page_size=1.5), "page_size must be"),
+        (lambda: Sizing(page_size=1 << 20), r"num_pages \* page_size must be"),
+        (lambda: Step(0), "count must be"),
+        (lambda: Submit(None), "request must be"),
+        (lambda: Workload(Sizing(), (REQUEST,)), "events must hold"),
+        (lambda: Workload(Sizing(), (Submit(REQUEST),) * 2), "events submit request 0 twice"),
+        (lambda: Workload(Sizing(), (Cancel(0), Submit(REQUEST))), "events cancel request 0 before"),
+        (lambda: Workload(Sizing(num_pages=5), (Submit(REQUEST),)), "request 0 needs num_pages >= 6, got 5"),
+        (lambda: Workload(Sizing(vocab_size=3), (Submit(REQUEST),)), "request 0 needs vocab_size >= 4, got 3"),
+    ],
+)
+def test_bad_values_are_refused(build, message):
+    with pytest.raises(ValueError, match=f"^kv-canary: {message}"):
+        build()

@@ -1,0 +1,149 @@
+"""Every fault is caught for the right reason, and every healthy behaviour takes place and stays clean."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from kvcanary import Canary
+from kvcanary.engine import Request, Sizing, Step, Submit
+from kvcanary.simulator import Inject, Simulation, SimulatorConfig, _matrix, command, simulate
+from kvcanary.simulator._behaviours import BEHAVIOURS
+from kvcanary.simulator._faults import FAULTS
+from kvcanary.simulator._model import SLOT_BYTES
+from kvcanary.simulator._scenarios import fault_scenario, healthy_scenario
+
+REASONS = {
+    "MISPLACED": ["live-slot-reused", "slot-given-twice", "foreign-entry", "swapped-entries", "stale-row"],
+    "RESERVED_SLOT": ["reserved-entry", "window-page-unmapped"],
+    "BAD_SLOT": ["entry-past-end", "negative-entry"],
+    "BAD_ROW": ["row-past-end"],
+    "BAD_LENGTH": ["length-past-end"],
+    "WRONG_PREFIX": ["key-collision", "salt-ignored", "rejected-draft-kept", "wrong-token-later"],
+    "FREED": ["freed-prefix", "freed-in-flight", "window-page-freed"],
+    "UNWRITTEN": ["unwritten-prefix", "reload-not-awaited", "skipped-copy"],
+    "BROKEN_CHAIN": ["foreign-salt-write"],
+    "WRONG_POSITION": ["first-chunk-position", "chunk-edge-position"],
+    "KV_CHANGED": ["first-key-bit", "last-value-bit", "swapped-layers", "stale-layer", "idle-damage", "lost-copy"],
+    "WRITE_CONFLICT": ["no-copy-on-write"],
+    "WRITE_SLOT_MISMATCH": ["write-slot-mismatch", "last-write-mismatch"],
+    "PADDING_WRITE": ["padding-write"],
+    "NON_FINITE": ["nan-written", "infinity-written"],
+    "DOUBLE_FREE": ["double-free"],
+    "DOUBLE_ALLOCATION": ["double-allocation"],
+    "LEAK": ["leak"],
+    "WRONG_TOKEN": ["wrong-token"],
+    "KV_NOT_WRITTEN": ["skipped-write"],
+}
+REASON_OF = {fault: reason for reason, faults in REASONS.items() for fault in faults}
+
+
+@pytest.fixture(scope="module")
+def rows(kvcanary_device):
+    return {name: _matrix.run_row(name, kvcanary_device) for name in _matrix.select(None)}
+
+
+@pytest.fixture
+def cached_rows(rows, monkeypatch):
+    """The command, without running each row again."""
+    monkeypatch.setattr(command, "run_row", lambda name, device: rows[name])
+
+
+def test_the_matrix_covers_every_kind(rows):
+    assert {row.kind for row in rows.values()} == {None, *range(1, 24)}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault_is_caught_by_the_step_that_reads_it(name, rows):
+    row = rows[name]
+    assert row.problem is None
+    assert REASON_OF[name] in row.reasons
+    assert row.steps_after_read in (0, None)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault_is_caught_under_overflow(name, rows):
+    row = rows[f"overflow/{name}"]
+    assert row.problem is None
+    assert row.outcome.report.entries_skipped
+
+
+@pytest.mark.parametrize("name", BEHAVIOURS)
+def test_healthy_behaviour_is_clean(name, rows):
+    outcome = rows[name].outcome
+    assert name in outcome.behaviours
+    assert outcome.report.entries_verified
+    assert (outcome.report.violations, outcome.wrong_reads) == ((), ())
+
+
+def test_the_audit_rotates_over_a_steady_batch(kvcanary_device):
+    config = SimulatorConfig(Sizing(4, 32, 32, 2, 128), kv_audit_bytes=8 * SLOT_BYTES)
+    delays = set()
+    for seed in range(4):
+        events = (Submit(Request(0, (1,) * 32, 90)), Step(), Inject("last-value-bit", seed))
+        outcome = simulate(Simulation(config, events), kvcanary_device)
+        assert outcome.problem() is None
+        assert outcome.first_violations[0].row == 0  # a step found it, not the last sweep
+        delays.add(outcome.first_violations[0].step - outcome.wrong_reads[0].step)
+    assert max(delays) > 0
+
+
+def test_both_backends_report_the_same(kvcanary_device):
+    case = fault_scenario(FAULTS["last-value-bit"])
+    triton, reference = (simulate(case, kvcanary_device, backend=backend) for backend in ("triton", "reference"))
+    assert triton.problem() is None
+    assert triton.report.violations == reference.report.violations != ()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", BEHAVIOURS)
+def test_gpu_counts_what_the_cpu_does(name, rows):
+    assert rows[name].outcome.report == simulate(healthy_scenario(BEHAVIOURS[name]), "cpu").report
+
+
+@pytest.mark.usefixtures("cached_rows")
+def test_command_prints_the_matrix(capsys):
+    assert command.run(None, False, "cpu") == 0
+    text = capsys.readouterr().out
+    assert all(f"{name} " in text for name in (*FAULTS, *BEHAVIOURS))
+    assert "caught 23 of 23 kinds" in text
+    assert "FAILED" not in text
+
+
+@pytest.mark.usefixtures("cached_rows")
+def test_command_prints_json(capsys):
+    assert command.run(None, True, "cpu") == 0
+    document = json.loads(capsys.readouterr().out)
+    assert document["passed"]
+    assert [row["name"] for row in document["healthy"] if row["clean"]] == list(BEHAVIOURS)
+    assert all(row["caught"] and row["report"]["violations"][0]["message"] for row in document["faults"])
+
+
+def test_command_fails_if_one_row_does(rows, monkeypatch, capsys):
+    silent = replace(rows["leak"].outcome, report=replace(rows["leak"].outcome.report, violations=()))
+    spoiled = {**rows, "overflow/leak": replace(rows["overflow/leak"], outcome=silent)}
+    monkeypatch.setattr(command, "run_row", lambda name, device: spoiled[name])
+    assert command.run(None, False, "cpu") == 1
+    text = capsys.readouterr().out
+    assert "missed leak" in text
+    assert "caught 22 of 23 kinds" in text
+
+
+def test_command_shows_the_report_a_user_gets(rows, capsys, kvcanary_device):
+    assert command.run("9", False, kvcanary_device) == 0
+    printed = capsys.readouterr()
+    assert str(rows["freed-prefix"].outcome.report) in printed.out
+    assert str(rows["freed-in-flight"].outcome.report) in printed.out
+    assert printed.err == ""
+
+
+def test_command_fails_with_a_canary_that_is_not_told(monkeypatch, capsys):
+    monkeypatch.setattr(Canary, "free", lambda self, slots: None)
+    assert command.run("window-page-freed", False, "cpu") == 1
+    assert "FAILED: missed window-page-freed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["", "0", "24", "None", "overflow/", "overflow/fork", "LEAK"])
+def test_command_refuses_an_unknown_name(name):
+    with pytest.raises(ValueError, match=r"^kv-canary: no fault or healthy behaviour is named .*live-slot-reused"):
+        command.run(name, False, "cpu")
