@@ -58,7 +58,9 @@ class VllmEngine:
     def _on_release(self, original: Callable[..., Any], ordered_blocks: Iterable[Any], *args: Any, **kw: Any) -> None:
         blocks = list(ordered_blocks)
         original(blocks, *args, **kw)
-        self._watcher.freed([block.block_id for block in blocks if block.ref_cnt <= 0 and block.block_hash is None])
+        self._watcher.freed([block.block_id for block in blocks if block.ref_cnt == 0 and block.block_hash is None])
+        # More releases than references is a double free, even of a block that the cache had kept.
+        self._watcher.freed(2 * [block.block_id for block in blocks if block.ref_cnt < 0])
 
     def _on_eviction(self, original: Callable[..., Any], block: Any) -> Any:
         if block.ref_cnt == 0 and block.block_hash is not None:
