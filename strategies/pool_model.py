@@ -132,7 +132,7 @@ class PoolModel:
 
     def _publish(self, operation: Publish) -> None:
         size = self._pool.size
-        nbytes = min(max(0, size // SHARES * operation.shares + operation.extra_bytes), size)
+        nbytes = max(0, size // SHARES * operation.shares + operation.extra_bytes)
         noise = torch.empty(-(-nbytes // 8), dtype=torch.int64)
         noise.random_(generator=torch.Generator().manual_seed(len(self._chunks)))
         contents = list(noise.view(torch.uint8)[:nbytes].to(self._pool.device).tensor_split(operation.tensors))

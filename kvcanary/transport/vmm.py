@@ -35,7 +35,8 @@ def create_gpu_region(memory_size: int, gpu: int, allow_posix: bool, resources: 
                     "IMEX channel; pass allow_posix_fallback=True to share it by file descriptor"
                 ) from refusal
             allocation, export = driver.allocate(memory_size, "posix_fd", resources)
-        return driver.map(allocation, export.size, resources), export
+        address = driver.map(allocation, export.size, resources)
+    return Region(_as_tensor(address, export.size, gpu), resources), export
 
 
 def import_gpu_region(export: Export, gpu: int, resources: ExitStack) -> Region:
@@ -44,7 +45,8 @@ def import_gpu_region(export: Export, gpu: int, resources: ExitStack) -> Region:
     with driver.current():
         allocation = driver.call("cuMemImportFromShareableHandle", key, driver.handle_type(export.sharing))
         resources.callback(driver.undo, "cuMemRelease", allocation)
-        return driver.map(allocation, export.size, resources)
+        address = driver.map(allocation, export.size, resources)
+    return Region(_as_tensor(address, export.size, gpu), resources)
 
 
 def _load_bindings() -> Any:
@@ -120,7 +122,7 @@ class _Driver:
             resources.push(attempt.pop_all())
         return allocation, Export(sharing, size, key)
 
-    def map(self, allocation: Any, size: int, resources: ExitStack) -> Region:
+    def map(self, allocation: Any, size: int, resources: ExitStack) -> int:
         address = self.call("cuMemAddressReserve", size, 0, 0, 0)
         resources.callback(self.undo, "cuMemAddressFree", address, size)
         self.call("cuMemMap", address, size, 0, allocation, 0)
@@ -129,7 +131,7 @@ class _Driver:
         access.flags = self._api.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         self._locate(access.location)
         self.call("cuMemSetAccess", address, size, [access], 1)
-        return Region(_as_tensor(int(address), size, self._gpu), resources)
+        return int(address)
 
     def _locate(self, location: Any) -> None:
         location.type = self._api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE

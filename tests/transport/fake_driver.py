@@ -25,6 +25,7 @@ class FakeDriver:
         self.retained = self.pushed = 0
         self.allocations, self.reserved, self.mapped, self.accessible = {}, {}, {}, set()
         self._ids = itertools.count(1)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(vmm, "_load_bindings", lambda: self)
         monkeypatch.setattr(vmm, "_as_tensor", self._as_tensor)
 

@@ -7,6 +7,8 @@ import random
 import threading
 import time
 import traceback
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -25,8 +27,12 @@ def new_pool(device, size=2 * MIB, interval=3600, consumers=1):
 
 def census():
     """Open descriptors, threads and shared mappings."""
+    descriptors = Counter()
+    for entry in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):  # the listing's own descriptor
+            descriptors[os.readlink(entry).partition(":[")[0]] += 1
     return {
-        "descriptors": len(os.listdir("/proc/self/fd")),
+        "descriptors": descriptors,
         "threads": threading.active_count(),
         "mappings": Path("/proc/self/maps").read_text().count("memfd:kvcanary"),
     }
@@ -163,17 +169,26 @@ def raw_bytes(tensors):
     return torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors])
 
 
+def count_intact(found, expected):
+    same_kind = [(each.dtype, each.shape) for each in found] == [(each.dtype, each.shape) for each in expected]
+    return len(found) if same_kind and torch.equal(raw_bytes(found), raw_bytes(expected)) else 0
+
+
+def rehearse(groups, device):
+    """The CUDA driver keeps descriptors from the first use of a feature on, so a baseline is taken after this."""
+    with new_pool(device, 16 * MIB) as pool, PoolConsumer(pool.publish(torch.ones(1)), 0) as consumer:
+        for group in groups[:50]:
+            assert count_intact(consumer.read(pool.publish(group)), group)
+
+
 def consume_parcels(link, rank, count, largest, device):
-    # The driver keeps some descriptors from its first use on, so the baseline is taken after one.
-    with new_pool(device) as own, PoolConsumer(handle := own.publish(torch.ones(1, device=device)), 0) as consumer:
-        torch.equal(raw_bytes(consumer.read(handle)), raw_bytes([torch.ones(1, device=device)]))
+    groups = list(parcels(count, largest, device))
+    rehearse(groups, device)
     before, consumer, intact = settled_census(), None, 0
     link.send("ready")
-    for expected in parcels(count, largest, device):
+    for expected in groups:
         handle = Handle.from_bytes(link.receive())
         consumer = consumer or PoolConsumer(handle, rank)
-        found = consumer.read(handle)
-        same_kind = [(each.dtype, each.shape) for each in found] == [(each.dtype, each.shape) for each in expected]
-        intact += len(found) * (same_kind and torch.equal(raw_bytes(found), raw_bytes(expected)))
+        intact += count_intact(consumer.read(handle), expected)
     consumer.close()
     return intact, before, census()

@@ -29,12 +29,12 @@ def test_a_producer_and_two_consumers_exchange_tensors_with_none_damaged_and_not
         Peer(peers.consume_parcels, 0, count, largest, device) as first,
         Peer(peers.consume_parcels, 1, count, largest, device) as second,
     ):
-        with new_pool(device) as warm_up:
-            warm_up.publish(torch.ones(1, device=device))
+        groups = list(peers.parcels(count, largest, device))
+        peers.rehearse(groups, device)
         assert first.receive() == second.receive() == "ready"
         before, sent = settled_census(), 0
         with new_pool(device, size, interval=0.001, consumers=2) as pool:
-            for tensors in peers.parcels(count, largest, device):
+            for tensors in groups:
                 handle = publish_when_there_is_room(pool, tensors)
                 first.send(handle.to_bytes())
                 second.send(handle.to_bytes())
