@@ -5,7 +5,6 @@ import reprlib
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Self
 
 import torch
 
@@ -14,7 +13,7 @@ from .arguments import MAX_CONSUMERS, bounded, plain_tensors, timeout_seconds
 from .channel import attach, has_hung_up
 from .errors import ProducerGoneError, StaleHandleError
 from .handle import Handle, require_handle
-from .lifetime import Lifetime
+from .lifetime import Closable, Lifetime
 from .region import Export, Region, map_file, require_linux
 from .table import ChunkTable
 from .vmm import import_gpu_region
@@ -22,7 +21,7 @@ from .vmm import import_gpu_region
 __all__ = ["PoolConsumer"]
 
 
-class PoolConsumer:
+class PoolConsumer(Closable):
     """Consumer `rank` of the pool that `handle` came from. Any of the pool's handles will do, even a stale one.
 
     `device` is where `read` puts new tensors: by default the current GPU for a CUDA pool, and the CPU for a host pool.
@@ -69,16 +68,6 @@ class PoolConsumer:
         with self._lifetime:
             self._admit(handle)
             self._finish(handle)
-
-    def close(self) -> None:
-        """Wait for reads in progress, then unmap the pool. Closing again does nothing."""
-        self._lifetime.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _admit(self, handle: Handle) -> None:
         require_handle(handle, self._pool_id)

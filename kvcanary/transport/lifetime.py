@@ -6,11 +6,11 @@ import socket
 import threading
 import weakref
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from .errors import TransportError
 
-_Closable = TypeVar("_Closable", socket.socket, io.FileIO)
+_Resource = TypeVar("_Resource", socket.socket, io.FileIO)
 _closed_on_fork: "weakref.WeakSet[socket.socket | io.FileIO]" = weakref.WeakSet()
 # Only `close` releases things in a safe order, so what is open is kept from the garbage collector.
 _open: "set[Lifetime]" = set()
@@ -25,7 +25,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def unshared(resource: _Closable) -> _Closable:
+def unshared(resource: _Resource) -> _Resource:
     """Keep a descriptor from child processes, where it would pin the pool's memory and hide its owner's death."""
     os.set_inheritable(resource.fileno(), False)
     _closed_on_fork.add(resource)
@@ -71,3 +71,17 @@ class Lifetime:
             self._idle.wait_for(lambda: not self._users)
             _open.discard(self)
             self._resources.close()
+
+
+class Closable:
+    _lifetime: Lifetime
+
+    def close(self) -> None:
+        """Wait for the calls in progress, then release everything. Closing again does nothing."""
+        self._lifetime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
 
 import torch
 
@@ -17,7 +16,7 @@ from .channel import Grant, Server
 from .handle import TOKEN_BYTES, Handle, require_handle
 from .layout import DTYPE_NAMES, lay_out
 from .ledger import Ledger
-from .lifetime import Lifetime
+from .lifetime import Closable, Lifetime
 from .region import Export, Region, Sharing, anonymous_file, create_host_region, require_linux
 from .table import ChunkTable, table_bytes
 from .vmm import create_gpu_region
@@ -40,7 +39,7 @@ class PoolStats:
     """Ranks that attached and have since closed or died."""
 
 
-class MemoryPool:
+class MemoryPool(Closable):
     """What `CudaVmmMemoryPool` and `HostMemoryPool` share; construct one of those. Any thread may call any method."""
 
     size: int
@@ -121,16 +120,6 @@ class MemoryPool:
     def stats(self) -> PoolStats:
         with self._lifetime:
             return PoolStats(*self._ledger.usage(), *self._server.ranks())
-
-    def close(self) -> None:
-        """Wait for publishers, then release everything. Unread chunks are dropped. Closing again does nothing."""
-        self._lifetime.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class CudaVmmMemoryPool(MemoryPool):
