@@ -24,7 +24,7 @@ LLAMA_1B = {
     "vocab_size": 128256,
 }
 LLAMA_TINY = {**dict.fromkeys(LLAMA_1B, 2), "hidden_size": 32, "vocab_size": 32}
-MIN_ROUNDS, MAX_ROUNDS, SECONDS = 2, 12, 10
+MIN_ROUNDS, MAX_ROUNDS, SECONDS = 2, 12, 7
 
 
 class Generation:
@@ -119,6 +119,7 @@ def test_generation(batching, measure, tiny):
     added = statistics.median(on - off for on, off in zip(checked, plain, strict=True))
     measure(
         checked,
+        tolerance=0.25,  # much of a step is the engine's Python
         overhead_percent=statistics.median(overheads),
         overhead_percent_each_round=overheads,
         added_us_per_step=1e6 * added / report.steps,

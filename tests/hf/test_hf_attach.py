@@ -54,7 +54,7 @@ def test_a_hybrid_model_counts_each_forward_once(model):
 
 def test_generate_batch_raises_once_and_the_next_call_is_checked(model):
     with attach() as canary:
-        with faults.flipped_bit(), pytest.raises(CanaryViolation, match="KV_CHANGED at step 3"):
+        with faults.flipped_bit(), pytest.raises(CanaryViolation, match="KV_CHANGED in step 3"):
             run(model)
         assert canary.report().steps == 4  # the engine was stopped
         assert run(model)["req_0"].error is None

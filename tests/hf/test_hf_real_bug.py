@@ -3,9 +3,9 @@ being filled, marked complete. Two such requests that sample the same first toke
 
 import pytest
 import torch
+from hf.rig import CPU, HAS_SECTORS, Setup, running_on, tiny_model
 from transformers import GenerationConfig
 
-from hf.rig import CPU, HAS_SECTORS, Setup, running_on, tiny_model
 from kvcanary import Reason
 from kvcanary.integrations.transformers import attach
 

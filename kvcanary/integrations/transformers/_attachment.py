@@ -33,9 +33,7 @@ def _merged(reports: Sequence[Report], steps: Callable[[list[int]], int] = sum) 
     totals: dict[str, Any] = {}
     for field in fields(Report):
         values = [getattr(report, field.name) for report in reports]
-        totals[field.name] = (
-            (steps if field.name == "steps" else sum)(values) if field.default == 0 else sum(values, ())
-        )
+        totals[field.name] = steps(values) if field.name == "steps" else sum(values[1:], values[0])
     return Report(**{**totals, "notes": tuple(dict.fromkeys(totals["notes"]))})
 
 
