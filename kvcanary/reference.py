@@ -86,7 +86,9 @@ def _plan(batch: Batch | PlanInputs, num_tokens: int, padding_row: int | None) -
         (Reason.BAD_LENGTH, bad_prefix, longest, prefix),
         (Reason.BAD_LENGTH, bad_extend, room, extend),
     ]
-    rows = rows.masked_fill(bad_row | bad_prefix | bad_extend, BAD_REQUEST).masked_fill(padding, PADDING_REQUEST)
+    # A request that only runs past the token tensors is reported, and checked with the tokens that it has.
+    unsafe = bad_row | bad_prefix | (extend < 0) | (extend > longest - prefix)
+    rows = rows.masked_fill(unsafe, BAD_REQUEST).masked_fill(padding, PADDING_REQUEST)
     prefix = prefix.masked_fill(rows < 0, 0)
     entries = prefix if batch.sliding_window is None else prefix.clamp(max=batch.sliding_window - 1)
     return _Plan(_extended(rows, PADDING_REQUEST), prefix, entries, token_offsets, rules)

@@ -92,6 +92,30 @@ def on_device(tensors: Mapping[str, torch.Tensor], owner: str, device: torch.dev
             raise error(f"{name} must be on {owner}'s device {device}, got {tensor.device}")
 
 
+def _plainly_valid(
+    per_request: Mapping[str, torch.Tensor], table: torch.Tensor, per_token: Mapping[str, torch.Tensor]
+) -> bool:
+    """One quick pass for the usual case, since a batch is built on every forward. It never words an error."""
+    if (
+        type(table) is not torch.Tensor
+        or table.ndim != 2
+        or table.dtype not in INDEX_DTYPES
+        or not table.is_contiguous()
+    ):
+        return False
+    device = table.device
+    for group in (per_request, per_token):
+        shape = None
+        for tensor in group.values():
+            if type(tensor) is not torch.Tensor or tensor.dtype not in INDEX_DTYPES or not tensor.is_contiguous():
+                return False
+            if shape is None:
+                shape = tensor.shape
+            if len(shape) != 1 or tensor.shape != shape or tensor.device != device:
+                return False
+    return True
+
+
 def batch_tensors(
     per_request: Mapping[str, torch.Tensor],
     table: torch.Tensor,
@@ -102,17 +126,15 @@ def batch_tensors(
 
     The first tensor of `per_request` and of `per_token` sets the length of its kind; `offsets` hold `bs + 1` values.
     """
+    if not offsets and _plainly_valid(per_request, table, per_token):
+        return
     vectors = {**per_request, **per_token, **offsets}
     for name, tensor in vectors.items():
         index_tensor(name, tensor)
     index_tensor("req_to_token", table, 2)
     for group in (per_request, per_token):
-        size = -1
         for name, tensor in group.items():
-            if size < 0:
-                size = tensor.numel()
-            elif tensor.numel() != size:
-                length(name, tensor, size)
+            length(name, tensor, len(next(iter(group.values()))))
     rows = per_request["req_pool_indices"]
     for name, tensor in offsets.items():
         min_length(name, tensor, rows.numel() + 1)

@@ -52,6 +52,9 @@ def check_by_hand(stage: Stage, canary: Canary) -> None:
         tokens, slot = laid.tokens[: laid.prefix_len].tolist() + path[::-1], int(laid.slots[-1])
         head = 2**62 + (len(tokens) - 1) * 2**32 + tokens[-1]
         expected = [head, chain(tokens, laid.salt), fingerprint(stage.kv, slot) if stage.kv else 0]
+        if stage.case.sliding_window == 1 and laid.prefix_len and not laid.digest:
+            # With no digest and no prefix in the window, nothing says where the chain stood.
+            expected[1] = (expected[1] - chain(tokens[: laid.prefix_len], None)) % _MODULUS
         found = [word % _MODULUS for word in (*canary._pool.hot[slot].tolist(), int(canary._pool.cold[slot, 0]))]
         if found != expected:
             message = f"slot {slot} should hold (head, chain, fingerprint) {expected}, and holds {found}"

@@ -26,6 +26,7 @@ class RequestArgs(NamedTuple):
     extend_lens: Indices
     size: I32
     num_tokens: I32
+    mean_tokens: I32  # a request, rounded down, and at least 1
     height: I64
     longest: I32
     reach: I32  # the most prefix entries that a request reads
@@ -60,9 +61,10 @@ class PlanArgs(NamedTuple):
 
 
 class WorkArgs(NamedTuple):
-    header: Words
+    step: Words
     requests: Words
     tokens: Words
+    request_capacity: I64
     token_capacity: I64
 
 
@@ -94,13 +96,14 @@ class KVArgs(NamedTuple):
 
 def request_args(batch: Batch | PlanInputs, num_tokens: int, padding_row: int) -> RequestArgs:
     height, width = batch.req_to_token.shape
-    window = batch.sliding_window
+    size, window = batch.req_pool_indices.numel(), batch.sliding_window
     return RequestArgs(
         indices(batch.req_pool_indices),
         indices(batch.prefix_lens),
         indices(batch.extend_seq_lens),
-        batch.req_pool_indices.numel(),
+        size,
         num_tokens,
+        num_tokens // (size or 1) or 1,
         height,
         longest_sequence(width, batch.page_size, window, batch.ring),
         MAX_POSITIONS if window is None else window - 1,

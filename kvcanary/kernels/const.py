@@ -90,26 +90,10 @@ ADVANCE = constexpr(4)
     VIOLATIONS_FOUND,
 ) = _numbered(len(Counters._fields))
 
-# WorkArgs.header: what the plan tells the launches after it.
-(
-    STEP,
-    UNIFORM_LENGTH,  # of every request's new tokens; 0 if they differ
-    TOTAL_ENTRIES,
-    TOTAL_TILES,
-    RUN_START,  # the entries to verify; the run may wrap past the total
-    RUN_END,
-    FIRST_TILE,
-    RUN_TILES,
-    ITEMS,  # RUN_TILES, and on overflow one more for each request's digest
-    AUDIT_START,
-    AUDIT_LENGTH,
-    HEADER_WORDS,
-) = _numbered(12)
-
 # A tally: how many findings, the lowest key among them, and that one's 64-bit value as two words of key << 32 | half.
 TALLY_COUNT, TALLY_KEY, TALLY_LOW, TALLY_HIGH, TALLY_WORDS = _numbered(5)
 
-# A row of WorkArgs.requests. A program sets a bit of CLAIMS to take on the request's diagnosis.
+# The rows of WorkArgs.requests. A program sets a bit of CLAIMS to take on the request's diagnosis.
 SEED, PREFIX, DIGEST, CLAIMS, AUDIT_TALLY = _numbered(5)
 REQUEST_WORDS = constexpr(AUDIT_TALLY.value + TALLY_WORDS.value)
 CLAIM_PREFIX = constexpr(1)

@@ -3,10 +3,11 @@
 import triton.language as tl
 
 from . import const
-from .arguments import PlanArgs, PoolArgs, RequestArgs, TableArgs, WorkArgs
-from .findings import count_reasons, emit, read_tally, request_words
+from .arguments import PoolArgs, TableArgs
+from .findings import count_reasons, emit, read_tally
 from .launch import jit
 from .primitives import entry_as_given, holds, load_word, look_up, mix, position_of, state_of
+from .workspace import StepArgs, request_field
 
 
 @jit
@@ -19,13 +20,14 @@ def _fetch(
 
 
 @jit
-def diagnose_prefix(
-    args: tuple[RequestArgs, TableArgs, PlanArgs, WorkArgs, PoolArgs], request: tl.tensor, TILE: tl.constexpr
-) -> None:
+def diagnose_prefix(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
     """Walk all that the request reads, whatever the budget, and report the first entry for each reason."""
     batch, table, plan, work, pool = args
-    words, row = request_words(work, request), tl.load(plan.rows + request)
-    prefix, digest = tl.load(words + const.PREFIX).to(tl.int32), tl.load(words + const.DIGEST)
+    row = tl.load(plan.rows + request)
+    prefix, digest = (
+        tl.load(request_field(work, const.PREFIX, request)).to(tl.int32),
+        tl.load(request_field(work, const.DIGEST, request)),
+    )
     oldest = prefix - tl.minimum(prefix, batch.reach)
 
     first = tl.full([const.REASON_LANES], const.NOWHERE, tl.int32)
@@ -59,7 +61,9 @@ def diagnose_prefix(
     )
     blame_after = (breaks > 0) & ~((breaks == 1) & cleared)
     blame_before = (breaks > 0) & ~foreign & ~(blame_after & (last_break - 1 == first_break))
-    changed, changed_position, fresh = read_tally(words + const.AUDIT_TALLY)
+    changed, changed_position, fresh = read_tally(
+        request_field(work, const.AUDIT_TALLY, request), work.request_capacity
+    )
 
     count = tl.where(after_first, blame_after.to(tl.int32), tl.where(before_last, blame_before.to(tl.int32), count))
     count = tl.where(lane == const.WRONG_PREFIX, foreign.to(tl.int32), count)
@@ -86,6 +90,6 @@ def diagnose_prefix(
         pool,
         count > 0,
         request,
-        (reason, tl.load(work.header + const.STEP), row, position, named, expected, found),
+        (reason, tl.load(work.step), row, position, named, expected, found),
         count,
     )

@@ -6,17 +6,13 @@ from . import const
 from .arguments import PoolArgs, WorkArgs
 from .launch import jit
 from .primitives import load_word
-
-
-@jit
-def request_words(work: WorkArgs, request: tl.tensor) -> tl.tensor:
-    return work.requests + request.to(tl.int64) * const.REQUEST_WORDS
+from .workspace import request_field
 
 
 @jit
 def claim(work: WorkArgs, request: tl.tensor, bit: tl.constexpr) -> tl.tensor:
     """True for the first program to ask. It diagnoses the whole request, so the report does not depend on a race."""
-    return (tl.atomic_or(request_words(work, request) + const.CLAIMS, bit, sem="relaxed") & bit) == 0
+    return (tl.atomic_or(request_field(work, const.CLAIMS, request), bit, sem="relaxed") & bit) == 0
 
 
 @jit
@@ -36,27 +32,21 @@ def count_reasons(
 
 
 @jit
-def clear_tally(tally: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(tally + const.TALLY_COUNT, 0, mask)
-    for word in tl.static_range(const.TALLY_KEY, const.TALLY_WORDS):
-        tl.store(tally + word, const.NEVER, mask)
-
-
-@jit
-def add_to_tally(tally: tl.tensor, mask: tl.tensor, key: tl.tensor, value: tl.tensor) -> None:
+def add_to_tally(tally: tl.tensor, stride: tl.tensor, mask: tl.tensor, key: tl.tensor, value: tl.tensor) -> None:
     """Count findings from any number of programs. The value kept is that of the lowest key, if keys fit 31 bits."""
     key = key.to(tl.int64)
-    tl.atomic_add(tally + const.TALLY_COUNT, 1, mask, sem="relaxed")
-    tl.atomic_min(tally + const.TALLY_KEY, key, mask, sem="relaxed")
-    tl.atomic_min(tally + const.TALLY_LOW, (key << 32) | (value & const.TOKEN_MASK), mask, sem="relaxed")
-    tl.atomic_min(tally + const.TALLY_HIGH, (key << 32) | ((value >> 32) & const.TOKEN_MASK), mask, sem="relaxed")
+    low, high = value & const.TOKEN_MASK, (value >> 32) & const.TOKEN_MASK
+    tl.atomic_add(tally, 1, mask, sem="relaxed")
+    tl.atomic_min(tally + stride * const.TALLY_KEY, key, mask, sem="relaxed")
+    tl.atomic_min(tally + stride * const.TALLY_LOW, (key << 32) | low, mask, sem="relaxed")
+    tl.atomic_min(tally + stride * const.TALLY_HIGH, (key << 32) | high, mask, sem="relaxed")
 
 
 @jit
-def read_tally(tally: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def read_tally(tally: tl.tensor, stride: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The count, the lowest key and its value."""
-    value = (tl.load(tally + const.TALLY_HIGH) << 32) | (tl.load(tally + const.TALLY_LOW) & const.TOKEN_MASK)
-    return tl.load(tally + const.TALLY_COUNT), tl.load(tally + const.TALLY_KEY), value
+    low, high = tl.load(tally + stride * const.TALLY_LOW), tl.load(tally + stride * const.TALLY_HIGH)
+    return tl.load(tally), tl.load(tally + stride * const.TALLY_KEY), (high << 32) | (low & const.TOKEN_MASK)
 
 
 @jit
@@ -64,7 +54,7 @@ def tally_slots(pool: PoolArgs, kind: tl.constexpr, mask: tl.tensor, slot: tl.te
     """Count findings about slots outside a batch, by last writer. `flush_kernel` reports them."""
     if tl.max(mask.to(tl.int32)) != 0:
         group = (load_word(pool, pool.cold + 1, slot, mask) & const.ROW_MASK) % const.WRITER_GROUPS
-        add_to_tally(pool.tallies + (group + kind * const.WRITER_GROUPS) * const.TALLY_WORDS, mask, slot, value)
+        add_to_tally(pool.tallies + (group + kind * const.WRITER_GROUPS) * const.TALLY_WORDS, 1, mask, slot, value)
 
 
 @jit

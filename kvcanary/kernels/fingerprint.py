@@ -3,14 +3,14 @@
 import triton.language as tl
 
 from . import const
-from .arguments import I32, I64, Indices, KVArgs, PlanArgs, PoolArgs, RequestArgs, TableArgs, WorkArgs
-from .findings import add_to_tally, request_words, tally_slots
+from .arguments import I32, I64, BudgetArgs, Indices, KVArgs, PlanArgs, PoolArgs, RequestArgs, TableArgs, WorkArgs
+from .findings import add_to_tally, tally_slots
 from .kv_walk import inspect
 from .launch import Kernel
 from .lifetimes import listed_slots
 from .overlap import await_previous
-from .primitives import find_owners, load_word, look_up, state_of
-from .write import token_words
+from .primitives import load_word, look_up, state_of
+from .workspace import find_owners, request_field, run_start, token_field
 
 
 @Kernel
@@ -21,6 +21,7 @@ def fingerprint_kernel(
     work: WorkArgs,
     pool: PoolArgs,
     kv: KVArgs,
+    budget: BudgetArgs,
     tasks: I32,
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -30,20 +31,21 @@ def fingerprint_kernel(
     """Findings wait in the workspace for the verify launch, which groups and reports them."""
     await_previous(OVERLAP)
     new_items = tl.where((tasks & const.WRITE) != 0, tl.cdiv(batch.num_tokens, SLOTS), 0)
-    audited = tl.load(work.header + const.AUDIT_LENGTH, (tasks & const.VERIFY) != 0, other=0)
+    total = tl.load(plan.entry_offsets + batch.size)
+    audited = tl.where((tasks & const.VERIFY) != 0, tl.minimum(total, budget.audit), 0)
     lane = tl.arange(0, SLOTS)
     item = tl.program_id(0).to(tl.int64)
     while (item - new_items) * SLOTS < audited:
         token = item * SLOTS + lane
         request, position, recorded = tl.zeros_like(lane), tl.zeros_like(lane), tl.zeros_like(token)
         if item < new_items:
-            slot = tl.load(token_words(work, const.TOKEN_SLOT, token), token < batch.num_tokens, other=-1).to(tl.int32)
+            slot = tl.load(token_field(work, const.TOKEN_SLOT, token), token < batch.num_tokens, other=-1).to(tl.int32)
         else:
-            index, total = (item - new_items) * SLOTS + lane, tl.load(work.header + const.TOTAL_ENTRIES)
-            entry = tl.load(work.header + const.AUDIT_START) + index
+            index = (item - new_items) * SLOTS + lane
+            entry = run_start(work, total) + index
             entry = tl.where(entry >= total, entry - total, entry)
             request = find_owners(plan.entry_offsets, batch.size, entry)
-            prefix = tl.load(request_words(work, request) + const.PREFIX)
+            prefix = tl.load(request_field(work, const.PREFIX, request))
             position = (prefix - (tl.load(plan.entry_offsets + request + 1) - entry)).to(tl.int32)
             slot = look_up(table, tl.load(plan.rows + request), position, index < audited)
             recorded = load_word(pool, pool.cold, slot, slot >= 0)
@@ -52,10 +54,12 @@ def fingerprint_kernel(
         fresh, reason = inspect(kv, slot, WIDTH, BATCH)
         if item < new_items:
             tl.store(pool.cold + slot.to(tl.int64) * 2, fresh, slot >= 0)
-            tl.store(token_words(work, const.TOKEN_KV_REASON, token), reason, slot >= 0)
+            tl.store(token_field(work, const.TOKEN_KV_REASON, token), reason, slot >= 0)
         else:
             changed = (recorded != 0) & (fresh != recorded)
-            add_to_tally(request_words(work, request) + const.AUDIT_TALLY, changed, position, fresh)
+            add_to_tally(
+                request_field(work, const.AUDIT_TALLY, request), work.request_capacity, changed, position, fresh
+            )
         item += tl.num_programs(0)
 
 

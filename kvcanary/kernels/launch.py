@@ -10,6 +10,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -122,17 +123,18 @@ def load(variants: Sequence[Variant], device: torch.device) -> list[Launcher]:
 
 
 def _launcher(compiled: Any, constants: tuple[int, ...], device: torch.device) -> Launcher:
-    compiled[1, 1, 1]  # loads the binary onto the current device
-    several_gpus = torch.cuda.device_count() > 1
+    run = compiled.run  # loads the binary onto the current device
+    # No launch metadata, and no profiler hooks before or after: they cost more than the launch does.
+    fixed = (compiled.function, compiled.packed_metadata, None, None, None)
 
     def launch(programs: int, stream: int, *arguments: Any) -> None:
-        if several_gpus and torch.cuda.current_device() != device.index:
-            with torch.cuda.device(device):
-                compiled[programs, 1, 1](*arguments, *constants, stream=stream)
-        else:
-            compiled[programs, 1, 1](*arguments, *constants, stream=stream)
+        run(programs, 1, 1, stream, *fixed, *arguments, *constants)
 
-    return launch
+    def launch_on_its_gpu(*arguments: Any) -> None:
+        with nullcontext() if torch.cuda.current_device() == device.index else torch.cuda.device(device):
+            launch(*arguments)
+
+    return launch_on_its_gpu if torch.cuda.device_count() > 1 else launch
 
 
 def stream_getter(device: torch.device) -> Callable[[], int]:

@@ -4,10 +4,11 @@ import triton.language as tl
 
 from . import const
 from .arguments import I32, I64, Indices, KVArgs, PoolArgs, Words
-from .findings import clear_tally, emit, read_tally, tally_slots
+from .findings import emit, read_tally, tally_slots
 from .kv_walk import fill_with_poison
 from .launch import Kernel, jit
 from .primitives import in_pool, load_index, load_pair, load_word, state_of, store_pair, writable_slot
+from .workspace import clear_tally
 
 
 @jit
@@ -99,7 +100,7 @@ def flush_kernel(pool: PoolArgs, state_reason: I32) -> None:
     """Report and clear the tallies of kind `program_id`. `state_reason` says what KIND_STATE means for this call."""
     kind, group = tl.program_id(0), tl.arange(0, const.WRITER_GROUPS)
     tally = pool.tallies + (kind * const.WRITER_GROUPS + group) * const.TALLY_WORDS
-    count, slot, value = read_tally(tally)
+    count, slot, value = read_tally(tally, 1)
     if tl.max(count) != 0:
         reason, expected, found = state_reason, tl.zeros_like(slot) + const.UNKNOWN, value
         if kind == const.KIND_RANGE:
@@ -112,4 +113,4 @@ def flush_kernel(pool: PoolArgs, state_reason: I32) -> None:
             found = expected
         step = tl.load(pool.counters + const.STEPS)
         emit(pool, count != 0, group, (reason, step, const.UNKNOWN, const.UNKNOWN, slot, expected, found), count)
-        clear_tally(tally, count != 0)
+        clear_tally(tally, 1, count != 0)

@@ -34,6 +34,7 @@ def variants(tuning: Tuning, kv_width: int | None) -> dict[str, Variant]:
             TILE=tuning.verify_tile,
             SLOW_TILE=tuning.slow_tile,
             FAN=tuning.search_fan,
+            PREFETCH=tuning.prefetch,
             OVERLAP=tuning.overlap,
             num_warps=tuning.verify_warps,
             max_registers=tuning.verify_registers,
@@ -48,7 +49,9 @@ def variants(tuning: Tuning, kv_width: int | None) -> dict[str, Variant]:
         found[f"begin_{block}"] = begin_kernel.variant(BLOCK=block, OVERLAP=tuning.overlap, num_warps=warps)
     if kv_width is not None:
         shape = {"SLOTS": _kv_slots(tuning, kv_width), "WIDTH": kv_width, "num_warps": tuning.kv_warps}
-        found["fingerprint"] = fingerprint_kernel.variant(OVERLAP=tuning.overlap, BATCH=tuning.kv_batch, **shape)
+        found["fingerprint"] = fingerprint_kernel.variant(
+            max_registers=tuning.kv_registers, OVERLAP=tuning.overlap, BATCH=tuning.kv_batch, **shape
+        )
         found["audit_slots"] = audit_slots_kernel.variant(BATCH=tuning.kv_batch, **shape)
         found["poison"] = poison_kernel.variant(**shape)
     return found
@@ -63,16 +66,12 @@ class _Workspace:
 
     def __init__(self, requests: int, tokens: int, tile: int, device: torch.device) -> None:
         self.requests, self.tokens = requests, tokens
-        sizes = [requests + 1] * 4
-        sizes += [
-            const.HEADER_WORDS.value,
-            (requests + 1) * const.REQUEST_WORDS.value,
-            tokens * const.TOKEN_WORDS.value,
-        ]
+        rows = requests + 1
+        sizes = [rows] * 4 + [1, rows * const.REQUEST_WORDS.value, tokens * const.TOKEN_WORDS.value]
         self._buffers = [allocate_words((size,), device) for size in sizes]
         addresses = [buffer.data_ptr() for buffer in self._buffers]
         self.plan = PlanArgs._make([*addresses[:4], tile.bit_length() - 1])
-        self.work = WorkArgs._make([*addresses[4:], tokens])
+        self.work = WorkArgs._make([*addresses[4:], rows, tokens])
 
 
 class TritonBackend:
@@ -121,10 +120,10 @@ class TritonBackend:
             space = self._workspace(number, requests.size, requests.num_tokens)
             tasks = write * _WRITE | verify * _VERIFY | (advance and number == len(jobs) - 1) * _ADVANCE
             for block, begin in self._begin:  # noqa: B007  the last stands if none fits
-                if requests.size < block:
+                if requests.size <= block:
                     break
             digests = indices(batch.prefix_digests)
-            begin(1, stream, requests, table, space.plan, space.work, pool, self._budget, digests, tasks)
+            begin(-(-requests.size // block) or 1, stream, requests, table, space.plan, space.work, pool, digests)
             new = requests.num_tokens if write else 0
             if new:
                 programs = self._grid(new, tuning.write_tile, tuning.write_programs)
@@ -138,13 +137,18 @@ class TritonBackend:
                 audited = min(requests.size * longest, self._budget.audit)
                 programs = -(-new // self._kv_slots) + self._grid(audited, self._kv_slots, tuning.audit_programs)
                 if programs:
-                    arguments = (requests, table, space.plan, space.work, pool, self._kv.args, tasks)
+                    arguments = (requests, table, space.plan, space.work, pool, self._kv.args, self._budget, tasks)
                     self._launch["fingerprint"](programs, stream, *arguments)
+            request_programs = -(-requests.size // tuning.slow_tile)
             token_programs = self._grid(new, tuning.slow_tile, tuning.verify_programs)
-            tiles = requests.size * -(-longest // tuning.verify_tile)
-            if programs := token_programs + self._grid(tiles, 1, tuning.verify_programs):
-                arguments = (requests, table, tokens, space.plan, space.work, pool, token_programs)
-                self._launch["verify"](programs, stream, *arguments)
+            helpers = 1 + request_programs + token_programs
+            # Leave the helpers room, so that the whole grid is resident at once.
+            resident = min(tuning.verify_programs * self._processors, tuning.max_programs)
+            tile_programs = min(
+                requests.size * -(-longest // tuning.verify_tile), max(resident - helpers, resident // 2)
+            )
+            arguments = (requests, table, tokens, space.plan, space.work, pool, self._budget, tasks)
+            self._launch["verify"](helpers + tile_programs, stream, *arguments, request_programs, token_programs)
 
     def mark(self, slots: torch.Tensor, mark: Mark) -> None:
         if not (size := slots.numel()):

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 class Tuning:
     """Chosen on an H100 with `benchmarks/tune.py`."""
 
-    # (requests a pass, warps). A batch gets the first that takes it in one pass, else the last.
-    plan_blocks: tuple[tuple[int, int], ...] = ((128, 4), (512, 8), (2048, 16))
-    write_tile: int = 256
-    write_warps: int = 8
+    # (requests a program, warps). A batch gets the first that one program can take, else the last.
+    plan_blocks: tuple[tuple[int, int], ...] = ((32, 1), (128, 4), (256, 8))
+    write_tile: int = 128
+    write_warps: int = 4
     carry_block: int = 2048
     verify_tile: int = 512
     verify_warps: int = 4
@@ -25,6 +25,8 @@ class Tuning:
     kv_widths: tuple[int, ...] = (32, 128, 256, 512)
     kv_batch: int = 8  # loads in flight a thread
     kv_warps: int = 4
+    kv_registers: int | None = 96
+    prefetch: bool = True
     overlap: bool = True
     # Programs a multiprocessor. The interpreter counts as one multiprocessor.
     write_programs: int = 2

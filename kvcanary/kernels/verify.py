@@ -6,67 +6,142 @@ A tile only decides whether anything is wrong. The first tile to fail in a reque
 import triton.language as tl
 
 from . import const
-from .arguments import I32, PlanArgs, PoolArgs, RequestArgs, TableArgs, TokenArgs, WorkArgs
+from .accounts import account_for_batch, account_for_requests
+from .arguments import I32, BudgetArgs, PlanArgs, PoolArgs, RequestArgs, TableArgs, TokenArgs, WorkArgs
 from .diagnose import diagnose_prefix
-from .findings import claim, request_words
+from .findings import claim
 from .launch import Kernel, jit
-from .overlap import await_previous, start_early
-from .primitives import find_owner, holds, load_pair, load_word, look_up, mix
+from .overlap import await_previous, prefetch, start_early
+from .primitives import holds, load_pair, load_word, look_up, mix
 from .read_back import read_back
-
-_Step = tuple[RequestArgs, TableArgs, PlanArgs, WorkArgs, PoolArgs]
+from .workspace import StepArgs, find_owner, request_field, run_start, verified_entries
 
 
 @jit
-def _span(args: _Step, item: tl.tensor, TILE: tl.constexpr, FAN: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A work item's request, its first and end entry within that request, and whether it checks links.
+def _tile_of(batch: RequestArgs, plan: PlanArgs, entry: tl.tensor, FAN: tl.constexpr) -> tl.tensor:
+    request = find_owner(plan.entry_offsets, batch.size, entry, FAN)
+    return tl.load(plan.tile_offsets + request) + ((entry - tl.load(plan.entry_offsets + request)) >> plan.tile_shift)
 
-    The items are the tiles of this step's run; then, on overflow, each request's last entry if it has a digest.
-    """
+
+@jit
+def _rationed_tiles(args: StepArgs, budget: BudgetArgs, FAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """On overflow, the first tile of this step's run and how many it has. One that wraps may meet a tile twice."""
     batch, _table, plan, work, _pool = args
-    run_tiles = tl.load(work.header + const.RUN_TILES)
-    if item < run_tiles:
-        # A run that wraps sees the batch laid out twice.
-        tile, total_tiles = tl.load(work.header + const.FIRST_TILE) + item, tl.load(work.header + const.TOTAL_TILES)
-        lap = tl.where(tile >= total_tiles, tl.load(work.header + const.TOTAL_ENTRIES), 0)
-        tile = tl.where(tile >= total_tiles, tile - total_tiles, tile)
-        request = find_owner(plan.tile_offsets, batch.size, tile, FAN)
-        base = tl.load(plan.entry_offsets + request) + lap
-        index = (tile - tl.load(plan.tile_offsets + request)) * TILE
-        begin = tl.maximum(index, tl.load(work.header + const.RUN_START) - base).to(tl.int32)
-        end = tl.minimum(index + TILE, tl.load(work.header + const.RUN_END) - base).to(tl.int32)
-    else:
-        request = (item - run_tiles).to(tl.int32)
-        end = (tl.load(plan.entry_offsets + request + 1) - tl.load(plan.entry_offsets + request)).to(tl.int32)
-        begin = tl.where((tl.load(request_words(work, request) + const.DIGEST) != 0) & (end > 0), end - 1, end)
-    return request, begin, end, item < run_tiles
+    total = tl.load(plan.entry_offsets + batch.size)
+    start = run_start(work, total)
+    last = start + budget.verify - 1
+    lap = (last >= total).to(tl.int64)
+    first_tile = _tile_of(batch, plan, start, FAN)
+    last_tile = _tile_of(batch, plan, last - lap * total, FAN) + lap * tl.load(plan.tile_offsets + batch.size)
+    return first_tile, (last_tile - first_tile + 1) * budget.rotate
 
 
 @jit
-def _span_fails(
-    args: _Step, span: tuple[tl.tensor, ...], first_item: tl.tensor, TILE: tl.constexpr, OVERLAP: tl.constexpr
-) -> tl.tensor:
-    batch, table, plan, work, pool = args
-    request, begin, end, check_links = span
-    words, row = request_words(work, request), tl.load(plan.rows + request)
-    prefix, digest = tl.load(words + const.PREFIX).to(tl.int32), tl.load(words + const.DIGEST)
-    oldest = prefix - tl.minimum(prefix, batch.reach)
-    lane = tl.arange(0, TILE)
-    position = oldest + begin + lane
-    inside, linked = position < tl.minimum(oldest + end, prefix), (begin > 0) & check_links
-    slot = look_up(table, row, position, inside)
-    slot_before = look_up(table, row, oldest + begin - 1, linked)
+def _rationed_span(
+    args: StepArgs,
+    budget: BudgetArgs,
+    run: tuple[tl.tensor, ...],
+    item: tl.tensor,
+    TILE: tl.constexpr,
+    FAN: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """On overflow the items are the run's tiles, cut to the run; then each request's last entry, if it has a digest."""
+    batch, _table, plan, work, _pool = args
+    if item < run[1]:
+        total, tiles = tl.load(plan.entry_offsets + batch.size), tl.load(plan.tile_offsets + batch.size)
+        lap = (run[0] + item >= tiles).to(tl.int64)
+        tile = run[0] + item - lap * tiles
+        request = find_owner(plan.tile_offsets, batch.size, tile, FAN)
+        index = (tile - tl.load(plan.tile_offsets + request)) * TILE
+        start = run_start(work, total) - lap * total - tl.load(plan.entry_offsets + request)
+        begin, end = tl.maximum(index, start), tl.minimum(index + TILE, start + budget.verify)
+    else:
+        request = (item - run[1]).to(tl.int32)
+        end = tl.load(plan.entry_offsets + request + 1) - tl.load(plan.entry_offsets + request)
+        begin = tl.where((tl.load(request_field(work, const.DIGEST, request)) != 0) & (end > 0), end - 1, end)
+    return request, begin.to(tl.int32), end.to(tl.int32)
 
-    if first_item:
-        await_previous(OVERLAP)
-    changed = tl.load(words + const.AUDIT_TALLY + const.TALLY_COUNT)
-    chain_before = load_word(pool, pool.hot + 1, slot_before, linked)
+
+@jit
+def _locate(
+    args: StepArgs,
+    budget: BudgetArgs,
+    run: tuple[tl.tensor, ...],
+    item: tl.tensor,
+    TILE: tl.constexpr,
+    FAN: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """An item's request, first and end position, and slots; and the slot before them, or -2 to check no link to it."""
+    batch, table, plan, work, _pool = args
+    if run[2]:
+        request, begin, end = _rationed_span(args, budget, run, item, TILE, FAN)
+    else:
+        request = find_owner(plan.tile_offsets, batch.size, item, FAN)
+        begin = (item - tl.load(plan.tile_offsets + request)).to(tl.int32) * TILE
+        end = begin + TILE
+    row, prefix = tl.load(plan.rows + request), tl.load(request_field(work, const.PREFIX, request)).to(tl.int32)
+    oldest = prefix - tl.minimum(prefix, batch.reach)
+    start, stop, linked = oldest + begin, tl.minimum(oldest + end, prefix), (begin > 0) & (item < run[1])
+    slot_before = look_up(table, row, start - 1, linked)
+    position = start + tl.arange(0, TILE)
+    return request, start, stop, look_up(table, row, position, position < stop), tl.where(linked, slot_before, -2)
+
+
+@jit
+def _fails(args: StepArgs, located: tuple[tl.tensor, ...], TILE: tl.constexpr) -> tl.tensor:
+    _batch, _table, _plan, work, pool = args
+    request, start, stop, slot, slot_before = located
+    chain_before = load_word(pool, pool.hot + 1, slot_before, slot_before >= 0)
+    digest = tl.load(request_field(work, const.DIGEST, request))
+    last = tl.load(request_field(work, const.PREFIX, request)).to(tl.int32) - 1
+    changed = tl.load(request_field(work, const.AUDIT_TALLY, request))
     head, chain = load_pair(pool.hot, slot)
+    lane = tl.arange(0, TILE)
+    position = start + lane
     previous = tl.where(lane == 0, chain_before, tl.gather(chain, tl.maximum(lane - 1, 0), 0))
-    unlinked = ((lane > 0) | linked) & (chain != previous + mix(head & const.CONTENT_MASK))
-    foreign = (position == tl.where(digest != 0, prefix - 1, -1)) & (chain != digest)
-    failed = inside & (~holds(head, position) | unlinked | foreign)
+    unlinked = ((lane > 0) | (slot_before != -2)) & (chain != previous + mix(head & const.CONTENT_MASK))
+    foreign = (position == tl.where(digest != 0, last, -1)) & (chain != digest)
+    failed = (position < stop) & (~holds(head, position) | unlinked | foreign)
     return (tl.max(failed.to(tl.int32)) != 0) | (changed != 0)
+
+
+@jit
+def _verify_prefixes(
+    args: StepArgs,
+    budget: BudgetArgs,
+    program: tl.tensor,
+    programs: tl.tensor,
+    TILE: tl.constexpr,
+    SLOW_TILE: tl.constexpr,
+    FAN: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    batch, _table, plan, work, pool = args
+    total, items = tl.load(plan.entry_offsets + batch.size), tl.load(plan.tile_offsets + batch.size)
+    first_tile, run_tiles, overflow = items * 0, items, verified_entries(budget, total) < total
+    if overflow:
+        first_tile, run_tiles = _rationed_tiles(args, budget, FAN)
+        items = run_tiles + batch.size
+
+    # Each turn locates one item and checks the one before it, so that records are on their way while others are checked.
+    item = program.to(tl.int64)
+    request, start, stop, slot, slot_before = -1, 0, 0, tl.zeros([TILE], tl.int32), 0
+    while (item < items) | (request >= 0):
+        located = (request, start, stop, slot, slot_before)
+        request = -1
+        if item < items:
+            request, start, stop, slot, slot_before = _locate(
+                args, budget, (first_tile, run_tiles, overflow), item, TILE, FAN
+            )
+            prefetch(pool.hot + tl.maximum(slot, 0).to(tl.int64) * 2, PREFETCH and OVERLAP)
+        if located[0] >= 0:
+            if item == program + programs:
+                await_previous(OVERLAP)
+            if _fails(args, located, TILE):  # noqa: SIM102  Triton's `and` evaluates both sides
+                if claim(work, located[0], const.CLAIM_PREFIX):
+                    diagnose_prefix(args, located[0], SLOW_TILE)
+        item += programs
 
 
 @Kernel
@@ -77,28 +152,30 @@ def verify_kernel(
     plan: PlanArgs,
     work: WorkArgs,
     pool: PoolArgs,
+    budget: BudgetArgs,
+    tasks: I32,
+    request_programs: I32,
     token_programs: I32,
     TILE: tl.constexpr,
     SLOW_TILE: tl.constexpr,
     FAN: tl.constexpr,
+    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The first `token_programs` programs read back the new tokens; the rest verify prefixes."""
+    """Program 0 accounts for the batch and the next ones for its requests; then come new tokens, and prefixes."""
     # With no new tokens there was no write, and the launch before this one may be the plan.
     if token_programs == 0:
         await_previous(OVERLAP)
     else:
         start_early(OVERLAP)
     args = (batch, table, plan, work, pool)
-    program = tl.program_id(0)
-    if program < token_programs:
-        read_back(args, tokens, program, token_programs, SLOW_TILE, OVERLAP)
+    program, helpers = tl.program_id(0), 1 + request_programs + token_programs
+    if program >= helpers:
+        programs = tl.num_programs(0) - helpers
+        _verify_prefixes(args, budget, program - helpers, programs, TILE, SLOW_TILE, FAN, PREFETCH, OVERLAP)
+    elif program > request_programs:
+        read_back(args, tokens, program - request_programs - 1, token_programs, SLOW_TILE, OVERLAP)
+    elif program > 0:
+        account_for_requests(args, tasks, (program - 1) * SLOW_TILE + tl.arange(0, SLOW_TILE))
     else:
-        items = tl.load(work.header + const.ITEMS)
-        item = (program - token_programs).to(tl.int64)
-        while item < items:
-            span = _span(args, item, TILE, FAN)
-            if _span_fails(args, span, item == program - token_programs, TILE, OVERLAP):  # noqa: SIM102  `and` is eager
-                if claim(work, span[0], const.CLAIM_PREFIX):
-                    diagnose_prefix(args, span[0], SLOW_TILE)
-            item += tl.num_programs(0) - token_programs
+        account_for_batch(args, budget, tasks)
