@@ -15,14 +15,14 @@ from kvcanary.strategies._workloads import workloads
 SEEDED = settings(derandomize=True, database=None, deadline=None)
 
 
-def _hurried(workload):
+def hurried(workload):
     return replace(workload, events=tuple(Step() if isinstance(event, Step) else event for event in workload.events))
 
 
 # Short prompts that arrive in quick succession and grow, so that running requests must give way to each other.
 CROWDED = workloads(
     min_requests=4, max_requests=6, max_prompt_len=8, max_new_tokens=12, max_page_size=2, max_spare_pages=4
-).map(_hurried)
+).map(hurried)
 SMALL = workloads(max_requests=4, max_prompt_len=9, max_new_tokens=4, max_samples=1, max_page_size=4, max_spare_pages=4)
 
 FOREIGN_KV = {Reason.WRONG_PREFIX, Reason.BROKEN_CHAIN, Reason.MISPLACED, Reason.UNWRITTEN, Reason.FREED}
@@ -34,11 +34,12 @@ def needs(package):
     return pytest.mark.skipif(find_spec(package) is None, reason=reason)
 
 
-def assert_clean(factory, *, default, crowded, reaching=SITUATIONS):
+def assert_clean(factory, *, default, crowded, crowding=CROWDED, reaching=SITUATIONS):
     """Run so many different workloads of each kind, and print what they reached."""
     reports = {}
-    for strategy, count in ((workloads(), default), (CROWDED, crowded)):
-        _run_new(factory, strategy, reports, len(reports) + count)
+    for strategy, count in ((workloads(), default), (crowding, crowded)):
+        if count:
+            _run_new(factory, strategy, reports, len(reports) + count)
     assert len(reports) == default + crowded
     steps = sum(report.steps for report in reports.values())
     entries = sum(report.entries_verified for report in reports.values())
@@ -68,8 +69,8 @@ def reasons(factory, workload):
     return set()
 
 
-def assert_caught(factory, plant, expected, requests=2):
-    """With the bug, a workload of so few requests fails for an expected reason. Without it, that one is clean."""
+def assert_caught(factory, plant, expected):
+    """With the bug, a workload of at most two requests fails for an expected reason. Without it, that one is clean."""
     with pytest.MonkeyPatch.context() as patch:
         plant(patch)
         shrunk = find(
@@ -79,7 +80,7 @@ def assert_caught(factory, plant, expected, requests=2):
         )
         names = sorted(reason.name for reason in reasons(factory, shrunk))
     print(f"\n{plant.__name__}: {names} in {[(r.prompt, r.max_new_tokens, r.salt) for r in shrunk.requests]}")
-    assert len(shrunk.requests) <= requests
+    assert len(shrunk.requests) <= 2
     assert run_workload(factory, shrunk).steps
 
 

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
-from engines.harness import FOREIGN_KV, assert_caught, assert_clean, needs, run_offline
+from engines.harness import FOREIGN_KV, assert_caught, assert_clean, hurried, needs, run_offline
 
 from kvcanary import Reason
-from kvcanary.engine import Sizing
+from kvcanary.engine import Sizing, Submit
 from kvcanary.integrations.sglang import SglangFactory
+from kvcanary.strategies._workloads import workloads
 
 pytestmark = needs("sglang")
 
@@ -22,6 +25,28 @@ def test_the_unified_cache_is_clean(monkeypatch, core):
     factory = SglangFactory(cache="unified")
     assert factory(Sizing())._cache._tree_core_backend == core
     assert_clean(factory, default=50, crowded=50)
+
+
+def stretched(workload):
+    """Every request runs as long as the longest, which the pool is sized for."""
+    longest = max(request.max_len for request in workload.requests)
+    events = (
+        Submit(replace(event.request, max_new_tokens=longest - len(event.request.prompt)))
+        if isinstance(event, Submit)
+        else event
+        for event in workload.events
+    )
+    return hurried(replace(workload, events=tuple(events)))
+
+
+@pytest.mark.parametrize("cache", ["radix", "unified"])
+def test_retraction_is_clean(cache):
+    """SGLang admits with care, so other workloads seldom make it retract."""
+    bounds = {"max_prompt_len": 4, "max_samples": 1, "max_page_size": 2, "min_spare_pages": 2, "max_spare_pages": 5}
+    racing = workloads(min_requests=4, max_requests=5, cancels=False, **bounds).map(stretched)
+    factory = SglangFactory(cache=cache)
+    assert_clean(factory, default=0, crowded=50, crowding=racing, reaching={"cache hit", "eviction"})
+    assert factory.reached["preemption"] >= 20
 
 
 def prefix_is_not_locked(patch):

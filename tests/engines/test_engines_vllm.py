@@ -78,6 +78,7 @@ def window_released_a_token_early(patch):
         (shared_block_takes_no_reference, {}, FOREIGN_KV | {Reason.DOUBLE_FREE}),
         (salt_left_out_of_the_hash, {}, {Reason.WRONG_PREFIX}),
         (parent_left_out_of_the_hash, {}, FOREIGN_KV),
+        (evicted_block_stays_findable, {}, FOREIGN_KV),
         (abort_keeps_its_blocks, {}, {Reason.LEAK}),
         (window_released_a_token_early, {"sliding_window": 3, "prefix_caching": False}, FOREIGN_KV),
     ],
@@ -85,11 +86,6 @@ def window_released_a_token_early(patch):
 )
 def test_a_planted_bug_is_caught_and_shrunk(plant, options, expected):
     assert_caught(VllmFactory(**options), plant, expected)
-
-
-def test_a_stale_cache_entry_is_caught_and_shrunk():
-    """This takes three requests: one to cache a block, one to evict it and one to find it."""
-    assert_caught(VllmFactory(), evicted_block_stays_findable, FOREIGN_KV, requests=3)
 
 
 def test_vllm_caches_blocks_of_a_chunk_that_it_preempts(monkeypatch):
