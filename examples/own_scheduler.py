@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 
 from kvcanary import Batch, Canary, CanaryLaunchCapacities, CanaryViolation, prefix_digest
 from kvcanary.engine import Request, Sizing, run_workload
@@ -169,7 +169,7 @@ TestScheduler = engine_machine(Scheduler).TestCase
 
 if __name__ == "__main__":
 
-    @settings(deadline=None, derandomize=True)
+    @settings(deadline=None, derandomize=True, phases=[Phase.generate, Phase.shrink])
     @given(workloads())
     def check(workload):
         run_workload(SaltlessScheduler, workload)

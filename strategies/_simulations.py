@@ -8,7 +8,7 @@ import torch
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
-from kvcanary.engine import Sizing, Step, Submit, Workload
+from kvcanary.engine import Cancel, Sizing, Step, Workload
 from kvcanary.simulator import Action, Inject, Simulation, SimulatorConfig, Transfer, simulate
 from kvcanary.simulator._config import Lifetimes
 from kvcanary.simulator._engine import Event
@@ -36,8 +36,8 @@ def _configs(sizing: Sizing, *, budgets: bool) -> st.SearchStrategy[SimulatorCon
         window=st.integers(1, 12),
         prefix_cache=st.sampled_from([True, True, True, False]),
         merge_duplicates=st.booleans(),
-        draft_tokens=st.just(0) | st.integers(0, 5),
-        tree=st.booleans(),
+        draft_tokens=st.sampled_from([0, 0, 0, 1, 2, 3, 5, 8]),
+        tree=st.sampled_from([False, True, True]),
         offload=st.booleans(),
         padding=st.just(0) | st.integers(0, 4),
         idle_rows=st.booleans(),
@@ -61,7 +61,11 @@ def _events(draw: st.DrawFn, workload: Workload) -> list[Event]:
     events: list[Event] = []
     between = st.lists(_disturbances | st.builds(Step, st.integers(1, 3)), max_size=4)
     for event in workload.events:
-        events += [event, *draw(between)] if not isinstance(event, Submit) or draw(st.booleans()) else [event]
+        if isinstance(event, Cancel) and draw(st.booleans()):  # cancelled while its next forward is queued
+            events.append(Action("run-ahead"))
+        events.append(event)
+        if draw(st.booleans()):
+            events += draw(between | st.just([Step(), Action("preempt")]))
     return events + draw(st.lists(_disturbances | st.just(Step()), max_size=12))
 
 

@@ -10,7 +10,9 @@ from typing import TypeVar
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
-from kvcanary.engine import Cancel, Request, Sizing, Step, Submit, Workload
+from kvcanary.engine import _MAX_SIZE, Cancel, Request, Sizing, Step, Submit, Workload
+
+from ._bounds import check_bound, check_bounds
 
 __all__ = ["workload_edges", "workloads"]
 
@@ -54,10 +56,9 @@ class _Bounds:
 
     def __post_init__(self) -> None:
         for name, least in (("requests", 0), ("page_size", 1), ("chunk_size", 1), ("spare_pages", 0)):
-            self._check(f"min_{name}", least)
-            self._check(f"max_{name}", getattr(self, f"min_{name}"))
+            check_bounds(name, getattr(self, f"min_{name}"), getattr(self, f"max_{name}"), least, _MAX_SIZE)
         for name in ("max_prompt_len", "max_new_tokens", "max_samples", "vocab_size"):
-            self._check(name, 1)
+            check_bound(name, getattr(self, name), 1, _MAX_SIZE)
         if isinstance(self.salts, str) or not isinstance(self.salts, Sequence) or not self.salts:
             raise InvalidArgument(f"salts must be a non-empty sequence, got {self.salts!r}")
         if not isinstance(self.cancels, bool):
@@ -72,10 +73,6 @@ class _Bounds:
                 Request(0, (0,), salt=salt)
         except ValueError as error:
             raise InvalidArgument(f"these bounds allow an invalid workload: {error}") from None
-
-    def _check(self, name: str, least: int) -> None:
-        if type(value := getattr(self, name)) is not int or value < least:
-            raise InvalidArgument(f"{name} must be an integer of at least {least}, got {value!r}")
 
     @property
     def page_sizes(self) -> list[int]:
@@ -142,7 +139,8 @@ def _timeline(arrivals: list[_Arrival]) -> tuple[Submit | Cancel | Step, ...]:
 @st.composite
 def _workloads(draw: st.DrawFn, bounds: _Bounds) -> Workload:
     sizing, requests = draw(_settings(bounds))
-    spare = draw(st.integers(bounds.min_spare_pages, bounds.max_spare_pages))
+    least, most = bounds.min_spare_pages, bounds.max_spare_pages
+    spare = draw(st.integers(least, min(least + 1, most)) | st.integers(least, most))  # tight pools find bugs
     arrival = st.builds(
         _Arrival,
         request=requests,

@@ -58,6 +58,7 @@ class Outcome:
 
     def _wrong_blame(self, reads: list[WrongRead]) -> str | None:
         violations = self.first_violations
+        raced = any(violation.reason is Reason.WRITE_CONFLICT for violation in violations)
         if not self.grace:
             for row in sorted({read.row for read in reads}):
                 own = [read for read in reads if read.row == row]
@@ -68,7 +69,7 @@ class Outcome:
             if not same_slot and violation.slot not in self.damaged_slots:
                 return f"wrong slot: the fault did not touch it, and the request read nothing wrong there: {violation}"
             misplaced = same_slot and violation.position not in [read.position for read in same_slot]
-            if misplaced and violation.reason in _OF_A_READ:
+            if misplaced and violation.reason in _OF_A_READ and not raced:  # a race leaves either position's record
                 return f"wrong position: the request made a {same_slot[0]}; got {violation}"
         return None
 

@@ -87,12 +87,14 @@ class Worker:
         self._switch.now = max(planning, self.steps)
 
     def _write_kv(self, entries: list[Entry], round_up: bool) -> None:
-        states = {  # the last write to a slot wins, on any device
-            slot: state
+        writes = [
+            (slot, state)
             for entry in entries
             for slot, state in zip(entry.slots, new_states(entry, entry.tokens, entry.positions), strict=True)
             if slot >= 0
-        }
+        ]
+        # Of several writes to one slot, any may win on a GPU, and not always the one whose record the canary keeps.
+        states = dict(reversed(writes) if round_up else writes)
         if states:
             slots, values = list(states), kv_values(list(states.values()), round_up)
             tamper_with_output(slots, values, self._config, self.memory, self._switch)

@@ -10,8 +10,7 @@ from kvcanary.simulator import Action, Inject, SimulatedEngine, Simulation, Simu
 from kvcanary.simulator._faults import FAULTS
 from kvcanary.simulator._scenarios import fault_scenario
 
-# The last of these misdirects a full hit's rewrite, so the slot that is read still holds the right KV.
-NEVER_READ = {"idle-damage", "double-free", "leak", "last-write-mismatch"}
+NEVER_READ = {"idle-damage", "double-free", "leak"}
 
 
 def reporting(outcome, *violations):

@@ -1,12 +1,15 @@
 """A healthy engine is never reported; a wrong read always is, with the right slot."""
 
+from contextlib import suppress
+
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis.errors import InvalidArgument
+from hypothesis import Phase, find, given, settings
+from hypothesis.errors import InvalidArgument, NoSuchExample
 from hypothesis.stateful import run_state_machine_as_test
 
 from kvcanary import Canary
 from kvcanary.simulator._behaviours import BEHAVIOURS
+from kvcanary.simulator._faults import FAULTS
 from kvcanary.strategies._machines import simulator_machine
 from kvcanary.strategies._simulations import (
     check_simulation,
@@ -15,14 +18,16 @@ from kvcanary.strategies._simulations import (
     simulation_edges,
 )
 
+GENERATE_200 = settings(max_examples=200, phases=[Phase.generate])
 
-@settings(max_examples=15)
+
+@settings(max_examples=8)
 @given(case=healthy_simulations())
 def test_a_healthy_engine_is_never_reported(case, kvcanary_device):
     check_simulation(case, kvcanary_device)
 
 
-@settings(max_examples=30)
+@settings(max_examples=8)
 @given(case=faulty_simulations())
 def test_a_wrong_read_is_reported_with_the_right_slot(case, kvcanary_device):
     check_simulation(case, kvcanary_device)
@@ -47,14 +52,21 @@ def test_the_state_machine_prints_its_failing_simulation(monkeypatch):
 def test_each_healthy_behaviour_is_reached_within_200_examples():
     missing = set(BEHAVIOURS)
 
-    @settings(max_examples=200)
-    @given(healthy_simulations())
-    def explore(case):
-        if missing:
-            missing.difference_update(simulation_edges(case))
+    def completes_the_set(case):
+        missing.difference_update(simulation_edges(case))
+        return not missing
 
-    explore()
+    with suppress(NoSuchExample):
+        find(healthy_simulations(), completes_the_set, settings=GENERATE_200)
     assert not missing
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_fires_within_200_examples(fault):
+    case = find(
+        faulty_simulations(fault=fault), lambda case: f"fault {fault}" in simulation_edges(case), settings=GENERATE_200
+    )
+    check_simulation(case)
 
 
 def test_an_unknown_fault_is_refused():

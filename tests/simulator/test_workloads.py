@@ -91,14 +91,14 @@ def test_bounds_are_kept(workload):
 @pytest.mark.parametrize(
     ("bounds", "message"),
     [
-        ({"min_requests": 9}, "max_requests must be an integer of at least 9"),
+        ({"min_requests": 9}, "min_requests=9 is above max_requests=8"),
         ({"max_prompt_len": 0}, "max_prompt_len"),
         ({"max_samples": True}, "max_samples"),
         ({"min_page_size": 5, "max_page_size": 7}, "no power of two"),
         ({"salts": []}, "salts must be"),
         ({"salts": "ab"}, "salts must be"),
         ({"salts": [1]}, "salt must be a str or None"),
-        ({"max_prompt_len": 1 << 30}, "these bounds allow an invalid workload"),
+        ({"max_prompt_len": 1 << 20}, "these bounds allow an invalid workload"),
     ],
 )
 def test_impossible_bounds_are_refused(bounds, message):
@@ -126,7 +126,9 @@ def test_a_planted_bug_shrinks_to_at_most_two_requests(engine):
     tried = []
 
     @shrinking()
-    @given(workloads(min_requests=0, max_requests=5, max_prompt_len=6, max_new_tokens=2, max_samples=1))
+    @given(
+        workloads(min_requests=0, max_requests=5, max_prompt_len=6, max_new_tokens=2, max_samples=1, max_spare_pages=2)
+    )
     def check(workload):
         tried.append(workload)
         run_workload(engine, workload)
