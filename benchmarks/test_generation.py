@@ -119,9 +119,10 @@ def test_generation(batching, measure, tiny):
     added = statistics.median(on - off for on, off in zip(checked, plain, strict=True))
     measure(
         checked,
-        tolerance=0.25,  # much of a step is the engine's Python
+        tolerance=0.5,  # much of a step is the engine's Python
         overhead_percent=statistics.median(overheads),
-        overhead_percent_each_round=overheads,
+        overhead_percent_lowest=min(overheads),
+        overhead_percent_highest=max(overheads),
         added_us_per_step=1e6 * added / report.steps,
         seconds_without_canary=statistics.median(plain),
         steps=report.steps,

@@ -18,7 +18,12 @@ from kvcanary import Canary
 from kvcanary.engine import EngineCrash, run_workload
 from kvcanary.strategies._workloads import workloads
 
-COUNT = int(os.environ.get("KVCANARY_HF_WORKLOADS", "25"))
+COUNT = int(os.environ.get("KVCANARY_HF_WORKLOADS", "12"))
+BOUNDS = {
+    "varied": {},
+    # The engine admits few requests into a small pool, so it only preempts those that grow a lot.
+    "crowded": {"min_requests": 4, "max_prompt_len": 8, "max_new_tokens": 16, "max_page_size": 4, "max_spare_pages": 1},
+}
 
 
 @st.composite
@@ -39,11 +44,12 @@ def cause(crash):
     return repr(crash.__cause__ or crash)
 
 
-def test_no_false_alarm():
+@pytest.mark.parametrize("kind", BOUNDS)
+def test_no_false_alarm(kind):
     endings, totals = Counter(), Counter()
 
     @settings(max_examples=COUNT)
-    @given(setups(), workloads(min_page_size=4, salts=(None,)))
+    @given(setups(), workloads(min_page_size=4, salts=(None,), **BOUNDS[kind]))
     def check(setup, workload):
         try:
             report = run_workload(partial(SteppedEngine, setup), workload)

@@ -29,6 +29,10 @@ class Lifetimes:
                 self._rounds.append(Round(set(), set()))
             self._rounds[-1].allocated.add(page)
 
+    def reuses_a_page(self) -> bool:
+        """Whether a page may have been freed and then allocated again."""
+        return len(self._rounds) > 1 or any(not pages.freed.isdisjoint(pages.allocated) for pages in self._rounds)
+
     def take(self) -> list[Round]:
         rounds, self._rounds = self._rounds, []
         return rounds

@@ -31,6 +31,7 @@ class Watch:
         self._recent: deque[list[Any]] = deque(maxlen=_REMEMBERED_STEPS)
         self._steps = 0
         self._warming_up = False
+        self._poisons = options["poison"]
         try:
             with expecting_internals():
                 self._connect(processor, options)
@@ -125,20 +126,24 @@ class Watch:
             self._warming_up = False
 
     def _compute(self, original: Hook, model: Any, inputs: dict[str, Any]) -> None:
-        if self._has_ring and self._stream is not None:
-            # The engine fills its inputs on another stream, and a ring is read before the engine itself reads them.
-            self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with self._exclusive():
-            self._settle_lifetimes()
+        with self._lock:
             if self._warming_up or not inputs["input_ids"].numel():
+                self._settle_lifetimes()
                 original(model, inputs)
             elif self._has_ring:
-                with self._step(inputs):
+                if self._stream is not None:  # the engine fills its inputs on another stream
+                    self._stream.wait_stream(torch.cuda.current_stream(self._device))
+                self._settle_lifetimes()
+                with self._exclusive(), self._step(inputs):
                     original(model, inputs)
             else:
-                # Nothing is checked before such a forward, so the host's share can overlap it.
+                # The forward is launched first, so that the host's work hides under it. Only poison for a page
+                # that this forward may write cannot wait.
+                if self._poisons and any(lifetimes.reuses_a_page() for lifetimes in self._lifetimes):
+                    self._settle_lifetimes()
                 original(model, inputs)
-                with self._step(inputs):
+                self._settle_lifetimes()
+                with self._exclusive(), self._step(inputs):
                     pass
 
     @contextmanager
@@ -158,14 +163,15 @@ class Watch:
         return (io.io_pairs[io.current_pair].host_io if hasattr(io, "io_pairs") else io).requests_in_batch
 
     def _settle_lifetimes(self) -> None:
-        """Runs before anything writes to the pool, since a free may fill its slots with poison."""
+        """A free may fill its slots with poison, so it must run before their next owner writes to them."""
         for pool, (canary, lifetimes) in enumerate(zip(self._canaries, self._lifetimes, strict=True)):
             for pages in lifetimes.take():
-                freed, allocated = self._slots(pool, list(pages.freed), list(pages.allocated))
-                if pages.freed:
-                    canary.free(freed)
-                if pages.allocated:
-                    canary.allocate(allocated)
+                with self._exclusive():
+                    freed, allocated = self._slots(pool, list(pages.freed), list(pages.allocated))
+                    if pages.freed:
+                        canary.free(freed)
+                    if pages.allocated:
+                        canary.allocate(allocated)
 
     def _slots(self, pool: int, *page_lists: Sequence[int]) -> tuple[torch.Tensor, ...]:
         return upload([self._layout.pools[pool].slots_of(pages) for pages in page_lists], self._device)
