@@ -35,6 +35,7 @@ class _Arrival:
     request: Request
     then_steps: int = 0
     cancel_after: int | None = None  # steps
+    twin: bool = False  # an equal request arrives just before it
 
 
 @dataclass(frozen=True)
@@ -146,10 +147,12 @@ def _workloads(draw: st.DrawFn, bounds: _Bounds) -> Workload:
         request=requests,
         then_steps=st.sampled_from([0, 0, 0, 1, 1, 2, 3, 5, 8, bounds.max_seq_len]),
         cancel_after=st.sampled_from([None] * 16 + [0, 1, 1, 2, 3, 4, 6, 8]) if bounds.cancels else st.none(),
+        twin=st.sampled_from([False, False, True]),
     )
     drawn = draw(st.lists(_removable(arrival), min_size=bounds.min_requests, max_size=bounds.max_requests))
     arrivals = [arrival for arrival in drawn if arrival]
     arrivals += [draw(arrival) for _ in range(bounds.min_requests - len(arrivals))]
+    arrivals = [each for one in arrivals for each in [_Arrival(one.request)] * one.twin + [one]][: bounds.max_requests]
     sizing = replace(
         sizing,
         num_pages=spare + max((each.request.pages_needed(sizing.page_size) for each in arrivals), default=1),

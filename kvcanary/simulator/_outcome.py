@@ -62,7 +62,7 @@ class Outcome:
         if not self.grace:
             for row in sorted({read.row for read in reads}):
                 own = [read for read in reads if read.row == row]
-                if not any(_explains(violation, read) for violation in violations for read in own):
+                if not any(_explains(v, read) or _counts(v, read, reads) for v in violations for read in own):
                     return f"wrong slot: no violation names what row {row} read: {own[0]}; got {violations[0]}"
         for violation in violations:
             same_slot = [read for read in reads if read.row == violation.row and _explains(violation, read)]
@@ -82,6 +82,14 @@ def _explains(violation: Violation, read: WrongRead) -> bool:
     return violation.slot == read.slot or (
         same_token and read.write_slot is not None and violation.slot == read.write_slot
     )
+
+
+def _counts(violation: Violation, read: WrongRead, reads: list[WrongRead]) -> bool:
+    """Whether the violation names a run of another request's bad writes, of which `read` met one."""
+    if violation.reason in _OF_A_READ or violation.position is None or violation.row == read.row:
+        return False
+    run = range(violation.position, violation.position + violation.count)
+    return any(bad.row == violation.row and bad.position in run and bad.write_slot == read.slot for bad in reads)
 
 
 @contextmanager

@@ -61,6 +61,18 @@ def test_the_position_must_be_the_slots_own(swapped):
     assert reporting(swapped, *shifted).problem().startswith("wrong position")
 
 
+def test_a_grouped_violation_covers_whoever_reads_its_run():
+    config = SimulatorConfig(groups=("sliding",), window=3)
+    prompt = tuple(range(8))
+    events = (Inject("first-chunk-position"), Submit(Request(0, prompt)), Submit(Request(1, (*prompt, 9))))
+    outcome = simulate(Simulation(config, events))
+    (violation,) = outcome.report.violations
+    assert (violation.row, violation.slot, violation.count) == (0, 0, 8)
+    assert {read.slot for read in outcome.wrong_reads if read.row == 1} == {6, 7}
+    assert outcome.problem() is None
+    assert reporting(outcome, replace(violation, count=6)).problem().startswith("wrong slot")
+
+
 def test_any_report_of_a_healthy_engine_is_a_false_alarm():
     outcome = simulate(Simulation(SimulatorConfig(), (Submit(Request(0, (1, 2), 2)),)))
     assert outcome.problem() is None
