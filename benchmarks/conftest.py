@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from baselines import Baseline, path_for
+from gate import Baseline, path_for
 
 _CLOCK = [0.0]
 _BASELINE = pytest.StashKey[Baseline]()

@@ -14,7 +14,7 @@ from timing import captured, device_times, microseconds, step
 from kvcanary.kernels.triton_backend import variants
 from kvcanary.kernels.tuning import Tuning, tuned
 
-KV_SHAPES = {"kv 64x1024+1": Shape((1024,) * 64), "kv 1x0+4096": Shape((0,), 4096)}
+KV_SHAPES = {"NHD 64x1024+1": Shape((1024,) * 64), "NHD 1x0+4096": Shape((0,), 4096), "HND 1x0+4096": Shape((0,), 4096)}
 
 
 def tuning_for(text: str) -> Tuning:
@@ -35,7 +35,7 @@ def main(texts: list[str]) -> None:
         for job in [processes.submit(compile_kernel, *job, target) for job in jobs.values()]:
             job.result()
     benches = {name: Workbench(shape, device) for name, shape in (SHAPES | KV_SHAPES).items()}
-    pools = {name: benches[name].llama_pool("HND") for name in KV_SHAPES}
+    pools = {name: benches[name].llama_pool(name[:3]) for name in KV_SHAPES}
     print(*benches, sep=" | ")
     for text in texts:
         for name, bench in benches.items():

@@ -51,7 +51,7 @@ MIX_SECOND = signed(0x94D049BB133111EB)
 # A fingerprint of 0 means that none was taken, so the sum starts elsewhere: all-zero KV is common.
 FINGERPRINT_BASE = GOLDEN
 # A word's key is piece_key(view, word // PIECE_WORDS) * lane_key(word % PIECE_WORDS). A product of odd numbers is odd,
-# and in this form the kernel needs one multiplication a word and no hash.
+# and in this form the kernel needs one 32-bit multiplication a word and no hash.
 PIECE_WORDS = 512
 
 # Finite and of modest size in every float type from fp8 to fp64: attention multiplies masked slots by zero.
@@ -70,7 +70,7 @@ def mix(values: torch.Tensor) -> torch.Tensor:
 
 
 def piece_keys(view: int, pieces: torch.Tensor) -> torch.Tensor:
-    return mix(((view + 1) << 32) + pieces) | 1
+    return mix(((view + 1) << 32) + pieces) & TOKEN_MASK | 1
 
 
 def lane_keys(lanes: torch.Tensor) -> torch.Tensor:

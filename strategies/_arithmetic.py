@@ -10,13 +10,12 @@ import torch
 from kvcanary import reference
 from kvcanary.plans import VerifyPlan, WritePlan
 
-from ._batch_case import BatchCase, RequestCase
 from ._batches import Lengths
 from ._capacity_configs import CapacityConfig, InvalidCapacityConfig
 from ._differential import Finding, subject_backend
 from ._invalid_batches import InvalidBatch
 from ._kv_layouts import KVLayout
-from ._steps import StepCase, check_step
+from ._steps import check_step, layout_step
 
 _PLAN_TENSORS = ("req_pool_indices", "prefix_lens", "extend_seq_lens", "req_to_token")
 
@@ -55,7 +54,7 @@ def check_plan(lengths: Lengths, device: torch.device) -> None:
 
 def check_layout(layout: KVLayout, device: torch.device) -> None:
     """Fingerprints are taken and audited alike by both backends, and do not depend on the physical layout."""
-    check_step(StepCase(BatchCase((RequestCase(5, 6),), seed=layout.seed), layout, strict=True), device)
+    check_step(layout_step(layout), device)
     slots = torch.arange(7)
     layers = tuple(replace(layer, order="pthd", gap=0, offset=0) for layer in layout.layers)
     ours, plain = (reference.fingerprint(each.build(7), slots) for each in (layout, KVLayout(layers, 1, layout.seed)))

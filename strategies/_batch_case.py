@@ -73,6 +73,11 @@ class BatchCase:
         longest = max(longest, self.sliding_window or 0) + self.page_size
         check_field("the number of requests times the longest", len(self.requests) * longest, 0, _MAX_CELLS)
 
+    @property
+    def most_slots(self) -> int:
+        """No fewer than the pool that `build` lays out has."""
+        return sum(each.prefix_len + each.extend_len + self.page_size for each in self.requests) + 3 * self.page_size
+
     def build(self, device: torch.device | str = "cpu") -> BatchTensors:
         tensors = lay_out(self, torch.device(device))
         _journal.note(self)

@@ -1,8 +1,11 @@
 """Strategies for healthy batches and for their lengths alone."""
 
+import functools
+import random
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import get_args
+from itertools import product
+from typing import NamedTuple, get_args
 
 import torch
 from hypothesis import strategies as st
@@ -14,7 +17,6 @@ from ._bounds import SEEDS, check_bound, check_bounds, check_subset, rarely, siz
 TILE_EDGES = (16, 128, 256, 512)
 # Hypothesis cannot draw much longer lists. Build a `BatchCase` yourself for more.
 _MAX_DRAWN = 512
-_MAX_TREE = 24
 
 
 @dataclass(frozen=True)
@@ -61,35 +63,38 @@ def prefix_extend_lengths(
     edges = tuple(edges)
     for edge in edges:
         check_bound("each of edges", edge, 1, MAX_LENGTH)
-    decode = st.just(min(max(1, min_extend_len), max_extend_len))
-    pair = st.tuples(
-        sizes(min_prefix_len, max_prefix_len, edges), decode | sizes(min_extend_len, max_extend_len, edges)
-    )
+    pair = st.tuples(sizes(min_prefix_len, max_prefix_len, edges), sizes(min_extend_len, max_extend_len, edges))
     return st.lists(pair, min_size=min_requests, max_size=max_requests).map(lambda pairs: Lengths(tuple(pairs)))
 
 
-@st.composite
-def _requests(
-    draw: st.DrawFn,
-    prefixes: st.SearchStrategy[int],
-    extends: st.SearchStrategy[int],
-    padding: bool,
-    sharing: bool,
-    trees: bool,
-) -> tuple[RequestCase, bool]:
-    """A request, and whether it repeats the one before it."""
-    request = RequestCase(
-        prefix_len=draw(prefixes),
-        extend_len=draw(extends),
-        padding=padding and draw(rarely(st.booleans(), False)),
-        shares=sharing and draw(st.booleans()),
-        salt=draw(st.none() | st.integers(0, 2)),
-        digest=not draw(rarely(st.booleans(), False)),
+class _Traits(NamedTuple):
+    """All of a request but its lengths, so that one draw picks it."""
+
+    repeats: bool  # the request before it
+    padding: bool
+    tree: bool
+    digest: bool
+    salt: int | None
+    shares: bool
+
+
+@functools.cache
+def _traits(padding: bool, sharing: bool, trees: bool) -> st.SearchStrategy[_Traits]:
+    def seldom(allowed: bool) -> list[bool]:
+        return [False] * 5 + [allowed]
+
+    options = product(
+        seldom(True), seldom(padding), seldom(trees), [True] * 5 + [False], [None, 0, 1], [False, sharing]
     )
-    if trees and request.extend_len <= _MAX_TREE:
-        parents = st.tuples(*(st.integers(-1, index - 1) for index in range(request.extend_len)))
-        request = replace(request, parents=draw(rarely(parents, None)))
-    return request, draw(rarely(st.booleans(), False))
+    plainest, *others = map(_Traits._make, options)
+    random.Random(0).shuffle(others)  # Hypothesis favours the front of a long list
+    return st.sampled_from([plainest, *others])
+
+
+def _request(prefix_len: int, extend_len: int, traits: _Traits, seed: int) -> RequestCase:
+    rng = random.Random(seed)
+    parents = tuple(rng.randint(-1, index - 1) for index in range(extend_len)) if traits.tree else None
+    return RequestCase(prefix_len, extend_len, traits.padding, traits.shares, traits.salt, traits.digest, parents)
 
 
 def batches(
@@ -118,6 +123,7 @@ def batches(
     check_bound("max_requests times the longest", max_requests * (max_prefix_len + max_extend_len), 0, 1 << 23)
     check_bound("max_vocab_size", max_vocab_size, 1, 2**32 - 1)
     spellings = check_subset("conventions", conventions, get_args(Convention))
+    traits = _traits(padding, sharing, trees)
 
     @st.composite
     def cases(draw: st.DrawFn) -> BatchCase:
@@ -129,22 +135,25 @@ def batches(
         extends = sizes(min_extend_len, max_extend_len, units)
         if draw(st.booleans()):
             extends = st.just(draw(extends))  # as in decode
-        record = _requests(sizes(min_prefix_len, max_prefix_len, units), extends, padding, sharing, trees)
-        requests: list[RequestCase] = []
-        for request, repeats in draw(st.lists(record, min_size=min_requests, max_size=max_requests)):
-            requests.append(replace(requests[-1], shares=sharing) if repeats and requests else request)
+        record = st.tuples(sizes(min_prefix_len, max_prefix_len, units), extends, traits)
+        seed, requests = draw(SEEDS), list[RequestCase]()
+        for prefix_len, extend_len, each in draw(st.lists(record, min_size=min_requests, max_size=max_requests)):
+            repeats = each.repeats and requests
+            requests.append(
+                replace(requests[-1], shares=sharing) if repeats else _request(prefix_len, extend_len, each, seed)
+            )
         return BatchCase(
             requests=tuple(requests),
             page_size=page_size,
             sliding_window=window,
             ring=rings and window is not None and draw(st.booleans()),
-            trailing_padding=draw(rarely(sizes(0, 20), 0)) if padding else 0,
+            trailing_padding=max(0, draw(st.integers(0, 60)) - 40) if padding else 0,
             convention=draw(st.sampled_from(spellings)),
             int32=draw(st.booleans()),
-            positions=not draw(rarely(st.booleans(), False)),
-            expected_tokens=not draw(rarely(st.booleans(), False)),
+            positions=draw(rarely(False, True)),
+            expected_tokens=draw(rarely(False, True)),
             vocab_size=draw(st.sampled_from([min(32000, max_vocab_size), max_vocab_size])),
-            seed=draw(SEEDS),
+            seed=seed,
         )
 
     return cases()

@@ -1,5 +1,6 @@
 """Checks on a strategy's bounds and on a case's fields, and integers that favour their edges."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -38,15 +39,29 @@ def check_field(name: str, value: int, least: int, most: int) -> None:
 
 
 def sizes(low: int, high: int, units: Iterable[int] = ()) -> st.SearchStrategy[int]:
-    """Any integer in range, but mostly small ones and those next to a bound or to a multiple of one of `units`."""
+    """Any integer in range, but mostly small ones and those next to a bound or to a multiple of one of `units`.
+
+    It is one draw, mapped in order, so that it shrinks well. Hypothesis deletes at most five neighbouring draws at a
+    time: a list only gets shorter if each of its items takes four or fewer.
+    """
     near = {unit * times + off for unit in units for times in (1, 2) for off in (-1, 0, 1)}
-    edges = sorted({low, high} | {value for value in near if low <= value <= high})
-    small = st.integers(low, min(high, low + 12))
-    return st.one_of(small, small.map(int), st.sampled_from(edges), st.integers(low, high))
+    edges, span = {low, high} | {value for value in near if low <= value <= high}, high - low + 1
+    extra = Counter(dict.fromkeys(range(low, min(high, low + 12) + 1), span // 8))
+    extra.update(dict.fromkeys(edges, 2 * span // len(edges)))
+    favoured = sorted(extra.items())
+
+    def value_of(draw: int) -> int:
+        for value, copies in favoured:
+            if draw <= value + copies:
+                return min(draw, value)
+            draw -= copies
+        return draw
+
+    return st.integers(low, high + extra.total()).map(value_of)
 
 
-def rarely(values: st.SearchStrategy[T], otherwise: T) -> st.SearchStrategy[T]:
-    return st.integers(0, 3).flatmap(lambda die: values if die == 3 else st.just(otherwise))
+def rarely(value: T, otherwise: T) -> st.SearchStrategy[T]:
+    return st.sampled_from([otherwise] * 4 + [value])
 
 
 SEEDS = st.integers(0, 2**32 - 1)

@@ -34,7 +34,7 @@ def fingerprint(kv: list[KVView], slot: int) -> int:
         row = view.read(torch.tensor([slot], device=view.tensor.device))
         data = bytes(row.view(-1).view(torch.uint8).tolist())
         for word in range(-(-len(data) // 4)):
-            key = (splitmix64((number + 1) * 2**32 + word // 512) | 1) * (splitmix64(word % 512) | 1)
+            key = (splitmix64((number + 1) * 2**32 + word // 512) % 2**32 | 1) * (splitmix64(word % 512) | 1)
             total += key * int.from_bytes(data[4 * word : 4 * word + 4], "little")
     return total % _MODULUS
 

@@ -95,7 +95,7 @@ class Pair(Generic[S]):
         subject._backend.reset(counters)
 
     def run(self, action: Callable[[S, Canary], T]) -> tuple[T, T]:
-        with self._guarding(), _quiet():
+        with self._guarding(), quiet():
             return action(self.stages[0], self.canaries[0]), action(self.stages[1], self.canaries[1])
 
     def compare(self, contested: torch.Tensor | None = None, alike: bool = True) -> Report:
@@ -104,7 +104,7 @@ class Pair(Generic[S]):
         `contested` slots were stored to twice in one launch, where on a GPU either store may win. If the stores were
         `alike`, only the writer's row is left out of the comparison; otherwise, those records and the violations are.
         """
-        with _quiet():
+        with quiet():
             reports = [canary.report() for canary in self.canaries]
         for side, report in enumerate(reports):
             reports[side] = replace(report, violations=report.violations[self._seen[side] :])
@@ -145,7 +145,7 @@ class Pair(Generic[S]):
             raise Finding("a kernel stored outside its buffers")
         for number, views in enumerate(zip(*(stage.kv for stage in self.stages), strict=True)):
             # Whole storages, so that the gaps between rows are compared too.
-            ours, theirs = (_bytes_of(view.tensor) for view in views)
+            ours, theirs = (bytes_of(view.tensor) for view in views)
             if not torch.equal(ours, theirs):
                 raise Finding(f"the bytes of kv[{number}] differ")
 
@@ -162,7 +162,7 @@ class Pair(Generic[S]):
             allocator.reset(token)
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage()).cpu()
 
 
@@ -171,7 +171,7 @@ def _describe(title: str, violations: list[Violation]) -> str:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Planted faults would fill the log."""
     logger = logging.getLogger("kvcanary")
     disabled, logger.disabled = logger.disabled, True

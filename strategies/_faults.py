@@ -40,7 +40,7 @@ class FaultCase:
         check_field("where", self.where, 0, 2**64 - 1)
         for length in self.victim:
             check_field("victim", length, 0, MAX_LENGTH)
-        self._healthy()
+        self._layout().check_size(self._healthy()[0].most_slots)
 
     def _healthy(self) -> tuple[BatchCase, int]:
         """The batch with the victim in it, and the victim's index."""

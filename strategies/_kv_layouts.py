@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import permutations
 
 import torch
 from hypothesis import strategies as st
@@ -11,10 +12,14 @@ from kvcanary import KVView, validation
 from kvcanary.backend import FINITE_DTYPES
 
 from . import _journal
-from ._bounds import SEEDS, check_bounds, check_field, check_subset, rarely, sizes
+from ._bounds import SEEDS, check_bound, check_bounds, check_field, check_subset, sizes
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FINITE_DTYPES, torch.uint8, torch.int64)}
-_MAX_LAYERS, _MAX_HEADS, _MAX_DIM, _MAX_PAGE_SIZE, _MAX_BYTES = 1024, 1024, 1 << 16, 1 << 12, 1 << 31
+_MAX_LAYERS = _MAX_HEADS = 1024
+_MAX_DIM = _MAX_ROW = 1 << 16
+_MAX_PAGE_SIZE = 1 << 12
+_MAX_BYTES = 1 << 31
+_SLACK = st.sampled_from([0] * 16 + [1, 2, 3, 4])
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class LayerCase:
             raise validation.error(f"order must be the letters of 'pthd' in any order, got {self.order!r}")
         check_field("heads", self.heads, 1, _MAX_HEADS)
         check_field("head_dim", self.head_dim, 1, _MAX_DIM)
+        check_field("heads times head_dim", self.heads * self.head_dim, 1, _MAX_ROW)
         check_field("gap", self.gap, 0, 64)
         check_field("offset", self.offset, 0, 64)
 
@@ -56,19 +62,24 @@ class KVLayout:
         check_field("the number of layers", len(self.layers), 0, _MAX_LAYERS)
         check_field("page_size", self.page_size, 1, _MAX_PAGE_SIZE)
         check_field("seed", self.seed, 0, 2**64 - 1)
+        self.check_size(16)
+
+    def _shapes(self, layer: LayerCase, num_slots: int) -> tuple[dict[str, int], list[int]]:
+        """The size of each axis, and the shape in memory."""
+        shape = {"p": -(-num_slots // self.page_size), "t": self.page_size, "h": layer.heads, "d": layer.head_dim}
+        return shape, [shape[axis] + layer.gap * (axis == layer.order[-1]) for axis in layer.order]
+
+    def check_size(self, num_slots: int) -> None:
+        """Raise ValueError if a pool of this many slots would take over 2 GiB."""
+        size = sum(math.prod(self._shapes(x, num_slots)[1]) * DTYPES[x.dtype].itemsize for x in self.layers)
+        check_field("the KV pool's bytes", size, 0, _MAX_BYTES)
 
     def build(self, num_slots: int, device: torch.device | str = "cpu") -> list[KVView]:
         """A view of shape [pages, tokens, heads, head_dim] for each layer, strided as its `order` says."""
-        pages = -(-validation.positive("num_slots", num_slots) // self.page_size)
-        shapes = [dict(zip("pthd", (pages, self.page_size, x.heads, x.head_dim), strict=True)) for x in self.layers]
-        stored = [
-            [shape[axis] + layer.gap * (axis == layer.order[-1]) for axis in layer.order]
-            for layer, shape in zip(self.layers, shapes, strict=True)
-        ]
-        size = sum(math.prod(each) * DTYPES[x.dtype].itemsize for x, each in zip(self.layers, stored, strict=True))
-        check_field("the KV pool's bytes", size, 0, _MAX_BYTES)
+        self.check_size(validation.positive("num_slots", num_slots))
         generator, views = torch.Generator().manual_seed(self.seed), []
-        for layer, shape, physical in zip(self.layers, shapes, stored, strict=True):
+        for layer in self.layers:
+            shape, physical = self._shapes(layer, num_slots)
             dtype = DTYPES[layer.dtype]
             memory = torch.full(((layer.offset + math.prod(physical)) * dtype.itemsize,), 3, dtype=torch.uint8)
             tensor = memory.to(device).view(dtype)[layer.offset :].view(physical)[..., : shape[layer.order[-1]]]
@@ -105,15 +116,16 @@ def kv_layouts(
     check_bounds("heads", min_heads, max_heads, 1, _MAX_HEADS)
     check_bounds("head_dim", min_head_dim, max_head_dim, 1, _MAX_DIM)
     check_bounds("page_size", min_page_size, max_page_size, 1, _MAX_PAGE_SIZE)
+    check_bound("max_heads times max_head_dim", max_heads * max_head_dim, 1, _MAX_ROW)
     aligned = [dim for dim in (4, 8, 16, 64, 128, 160) if min_head_dim <= dim <= max_head_dim] or [min_head_dim]
     layer = st.builds(
         LayerCase,
         dtype=st.sampled_from(check_subset("dtypes", dtypes, DTYPES)),
         heads=st.integers(min_heads, max_heads),
         head_dim=sizes(min_head_dim, max_head_dim) | st.sampled_from(aligned),
-        order=st.sampled_from(["pthd", "phtd"]) | rarely(st.permutations("pthd").map("".join), "pthd"),
-        gap=rarely(st.integers(0, 4), 0),
-        offset=rarely(st.integers(0, 4), 0),
+        order=st.sampled_from(["pthd", "phtd"] * 24 + list(map("".join, permutations("pthd")))),
+        gap=_SLACK,
+        offset=_SLACK,
     )
     alike = st.builds(lambda each, count: (each,) * count, layer, st.integers(min_layers, max_layers))
     mixed = st.lists(layer, min_size=min_layers, max_size=max(min_layers, min(3, max_layers))).map(tuple)

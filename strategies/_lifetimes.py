@@ -11,7 +11,7 @@ from kvcanary import Canary, CanaryViolation
 
 from ._batch_case import BatchCase
 from ._batches import batches
-from ._bounds import check_field, rarely, sizes
+from ._bounds import check_field, sizes
 from ._differential import Finding, Pair
 from ._kv_layouts import KVLayout, kv_layouts, layout_edges
 from ._stage import Stage
@@ -83,6 +83,7 @@ class LifetimeCase:
 
     def __post_init__(self) -> None:
         check_field("the number of calls", len(self.calls), 0, 1024)
+        self.kv.check_size(self.batch.most_slots)
 
     def stage(self, device: torch.device) -> Stage:
         stage = Stage(self.batch, self.kv, device)
@@ -91,7 +92,7 @@ class LifetimeCase:
 
 
 def lifetimes() -> st.SearchStrategy[LifetimeCase]:
-    slot = st.integers(0, 12) | st.integers(0, 999) | rarely(st.sampled_from([-1, 1000, 2**32, -(2**40), 2**61]), 0)
+    slot = st.integers(0, 12) | st.integers(0, 999) | st.sampled_from([0, -1, 1000, 2**32, -(2**40), 2**61])
     run = st.builds(lambda start, count: tuple(range(start, start + count)), st.integers(0, 40), sizes(0, 300, (16,)))
     call = st.builds(Call, st.sampled_from(get_args(Kind)), st.lists(slot, max_size=6).map(tuple) | run, sizes(0, 40))
     return st.builds(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kvcanary import Canary, Reason, Report, validation
 from kvcanary.violations import summarise
 
-from ._batch_case import BatchCase
+from ._batch_case import BatchCase, RequestCase
 from ._batches import batch_edges, batches
 from ._bounds import SEEDS, check_field, rarely, sizes
 from ._by_hand import check_by_hand
@@ -92,6 +92,7 @@ class StepCase:
 
     def __post_init__(self) -> None:
         check_field("the length of garbage", len(self.garbage), 0, 1024)
+        self.kv.check_size(self.batch.most_slots)
         for name in ("verify_budget", "audit_budget", "step"):
             check_field(name, getattr(self, name) or 0, 0, 2**62)
 
@@ -112,6 +113,11 @@ class StepCase:
         return stage
 
 
+def layout_step(layout: KVLayout) -> StepCase:
+    """A small step over `layout`, with every check on."""
+    return StepCase(BatchCase((RequestCase(5, 6),), seed=layout.seed), layout, strict=True)
+
+
 def steps(*, garbage: bool) -> st.SearchStrategy[StepCase]:
     pieces = st.builds(
         Garbage,
@@ -121,18 +127,18 @@ def steps(*, garbage: bool) -> st.SearchStrategy[StepCase]:
         value=st.integers(-2, 20) | st.sampled_from(_WILD),
         relative=st.booleans(),
     )
-    small = batches(min_requests=int(garbage), max_prefix_len=40, max_extend_len=36, max_vocab_size=2**32 - 1)
+    small = batches(min_requests=1, max_prefix_len=40, max_extend_len=36, max_vocab_size=2**32 - 1)
     return st.builds(
         StepCase,
-        batch=small | small.map(replace) | batches(min_requests=int(garbage), max_requests=4),
+        batch=small | batches(min_requests=1, max_requests=4) | batches(max_prefix_len=20, max_extend_len=4),
         kv=st.just(KVLayout(())) | kv_layouts(max_layers=3, max_head_dim=20),
         garbage=st.lists(pieces, min_size=1, max_size=4).map(tuple) if garbage else st.just(()),
         verify_budget=st.none() | st.integers(1, 5000),
         audit_budget=st.none() | st.integers(0, 5000),
-        on_overflow=rarely(st.just("skip"), "rotate"),
+        on_overflow=rarely("skip", "rotate"),
         strict=st.booleans(),
         step=st.integers(0, 100) | st.sampled_from([2**31 - 1, 2**32, 2**40 - 1, 2**40 + 5]),
-        callbacks=rarely(st.just(True), False),
+        callbacks=rarely(True, False),
         small_tiles=st.booleans(),
     )
 

@@ -4,7 +4,7 @@ import triton.language as tl
 
 from . import const
 from .arguments import PoolArgs, TableArgs
-from .findings import count_reasons, emit, read_tally
+from .findings import claim, count_reasons, emit, read_tally
 from .launch import jit
 from .primitives import entry_as_given, holds, load_word, look_up, mix, position_of, state_of
 from .workspace import StepArgs, request_field
@@ -21,6 +21,12 @@ def _fetch(
 
 @jit
 def diagnose_prefix(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
+    if claim(args[3], request, const.CLAIM_PREFIX):
+        _diagnose(args, request, TILE)
+
+
+@jit
+def _diagnose(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
     """Walk all that the request reads, whatever the budget, and report the first entry for each reason."""
     batch, table, plan, work, pool = args
     row = tl.load(plan.rows + request)

@@ -22,12 +22,3 @@ def await_previous(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
-
-
-@jit
-def prefetch(pointers: tl.tensor, ENABLED: tl.constexpr) -> None:
-    """Into L2, which every multiprocessor shares, so this is safe while the previous launch still stores."""
-    if ENABLED:
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers.to(tl.int64)], dtype=tl.int32, is_pure=False, pack=1
-        )

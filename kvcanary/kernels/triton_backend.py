@@ -34,7 +34,6 @@ def variants(tuning: Tuning, kv_width: int | None) -> dict[str, Variant]:
             TILE=tuning.verify_tile,
             SLOW_TILE=tuning.slow_tile,
             FAN=tuning.search_fan,
-            PREFETCH=tuning.prefetch,
             OVERLAP=tuning.overlap,
             num_warps=tuning.verify_warps,
             max_registers=tuning.verify_registers,
@@ -55,6 +54,12 @@ def variants(tuning: Tuning, kv_width: int | None) -> dict[str, Variant]:
         found["audit_slots"] = audit_slots_kernel.variant(BATCH=tuning.kv_batch, **shape)
         found["poison"] = poison_kernel.variant(**shape)
     return found
+
+
+def all_variants() -> list[Variant]:
+    """Those of every canary under the current tuning."""
+    tuning = current_tuning()
+    return list(dict.fromkeys(each for width in tuning.kv_widths for each in variants(tuning, width).values()))
 
 
 def _kv_slots(tuning: Tuning, kv_width: int) -> int:

@@ -26,7 +26,6 @@ class Tuning:
     kv_batch: int = 8  # loads in flight a thread
     kv_warps: int = 4
     kv_registers: int | None = 96
-    prefetch: bool = True
     overlap: bool = True
     # Programs a multiprocessor. The interpreter counts as one multiprocessor.
     write_programs: int = 2

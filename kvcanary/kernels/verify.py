@@ -9,9 +9,8 @@ from . import const
 from .accounts import account_for_batch, account_for_requests
 from .arguments import I32, BudgetArgs, PlanArgs, PoolArgs, RequestArgs, TableArgs, TokenArgs, WorkArgs
 from .diagnose import diagnose_prefix
-from .findings import claim
 from .launch import Kernel, jit
-from .overlap import await_previous, prefetch, start_early
+from .overlap import await_previous, start_early
 from .primitives import holds, load_pair, load_word, look_up, mix
 from .read_back import read_back
 from .workspace import StepArgs, find_owner, request_field, run_start, verified_entries
@@ -63,7 +62,7 @@ def _rationed_span(
 
 
 @jit
-def _locate(
+def _span(
     args: StepArgs,
     budget: BudgetArgs,
     run: tuple[tl.tensor, ...],
@@ -71,38 +70,46 @@ def _locate(
     TILE: tl.constexpr,
     FAN: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """An item's request, first and end position, and slots; and the slot before them, or -2 to check no link to it."""
-    batch, table, plan, work, _pool = args
+    """An item's request, and its first and end entry within that request."""
+    batch, _table, plan, _work, _pool = args
     if run[2]:
         request, begin, end = _rationed_span(args, budget, run, item, TILE, FAN)
     else:
         request = find_owner(plan.tile_offsets, batch.size, item, FAN)
         begin = (item - tl.load(plan.tile_offsets + request)).to(tl.int32) * TILE
         end = begin + TILE
-    row, prefix = tl.load(plan.rows + request), tl.load(request_field(work, const.PREFIX, request)).to(tl.int32)
-    oldest = prefix - tl.minimum(prefix, batch.reach)
-    start, stop, linked = oldest + begin, tl.minimum(oldest + end, prefix), (begin > 0) & (item < run[1])
-    slot_before = look_up(table, row, start - 1, linked)
-    position = start + tl.arange(0, TILE)
-    return request, start, stop, look_up(table, row, position, position < stop), tl.where(linked, slot_before, -2)
+    return request, begin, end
 
 
 @jit
-def _fails(args: StepArgs, located: tuple[tl.tensor, ...], TILE: tl.constexpr) -> tl.tensor:
-    _batch, _table, _plan, work, pool = args
-    request, start, stop, slot, slot_before = located
-    chain_before = load_word(pool, pool.hot + 1, slot_before, slot_before >= 0)
+def _failures(
+    args: StepArgs,
+    span: tuple[tl.tensor, ...],
+    linked: tl.tensor,
+    first_item: tl.tensor,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> tl.tensor:
+    """Which of a span's entries fail. `linked` says whether the first one's link to the entry before it counts."""
+    batch, table, plan, work, pool = args
+    request, begin, end = span
+    row, prefix = tl.load(plan.rows + request), tl.load(request_field(work, const.PREFIX, request)).to(tl.int32)
     digest = tl.load(request_field(work, const.DIGEST, request))
-    last = tl.load(request_field(work, const.PREFIX, request)).to(tl.int32) - 1
-    changed = tl.load(request_field(work, const.AUDIT_TALLY, request))
+    oldest, lane = prefix - tl.minimum(prefix, batch.reach), tl.arange(0, TILE)
+    position = oldest + begin + lane
+    inside = position < tl.minimum(oldest + end, prefix)
+    slot = look_up(table, row, position, inside)
+    slot_before = look_up(table, row, oldest + begin - 1, linked)
+
+    if first_item:
+        await_previous(OVERLAP)
+    changed = tl.load(request_field(work, const.AUDIT_TALLY, request)) != 0
+    chain_before = load_word(pool, pool.hot + 1, slot_before, linked)
     head, chain = load_pair(pool.hot, slot)
-    lane = tl.arange(0, TILE)
-    position = start + lane
     previous = tl.where(lane == 0, chain_before, tl.gather(chain, tl.maximum(lane - 1, 0), 0))
-    unlinked = ((lane > 0) | (slot_before != -2)) & (chain != previous + mix(head & const.CONTENT_MASK))
-    foreign = (position == tl.where(digest != 0, last, -1)) & (chain != digest)
-    failed = (position < stop) & (~holds(head, position) | unlinked | foreign)
-    return (tl.max(failed.to(tl.int32)) != 0) | (changed != 0)
+    unlinked = ((lane > 0) | linked) & (chain != previous + mix(head & const.CONTENT_MASK))
+    foreign = (position == tl.where(digest != 0, prefix - 1, -1)) & (chain != digest)
+    return (inside & (~holds(head, position) | unlinked | foreign)) | changed
 
 
 @jit
@@ -114,34 +121,25 @@ def _verify_prefixes(
     TILE: tl.constexpr,
     SLOW_TILE: tl.constexpr,
     FAN: tl.constexpr,
-    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    batch, _table, plan, work, pool = args
+    batch, _table, plan, _work, _pool = args
     total, items = tl.load(plan.entry_offsets + batch.size), tl.load(plan.tile_offsets + batch.size)
     first_tile, run_tiles, overflow = items * 0, items, verified_entries(budget, total) < total
     if overflow:
         first_tile, run_tiles = _rationed_tiles(args, budget, FAN)
         items = run_tiles + batch.size
-
-    # Each turn locates one item and checks the one before it, so that records are on their way while others are checked.
     item = program.to(tl.int64)
-    request, start, stop, slot, slot_before = -1, 0, 0, tl.zeros([TILE], tl.int32), 0
-    while (item < items) | (request >= 0):
-        located = (request, start, stop, slot, slot_before)
-        request = -1
-        if item < items:
-            request, start, stop, slot, slot_before = _locate(
-                args, budget, (first_tile, run_tiles, overflow), item, TILE, FAN
-            )
-            prefetch(pool.hot + tl.maximum(slot, 0).to(tl.int64) * 2, PREFETCH and OVERLAP)
-        if located[0] >= 0:
-            if item == program + programs:
-                await_previous(OVERLAP)
-            if _fails(args, located, TILE):  # noqa: SIM102  Triton's `and` evaluates both sides
-                if claim(work, located[0], const.CLAIM_PREFIX):
-                    diagnose_prefix(args, located[0], SLOW_TILE)
-        item += programs
+    while item < items:
+        # The inner loop is the hot one. It stops at a failure, so that the diagnosis takes none of its registers.
+        suspect = -1
+        while (item < items) & (suspect < 0):
+            span = _span(args, budget, (first_tile, run_tiles, overflow), item, TILE, FAN)
+            failures = _failures(args, span, (span[1] > 0) & (item < run_tiles), item == program, TILE, OVERLAP)
+            suspect = tl.max(tl.where(failures, span[0], -1))
+            item += programs
+        if suspect >= 0:
+            diagnose_prefix(args, suspect, SLOW_TILE)
 
 
 @Kernel
@@ -159,7 +157,6 @@ def verify_kernel(
     TILE: tl.constexpr,
     SLOW_TILE: tl.constexpr,
     FAN: tl.constexpr,
-    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Program 0 accounts for the batch and the next ones for its requests; then come new tokens, and prefixes."""
@@ -172,7 +169,7 @@ def verify_kernel(
     program, helpers = tl.program_id(0), 1 + request_programs + token_programs
     if program >= helpers:
         programs = tl.num_programs(0) - helpers
-        _verify_prefixes(args, budget, program - helpers, programs, TILE, SLOW_TILE, FAN, PREFETCH, OVERLAP)
+        _verify_prefixes(args, budget, program - helpers, programs, TILE, SLOW_TILE, FAN, OVERLAP)
     elif program > request_programs:
         read_back(args, tokens, program - request_programs - 1, token_programs, SLOW_TILE, OVERLAP)
     elif program > 0:

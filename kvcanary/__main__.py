@@ -1,0 +1,5 @@
+"""`python -m kvcanary`."""
+
+from .cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,64 @@
+"""Hypothesis strategies for KV caches, and the checks that go with them.
+
+Every strategy can be called with no arguments, and gives frozen, plain-Python cases that build their tensors later.
+"""
+
+from ._batch_case import BatchCase, RequestCase
+from ._batches import Lengths, batches, prefix_extend_lengths
+from ._capacity_configs import CapacityConfig, InvalidCapacityConfig, capacity_configs, invalid_capacity_configs
+from ._faults import FaultCase, PlantedFault, faults
+from ._invalid_batches import InvalidBatch, invalid_batches
+from ._kv_layouts import KVLayout, LayerCase, kv_layouts
+from ._layout import BatchTensors
+from ._machines import engine_machine, simulator_machine
+from ._own_kernel import check_against_reference
+from ._saved import load_case, save_case
+from ._simulations import check_simulation, faulty_simulations, healthy_simulations
+from ._workloads import workload_edges, workloads
+from .pools import (
+    InvalidPoolConfig,
+    PoolConfig,
+    check_pool,
+    invalid_pool_configs,
+    pool_cases,
+    pool_configs,
+    pool_machine,
+)
+
+__all__ = [
+    "BatchCase",
+    "BatchTensors",
+    "CapacityConfig",
+    "FaultCase",
+    "InvalidBatch",
+    "InvalidCapacityConfig",
+    "InvalidPoolConfig",
+    "KVLayout",
+    "LayerCase",
+    "Lengths",
+    "PlantedFault",
+    "PoolConfig",
+    "RequestCase",
+    "batches",
+    "capacity_configs",
+    "check_against_reference",
+    "check_pool",
+    "check_simulation",
+    "engine_machine",
+    "faults",
+    "faulty_simulations",
+    "healthy_simulations",
+    "invalid_batches",
+    "invalid_capacity_configs",
+    "invalid_pool_configs",
+    "kv_layouts",
+    "load_case",
+    "pool_cases",
+    "pool_configs",
+    "pool_machine",
+    "prefix_extend_lengths",
+    "save_case",
+    "simulator_machine",
+    "workload_edges",
+    "workloads",
+]

@@ -1,0 +1,192 @@
+"""The strategies themselves: every value valid, every edge reached, planted bugs shrunk, bounds kept."""
+
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import find, given, settings
+from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument
+
+from kvcanary import Batch, strategies
+from kvcanary.strategies._batches import batch_edges
+from kvcanary.strategies._capacity_configs import capacity_edges
+from kvcanary.strategies._invalid_batches import DEFECTS
+from kvcanary.strategies._kv_layouts import layout_edges
+from kvcanary.strategies._planting import PLANTERS
+from kvcanary.strategies._steps import fault_edges, step_edges, steps
+
+NAMES = ["batches", "prefix_extend_lengths", "capacity_configs", "invalid_capacity_configs", "invalid_batches"]
+NAMES += ["kv_layouts", "faults", "workloads", "pool_configs", "invalid_pool_configs"]
+SEARCH = settings(max_examples=200, derandomize=True, database=None)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@given(data=st.data())
+def test_cases_are_frozen_print_as_python_and_round_trip(name, data, tmp_path_factory):
+    case, path = data.draw(getattr(strategies, name)()), tmp_path_factory.getbasetemp() / f"{name}.json"
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        setattr(case, dataclasses.fields(case)[0].name, None)
+    assert repr(case).startswith(f"{type(case).__name__}(")
+    assert " at 0x" not in repr(case)
+    strategies.save_case(case, path)
+    assert {strategies.load_case(path)} == {case}
+
+
+@settings(max_examples=settings.default.max_examples * 8)
+@given(strategies.batches())
+def test_every_batch_is_healthy(case):
+    tensors = case.build()
+    canary = tensors.canary(backend="reference")
+    with canary.step(tensors.batch):
+        pass
+    canary.assert_clean()
+
+
+@settings(max_examples=settings.default.max_examples * 8)
+@given(strategies.faults(max_victim_len=40))
+def test_every_fault_is_where_it_says(case):
+    planted = case.build(backend="reference")
+    assert any(v.reason in planted.reasons and v.slot in planted.slots for v in planted.step().violations)
+
+
+BATCH_EDGES = {"empty batch", "padding request", "padding tokens", "no new tokens", "no digest", "shared prefix"}
+BATCH_EDGES |= {"draft tree", "page table", "window slid", "ring wrapped", "tile edge", "several tiles"}
+LAYOUT_EDGES = {"NHD", "HND", "other order", "fp8", "padded or misaligned rows", "odd row size", "mixed layers"}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "edges_of", "expected"),
+    [
+        (strategies.batches(), batch_edges, BATCH_EDGES),
+        (
+            strategies.prefix_extend_lengths(),
+            lambda x: batch_edges(x.as_batch()),
+            {"tile edge", "several tiles", "empty batch"},
+        ),
+        (strategies.kv_layouts(), layout_edges, LAYOUT_EDGES | {"row over 2 KiB"}),
+        (strategies.capacity_configs(), capacity_edges, {"chunked", "unchunked", "graph above pool", "draft tokens"}),
+        (
+            strategies.invalid_capacity_configs(),
+            lambda case: {case.message.split(",")[0].split()[-1]},
+            {"positive", "non-negative", "integer"},
+        ),
+        (strategies.invalid_batches(), lambda case: {case.defect}, set(DEFECTS)),
+        (strategies.faults(), fault_edges, BATCH_EDGES - {"empty batch"} | LAYOUT_EDGES),
+        (
+            steps(garbage=False),
+            step_edges,
+            BATCH_EDGES | LAYOUT_EDGES | {"overflow", "partial audit", "step past 2^32"},
+        ),
+    ],
+    ids=["batches", "lengths", "layouts", "capacities", "bad capacities", "bad batches", "faults", "steps"],
+)
+def test_each_edge_is_reached_within_200_examples(strategy, edges_of, expected):
+    reached = set()
+    SEARCH(given(strategy)(lambda case: reached.update(edges_of(case))))()
+    assert expected <= reached, expected - reached
+
+
+def test_each_kind_of_fault_is_drawn_within_1000_examples():
+    """Hypothesis follows each fresh example with about five variations on it, which keep its kind."""
+    kinds = set()
+    settings(SEARCH, max_examples=1000)(given(strategies.faults())(lambda case: kinds.add(case.kind)))()
+    assert kinds == set(PLANTERS)
+
+
+@pytest.mark.parametrize(
+    "bug",
+    [
+        lambda case: any(request.prefix_len > 512 and not request.padding for request in case.requests),
+        lambda case: len({request.extend_len for request in case.requests}) > 1 and case.page_size > 1,
+        lambda case: {"shared prefix", "no new tokens"} <= batch_edges(case),
+        lambda case: {"ring wrapped", "padding request"} <= batch_edges(case),
+    ],
+)
+def test_planted_bugs_shrink_to_two_requests(bug):
+    assert len(find(strategies.batches(), bug, settings=settings(SEARCH, max_examples=1000)).requests) <= 2
+
+
+@given(st.data())
+def test_bounds_hold_and_compose(data):
+    length = data.draw(st.integers(0, 40))
+    bounds = {"min_requests": 2, "max_requests": 3, "min_prefix_len": length, "max_prefix_len": length + 2}
+    bounds |= {"min_extend_len": 2, "max_extend_len": 5}
+    flags = dict.fromkeys(["padding", "sharing", "trees", "windows"], False)
+    own = strategies.batches(
+        **bounds, **flags, min_page_size=4, max_page_size=4, conventions=["vllm"], max_vocab_size=9
+    )
+    case = data.draw(strategies.faults(batch=own, kinds=["flipped_bit"])).batch
+    for requests in (case.requests, data.draw(strategies.prefix_extend_lengths(**bounds)).as_batch().requests):
+        assert 2 <= len(requests) <= 3
+        assert all(length <= r.prefix_len <= length + 2 and 2 <= r.extend_len <= 5 for r in requests)
+    assert (case.page_size, case.convention, case.sliding_window) == (4, "vllm", None)
+    assert not batch_edges(case) & {"padding request", "padding tokens", "shared prefix", "draft tree"}
+    assert case.build().batch.input_ids.max() < 9
+
+
+@pytest.mark.parametrize(
+    ("name", "bounds"),
+    [
+        ("batches", {"min_requests": 3, "max_requests": 2}),
+        ("batches", {"max_page_size": 0}),
+        ("batches", {"conventions": ["tgi"]}),
+        ("prefix_extend_lengths", {"min_prefix_len": -1}),
+        ("prefix_extend_lengths", {"max_extend_len": 2.0}),
+        ("kv_layouts", {"dtypes": []}),
+        ("capacity_configs", {"min_slots": 0}),
+        ("faults", {"kinds": ["gremlins"]}),
+    ],
+)
+def test_impossible_bounds_are_refused_by_name(name, bounds):
+    with pytest.raises(InvalidArgument, match=next(iter(bounds))):
+        getattr(strategies, name)(**bounds)
+
+
+@given(strategies.batches(rings=False, trees=False, max_prefix_len=60, max_extend_len=20))
+def test_engines_tensors_describe_the_same_healthy_batch(case):
+    """Read them back as each engine would, and check them against the history of that convention."""
+    ours, theirs = case.to_sglang(), case.to_vllm()
+    assert (ours["req_to_token"].dtype, ours["out_cache_loc"].dtype) == (torch.int32, torch.int64)
+    assert (theirs["block_table"].dtype, theirs["input_ids"].dtype) == (torch.int32, torch.int32)
+    extends, real = (
+        theirs["query_start_loc"].diff(),
+        torch.tensor([not r.padding for r in case.requests], dtype=torch.bool),
+    )
+    batches = {
+        "sglang": Batch(
+            prefix_lens=ours["seq_lens"] - ours["extend_seq_lens"],
+            sliding_window=case.sliding_window,
+            **{name: tensor for name, tensor in ours.items() if name not in ("seq_lens", "extend_prefix_lens")},
+        ),
+        "vllm": Batch(
+            req_pool_indices=torch.arange(len(extends)).masked_fill(~real, -1),
+            prefix_lens=theirs["seq_lens"] - extends,
+            extend_seq_lens=extends,
+            req_to_token=theirs["block_table"],
+            input_ids=theirs["input_ids"],
+            out_cache_loc=theirs["slot_mapping"],
+            positions=theirs["positions"],
+            page_size=case.page_size,
+            sliding_window=case.sliding_window,
+        ),
+    }
+    for convention, batch in batches.items():
+        tensors = dataclasses.replace(case, convention=convention).build()
+        canary = tensors.canary(backend="reference")
+        with canary.step(dataclasses.replace(batch, prefix_digests=tensors.batch.prefix_digests)):
+            pass
+        canary.assert_clean()
+
+
+def test_layouts_lengths_and_faults_convert_too():
+    layout = strategies.KVLayout((strategies.LayerCase("float16", 2, 8, "phtd"),), page_size=4)
+    (flat,), (paged,) = layout.to_sglang(8), layout.to_vllm(8)
+    assert paged.shape == (2, 2, 4, 8)
+    assert torch.equal(paged[1, :, 2], flat[6])
+    lengths = strategies.Lengths(((3, 2), (0, 1)))
+    assert lengths.to_vllm()["query_start_loc"].tolist() == [0, 2, 3]
+    assert lengths.to_sglang()["seq_lens"].tolist() == [5, 1]
+    fault = strategies.FaultCase("write_slot_out_of_range", strategies.BatchCase(()), layout)
+    assert fault.to_vllm()["slot_mapping"][0] > fault.to_vllm()["block_table"].max()
+    assert fault.to_sglang()["out_cache_loc"][0] > fault.to_sglang()["req_to_token"].max()

@@ -1,0 +1,36 @@
+"""The compiler rejects code that the interpreter accepts, and needs no GPU to say so."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton", reason="Triton is not available on this platform")
+
+SCRIPT = """
+import sys
+from triton.backends.compiler import GPUTarget
+from kvcanary.kernels.plan import plan_offsets_kernel
+from kvcanary.kernels.triton_backend import variants
+from kvcanary.kernels.tuning import Tuning
+
+name, width = sys.argv[1], int(sys.argv[2])
+target = GPUTarget("cuda", int(name[3:]), 32) if name.startswith("sm_") else GPUTarget("hip", name, 64)
+for label, variant in (variants(Tuning(), width) | {"plan": plan_offsets_kernel.variant(BLOCK=128)}).items():
+    compiled = variant.compile(target)
+    assert compiled.asm["cubin" if target.backend == "cuda" else "hsaco"]
+    if target.backend == "cuda" and label in ("verify", "fingerprint"):
+        assert any(f"ld.global.{wide}" in compiled.asm["ptx"] for wide in ("v2.b64", "v4.b32")), label
+        assert ("griddepcontrol.wait" in compiled.asm["ptx"]) == (target.arch >= 90), label
+    print(label)
+"""
+
+
+@pytest.mark.parametrize(("target", "kv_width"), [("sm_80", 32), ("sm_90", 512), ("sm_100", 128), ("gfx942", 256)])
+def test_every_kernel_compiles(target, kv_width):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-c", SCRIPT, target, str(kv_width)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert {"verify", "write", "fingerprint", "plan"} <= set(result.stdout.split())

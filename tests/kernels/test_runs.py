@@ -1,0 +1,62 @@
+"""Under a budget, the kernels check the very entries that the reference does."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kvcanary.strategies import BatchCase, KVLayout, LayerCase, RequestCase
+from kvcanary.strategies._differential import Pair
+from kvcanary.strategies._steps import StepCase
+
+GOLDEN = (5**0.5 - 1) / 2
+
+
+def bad_entry_is_seen(case, entry, device):
+    """Damage one entry, counted across the batch, and hold the backends equal."""
+    pair = Pair(case.stage, device, small_tiles=True)
+    pair.adopt(case.step)
+
+    def damage_and_verify(stage, canary):
+        slots = [slot for laid in stage.tensors._sequences.values() for slot in laid.slots]
+        chosen = torch.tensor([slots[entry % len(slots)]], device=stage.device)
+        stage.kv[0].write(chosen, -stage.kv[0].read(chosen)) if stage.kv else canary.free(chosen)
+        canary.verify(stage.batch)
+
+    pair.run(damage_and_verify)
+    return bool(pair.compare().violations)
+
+
+@pytest.mark.parametrize("budget", ["verify", "audit"])
+@pytest.mark.parametrize("step", [1, 8, 12345])
+def test_a_run_has_exactly_its_ends(budget, step, kvcanary_device):
+    lengths = (20, 0, 35, 3, 21)
+    case = StepCase(BatchCase(tuple(RequestCase(length, 0, digest=False) for length in lengths)), step=step)
+    if budget == "verify":
+        case = replace(case, verify_budget=24)
+    else:
+        case = replace(case, kv=KVLayout((LayerCase(),)), audit_budget=24)
+    start = int(sum(lengths) * (step * GOLDEN % 1))
+    seen = [bad_entry_is_seen(case, start + offset, kvcanary_device) for offset in (-1, 0, 23, 24)]
+    assert seen == [False, True, True, False]
+
+
+@pytest.mark.parametrize("foreign", [(0, 1), (0, 16), (15, 16), (16, 17), (16, 33), (7, 20), (32, 33)])
+@pytest.mark.parametrize("digest", [True, False])
+def test_a_foreign_run_is_blamed_at_its_ends(foreign, digest, kvcanary_device):
+    case = StepCase(BatchCase((RequestCase(33, 0, digest=digest), RequestCase(33, 0, salt=5))))
+    pair = Pair(case.stage, kvcanary_device, small_tiles=True)
+    pair.adopt()
+    start, end = foreign
+
+    def borrow_and_verify(stage, canary):
+        victim, stranger = stage.batch.req_pool_indices.tolist()
+        stage.batch.req_to_token[victim, start:end] = stage.batch.req_to_token[stranger, start:end]
+        canary.verify(stage.batch)
+
+    pair.run(borrow_and_verify)
+    blamed = {violation.position for violation in pair.compare().violations}
+    if digest or 0 < start < end < 33:
+        assert blamed == {start or end - 1, end - 1}
+    else:  # one break, and nothing to say which side is wrong
+        assert blamed == {(start or end) - 1, start or end}

@@ -1,0 +1,82 @@
+"""The largest batches, pools and positions."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from toy import Toy, capacities
+
+from kvcanary import Batch, Canary, Reason
+from kvcanary.strategies import BatchCase, RequestCase
+from kvcanary.strategies._steps import Garbage, StepCase, check_step
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [33, 257, 4097, 65535, 70000])
+def test_many_requests(size, kvcanary_device):
+    requests = tuple(RequestCase(index % 7, index % 3, padding=index % 11 == 0) for index in range(size))
+    garbage = tuple(Garbage("free", seed) for seed in range(20))
+    check_step(
+        StepCase(BatchCase(requests), garbage=garbage, verify_budget=2 * size if size % 2 else None), kvcanary_device
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tree", [False, True])
+def test_long_requests(tree, kvcanary_device):
+    requests = (
+        RequestCase(600_000, 70_000),
+        RequestCase(3, 2, parents=(-1, -1) if tree else None),
+        RequestCase(0, 50_000),
+    )
+    check_step(StepCase(BatchCase(requests, page_size=16)), kvcanary_device)
+    check_step(StepCase(BatchCase(requests, page_size=16), garbage=(Garbage("free", 11, 9000),)), kvcanary_device)
+
+
+def test_a_layer_past_four_gibibytes(backend, kvcanary_device):
+    """On a CPU only the pages that are touched take memory."""
+    kv = torch.empty(32, 3 << 26, dtype=torch.uint8, device=kvcanary_device)[:, :64].zero_()
+    toy = Toy(kvcanary_device, backend, kv=[kv], poison=True)
+    toy.step((3, 0, 8))
+    kv[30, 63] = 1
+    toy.step((3, 8, 0))
+    toy.canary.free(toy.ints(31))
+    assert toy.found() == [(Reason.KV_CHANGED, 3, 6, 30)]
+    assert kv[31].all()
+
+
+@pytest.mark.gpu
+def test_records_past_four_gibibytes(kvcanary_device):
+    toy = Toy(kvcanary_device, "triton")
+    toy.canary = Canary(num_slots=(1 << 28) + 32, capacities=capacities(), mode="log", device=kvcanary_device)
+    toy.table += 1 << 28
+    toy.step((1, 0, 4))
+    toy.canary.free(toy.table[1, 2:3])
+    toy.step((1, 4, 1))
+    assert toy.found() == [(Reason.FREED, 1, 2, (1 << 28) + 10)]
+
+
+def test_the_last_positions(backend, kvcanary_device):
+    toy, last = Toy(kvcanary_device, backend), 2**30 - 1
+
+    def ring(prefix, extend):
+        slots = toy.ints(*[(prefix + index) % 3 for index in range(extend)])
+        lengths = {"prefix_lens": toy.ints(prefix), "extend_seq_lens": toy.ints(extend), "req_to_token": toy.table}
+        return Batch(
+            req_pool_indices=toy.ints(0), input_ids=slots, out_cache_loc=slots, sliding_window=3, ring=True, **lengths
+        )
+
+    toy.canary.write(ring(last - 1, 2))
+    toy.canary.verify(ring(last + 1, 0))
+    toy.canary.assert_clean()
+    toy.canary.write(ring(last + 1, 1))
+    assert toy.found() == [(Reason.BAD_LENGTH, 0, last + 1, None)]
+
+
+@given(st.integers(1, 2**30), st.integers(0, 2**30 - 1))
+def test_dividing_by_multiplying_is_exact(page_size, column):
+    arguments = pytest.importorskip("kvcanary.kernels.arguments", reason="Triton is not available on this platform")
+    table = arguments.table_args(Toy(torch.device("cpu"), "reference").batch((0, 0, 0), page_size=page_size), 1)
+    assert table.page_multiplier < 2**32
+    for value in (column, 2**30 - 1, 2**30 // page_size * page_size - 1):
+        assert value * table.page_multiplier >> table.page_shift == value // page_size

@@ -1,0 +1,120 @@
+"""Cases chosen to go down every path of the kernels, so that the quick profile does not leave them to chance."""
+
+from dataclasses import replace
+
+import pytest
+
+from kvcanary.strategies import BatchCase, FaultCase, KVLayout, LayerCase, RequestCase
+from kvcanary.strategies._lifetimes import Call, LifetimeCase, check_lifetimes
+from kvcanary.strategies._planting import PLANTERS
+from kvcanary.strategies._steps import Garbage, StepCase, check_fault, check_step
+
+R = RequestCase
+KV = KVLayout((LayerCase("bfloat16", 2, 8),) * 3, page_size=2)
+RAGGED = BatchCase(
+    (
+        R(35, 3, salt=1),
+        R(33, 20, shares=True),
+        R(0, 1, padding=True),
+        R(5, 0),
+        R(16, 37, digest=False),
+        R(0, 2, digest=False),
+    ),
+    page_size=3,
+    trailing_padding=2,
+    convention="vllm",
+    vocab_size=2**32 - 1,
+    seed=1,
+)
+DECODE = BatchCase((R(17), R(1, digest=False), R(0), R(32, padding=True), R(2)), convention="sglang", int32=True)
+TREES = BatchCase(
+    (R(3, 5, parents=(-1, -1, 0, 2, 1)), R(2, 40), R(1, 19, parents=(-1, *[0] * 16, 15, 17))), trailing_padding=1
+)
+WINDOW = BatchCase((R(40, 2), R(17, 1, digest=False), R(3, 3)), page_size=4, sliding_window=18, convention="vllm")
+RING = replace(WINDOW, requests=(*WINDOW.requests, R(7, 25)), ring=True, convention="plain")
+SAME_STEP = BatchCase((R(2, 6), R(4, 1, shares=True), R(4, 1, shares=True)), page_size=2, seed=5)
+
+
+def garbage(batch, *pieces, **options):
+    return StepCase(batch, garbage=tuple(Garbage(*piece) for piece in pieces), **{"small_tiles": True} | options)
+
+
+STEPS = {
+    "ragged": StepCase(RAGGED, KV, strict=True, small_tiles=True, step=2**40 + 3),
+    "decode": StepCase(DECODE, KV, callbacks=True),
+    "trees": StepCase(TREES, small_tiles=True),
+    "window": StepCase(WINDOW, KV, audit_budget=7, step=3),
+    "ring": StepCase(RING, KV, small_tiles=True),
+    "same step": StepCase(SAME_STEP, KV),
+    "empty": StepCase(BatchCase(()), KV),
+    "window of one": StepCase(BatchCase((R(3, 2), R(3, 2, digest=False)), sliding_window=1)),
+    "exact budget": StepCase(DECODE, verify_budget=20),
+    "real tiles": StepCase(BatchCase((R(1025, 2400), R(512, 129), *[R(1)] * 300), page_size=16)),
+    "everything unwritten": garbage(RAGGED, *[("allocate", seed, 40) for seed in range(8)], kv=KV),
+    "wild table": garbage(
+        RAGGED, *[("req_to_token", seed, 2, value) for seed, value in enumerate((-1, 0, 2**32 + 1, 5, 99))]
+    ),
+    "shifted table": garbage(DECODE, ("req_to_token", 2, 20, 1, True), ("free", 3, 3)),
+    "wild write slots": garbage(RAGGED, ("out_cache_loc", 1, 30, 2**40), ("out_cache_loc", 3, 40, -1), kv=KV),
+    "real slots for padding": garbage(replace(DECODE, trailing_padding=40), ("out_cache_loc", 3, 50, 4)),
+    "wild lengths": garbage(
+        RAGGED, ("prefix_lens", 11, 1, 2**32), ("extend_seq_lens", 1, 1, -1), ("req_pool_indices", 3, 1, 6)
+    ),
+    "too few tokens": garbage(RAGGED, ("extend_seq_lens", 11, 9, 3, True)),
+    "longest prefix": garbage(BatchCase((R(3, 1), R(4, 0), R(2, 1))), ("prefix_lens", 11, 3, 1, True)),
+    "wild inputs": garbage(TREES, ("parents", 11, 9, 3), ("positions", 1, 20, 1, True), ("expected_tokens", 2, 30, -2)),
+    "wild digests": garbage(RAGGED, ("prefix_digests", 11, 9, 1, True)),
+    "many changed bytes": garbage(RAGGED, *[("kv", seed, 20, 7) for seed in range(5)], kv=KV),
+    "skipped overflow": garbage(
+        RAGGED, ("free", 0, 2), ("prefix_digests", 1, 1, 9), verify_budget=9, on_overflow="skip"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_step(name, kvcanary_device):
+    check_step(STEPS[name], kvcanary_device)
+
+
+@pytest.mark.parametrize("kind", PLANTERS)
+@pytest.mark.parametrize("flavour", ["plain", "paged ring"])
+def test_fault(kind, flavour, kvcanary_device):
+    if flavour == "plain":
+        case = FaultCase(kind, BatchCase((), convention="sglang", seed=1), KVLayout(()), (16, 1), where=len(kind) | 1)
+    else:
+        batch = BatchCase((R(2),), page_size=3, sliding_window=9, ring=True, int32=True)
+        case = FaultCase(kind, batch, KVLayout((LayerCase("float16", 1, 9),)), (12, 3), where=2 * len(kind))
+    check_fault(case, kvcanary_device)
+
+
+EVERY = tuple(range(0, 40))
+CALLS = {
+    "free": (
+        Call("free", (*EVERY[3:25], 4, 1000, -1, 2**40)),
+        Call("free", (4, 30)),
+        Call("sweep"),
+        Call("assert_empty"),
+    ),
+    "allocate": (Call("free", EVERY[:20]), Call("allocate", (*EVERY[10:30], 12, 1000)), Call("assert_empty")),
+    "copy": (
+        Call("free", (7, 8, 9)),
+        Call("copy", (*EVERY[:20], 1000, -1), 3),
+        Call("skip_copy", EVERY[:9], 20),
+        Call("sweep"),
+    ),
+    "restore": (
+        Call("restore", EVERY[:18], 1),
+        Call("adopt", EVERY[:6], 20),
+        Call("garble", EVERY[:9], 9),
+        Call("sweep"),
+    ),
+    "fail": (Call("free", EVERY[::2]), Call("fail"), Call("assert_empty")),
+}
+MIXED = KVLayout((LayerCase("float32", 2, 4), LayerCase("float16", 3, 2, "phtd"), LayerCase("uint8", 1, 7, gap=1)), 2)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", CALLS)
+def test_slot_calls(name, strict, kvcanary_device):
+    batch = BatchCase((R(14, 4), R(11, 2), R(9, 1)), convention="sglang", int32=strict)
+    check_lifetimes(LifetimeCase(batch, MIXED, CALLS[name], strict, strict, small_tiles=strict), kvcanary_device)
