@@ -53,7 +53,7 @@ def cuda_context_lost() -> bool:
     if torch is None or not torch.cuda.is_initialized():
         return False
     try:
-        torch.cuda.synchronize()
-    except RuntimeError:
-        return True
+        torch.accelerator.synchronize()
+    except RuntimeError as error:
+        return any(text in str(error) for text in ("CUDA error", "HIP error"))
     return False

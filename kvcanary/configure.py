@@ -25,7 +25,9 @@ def checked_views(kv: Iterable[torch.Tensor | KVView], num_slots: int) -> tuple[
         if layer.num_slots < num_slots:
             raise validation.error(f"kv[{index}] length must be >= {num_slots}, got {layer.num_slots}")
         if not layer.row_bytes:
-            raise validation.error(f"kv[{index}] must hold at least one byte a slot, got shape {tuple(layer.tensor.shape)}")
+            raise validation.error(
+                f"kv[{index}] must hold at least one byte a slot, got shape {tuple(layer.tensor.shape)}"
+            )
         views.append(layer)
     return tuple(views)
 

@@ -293,14 +293,14 @@ class ReferenceBackend:
         self._report([(reason, broken & suspect, *rest) for reason, broken, *rest in rules], request, **where)  # type: ignore[misc]
         self._report([(Reason.KV_CHANGED, changed, recorded, fresh)], request, **where)
 
-        # A foreign run of entries has a break at each end, and a break does not say which side is wrong. Blame the
-        # entry after the first break, unless the digest clears it; and the one before the last, unless the digest
-        # shows that the run goes on to the end.
+        # A break does not say which side of it is wrong, so blame only what the digest proves. If it matches, the
+        # entry before the last break is wrong; and of two breaks, the entry after the first. If it does not, the entry
+        # after a lone break is. With no verdict from a digest, name both ends.
         breaks = suspect & unlinked & sound & sound.roll(1)
-        num_breaks = count(breaks)
+        num_breaks, cleared, accused = count(breaks), count(vouched & sound & ~foreign) > 0, count(sound & foreign) > 0
         rank = breaks.cumsum(0) - _offsets(breaks)[torch.arange(total, device=slot.device) - index]
-        after_first = breaks & (rank == 1) & ~((num_breaks == 1) & (count(vouched & sound & ~foreign) > 0))
-        before_last = (breaks & (rank == num_breaks) & (count(sound & foreign) == 0)).roll(-1) & ~after_first
+        after_first = breaks & (rank == 1) & (~cleared | (num_breaks == 2)) & (~accused | (num_breaks == 1))
+        before_last = (breaks & (rank == num_breaks) & ~accused).roll(-1) & ~after_first
         for blamed, expected in ((after_first, chain.roll(1) + link), (before_last, (chain - link).roll(-1))):
             self._report([(Reason.BROKEN_CHAIN, blamed, expected, chain)], request, **where)
 

@@ -18,6 +18,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,19 +29,24 @@ from cosmic_ray.plugins import get_operator, operator_names
 ROOT = Path(__file__).resolve().parents[1]
 SURVIVORS = Path(__file__).with_name("mutation-survivors.json")
 
-STEPS, RUNS = "kernels/test_spelled_out.py", "kernels/test_runs.py"
-BYTES, ARGUMENTS = "kernels/test_kv_bytes.py", "core/test_arguments.py"
-# Each file that is mutated, and the tests most likely to kill its mutants, which run first.
+STEPS, FAULTS, CALLS = (f"kernels/test_spelled_out.py::test_{name}" for name in ("step", "fault", "slot_calls"))
+RUNS, BYTES, LOG, SIZES = (f"kernels/test_{name}.py" for name in ("runs", "kv_bytes", "log", "sizes"))
+ERRORS = ["core/test_arguments.py", "core/test_canary.py", "kernels/test_properties.py::test_errors", SIZES, STEPS]
+# Each file that is mutated, and the tests that run against its mutants. Leaving the rest of the suite out can only
+# lower the score, and makes a survivor cost a minute instead of five.
 TARGETS = {
-    **{f"kernels/{name}.py": [STEPS] for name in ("plan", "write", "read_back", "diagnose", "accounts", "primitives")},
-    **{f"kernels/{name}.py": [f"{STEPS}::test_step", RUNS] for name in ("verify", "workspace", "fingerprint")},
-    **{f"kernels/{name}.py": [f"{STEPS}::test_slot_calls", BYTES] for name in ("lifetimes", "kv_walk", "kv_table")},
-    "kernels/findings.py": [STEPS, "kernels/test_log.py"],
-    **{f"{name}.py": [ARGUMENTS] for name in ("validation", "capacities", "batch", "plans", "configure")},
+    **{f"kernels/{name}.py": [STEPS, SIZES] for name in ("plan", "write", "accounts")},
+    **{f"kernels/{name}.py": [STEPS, FAULTS] for name in ("read_back",)},
+    **{f"kernels/{name}.py": [STEPS, RUNS] for name in ("verify", "workspace", "diagnose")},
+    **{f"kernels/{name}.py": [CALLS, BYTES] for name in ("kv_walk", "kv_table")},
+    "kernels/lifetimes.py": [CALLS, "core/test_slot_calls.py"],
+    "kernels/fingerprint.py": [CALLS, STEPS, RUNS],
+    "kernels/primitives.py": [STEPS, CALLS, SIZES],
+    "kernels/findings.py": [CALLS, STEPS, LOG],
+    **{f"{name}.py": ERRORS for name in ("validation", "capacities", "batch", "plans", "configure")},
 }
-SUITE = [STEPS, RUNS, BYTES, "core", "kernels/test_log.py", "kernels/test_sizes.py", "kernels/test_properties.py"]
 # A test that takes this much processor time is in a loop that never ends.
-TEST_SECONDS = 90
+TEST_SECONDS = 45
 # `is` on tensors, and `**` or `/` on indices, fail at once: counting them would flatter the score.
 TOO_EASY = ("_Is", "_Pow", "_Div", "RemoveDecorator", "Variable", "NoOp")
 
@@ -133,7 +139,7 @@ class _Watchdog:
         signal.setitimer(signal.ITIMER_VIRTUAL, TEST_SECONDS)
 
 
-def _run_tests(folder: Path, first: list[str]) -> None:
+def _run_tests(folder: Path, tests: list[str]) -> None:
     """In a child process, which a stray access may kill."""
     import pytest
 
@@ -143,12 +149,8 @@ def _run_tests(folder: Path, first: list[str]) -> None:
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     assert Path(importlib.import_module("kvcanary").__file__).is_relative_to(folder)
-    for tests in dict.fromkeys(first + SUITE):
-        done = [f"--deselect=tests/{each}" for each in first if each != tests and each.startswith(tests)]
-        code = pytest.main(["-x", "--tb=no", "--assert=plain", f"tests/{tests}", *done], plugins=[_Watchdog()])
-        if code != pytest.ExitCode.OK:
-            os._exit(1)
-    os._exit(0)
+    paths = [f"tests/{each}" for each in tests]
+    os._exit(pytest.main(["-x", "--tb=no", "--assert=plain", *paths], plugins=[_Watchdog()]))
 
 
 def survives(mutant: Mutant | None) -> tuple[Mutant | None, bool]:
@@ -162,7 +164,7 @@ def survives(mutant: Mutant | None) -> tuple[Mutant | None, bool]:
             (folder / "kvcanary" / mutant.file).write_text(mutated_source(mutant))
         if not (child := os.fork()):
             try:
-                _run_tests(folder, TARGETS[mutant.file] if mutant else [])
+                _run_tests(folder, TARGETS[mutant.file] if mutant else list(dict.fromkeys(chain(*TARGETS.values()))))
             finally:
                 os._exit(1)
         return mutant, os.waitpid(child, 0)[1] == 0

@@ -129,7 +129,7 @@ def faults(
         FaultCase,
         kind=st.sampled_from(check_subset("kinds", kinds, PLANTERS)),
         batch=batches(max_requests=3, max_prefix_len=140, max_extend_len=40) if batch is None else batch,
-        kv=kv_layouts(min_layers=0, max_layers=2, max_head_dim=20) if kv is None else kv,
+        kv=kv_layouts(min_layers=0, max_layers=2, max_heads=4, max_head_dim=20) if kv is None else kv,
         victim=st.tuples(length, length),
         where=st.integers(0, 2**32),
     )

@@ -104,9 +104,9 @@ def kv_layouts(
     min_layers: int = 1,
     max_layers: int = 10,
     min_heads: int = 1,
-    max_heads: int = 4,
+    max_heads: int = 8,
     min_head_dim: int = 1,
-    max_head_dim: int = 164,
+    max_head_dim: int = 576,
     min_page_size: int = 1,
     max_page_size: int = 16,
     dtypes: Iterable[str] = tuple(DTYPES),
@@ -117,12 +117,12 @@ def kv_layouts(
     check_bounds("head_dim", min_head_dim, max_head_dim, 1, _MAX_DIM)
     check_bounds("page_size", min_page_size, max_page_size, 1, _MAX_PAGE_SIZE)
     check_bound("max_heads times max_head_dim", max_heads * max_head_dim, 1, _MAX_ROW)
-    aligned = [dim for dim in (4, 8, 16, 64, 128, 160) if min_head_dim <= dim <= max_head_dim] or [min_head_dim]
+    aligned = [dim for dim in (4, 8, 16, 64, 128, 576) if min_head_dim <= dim <= max_head_dim] or [min_head_dim]
     layer = st.builds(
         LayerCase,
         dtype=st.sampled_from(check_subset("dtypes", dtypes, DTYPES)),
         heads=st.integers(min_heads, max_heads),
-        head_dim=sizes(min_head_dim, max_head_dim) | st.sampled_from(aligned),
+        head_dim=sizes(min_head_dim, max_head_dim) | st.sampled_from(aligned) | st.just(aligned[-1]),
         order=st.sampled_from(["pthd", "phtd"] * 24 + list(map("".join, permutations("pthd")))),
         gap=_SLACK,
         offset=_SLACK,

@@ -98,7 +98,7 @@ def lifetimes() -> st.SearchStrategy[LifetimeCase]:
     return st.builds(
         LifetimeCase,
         batch=batches(min_requests=1, max_requests=3, min_prefix_len=1, max_prefix_len=20, max_extend_len=6),
-        kv=kv_layouts(min_layers=0, max_layers=3, max_head_dim=40),
+        kv=kv_layouts(min_layers=0, max_layers=3, max_heads=4, max_head_dim=40),
         calls=st.lists(call, min_size=1, max_size=5).map(tuple),
         track_allocations=st.booleans(),
         poison=st.booleans(),

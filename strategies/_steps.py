@@ -130,8 +130,8 @@ def steps(*, garbage: bool) -> st.SearchStrategy[StepCase]:
     small = batches(min_requests=1, max_prefix_len=40, max_extend_len=36, max_vocab_size=2**32 - 1)
     return st.builds(
         StepCase,
-        batch=small | batches(min_requests=1, max_requests=4) | batches(max_prefix_len=20, max_extend_len=4),
-        kv=st.just(KVLayout(())) | kv_layouts(max_layers=3, max_head_dim=20),
+        batch=small | batches(min_requests=1, max_requests=4, min_extend_len=1) | batches(),
+        kv=st.just(KVLayout(())) | kv_layouts(max_layers=3, max_heads=4, max_head_dim=20),
         garbage=st.lists(pieces, min_size=1, max_size=4).map(tuple) if garbage else st.just(()),
         verify_budget=st.none() | st.integers(1, 5000),
         audit_budget=st.none() | st.integers(0, 5000),

@@ -65,7 +65,8 @@ def _diagnose(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
         holds(last[0], prefix - 1) & (last[1] != digest),
         holds(last[0], prefix - 1) & (last[1] == digest),
     )
-    blame_after = (breaks > 0) & ~((breaks == 1) & cleared)
+    # The reference explains who is blamed for a break.
+    blame_after = (breaks > 0) & (~cleared | (breaks == 2)) & (~foreign | (breaks == 1))
     blame_before = (breaks > 0) & ~foreign & ~(blame_after & (last_break - 1 == first_break))
     changed, changed_position, fresh = read_tally(
         request_field(work, const.AUDIT_TALLY, request), work.request_capacity

@@ -23,7 +23,7 @@ class Tuning:
     slots_tile: int = 256
     kv_tile_words: int = 512
     kv_widths: tuple[int, ...] = (32, 128, 256, 512)
-    kv_batch: int = 8  # loads in flight a thread
+    kv_batch: int = 6  # loads in flight a thread
     kv_warps: int = 4
     kv_registers: int | None = 96
     overlap: bool = True

@@ -32,20 +32,21 @@ def find_owner(offsets: tl.tensor, size: tl.tensor, target: tl.tensor, FAN: tl.c
     """The last of `size` sorted offsets that is at most the scalar `target`. Probes FAN of them at a time."""
     low = 0
     span = size
-    while span > 1:
+    # A few are left to bisection, which needs no barrier.
+    while span > (FAN + 31) // 32:
         stride = ((span + (FAN - 1)).to(tl.uint32) // FAN).to(tl.int32)
         probe = tl.arange(0, FAN) * stride
         below = tl.load(offsets + low + probe, probe < span, other=const.NEVER) <= target
         skipped = (tl.sum(below.to(tl.int32)) - 1) * stride
         low += skipped
         span = tl.minimum(stride, span - skipped)
-    return low
+    return low + find_owners(offsets + low, span, target)
 
 
 @jit
 def find_owners(offsets: tl.tensor, size: tl.tensor, targets: tl.tensor) -> tl.tensor:
     """`find_owner` for a vector of targets, by bisection."""
-    low = tl.zeros_like(targets).to(tl.int32)
+    low = (targets * 0).to(tl.int32)
     span = size
     while span > 1:
         half = span >> 1

@@ -1,5 +1,6 @@
 """Graphs, streams and races: what the interpreter cannot show."""
 
+import psutil
 import pytest
 import torch
 from toy import Toy, capacities
@@ -52,7 +53,7 @@ def test_a_graph_replayed_over_changing_batches_catches_a_fault(kvcanary_device)
 def test_slot_calls_can_be_captured_and_no_call_waits_or_compiles(kvcanary_device, monkeypatch):
     toy = Toy(kvcanary_device, "triton", layers=1, track_allocations=True, poison=True, check_finite=True)
     canary, slots = toy.canary, toy.ints(0, 1, 2)
-    batches = [toy.batch((0, 0, 3)), toy.batch((0, 3, 0), (1, 0, 0), prefix_digests=None, sliding_window=2, ring=True)]
+    batches = [toy.batch((0, 0, 3)), toy.batch((0, 3, 0), (1, 0, 0), prefix_digests=None, sliding_window=4, ring=True)]
     monkeypatch.setattr("triton.compile", None)
 
     def everything():
@@ -134,7 +135,6 @@ def test_a_million_replays_keep_memory_flat_and_counters_whole(kvcanary_device):
     tensors = BatchCase((RequestCase(1100), RequestCase(3300)), page_size=16).build(kvcanary_device)
     canary = tensors.canary(kv=KVLayout((LayerCase(),)).build(tensors.num_slots, kvcanary_device), kv_audit_bytes=1024)
     graph = captured_step(canary, tensors.batch)
-    import psutil
 
     def memory():
         return torch.cuda.memory_allocated(), psutil.Process().memory_info().rss

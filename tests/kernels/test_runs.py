@@ -41,21 +41,34 @@ def test_a_run_has_exactly_its_ends(budget, step, kvcanary_device):
     assert seen == [False, True, True, False]
 
 
-@pytest.mark.parametrize("foreign", [(0, 1), (0, 16), (15, 16), (16, 17), (16, 33), (7, 20), (32, 33)])
-@pytest.mark.parametrize("digest", [True, False])
-def test_a_foreign_run_is_blamed_at_its_ends(foreign, digest, kvcanary_device):
+def blame_for(runs, digest, device):
+    """The positions reported when a request of 33 tokens borrows these runs of entries from another."""
     case = StepCase(BatchCase((RequestCase(33, 0, digest=digest), RequestCase(33, 0, salt=5))))
-    pair = Pair(case.stage, kvcanary_device, small_tiles=True)
+    pair = Pair(case.stage, device, small_tiles=True)
     pair.adopt()
-    start, end = foreign
 
     def borrow_and_verify(stage, canary):
         victim, stranger = stage.batch.req_pool_indices.tolist()
-        stage.batch.req_to_token[victim, start:end] = stage.batch.req_to_token[stranger, start:end]
+        for start, end in runs:
+            stage.batch.req_to_token[victim, start:end] = stage.batch.req_to_token[stranger, start:end]
         canary.verify(stage.batch)
 
     pair.run(borrow_and_verify)
-    blamed = {violation.position for violation in pair.compare().violations}
+    return {violation.position for violation in pair.compare().violations}
+
+
+@pytest.mark.parametrize("runs", [[(0, 3), (30, 33)], [(0, 3), (9, 20)], [(2, 3), (9, 33)], [(2, 5), (9, 12)]])
+def test_with_a_digest_only_foreign_entries_are_blamed(runs, kvcanary_device):
+    blamed = blame_for(runs, True, kvcanary_device)
+    assert blamed
+    assert blamed <= {position for run in runs for position in range(*run)}
+
+
+@pytest.mark.parametrize("foreign", [(0, 1), (0, 16), (15, 16), (16, 17), (16, 33), (7, 20), (32, 33)])
+@pytest.mark.parametrize("digest", [True, False])
+def test_a_foreign_run_is_blamed_at_its_ends(foreign, digest, kvcanary_device):
+    start, end = foreign
+    blamed = blame_for([foreign], digest, kvcanary_device)
     if digest or 0 < start < end < 33:
         assert blamed == {start or end - 1, end - 1}
     else:  # one break, and nothing to say which side is wrong

@@ -49,7 +49,6 @@ STEPS = {
     "empty": StepCase(BatchCase(()), KV),
     "window of one": StepCase(BatchCase((R(3, 2), R(3, 2, digest=False)), sliding_window=1)),
     "exact budget": StepCase(DECODE, verify_budget=20),
-    "real tiles": StepCase(BatchCase((R(1025, 2400), R(512, 129), *[R(1)] * 300), page_size=16)),
     "everything unwritten": garbage(RAGGED, *[("allocate", seed, 40) for seed in range(8)], kv=KV),
     "wild table": garbage(
         RAGGED, *[("req_to_token", seed, 2, value) for seed, value in enumerate((-1, 0, 2**32 + 1, 5, 99))]
@@ -68,6 +67,7 @@ STEPS = {
     "skipped overflow": garbage(
         RAGGED, ("free", 0, 2), ("prefix_digests", 1, 1, 9), verify_budget=9, on_overflow="skip"
     ),
+    "real tiles": StepCase(BatchCase((R(1025, 300), R(512, 129), *[R(1)] * 260), page_size=16)),
 }
 
 

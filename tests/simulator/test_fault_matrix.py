@@ -38,9 +38,23 @@ REASONS = {
 REASON_OF = {fault: reason for reason, faults in REASONS.items() for fault in faults}
 
 
+class LazyRows(dict):
+    """Each row is run when it is first asked for, so that xdist's workers do not all run every one."""
+
+    def __init__(self, device):
+        self.device = device
+
+    def __missing__(self, name):
+        self[name] = _matrix.run_row(name, self.device)
+        return self[name]
+
+    def values(self):
+        return [self[name] for name in _matrix.select(None)]
+
+
 @pytest.fixture(scope="module")
 def rows(kvcanary_device):
-    return {name: _matrix.run_row(name, kvcanary_device) for name in _matrix.select(None)}
+    return LazyRows(kvcanary_device)
 
 
 @pytest.fixture

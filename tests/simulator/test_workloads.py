@@ -1,6 +1,7 @@
 """`workloads` and `engine_machine`: valid values, every edge, bounds kept, and small counterexamples."""
 
 import runpy
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis.errors import InvalidArgument
 from hypothesis.stateful import run_state_machine_as_test
 
 from kvcanary import CanaryViolation
-from kvcanary.engine import Cancel, run_workload
+from kvcanary.engine import Cancel, EngineCrash, run_workload
 from kvcanary.simulator import SimulatedEngine, SimulatorConfig
 from kvcanary.strategies._machines import engine_machine
 from kvcanary.strategies._workloads import workload_edges, workloads
@@ -118,7 +119,7 @@ def test_the_machine_passes_a_healthy_engine():
 
 
 def shrinking(**more):
-    return settings(max_examples=200, phases=[Phase.generate, Phase.shrink], report_multiple_bugs=False, **more)
+    return settings(max_examples=2000, phases=[Phase.generate, Phase.shrink], report_multiple_bugs=False, **more)
 
 
 @pytest.mark.parametrize("engine", [SaltlessScheduler, LocklessScheduler, LeakyScheduler])
@@ -131,7 +132,8 @@ def test_a_planted_bug_shrinks_to_at_most_two_requests(engine):
     )
     def check(workload):
         tried.append(workload)
-        run_workload(engine, workload)
+        with suppress(EngineCrash):  # a leak can also leave the engine stuck, which is reported apart
+            run_workload(engine, workload)
 
     with pytest.raises(CanaryViolation):
         check()
