@@ -43,6 +43,7 @@ SHAPES = {
     "256x4096+1-scattered": Shape((4096,) * 256, page_size=1),
     "256x4096+1-page-table": Shape((4096,) * 256, page_table=True),
     "1024x1024+1": Shape((1024,) * 1024),
+    "1024x1024+1-page-table": Shape((1024,) * 1024, page_table=True),
     "32x32768+1": Shape((32768,) * 32),
     "ragged": Shape((2048,) * 252 + (133120,) * 4),
     "1x0+4096": Shape((0,), 4096),

@@ -1,5 +1,8 @@
 """Steps with every check on, over Llama-3-8B's pool."""
 
+import gc
+import time
+
 import pytest
 import torch
 from shapes import Shape, Workbench
@@ -7,7 +10,17 @@ from timing import captured, device_times, microseconds, read_peak, step
 
 from kvcanary import Batch, Reason
 
-SHAPES = {"64x4096+1": Shape((4096,) * 64), "1x0+4096": Shape((0,), 4096), "1x0+16384": Shape((0,), 16384)}
+SHAPES = {"1x0+4096": Shape((0,), 4096), "1x0+16384": Shape((0,), 16384), "64x4096+1": Shape((4096,) * 64)}
+
+
+@pytest.fixture(autouse=True)
+def _settled(tiny):
+    """A benchmark that starts just after tens of GiB were handed back to the driver reads about 15% slower."""
+    yield
+    gc.collect()
+    if not tiny:
+        torch.cuda.empty_cache()
+        time.sleep(1)
 
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])

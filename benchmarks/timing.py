@@ -64,7 +64,7 @@ def read_peak(device: torch.device) -> float:
 def kernel_times(replay: Callable[[], object]) -> dict[str, float]:
     """The profiler's median microseconds for each of our kernels, with L2 flushed before each replay."""
     flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         for _ in range(20):
             flush.zero_()
             replay()

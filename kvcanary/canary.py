@@ -65,6 +65,7 @@ class Canary:
 
         self._on_gpu = self.device.type == "cuda"
         self._closed = False
+        self._reported_steps = 0
         self._backend: Backend | None = None
         if mode == "none":
             return

@@ -158,7 +158,9 @@ def make_canary(kvcanary_device: torch.device) -> Iterator[Callable[..., Canary]
     made: list[Canary] = []
 
     def make(**arguments: Any) -> Canary:
-        made.append(Canary(**{"device": None if arguments.get("kv") else kvcanary_device} | arguments))
+        if not arguments.get("kv"):
+            arguments.setdefault("device", kvcanary_device)
+        made.append(Canary(**arguments))
         return made[-1]
 
     yield make

@@ -16,11 +16,11 @@ from .backend import FINITE_DTYPES, Counters, Job, Mark, News, Pool
 from .batch import Batch, longest_sequence
 from .digest import anchor
 from .kv_view import KVView
-from .plans import BAD_REQUEST, PADDING_REQUEST, PlanInputs
+from .plans import BAD_REQUEST, PADDING_REQUEST, PlanInputs, VerifyPlan, WritePlan
 from .records import CONTENT_MASK, MAX_POSITIONS, TOKEN_MASK, State, blank_head, mix
 from .violations import UNKNOWN, Reason, Violation, decode
 
-__all__ = ["fingerprint", "launch_plan_offsets_kernel"]
+__all__ = ["VerifyPlan", "WritePlan", "fingerprint", "launch_plan_offsets_kernel"]
 
 # KV is read this many bytes at a time, which bounds the memory that a sweep takes.
 _CHUNK_BYTES = 4 << 20
@@ -41,7 +41,7 @@ class _Plan(NamedTuple):
 
 class _Tokens(NamedTuple):
     request: Tensor
-    index: Tensor  # within the request
+    offset: Tensor  # within the request
     head: Tensor
     chain: Tensor
     stored: Tensor
@@ -217,7 +217,7 @@ class ReferenceBackend:
             (Reason.PADDING_WRITE, (row == PADDING_REQUEST) & ~dummy, UNKNOWN, UNKNOWN),
         ]
         if not batch.ring:
-            column = _extended(plan.prefix, 0)[tokens.request] + tokens.index
+            column = _extended(plan.prefix, 0)[tokens.request] + tokens.offset
             entry, named, valid = self._look_up(batch, row, column)
             named_dummy = (entry < 0) | (_state(self._read(pool.hot, valid)[:, 0]) == State.RESERVED)
             agree = torch.where(dummy, named_dummy, valid == slot)
@@ -227,7 +227,7 @@ class ReferenceBackend:
         rules.append((Reason.WRITE_CONFLICT, lost, tokens.chain, chain))
         if (parents := batch.parents) is not None:
             rules.append(
-                (Reason.BAD_PARENT, real & ((parents < -1) | (parents >= tokens.index)), tokens.index, parents)
+                (Reason.BAD_PARENT, real & ((parents < -1) | (parents >= tokens.offset)), tokens.offset, parents)
             )
         if batch.positions is not None:
             rules.append((Reason.WRONG_POSITION, real & (batch.positions != position), position, batch.positions))

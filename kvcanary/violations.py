@@ -104,7 +104,7 @@ _WORDING = {
         "a step or transfer that outlived its request, or a missing allocate call",
     ),
     Reason.WRITE_CONFLICT: (
-        "two different tokens or prefixes were written here in one step: expected chain {expected_hash}, found {found_hash}",
+        "different tokens or prefixes were written here at once: expected chain {expected_hash}, found {found_hash}",
         "a slot given to two requests, or a shared page written without copy-on-write",
     ),
     Reason.BAD_PARENT: (

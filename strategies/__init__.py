@@ -12,10 +12,7 @@ from ._kv_layouts import KVLayout, LayerCase, kv_layouts
 from ._layout import BatchTensors
 from ._machines import engine_machine, simulator_machine
 from ._own_kernel import check_against_reference
-from ._saved import load_case, save_case
-from ._simulations import check_simulation, faulty_simulations, healthy_simulations
-from ._workloads import workload_edges, workloads
-from .pools import (
+from ._pools import (
     InvalidPoolConfig,
     PoolConfig,
     check_pool,
@@ -24,6 +21,9 @@ from .pools import (
     pool_configs,
     pool_machine,
 )
+from ._saved import load_case, save_case
+from ._simulations import check_simulation, faulty_simulations, healthy_simulations
+from ._workloads import workload_edges, workloads
 
 __all__ = [
     "BatchCase",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvcanary import reference
-from kvcanary.plans import VerifyPlan, WritePlan
+from kvcanary.reference import VerifyPlan, WritePlan
 
 from ._batches import Lengths
 from ._capacity_configs import CapacityConfig, InvalidCapacityConfig

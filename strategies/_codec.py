@@ -20,7 +20,7 @@ def encode(value: Any) -> Any:
 
 def shown(value: Any) -> str:
     """A value from a file, short and with control characters escaped."""
-    text = {list: "a list", dict: "an object"}.get(type(value)) or repr(value)
+    text = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
 
 

@@ -65,7 +65,7 @@ def _summarise(console: Console, results: Results) -> None:
 
 
 def fuzz(seconds: float, seed: int, device: torch.device | str | None, gateways: Sequence[str], output: Path) -> int:
-    """With no gateways `device` is the one to use; with some, it is a type of device, or None for each worker's best."""
+    """With gateways, `device` is only a type of device, or None for each worker's best."""
     console, errors = _console(), list[str]()
     console.print(f"Fuzzing for {seconds:g} s with --seed {seed}.")
     if isinstance(device, torch.device):

@@ -124,8 +124,8 @@ class Pair(Generic[S]):
             lines = [_describe("only the reference reports", missing), _describe("only the kernels report", extra)]
             raise Finding("\n".join(filter(None, lines)), frozenset(v.slot for v in missing + extra))
         if differing := (records[0] != records[1]).any(1).nonzero()[:, 0].tolist():
-            words = [" ".join(f"{word % 2**64:016x}" for word in side[differing[0]].tolist()) for side in records]
-            message = f"slot {differing[0]}'s record differs\n  reference {words[0]}\n  kernels   {words[1]}"
+            shown = [" ".join(f"{word % 2**64:016x}" for word in side[differing[0]].tolist()) for side in records]
+            message = f"slot {differing[0]}'s record differs\n  reference {shown[0]}\n  kernels   {shown[1]}"
             raise Finding(message, frozenset(differing))
         totals = [replace(report, violations=()).to_dict() for report in reports]
         if wrong := {name: (value, totals[1][name]) for name, value in totals[0].items() if value != totals[1][name]}:
@@ -140,8 +140,8 @@ class Pair(Generic[S]):
         target.cold.copy_(source.cold)
 
     def _compare_memory(self) -> None:
-        bands = torch.cat([band for words in self._guarded for band in (words[:_GUARD_WORDS], words[-_GUARD_WORDS:])] or [torch.empty(0)])  # fmt: skip
-        if (bands != _GUARD).any():
+        bands = [band for words in self._guarded for band in (words[:_GUARD_WORDS], words[-_GUARD_WORDS:])]
+        if (torch.cat(bands) != _GUARD).any():
             raise Finding("a kernel stored outside its buffers")
         for number, views in enumerate(zip(*(stage.kv for stage in self.stages), strict=True)):
             # Whole storages, so that the gaps between rows are compared too.

@@ -41,7 +41,8 @@ def _damaged_batch(case: Any) -> Batch | None:
         case = layout_step(case)
     if isinstance(case, StepCase):
         stage: Stage = case.stage(CPU)
-        canary = Canary(**stage.options | {"mode": "none"})
+        stage.options["mode"] = "none"
+        canary = Canary(**stage.options)
         for garbage in case.garbage:
             garbage.apply(stage, canary)
         return stage.batch

@@ -105,9 +105,10 @@ def _sequences(case: BatchCase, rng: np.random.Generator, rows: np.ndarray, free
             column = np.arange(len(tokens))
             column = column % case.sliding_window if case.ring and case.sliding_window else column
             slots = pages[column // case.page_size] * case.page_size + column % case.page_size
+            row, depths = int(rows[index]), _depths(request)
             sequences[index] = Sequence(
-                int(rows[index]), first_token, request.prefix_len, salt, digest, tokens, slots, pages, _depths(request), written
-            )  # fmt: skip
+                row, first_token, request.prefix_len, salt, digest, tokens, slots, pages, depths, written
+            )
         first_token += request.extend_len
     return sequences
 

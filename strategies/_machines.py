@@ -23,8 +23,6 @@ from kvcanary.simulator._outcome import Run
 from ._simulations import _configs, _disturbances
 from ._workloads import _Bounds, _removable, _settings, workloads
 
-__all__ = ["engine_machine", "simulator_machine"]
-
 
 @st.composite
 def _engines(draw: st.DrawFn, bounds: _Bounds) -> tuple[Sizing, st.SearchStrategy[Request]]:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from kvcanary.simulator import Simulation
 
-from . import _arithmetic, _journal, pools
+from . import _arithmetic, _journal, _pools
 from ._batch_case import BatchCase
 from ._batches import Lengths, batch_edges, prefix_extend_lengths
 from ._capacity_configs import (
@@ -68,8 +68,8 @@ _PORTABLE = [
     Property("faulty engines", (Simulation,), faulty_simulations, check_simulation, simulation_edges, 6),
 ]
 _LINUX_ONLY = [
-    Property("transport pools", (pools.PoolCase,), pools.pool_cases, pools.check_pool, pools.pool_edges, 2),
-    Property("pool errors", (pools.InvalidPoolConfig,), pools.invalid_pool_configs, pools.check_invalid_pool_config,
+    Property("transport pools", (_pools.PoolCase,), _pools.pool_cases, _pools.check_pool, _pools.pool_edges, 2),
+    Property("pool errors", (_pools.InvalidPoolConfig,), _pools.invalid_pool_configs, _pools.check_invalid_pool_config,
              _no_edges, 1),
 ]
 # fmt: on

@@ -10,8 +10,8 @@ from kvcanary import validation
 from kvcanary.engine import Workload
 
 from ._codec import decode, encode, shown
+from ._pools import PoolConfig
 from ._properties import PROPERTIES
-from .pools import PoolConfig
 
 FORMAT, VERSION = "kvcanary-case", 1
 FINDINGS = "kvcanary-findings"

@@ -17,8 +17,6 @@ from kvcanary.simulator._model import SLOT_BYTES
 
 from ._workloads import workloads
 
-__all__ = ["check_simulation", "faulty_simulations", "healthy_simulations", "simulation_edges"]
-
 # Run-ahead is listed twice because it takes two in a row to overlap steps.
 _disturbances: st.SearchStrategy[Event] = st.sampled_from(
     [Action("run-ahead"), Action("run-ahead"), Action("preempt"), Transfer(0), Transfer(1), Action("sweep")]

@@ -14,8 +14,6 @@ from kvcanary.engine import _MAX_SIZE, Cancel, Request, Sizing, Step, Submit, Wo
 
 from ._bounds import check_bound, check_bounds
 
-__all__ = ["workload_edges", "workloads"]
-
 T = TypeVar("T")
 
 _STEMS = 3  # prompts start with one of so few sequences that they often share a prefix

@@ -1,6 +1,6 @@
 """Kernel arguments, in groups. Every one is a run-time integer, so no batch or capacity can cause a compile."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 
@@ -8,12 +8,12 @@ from ..batch import Batch, longest_sequence
 from ..plans import PlanInputs
 from ..records import MAX_POSITIONS
 
-# The metadata is the type in the compiled kernel's signature.
-I32 = Annotated[int, "i32"]
-I64 = Annotated[int, "i64"]
-Words = Annotated[int, "*i64"]
+# An int on the host and a tensor in a kernel. The metadata is its type in the compiled kernel's signature.
+I32 = Annotated[Any, "i32"]
+I64 = Annotated[Any, "i64"]
+Words = Annotated[Any, "*i64"]
 # The address of an engine's index tensor, plus 1 if it is int64. 0 is a tensor that was not given.
-Indices = Annotated[int, "i64"]
+Indices = Annotated[Any, "i64"]
 
 
 def indices(tensor: torch.Tensor | None) -> int:

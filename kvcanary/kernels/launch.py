@@ -38,7 +38,7 @@ def obstacle(device: torch.device) -> str | None:
 
 
 class _AnnotatedFunction(triton.JITFunction):
-    """Triton evaluates annotations as device code. Hide from it all but `tl.constexpr`, so that kernels can have them."""
+    """Triton evaluates annotations as device code. Hide all but `tl.constexpr` from it, so kernels can have them."""
 
     def parse(self) -> ast.Module:
         tree = super().parse()

@@ -84,7 +84,7 @@ class TritonBackend:
         self._pool, self._device = pool, pool.hot.device
         self._tuning = tuning = current_tuning()
         self._kv = KVTable(pool, tuning.kv_batch) if pool.kv else None
-        width = self._kv and next(width for width in tuning.kv_widths if width >= self._kv.widest)
+        width = next(width for width in tuning.kv_widths if width >= self._kv.widest) if self._kv else None
         self._kv_slots = _kv_slots(tuning, width) if width else 0
         wanted = variants(tuning, width)
         self._launch = dict(zip(wanted, launch.load(list(wanted.values()), self._device), strict=True))
@@ -142,7 +142,16 @@ class TritonBackend:
                 audited = min(requests.size * longest, self._budget.audit)
                 programs = -(-new // self._kv_slots) + self._grid(audited, self._kv_slots, tuning.audit_programs)
                 if programs:
-                    arguments = (requests, table, space.plan, space.work, pool, self._kv.args, self._budget, tasks)
+                    arguments: tuple[Any, ...] = (
+                        requests,
+                        table,
+                        space.plan,
+                        space.work,
+                        pool,
+                        self._kv.args,
+                        self._budget,
+                        tasks,
+                    )
                     self._launch["fingerprint"](programs, stream, *arguments)
             request_programs = -(-requests.size // tuning.slow_tile)
             token_programs = self._grid(new, tuning.slow_tile, tuning.verify_programs)

@@ -8,7 +8,7 @@ import torch
 from toy import Toy, capacities
 
 from kvcanary import Batch, Canary, CanaryLaunchCapacities, KVView, reference
-from kvcanary.plans import VerifyPlan, WritePlan
+from kvcanary.reference import VerifyPlan, WritePlan
 
 SETTINGS = {"req_to_token_pool_size": 4, "max_seq_len_per_req": 100, "pool_slot_count": 50}
 

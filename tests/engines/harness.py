@@ -10,7 +10,7 @@ from hypothesis import Phase, find, given, settings
 
 from kvcanary import CanaryViolation, Reason
 from kvcanary.engine import EngineCrash, Step, run_workload
-from kvcanary.strategies._workloads import workloads
+from kvcanary.strategies import workloads
 
 SEEDED = settings(derandomize=True, database=None, deadline=None)
 

@@ -6,7 +6,7 @@ from engines.harness import FOREIGN_KV, assert_caught, assert_clean, hurried, ne
 from kvcanary import Reason
 from kvcanary.engine import Sizing, Submit
 from kvcanary.integrations.sglang import SglangFactory
-from kvcanary.strategies._workloads import workloads
+from kvcanary.strategies import workloads
 
 pytestmark = needs("sglang")
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvcanary import KVView, reference
-from kvcanary.plans import VerifyPlan, WritePlan
+from kvcanary.reference import VerifyPlan, WritePlan
 from kvcanary.strategies import BatchCase, RequestCase, check_against_reference
 
 

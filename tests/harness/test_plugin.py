@@ -37,7 +37,8 @@ def test_fixtures_marker_and_profile(project, monkeypatch):
         from hypothesis import settings
         from kvcanary import Batch, CanaryLaunchCapacities
 
-        CAPACITIES = CanaryLaunchCapacities.from_args(req_to_token_pool_size=1, max_seq_len_per_req=2, pool_slot_count=2)
+        CAPACITIES = CanaryLaunchCapacities.from_args(
+            req_to_token_pool_size=1, max_seq_len_per_req=2, pool_slot_count=2)
 
         def step(make_canary, prefix):
             one = torch.ones(1, dtype=torch.int64)

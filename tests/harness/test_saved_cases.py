@@ -39,7 +39,8 @@ def test_every_property_round_trips(name, data):
 
 
 BY_HAND = """{"case": {"type": "FaultCase", "where": 7.0, "kind": "flipped_bit", "victim": [3, 0],
-  "batch": {"requests": [{"prefix_len": 5, "extend_len": 2}], "page_size": 2}, "kv": {"layers": [{"dtype": "bfloat16"}]}},
+  "batch": {"requests": [{"prefix_len": 5, "extend_len": 2}], "page_size": 2},
+  "kv": {"layers": [{"dtype": "bfloat16"}]}},
 \t"version" : 1, "format": "kvcanary-case"}  \n\n"""
 
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from kvcanary import Canary
 from kvcanary.engine import EngineCrash, run_workload
-from kvcanary.strategies._workloads import workloads
+from kvcanary.strategies import workloads
 
 COUNT = int(os.environ.get("KVCANARY_HF_WORKLOADS", "12"))
 BOUNDS = {

@@ -15,7 +15,7 @@ from kvcanary.transport.arguments import MAX_CONSUMERS, MAX_POOL_BYTES
 from kvcanary.transport.layout import ALIGNMENT
 
 from ._bounds import check_bounds, check_field, sizes
-from .pool_model import GRANULE, SHARES, Act, Action, PoolConfig, PoolModel, Publish
+from ._pool_model import GRANULE, SHARES, Act, Action, PoolConfig, PoolModel, Publish
 
 __all__ = [
     "InvalidPoolConfig",
