@@ -1,6 +1,6 @@
 """Watch SmolLM2 generate: once as it is, and once with one bit flipped in its KV cache.
 
-pip install 'kvcanary[transformers]'
+pip install '.[transformers]'
 python examples/smollm.py
 """
 

@@ -17,7 +17,6 @@ from . import _environment
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["main"]
 
 _MAX_WORKERS = 1024
 

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
     from .canary import Canary
 
-__all__: list[str] = []
 
 _EXAMPLES = {"quick": 25, "thorough": 1000}
 

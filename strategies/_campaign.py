@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -64,8 +65,6 @@ def prepare(device: torch.device) -> str:
     """Compile every kernel, which is not charged to the budget. Returns what the properties will run on."""
     if subject_backend() == "reference":
         return f"the reference alone on {device}: Triton is not installed"
-    import triton
-
     from kvcanary.kernels import launch
     from kvcanary.kernels.triton_backend import all_variants
 
@@ -73,7 +72,7 @@ def prepare(device: torch.device) -> str:
         raise ValueError(f"kv-canary: the kernels cannot run on {device}: {obstacle}")
     launch.load(all_variants(), device)
     where = "interpreted on the CPU" if launch.INTERPRETED else f"compiled for {torch.cuda.get_device_name(device)}"
-    return f"Triton {triton.__version__} kernels, {where}"
+    return f"Triton {version('triton')} kernels, {where}"
 
 
 class _Stop(BaseException):

@@ -17,19 +17,6 @@ from kvcanary.transport.layout import ALIGNMENT
 from ._bounds import check_bounds, check_field, sizes
 from ._pool_model import GRANULE, SHARES, Act, Action, PoolConfig, PoolModel, Publish
 
-__all__ = [
-    "InvalidPoolConfig",
-    "PoolCase",
-    "PoolConfig",
-    "check_invalid_pool_config",
-    "check_pool",
-    "invalid_pool_configs",
-    "pool_cases",
-    "pool_configs",
-    "pool_edges",
-    "pool_machine",
-]
-
 
 @dataclass(frozen=True)
 class InvalidPoolConfig:

@@ -1,7 +1,8 @@
 """Runs kernels in Triton's interpreter with the argument types that they are compiled for."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -28,15 +29,28 @@ def _typed(value: Any, kind: Any) -> Any:
     return tl.tensor(interpreter.TensorHandle(np.array([value], dtype=_NUMPY_TYPES[kind]), dtype), dtype)
 
 
+@contextmanager
+def _adjusted_builder() -> Iterator[None]:
+    builder = interpreter.interpreter_builder
+    options, binary_op = builder.options, builder.binary_op
+
+    def typed_binary_op(*operands: Any) -> Any:
+        """A comparison's result keeps its operands' type, and is then broadcast as integers, which are no mask."""
+        result = binary_op(*operands)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    # Overflow checks take a quarter of the time, only to end in assertions that the interpreter ignores.
+    builder.options, builder.binary_op = dataclasses.replace(options, sanitize_overflow=False), typed_binary_op
+    try:
+        yield
+    finally:
+        builder.options = options
+        del builder.binary_op
+
+
 def launcher(kernel: Any, signature: Mapping[str, Any], constants: Mapping[str, int]) -> Callable[..., None]:
     def launch(programs: int, stream: int, *arguments: Any) -> None:
-        # Overflow checks take a quarter of the time, only to end in assertions that the interpreter ignores.
-        builder = interpreter.interpreter_builder
-        options, builder.options = builder.options, dataclasses.replace(builder.options, sanitize_overflow=False)
-        try:
-            with np.errstate(over="ignore"):
-                kernel[programs,](*map(_typed, arguments, signature.values()), **constants)
-        finally:
-            builder.options = options
+        with _adjusted_builder(), np.errstate(over="ignore"):
+            kernel[programs,](*map(_typed, arguments, signature.values()), **constants)
 
     return launch

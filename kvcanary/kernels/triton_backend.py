@@ -142,17 +142,8 @@ class TritonBackend:
                 audited = min(requests.size * longest, self._budget.audit)
                 programs = -(-new // self._kv_slots) + self._grid(audited, self._kv_slots, tuning.audit_programs)
                 if programs:
-                    arguments: tuple[Any, ...] = (
-                        requests,
-                        table,
-                        space.plan,
-                        space.work,
-                        pool,
-                        self._kv.args,
-                        self._budget,
-                        tasks,
-                    )
-                    self._launch["fingerprint"](programs, stream, *arguments)
+                    kv = (self._kv.args, self._budget, tasks)
+                    self._launch["fingerprint"](programs, stream, requests, table, space.plan, space.work, pool, *kv)
             request_programs = -(-requests.size // tuning.slow_tile)
             token_programs = self._grid(new, tuning.slow_tile, tuning.verify_programs)
             helpers = 1 + request_programs + token_programs

@@ -8,7 +8,6 @@ import torch
 
 from ._matrix import Row, run_row, select
 
-__all__ = ["run"]
 
 _JSON_VERSION = 1
 

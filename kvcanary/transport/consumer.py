@@ -18,8 +18,6 @@ from .region import Export, Region, map_file, require_linux
 from .table import ChunkTable
 from .vmm import import_gpu_region
 
-__all__ = ["PoolConsumer"]
-
 
 class PoolConsumer(Closable):
     """Consumer `rank` of the pool that `handle` came from. Any of the pool's handles will do, even a stale one.

@@ -1,7 +1,5 @@
 """What can go wrong in a transfer, apart from a bad argument."""
 
-__all__ = ["PoolFullError", "ProducerGoneError", "StaleHandleError", "TransportError"]
-
 
 class TransportError(RuntimeError):
     """A pool could not be created, reached or used."""

@@ -9,8 +9,6 @@ from .handle import Handle, require_handle
 from .layout import DTYPE_NAMES
 from .pool import MemoryPool
 
-__all__ = ["receive_kv", "send_kv"]
-
 
 def send_kv(pool: MemoryPool, canary: Canary, slots: torch.Tensor) -> Handle:
     """Publish every layer's KV in `slots`, with the records that `canary` took when it was written."""

@@ -55,7 +55,9 @@ def _load_bindings() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise TransportError("kv-canary: a CUDA pool needs cuda-bindings: pip install 'kvcanary[transport]'") from error
+        raise TransportError(
+            "kv-canary: a CUDA pool needs cuda-bindings, which the extra [transport] brings"
+        ) from error
     return driver
 
 

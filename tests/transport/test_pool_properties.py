@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 from hypothesis.stateful import run_state_machine_as_test
 
-from kvcanary.strategies import pools
+from kvcanary.strategies import _pools as pools
 from kvcanary.strategies._pool_model import GRANULE
 from kvcanary.transport.allocator import Allocator
 from kvcanary.transport.table import ChunkTable

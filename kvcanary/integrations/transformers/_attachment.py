@@ -197,7 +197,7 @@ def attach(
         yield attachment
         return
     if find_spec("transformers") is None:
-        raise ModuleNotFoundError("kv-canary: transformers is not installed; pip install 'kvcanary[transformers]'")
+        raise ModuleNotFoundError("kv-canary: transformers is not installed; the extra [transformers] brings it")
     if not _attached.acquire(blocking=False):
         raise validation.error("attach() is already active in this process; one block checks every engine")
     try:
