@@ -30,14 +30,17 @@ ROOT = Path(__file__).resolve().parents[1]
 SURVIVORS = Path(__file__).with_name("mutation-survivors.json")
 
 STEPS, FAULTS, CALLS = (f"kernels/test_spelled_out.py::test_{name}" for name in ("step", "fault", "slot_calls"))
-RUNS, BYTES, LOG, SIZES = (f"kernels/test_{name}.py" for name in ("runs", "kv_bytes", "log", "sizes"))
+ROTATION, RUNS, BYTES, LOG, SIZES = (
+    f"kernels/test_{name}.py" for name in ("rotation", "runs", "kv_bytes", "log", "sizes")
+)
 ERRORS = ["core/test_arguments.py", "core/test_canary.py", "kernels/test_properties.py::test_errors", SIZES, STEPS]
 # Each file that is mutated, and the tests that run against its mutants. Leaving the rest of the suite out can only
 # lower the score, and makes a survivor cost a minute instead of five.
 TARGETS = {
-    **{f"kernels/{name}.py": [STEPS, SIZES] for name in ("plan", "write", "accounts")},
+    **{f"kernels/{name}.py": [STEPS, SIZES] for name in ("plan", "write")},
+    "kernels/accounts.py": [STEPS, LOG],
     **{f"kernels/{name}.py": [STEPS, FAULTS] for name in ("read_back",)},
-    **{f"kernels/{name}.py": [STEPS, RUNS] for name in ("verify", "workspace", "diagnose")},
+    **{f"kernels/{name}.py": [STEPS, RUNS, ROTATION] for name in ("verify", "workspace", "diagnose")},
     **{f"kernels/{name}.py": [CALLS, BYTES] for name in ("kv_walk", "kv_table")},
     "kernels/lifetimes.py": [CALLS, "core/test_slot_calls.py"],
     "kernels/fingerprint.py": [CALLS, STEPS, RUNS],

@@ -8,7 +8,6 @@ import torch
 
 from ._matrix import Row, run_row, select
 
-
 _JSON_VERSION = 1
 
 

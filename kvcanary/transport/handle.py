@@ -12,7 +12,6 @@ from .. import validation
 from .arguments import MAX_POOL_BYTES, bounded
 from .layout import DTYPES, MAX_DIMS, MAX_TENSORS, Placement, lay_out, layout_digest
 
-
 MAX_CHUNKS = 1 << 16
 TOKEN_BYTES = 16
 

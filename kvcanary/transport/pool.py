@@ -21,7 +21,6 @@ from .region import Export, Region, Sharing, anonymous_file, create_host_region,
 from .table import ChunkTable, table_bytes
 from .vmm import create_gpu_region
 
-
 _DRAIN_POLL_SECONDS = 0.001
 
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 from toy import Toy, capacities
 
-from kvcanary import Batch, Canary, CanaryLaunchCapacities, KVView, reference
+from kvcanary import Batch, Canary, CanaryLaunchCapacities, KVView, configure, reference
 from kvcanary.reference import VerifyPlan, WritePlan
 
+GPUS = torch.cuda.device_count()
 SETTINGS = {"req_to_token_pool_size": 4, "max_seq_len_per_req": 100, "pool_slot_count": 50}
 
 
@@ -109,6 +110,10 @@ def test_plan_errors_are_alike_on_both_backends(backend, kvcanary_device):
     for changes, text in [
         ({"verify_plan": VerifyPlan.allocate(1)}, "verify_plan.entry_offsets length must be >= 3, got 2"),
         ({"write_plan": WritePlan(ints(3), ints(3).int())}, "write_plan.rows must be int64, got torch.int32"),
+        (
+            dict.fromkeys(["req_pool_indices", "prefix_lens", "extend_seq_lens"], ints(3)),
+            "verify_plan.entry_offsets length must be >= 4, got 3",
+        ),
         ({"write_plan": None}, "write_plan must be a WritePlan, got NoneType"),
         ({"num_tokens": -1}, "num_tokens must be non-negative, got -1"),
         ({"tile": 24}, "tile must be a power of two, got 24"),
@@ -138,11 +143,33 @@ def test_plan_errors_are_alike_on_both_backends(backend, kvcanary_device):
         ({"backend": "cuda"}, "backend must be one of 'auto', 'triton', 'reference', got 'cuda'"),
         ({"device": "gpu"}, "device must name a torch device, got 'gpu'"),
         ({"device": "meta"}, "device must be a CPU or a CUDA or ROCm GPU, got meta"),
-        ({"device": "cuda:99"}, f"device cuda:99 is not available: torch sees {torch.cuda.device_count()} GPUs"),
+        ({"device": f"cuda:{GPUS}"}, f"device cuda:{GPUS} is not available: torch sees {GPUS} GPUs"),
     ],
 )
 def test_canary_arguments(changes, text):
     assert message(Canary, **{"num_slots": 8, "capacities": capacities(), "device": "cpu"} | changes) == text
+
+
+def test_auto_is_triton_on_a_gpu_where_it_can_run(monkeypatch):
+    launch = pytest.importorskip("kvcanary.kernels.launch", reason="Triton is not available on this platform")
+
+    def chosen(backend, device):
+        return configure.choose_backend(backend, torch.device(device)).__name__
+
+    monkeypatch.setattr(launch, "obstacle", lambda device: None)
+    assert [chosen("auto", "cuda"), chosen("triton", "cpu")] == ["TritonBackend"] * 2
+    assert [chosen("auto", "cpu"), chosen("reference", "cuda")] == ["ReferenceBackend"] * 2
+    monkeypatch.setattr(launch, "obstacle", lambda device: "it is Tuesday")
+    assert chosen("auto", "cuda") == "ReferenceBackend"
+    assert message(chosen, "triton", "cpu") == "backend='triton' cannot run on cpu: it is Tuesday"
+
+
+@pytest.mark.parametrize("make", [batch, lambda: VerifyPlan.allocate(2), lambda: WritePlan.allocate(2)])
+def test_holders_of_tensors_are_frozen_and_compare_by_identity(make):
+    first = make()
+    assert first != make()
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        setattr(first, dataclasses.fields(first)[0].name, None)
 
 
 def test_kv_view_arguments():

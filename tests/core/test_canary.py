@@ -182,3 +182,14 @@ def test_it_works_in_and_out_of_inference_mode(toy):
     toy.canary.reset()
     toy.step((0, 0, 1))
     toy.canary.assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("addressing", "longest"),
+    [({}, 8), ({"page_size": 2}, 16), ({"sliding_window": 4}, 8), ({"sliding_window": 9, "ring": True}, 8)]
+    + [({"sliding_window": 8, "ring": True}, 2**30)],
+)
+def test_a_row_holds_as_many_tokens_as_its_table_can_address(toy, addressing, longest):
+    toy = toy()
+    toy.canary.verify(toy.batch((0, 0, 0), prefix_lens=toy.ints(2**30 + 1), **addressing))
+    assert [(v.reason, v.expected) for v in toy.canary.report().violations] == [(Reason.BAD_LENGTH, longest)]

@@ -98,3 +98,9 @@ def test_restore_without_checking_bytes_takes_fresh_fingerprints(toy):
     receiver.kv[0][1] += 1
     receiver.step((0, 2, 0))
     assert receiver.found() == [(Reason.KV_CHANGED, 0, 1, 1)]
+
+
+def test_a_record_that_is_not_live_must_be_all_zeros(toy):
+    toy = toy()
+    toy.canary.restore(toy.ints(0, 1, 2, 3, 4), torch.eye(5, 4, dtype=torch.int64))
+    assert slots_found(toy) == [(Reason.BAD_RECORD, 0, 4)]

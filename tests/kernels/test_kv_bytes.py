@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from toy import Toy
+from toy import Toy, capacities
 
-from kvcanary import KVView, Reason, reference
+from kvcanary import Canary, KVView, Reason, reference
 from kvcanary.backend import FINITE_DTYPES
 from kvcanary.strategies import KVLayout, LayerCase
 from kvcanary.strategies._arithmetic import check_layout
@@ -97,3 +97,10 @@ def test_sixteen_bytes_of_poison_are_a_missing_write(words, rewritten, caught, b
     kv[1, list(rewritten)] = 0
     toy.step((0, 0, 3))
     assert toy.found() == [(Reason.KV_NOT_WRITTEN, 0, 1, 1)] * caught
+
+
+def test_padding_is_not_poisoned_even_where_every_slot_has_one_address(backend, kvcanary_device):
+    kv = torch.zeros(1, 4, device=kvcanary_device)
+    canary = Canary(num_slots=1, capacities=capacities(), kv=[kv], poison=True, backend=backend)
+    canary.free(torch.tensor([-1], device=kvcanary_device))
+    assert not kv.any()

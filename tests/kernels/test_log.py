@@ -5,6 +5,7 @@ import torch
 from toy import Toy
 
 from kvcanary import Reason
+from kvcanary.backend import Counters
 
 pytest.importorskip("triton", reason="Triton is not available on this platform")
 
@@ -35,3 +36,14 @@ def test_a_half_written_row_waits_until_it_is_whole(kvcanary_device):
     log._rows[0, 3] -= 1
     log._mailbox[0] = 1
     assert [violation.reason for violation in log.news().violations] == [Reason.UNWRITTEN]
+
+
+def test_the_heartbeat_and_the_overflows_reach_the_host(kvcanary_device):
+    toy = Toy(kvcanary_device, "triton", verify=1)
+    backend, heard = toy.canary._backend, []
+    backend.reset(Counters(steps=127))
+    for _ in range(3):
+        toy.canary.verify(toy.batch((0, 2, 0)))
+        backend.counters()
+        heard.append(backend.news()[1:])
+    assert heard == [(1, 0), (2, 129), (3, 129)]

@@ -33,6 +33,7 @@ TREES = BatchCase(
 WINDOW = BatchCase((R(40, 2), R(17, 1, digest=False), R(3, 3)), page_size=4, sliding_window=18, convention="vllm")
 RING = replace(WINDOW, requests=(*WINDOW.requests, R(7, 25)), ring=True, convention="plain")
 SAME_STEP = BatchCase((R(2, 6), R(4, 1, shares=True), R(4, 1, shares=True)), page_size=2, seed=5)
+SPARSE = BatchCase(tuple(R(2, 0, padding=index not in (4, 5, 11, 698)) for index in range(700)))
 
 
 def garbage(batch, *pieces, **options):
@@ -67,6 +68,9 @@ STEPS = {
     "skipped overflow": garbage(
         RAGGED, ("free", 0, 2), ("prefix_digests", 1, 1, 9), verify_budget=9, on_overflow="skip"
     ),
+    "negative digests": garbage(DECODE, ("prefix_digests", 11, 9, -5)),
+    "positive digests": garbage(DECODE, ("prefix_digests", 11, 9, 5)),
+    "a search in two levels": garbage(SPARSE, *[("free", seed) for seed in range(12)], small_tiles=False),
     "real tiles": StepCase(BatchCase((R(1025, 300), R(512, 129), *[R(1)] * 260), page_size=16)),
 }
 
@@ -110,7 +114,7 @@ CALLS = {
     ),
     "fail": (Call("free", EVERY[::2]), Call("fail"), Call("assert_empty")),
 }
-MIXED = KVLayout((LayerCase("float32", 2, 4), LayerCase("float16", 3, 2, "phtd"), LayerCase("uint8", 1, 7, gap=1)), 2)
+MIXED = KVLayout((LayerCase("float32", 2, 4), LayerCase("float16", 7, 2, "phtd"), LayerCase("uint8", 5, 7, gap=1)), 2)
 
 
 @pytest.mark.parametrize("strict", [False, True])
