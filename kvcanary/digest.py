@@ -3,9 +3,9 @@
 import hashlib
 from array import array
 from collections.abc import Iterable
+from numbers import Integral
 from typing import TypeAlias
 
-import numpy as np
 import torch
 
 from . import validation
@@ -27,7 +27,7 @@ def _encode(salt: Salt) -> bytes:
         tag, body = b"b", salt
     elif isinstance(salt, tuple):
         tag, body = b"t", b"".join(map(_encode, salt))
-    elif isinstance(salt, int | np.integer) and not isinstance(salt, bool):
+    elif isinstance(salt, Integral) and not isinstance(salt, bool):
         tag, body = b"i", f"{int(salt):x}".encode()
     else:
         raise validation.error(f"salt must be an int, str, bytes, None or a tuple of those, got {salt!r}")
@@ -40,8 +40,8 @@ def anchor(salt: Salt) -> int:
 
 
 def _token_list(tokens: Iterable[int]) -> list[int]:
-    if isinstance(tokens, torch.Tensor | np.ndarray):
-        if tokens.ndim != 1:
+    if hasattr(tokens, "shape") and hasattr(tokens, "tolist"):  # a tensor or an array
+        if len(tokens.shape) != 1:
             raise validation.error(f"tokens must be 1-D, got shape {tuple(tokens.shape)}")
         tokens = tokens.tolist()
     elif isinstance(tokens, str) or not isinstance(tokens, Iterable):
@@ -56,6 +56,12 @@ class PrefixTracker:
 
     def __init__(self, salt: Salt = None) -> None:
         self._chains = array("Q", [anchor(salt) & _MASK])
+
+    def __copy__(self) -> "PrefixTracker":
+        """For a fork: the copy goes its own way."""
+        fork = PrefixTracker()
+        fork._chains = self._chains[:]
+        return fork
 
     def __len__(self) -> int:
         return len(self._chains) - 1
@@ -83,8 +89,10 @@ class PrefixTracker:
                 self.append(token)
             return
         positions = torch.arange(len(self), len(self) + len(values), device="cpu")
-        links = mix(positions << 32 | torch.from_numpy(np.array(values, dtype=np.int64)))
-        self._chains.frombytes((links.cumsum(0) + signed(self._chains[-1])).numpy().tobytes())
+        links = mix(positions << 32 | torch.frombuffer(array("q", values), dtype=torch.int64))
+        chains = bytearray(links.nbytes)
+        torch.add(links.cumsum(0), signed(self._chains[-1]), out=torch.frombuffer(chains, dtype=torch.int64))
+        self._chains.frombytes(chains)
 
     def truncate(self, length: int) -> None:
         """Roll back to the first `length` tokens."""

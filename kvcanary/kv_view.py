@@ -19,7 +19,13 @@ class KVView:
 
     def __init__(self, tensor: torch.Tensor, page_dim: int = 0, token_dim: int | None = None) -> None:
         validation.instance("tensor", tensor, torch.Tensor)
-        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        if (
+            tensor.layout != torch.strided
+            or tensor.is_quantized
+            or tensor.is_nested
+            or tensor.is_conj()
+            or tensor.is_neg()
+        ):
             raise validation.error("tensor must be a plain strided tensor")
         self.tensor = tensor
         self.page_dim = self._dim("page_dim", page_dim)

@@ -1,11 +1,17 @@
 """Where each request's share of a batch's work begins. A plan is O(batch): nothing is stored per entry."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, ParamSpec
 
 import torch
 
 from . import validation
 from .batch import checked_addressing
+
+P = ParamSpec("P")
 
 # Values of WritePlan.rows for requests that get no work.
 PADDING_REQUEST = -1
@@ -72,7 +78,6 @@ class PlanInputs:
             "page_size": page_size,
             "sliding_window": window,
             "num_tokens": validation.non_negative("num_tokens", self.num_tokens, maximum=MAX_TOKENS),
-            "padding_row": checked_padding_row(self.padding_row),
             "tile": validation.positive("tile", self.tile, maximum=MAX_TOKENS),
         }
         if self.tile & (self.tile - 1):
@@ -90,3 +95,16 @@ def checked_padding_row(padding_row: int | None) -> int:
     if padding_row is None or validation.integer("padding_row", padding_row) < 0:
         return -1
     return validation.non_negative("padding_row", padding_row, maximum=(1 << 63) - 1)
+
+
+def _taking(make: Callable[P, PlanInputs]) -> Callable[[Callable[[PlanInputs], None]], Callable[P, None]]:
+    def decorate(run: Callable[[PlanInputs], None]) -> Callable[P, None]:
+        launcher: Any = functools.wraps(run)(lambda *args, **kwargs: run(make(*args, **kwargs)))
+        launcher.__signature__ = inspect.signature(make)
+        return launcher
+
+    return decorate
+
+
+# Gives a function of `PlanInputs` their keywords as its own, so that both launchers have one signature.
+plan_launcher = _taking(PlanInputs)

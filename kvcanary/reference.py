@@ -6,7 +6,7 @@ int64 arithmetic wraps, so sums and products are modulo 2^64.
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from .backend import FINITE_DTYPES, Counters, Job, Mark, News, Pool
 from .batch import Batch, longest_sequence
 from .digest import anchor
 from .kv_view import KVView
-from .plans import BAD_REQUEST, PADDING_REQUEST, PlanInputs, VerifyPlan, WritePlan
+from .plans import BAD_REQUEST, PADDING_REQUEST, PlanInputs, VerifyPlan, WritePlan, checked_padding_row, plan_launcher
 from .records import CONTENT_MASK, MAX_POSITIONS, TOKEN_MASK, State, blank_head, mix
 from .violations import UNKNOWN, Reason, Violation, decode
 
@@ -70,7 +70,7 @@ def _position(head: Tensor) -> Tensor:
     return (head & CONTENT_MASK) >> 32
 
 
-def _plan(batch: Batch | PlanInputs, num_tokens: int, padding_row: int | None) -> _Plan:
+def _plan(batch: Batch | PlanInputs, num_tokens: int, padding_row: int) -> _Plan:
     rows, prefix, extend = batch.req_pool_indices.long(), batch.prefix_lens.long(), batch.extend_seq_lens.long()
     height, width = batch.req_to_token.shape
     longest = longest_sequence(width, batch.page_size, batch.sliding_window, batch.ring)
@@ -94,10 +94,10 @@ def _plan(batch: Batch | PlanInputs, num_tokens: int, padding_row: int | None) -
     return _Plan(_extended(rows, PADDING_REQUEST), prefix, entries, token_offsets, rules)
 
 
-def launch_plan_offsets_kernel(**arguments: Any) -> None:
+@plan_launcher
+def launch_plan_offsets_kernel(inputs: PlanInputs) -> None:
     """The twin of `kvcanary.kernels.launch_plan_offsets_kernel`, with the same arguments and errors."""
-    inputs = PlanInputs(**arguments)
-    plan = _plan(inputs, inputs.num_tokens, inputs.padding_row)
+    plan = _plan(inputs, inputs.num_tokens, checked_padding_row(inputs.padding_row))
     size = len(plan.rows)
     inputs.verify_plan.entry_offsets[:size] = _offsets(plan.entries)
     inputs.verify_plan.tile_offsets[:size] = _offsets((plan.entries + inputs.tile - 1) // inputs.tile)
@@ -406,12 +406,17 @@ class ReferenceBackend:
         return fresh != recorded, recorded, fresh
 
     def _check_bytes(self, slots: Tensor) -> None:
-        """Audit live slots; one that has no fingerprint yet gets one."""
-        if pool_kv := self._pool.kv:
-            changed, recorded, fresh = self._audit(slots)
+        """Audit live slots; one with no fingerprint gets one. Adopted bytes never met the checks on a write."""
+        pool = self._pool
+        if pool.kv:
+            slots = slots[_state(pool.hot[slots, 0]) == State.LIVE]
+            recorded = pool.cold[slots, 0]
+            fresh, non_finite, poisoned = _inspect(pool.kv, slots, pool.check_finite, pool.poison)
+            changed = (recorded != 0) & (fresh != recorded)
             self._report_slots(Reason.KV_CHANGED, slots[changed], recorded[changed], fresh[changed])
-            adopted = slots[(recorded == 0) & (_state(self._pool.hot[slots, 0]) == State.LIVE)]
-            self._pool.cold[adopted, 0] = fingerprint(pool_kv, adopted)
+            self._report_slots(Reason.NON_FINITE, slots[~changed & non_finite])
+            self._report_slots(Reason.KV_NOT_WRITTEN, slots[~changed & ~non_finite & poisoned])
+            pool.cold[slots, 0] = torch.where(recorded == 0, fresh, recorded)
 
     def _check_range(self, slots: Tensor) -> None:
         beyond = slots[slots >= self._num_slots].long()
@@ -423,8 +428,8 @@ class ReferenceBackend:
         """Report the lowest of `slots` for each last writer."""
         if len(slots):
             # The kernel breaks ties between mentions of one slot by the lowest value found.
-            order = found.argsort(stable=True) if isinstance(found, Tensor) else torch.arange(len(slots))
-            order = order[slots[order].argsort(stable=True).to(order.device)]
+            order = (found if isinstance(found, Tensor) else slots).argsort(stable=True)
+            order = order[slots[order].argsort(stable=True)]
             slots = slots[order]
             values = [value[order] if isinstance(value, Tensor) else value for value in (expected, found)]
             group = (self._read(self._pool.cold, slots)[:, 1] & records.ROW_MASK) % records.WRITER_GROUPS

@@ -67,7 +67,9 @@ def index_tensor(name: str, tensor: torch.Tensor, ndim: int = 1) -> None:
         raise error(f"{name} must be {ndim}-D, got shape {tuple(tensor.shape)}")
     if tensor.dtype not in INDEX_DTYPES:
         raise error(f"{name} must be int32 or int64, got {tensor.dtype}")
-    if not tensor.is_contiguous() and (tensor.is_sparse or (tensor.stride(-1) != 1 and tensor.shape[-1] > 1)):
+    if tensor.layout != torch.strided or not (
+        tensor.is_contiguous() or tensor.stride(-1) == 1 or tensor.shape[-1] <= 1
+    ):
         raise error(f"{name} must be contiguous")
 
 
@@ -96,12 +98,9 @@ def _plainly_valid(
     per_request: Mapping[str, torch.Tensor], table: torch.Tensor, per_token: Mapping[str, torch.Tensor]
 ) -> bool:
     """One quick pass for the usual case, since a batch is built on every forward. It never words an error."""
-    if (
-        type(table) is not torch.Tensor
-        or table.ndim != 2
-        or table.dtype not in INDEX_DTYPES
-        or not table.is_contiguous()
-    ):
+    if type(table) is not torch.Tensor or table.layout is not torch.strided:
+        return False
+    if table.ndim != 2 or table.dtype not in INDEX_DTYPES or not table.is_contiguous():
         return False
     device = table.device
     for group in (per_request, per_token):

@@ -43,7 +43,7 @@ TARGETS = {
     **{f"kernels/{name}.py": [STEPS, RUNS, ROTATION] for name in ("verify", "workspace", "diagnose")},
     **{f"kernels/{name}.py": [CALLS, BYTES] for name in ("kv_walk", "kv_table")},
     "kernels/lifetimes.py": [CALLS, "core/test_slot_calls.py"],
-    "kernels/fingerprint.py": [CALLS, STEPS, RUNS],
+    "kernels/fingerprint.py": [CALLS, "core/test_slot_calls.py", STEPS, RUNS],
     "kernels/primitives.py": [STEPS, CALLS, SIZES],
     "kernels/findings.py": [CALLS, STEPS, LOG],
     **{f"{name}.py": ERRORS for name in ("validation", "capacities", "batch", "plans", "configure")},

@@ -103,7 +103,7 @@ CLAIM_TOKENS = constexpr(2)
 TOKEN_SLOT, TOKEN_HEAD, TOKEN_CHAIN, TOKEN_KV_REASON, TOKEN_WORDS = _numbered(5)
 
 # PoolArgs.tallies has WRITER_GROUPS tallies of each of these kinds.
-KIND_RANGE, KIND_STATE, KIND_FORMAT, KIND_BYTES, KINDS = _numbered(5)
+KIND_RANGE, KIND_STATE, KIND_FORMAT, KIND_BYTES, KIND_NON_FINITE, KIND_POISON, KINDS = _numbered(7)
 
 # PoolArgs.mailbox: these words, then one for each bucket of the log, saying how many tickets the host has read.
 MAIL_FLAG, MAIL_OVERFLOWS, MAIL_HEARTBEAT, MAIL_READ = _numbered(4)

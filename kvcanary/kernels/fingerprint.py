@@ -74,7 +74,10 @@ def audit_slots_kernel(
         live = state_of(load_word(pool, pool.hot, slot, slot >= 0)) == const.STATE_LIVE
         if tl.max(live.to(tl.int32)) != 0:
             recorded = load_word(pool, pool.cold, slot, live)
-            fresh = inspect(kv, tl.where(live, slot, -1).to(tl.int32), WIDTH, BATCH)[0]
+            fresh, reason = inspect(kv, tl.where(live, slot, -1).to(tl.int32), WIDTH, BATCH)
+            changed = (recorded != 0) & (fresh != recorded)
             tl.store(pool.cold + slot * 2, fresh, live & (recorded == 0))
-            tally_slots(pool, const.KIND_BYTES, live & (recorded != 0) & (fresh != recorded), slot, fresh)
+            tally_slots(pool, const.KIND_BYTES, changed, slot, fresh)
+            tally_slots(pool, const.KIND_NON_FINITE, ~changed & (reason == const.NON_FINITE), slot, slot)
+            tally_slots(pool, const.KIND_POISON, ~changed & (reason == const.KV_NOT_WRITTEN), slot, slot)
         start += tl.num_programs(0) * SLOTS

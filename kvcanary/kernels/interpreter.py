@@ -1,6 +1,7 @@
 """Runs kernels in Triton's interpreter with the argument types that they are compiled for."""
 
 import dataclasses
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 _NUMPY_TYPES = {"i32": np.int32, "i64": np.int64, "*i64": np.uint64}
+# The interpreter keeps its state in globals.
+_lock = threading.Lock()
 
 
 def device_function(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,7 +53,7 @@ def _adjusted_builder() -> Iterator[None]:
 
 def launcher(kernel: Any, signature: Mapping[str, Any], constants: Mapping[str, int]) -> Callable[..., None]:
     def launch(programs: int, stream: int, *arguments: Any) -> None:
-        with _adjusted_builder(), np.errstate(over="ignore"):
+        with _lock, _adjusted_builder(), np.errstate(over="ignore"):
             kernel[programs,](*map(_typed, arguments, signature.values()), **constants)
 
     return launch

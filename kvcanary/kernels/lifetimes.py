@@ -110,7 +110,8 @@ def flush_kernel(pool: PoolArgs, state_reason: I32) -> None:
         elif kind == const.KIND_BYTES:
             reason, expected = const.KV_CHANGED, load_word(pool, pool.cold, slot, count != 0)
         else:
-            found = expected
+            reason = tl.where(kind == const.KIND_NON_FINITE, const.NON_FINITE, reason)
+            reason, found = tl.where(kind == const.KIND_POISON, const.KV_NOT_WRITTEN, reason), expected
         step = tl.load(pool.counters + const.STEPS)
         emit(pool, count != 0, group, (reason, step, const.UNKNOWN, const.UNKNOWN, slot, expected, found), count)
         clear_tally(tally, 1, count != 0)

@@ -193,7 +193,7 @@ class TritonBackend:
         return Counters(*self._counters.tolist())
 
     def reset(self, counters: Counters) -> None:
-        self._counters.copy_(torch.tensor(counters))
+        self._counters.copy_(torch.tensor(counters, device="cpu"))
         self._tickets.zero_()
         self._tallies.fill_(const.NEVER.value)[:, const.TALLY_COUNT.value] = 0
         self._wait()

@@ -1,5 +1,8 @@
 """A request's KV and its canary records, from one engine's slots to another's."""
 
+import operator
+from itertools import accumulate
+
 import torch
 
 from .. import validation
@@ -28,13 +31,16 @@ def receive_kv(consumer: PoolConsumer, handle: Handle, canary: Canary, slots: to
     if len(slots.unique()) != len(slots):
         raise validation.error("slots must not repeat")
     backend = canary._active()
-    expected = [(torch.int64, (len(slots), 4)), *((view._dtype, (len(slots), *view.row_shape)) for view in canary.kv)]
-    _check_contents(handle, expected)
+    _check_contents(handle, canary, len(slots))
     # Staged, so that a chunk which is cancelled during the read never reaches the engine's pool.
-    staged = [torch.empty(shape, dtype=dtype, device=canary.device) for dtype, shape in expected]
+    dtypes = (torch.int64, *(view._dtype for view in canary.kv))
+    staged = [
+        torch.empty(shape, dtype=dtype, device=canary.device)
+        for dtype, (_, shape) in zip(dtypes, handle.tensors, strict=True)
+    ]
     records, *layers = consumer.read(handle, out=staged)
     for view, rows in zip(canary.kv, layers, strict=True):
-        view.write(slots, rows)
+        view.write(slots, rows.view(len(slots), *view.row_shape))
     canary.restore(slots, records)
     if backend:
         canary._deliver(canary._settle(backend)[1])
@@ -51,17 +57,23 @@ def _check_slots(canary: Canary, slots: torch.Tensor) -> None:
             raise validation.error(f"slots must be from 0 to {canary.num_slots - 1}, got {slot}")
 
 
-def _check_contents(handle: Handle, expected: list[tuple[torch.dtype, tuple[int, ...]]]) -> None:
-    dtype, shape = handle.tensors[0]
-    if dtype != "int64" or shape[1:] != (4,):
+def _same_order(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether one row shape only splits dimensions of the other. (2, 8) and (2, 2, 4) do; (2, 8) and (8, 2) do not."""
+    ours, theirs = (set(accumulate(shape, operator.mul, initial=1)) for shape in (first, second))
+    return max(ours) == max(theirs) and (ours <= theirs or theirs <= ours)
+
+
+def _check_contents(handle: Handle, canary: Canary, count: int) -> None:
+    (dtype, shape), *layers = handle.tensors
+    if dtype != "int64" or shape[1:] != (4,) or any(sent[:1] != shape[:1] or 0 in sent[1:] for _, sent in layers):
         raise validation.error("handle must come from send_kv")
-    if shape != expected[0][1]:
-        raise validation.error(f"slots length must be {shape[0]}, got {expected[0][1][0]}")
-    if len(handle.tensors) != len(expected):
-        raise validation.error(f"canary.kv length must be {len(handle.tensors) - 1}, got {len(expected) - 1}")
-    for index, (sent, (own_dtype, own_shape)) in enumerate(zip(handle.tensors[1:], expected[1:], strict=True)):
-        if sent != (DTYPE_NAMES.get(own_dtype), own_shape):
+    if shape[0] != count:
+        raise validation.error(f"slots length must be {shape[0]}, got {count}")
+    if len(layers) != len(canary.kv):
+        raise validation.error(f"canary.kv length must be {len(layers)}, got {len(canary.kv)}")
+    for index, ((dtype, shape), view) in enumerate(zip(layers, canary.kv, strict=True)):
+        if dtype != DTYPE_NAMES.get(view._dtype) or not _same_order(shape[1:], view.row_shape):
             raise validation.error(
-                f"canary.kv[{index}] must have rows of torch.{sent[0]} and shape {sent[1][1:]}, "
-                f"got {own_dtype} and {own_shape[1:]}"
+                f"canary.kv[{index}] must have rows of torch.{dtype} and shape {shape[1:]}, "
+                f"got {view._dtype} and {view.row_shape}"
             )

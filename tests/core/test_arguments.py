@@ -92,11 +92,13 @@ def test_batch_checks_in_order():
         assert message(batch, **{name: value for name, value, _ in faults[first:]}) == text
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_batch_takes_what_engines_have():
     assert batch(page_size=np.int64(2**30), sliding_window=np.int32(4)).page_size == 2**30
     assert batch(req_to_token=ints(3, 8)[:, ::8]).req_to_token.shape == (3, 1)
     assert message(batch, req_to_token=ints(3, 4)[:, ::2]) == "req_to_token must be contiguous"
     assert message(batch, req_to_token=ints(3, 4).to_sparse()) == "req_to_token must be contiguous"
+    assert message(batch, req_to_token=ints(3, 4).to_sparse_csr()) == "req_to_token must be contiguous"
     assert message(batch, input_ids=ints(), out_cache_loc=ints()) == "input_ids must be 1-D, got shape ()"
     assert message(batch, ring=1, sliding_window=4) == "ring must be True or False, got 1"
 
@@ -175,6 +177,7 @@ def test_holders_of_tensors_are_frozen_and_compare_by_identity(make):
 def test_kv_view_arguments():
     assert message(KVView, [1]) == "tensor must be a Tensor, got list"
     assert message(KVView, ints(2, 2).to_sparse()) == "tensor must be a plain strided tensor"
+    assert message(KVView, ints(2).cfloat().conj()) == "tensor must be a plain strided tensor"
     assert message(KVView, ints(2, 2), page_dim=2) == "page_dim must be a dimension of shape (2, 2), got 2"
     assert message(KVView, ints(2, 2), page_dim=1, token_dim=-1) == "page_dim and token_dim must differ, got 1 and -1"
 

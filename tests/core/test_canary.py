@@ -2,6 +2,7 @@
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -186,10 +187,22 @@ def test_it_works_in_and_out_of_inference_mode(toy):
 
 @pytest.mark.parametrize(
     ("addressing", "longest"),
-    [({}, 8), ({"page_size": 2}, 16), ({"sliding_window": 4}, 8), ({"sliding_window": 9, "ring": True}, 8)]
-    + [({"sliding_window": 8, "ring": True}, 2**30)],
+    [
+        ({}, 8),
+        ({"page_size": 2}, 16),
+        ({"sliding_window": 4}, 8),
+        ({"sliding_window": 9, "ring": True}, 8),
+        ({"sliding_window": 8, "ring": True}, 2**30),
+    ],
 )
 def test_a_row_holds_as_many_tokens_as_its_table_can_address(toy, addressing, longest):
     toy = toy()
     toy.canary.verify(toy.batch((0, 0, 0), prefix_lens=toy.ints(2**30 + 1), **addressing))
     assert [(v.reason, v.expected) for v in toy.canary.report().violations] == [(Reason.BAD_LENGTH, longest)]
+
+
+def test_canaries_in_two_threads_do_not_disturb_each_other(toy):
+    toys = [toy(), toy()]
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda each: [each.step((0, prefix, 1)) for prefix in range(2)], toys))
+    assert [(each.canary.report().steps, each.found()) for each in toys] == [(2, [])] * 2

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -77,3 +79,10 @@ def test_tracker_rolls_back(first, second, data):
     assert (len(tracker), tracker.digest) == (kept + len(second), prefix_digest(first[:kept] + second, "salt"))
     with pytest.raises(ValueError, match="length must be at most"):
         tracker.truncate(len(tracker) + 1)
+
+
+def test_a_copy_is_a_fork():
+    parent = PrefixTracker("salt")
+    fork = copy.copy(parent)
+    fork.append(1)
+    assert (parent.digest, fork.digest) == (prefix_digest([], "salt"), prefix_digest([1], "salt"))

@@ -104,3 +104,22 @@ def test_a_record_that_is_not_live_must_be_all_zeros(toy):
     toy = toy()
     toy.canary.restore(toy.ints(0, 1, 2, 3, 4), torch.eye(5, 4, dtype=torch.int64))
     assert slots_found(toy) == [(Reason.BAD_RECORD, 0, 4)]
+
+
+def test_adopted_bytes_are_searched_for_poison_and_nan(toy):
+    sender, receiver = toy(layers=1), toy(layers=2, poison=True, check_finite=True)
+    sender.step((0, 0, 3))
+    slots = sender.ints(0, 1, 2)
+    receiver.canary.free(slots)
+    receiver.kv[0][:3], receiver.kv[1][0], receiver.kv[1][2] = 1, 1, torch.nan
+    receiver.canary.restore(slots, sender.canary.save(slots), check_bytes=False)
+    assert slots_found(receiver) == [(Reason.KV_NOT_WRITTEN, 1, 1), (Reason.NON_FINITE, 2, 1)]
+
+
+def test_the_default_device_does_not_matter(toy):
+    with torch.device("meta"):
+        toy = toy(layers=1, poison=True)
+        toy.step((0, 0, 2))
+        toy.canary.free(toy.ints(1, 99))
+        toy.canary.sweep()
+        assert slots_found(toy) == [(Reason.BAD_SLOT, 99, 1)]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from toy import Toy
 
 from kvcanary import Batch, Canary, CanaryLaunchCapacities, CanaryViolation, KVView, Reason, prefix_digest
 from kvcanary.transport import StaleHandleError, receive_kv, send_kv
@@ -118,3 +119,15 @@ def test_the_example(kvcanary_device):
     assert run.returncode == 0, run.stderr
     assert run.stdout.startswith("healthy: 10 tokens arrived intact, and 3 decode steps are clean\nstale layer: caught")
     assert "slot 32" in run.stdout
+
+
+def test_a_row_may_be_split_as_in_paged_keys(device, pool, attach):
+    sender = Toy(device, "auto", layers=1, mode="raise")
+    keys = torch.zeros(8, 2, 2, 4, 2, device=device)  # [pages, heads, head_dim / x, tokens, x]
+    receiver = Toy(device, "auto", kv=[KVView(keys, page_dim=0, token_dim=3)], mode="raise")
+    sender.step((0, 0, 6))
+    handle = send_kv(pool, sender.canary, sender.table[0, :6])
+    receive_kv(attach(handle), handle, receiver.canary, receiver.table[0, :6])
+    receiver.step((0, 6, 0))
+    receiver.canary.assert_clean()
+    assert torch.equal(keys[1, :, :, 1].flatten(1), sender.kv[0][5])
