@@ -4,6 +4,7 @@ pip install '.[transformers]'
 python examples/smollm.py
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -42,6 +43,7 @@ def one_flipped_bit(step: int) -> Iterator[None]:
 
 
 def main() -> None:
+    logging.getLogger("kvcanary").disabled = True  # the reports below say the same
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, attn_implementation="paged|eager")
     model.to("cuda" if torch.cuda.is_available() else "cpu")

@@ -86,6 +86,10 @@ def _fuzz(options: argparse.Namespace) -> int:
     gateways = [f"{options.n}*popen"] * bool(options.n) + options.tx
     if gateways and options.device not in (None, "cpu", "cuda"):
         raise ValueError("kv-canary: with workers, --device is cpu or cuda; choose GPUs with CUDA_VISIBLE_DEVICES")
+    if gateways and options.device and not options.tx:
+        from .configure import checked_device
+
+        checked_device(options.device + ":0", ())
     device = options.device if gateways else _device(options.device)
     from kvcanary.strategies._commands import fuzz
 

@@ -177,10 +177,15 @@ class _Driver:
     """Feeds one engine its events one at a time, and tells a violation from a crash."""
 
     def __init__(self, factory: Callable[[Sizing], Engine], sizing: Sizing) -> None:
+        if not callable(factory):
+            raise ValueError(f"kv-canary: factory must be a class or function that takes a Sizing, got {factory!r}")
         try:
             self.engine = factory(sizing)
         except Exception as error:
             raise EngineCrash(f"kv-canary: the engine crashed while being built for {sizing}: {error!r}") from error
+        for member in ("canary", "submit", "cancel", "step"):
+            if getattr(self.engine, member, None) is None:
+                raise ValueError(f"kv-canary: the engine, a {type(self.engine).__name__}, has no {member!r}")
         self._uncancelled: set[int] = set()
         self._patience = 100
 
@@ -215,7 +220,12 @@ class _Driver:
 
     def _step(self, limit: int) -> bool:
         """Step until idle, at most `limit` times. Return whether work remains."""
-        return self._judged("step()", lambda: all(self.engine.step() for _ in range(limit)))
+        for _ in range(limit):
+            if (busy := self._judged("step()", self.engine.step)) is None:
+                raise ValueError("kv-canary: step() must return whether any request is unfinished, got None")
+            if not busy:
+                return False
+        return True
 
     def finish(self) -> Report:
         if self._step(self._patience):
@@ -237,6 +247,8 @@ def run_workload(factory: Callable[[Sizing], Engine], workload: Workload) -> Rep
     Raises `CanaryViolation` if the canary saw a violation, or checked no step although a request ran. Raises
     `EngineCrash`, which is no `AssertionError`, if the engine raised or got stuck with no violation.
     """
+    if not isinstance(workload, Workload):
+        raise ValueError(f"kv-canary: workload must be a Workload, got {type(workload).__name__}")
     with closing(_Driver(factory, workload.sizing)) as driver:
         for event in workload.events:
             driver.apply(event)

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 import torch
 
 from kvcanary import Batch, validation
+from kvcanary.batch import checked_addressing
 
 from . import _journal
 from ._bounds import check_field
@@ -67,8 +68,9 @@ class BatchCase:
         check_field("vocab_size", self.vocab_size, 1, 2**32 - 1)
         check_field("seed", self.seed, 0, 2**64 - 1)
         validation.choice("convention", self.convention, get_args(Convention))
-        if self.ring or self.sliding_window is not None:
-            check_field("sliding_window", self.sliding_window, 1, MAX_LENGTH)  # type: ignore[arg-type]
+        checked_addressing(self.page_size, self.sliding_window, self.ring)
+        if self.sliding_window is not None:
+            check_field("sliding_window", self.sliding_window, 1, MAX_LENGTH)
         longest = max((request.prefix_len + request.extend_len for request in self.requests), default=0)
         longest = max(longest, self.sliding_window or 0) + self.page_size
         check_field("the number of requests times the longest", len(self.requests) * longest, 0, _MAX_CELLS)

@@ -26,6 +26,8 @@ def check_bound(name: str, value: int, least: int, most: int) -> None:
 
 
 def check_subset(name: str, chosen: Iterable[T], known: Iterable[T]) -> list[T]:
+    if isinstance(chosen, str):
+        raise InvalidArgument(f"{name}={chosen!r} must be a list, such as [{chosen!r}]")
     chosen, known = list(chosen), list(known)
     if not chosen or any(item not in known for item in chosen):
         raise InvalidArgument(f"{name}={chosen!r} must be one or more of {known!r}")

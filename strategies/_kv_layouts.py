@@ -122,7 +122,10 @@ def kv_layouts(
         LayerCase,
         dtype=st.sampled_from(check_subset("dtypes", dtypes, DTYPES)),
         heads=st.integers(min_heads, max_heads),
-        head_dim=sizes(min_head_dim, max_head_dim) | st.sampled_from(aligned) | st.just(aligned[-1]),
+        head_dim=st.integers(min_head_dim, max_head_dim)
+        | sizes(min_head_dim, max_head_dim)
+        | st.sampled_from(aligned)
+        | st.just(aligned[-1]),
         order=st.sampled_from(["pthd", "phtd"] * 24 + list(map("".join, permutations("pthd")))),
         gap=_SLACK,
         offset=_SLACK,

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -51,6 +52,12 @@ class _Collector:
             self.errors.append(str(report.longrepr))
 
 
+def _cause(output: str) -> str:
+    """From pytest's output, the last exception's own line, without the frames."""
+    lines = re.findall(r"\b\w*(?:Error|Exception|HostNotFound)\b.*", output) or output.strip().splitlines()
+    return lines[-1] if lines else "pytest printed nothing"
+
+
 def run_shards(seconds: float, seed: int, device: str | None, gateways: Sequence[str]) -> tuple[Results, list[str]]:
     """The merged results, and what went wrong with any worker that gave none. `gateways` are xdist's `--tx` specs."""
     arguments = [
@@ -70,6 +77,6 @@ def run_shards(seconds: float, seed: int, device: str | None, gateways: Sequence
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         pytest.main([*arguments, *(f"--tx={spec}" for spec in gateways)], plugins=[collector])
     if not collector.workers:
-        cause = "\n".join((collector.errors[0] if collector.errors else output.getvalue()).strip().splitlines()[-6:])
-        raise validation.error(f"no worker finished:\n{cause}")
+        cause = _cause(collector.errors[0] if collector.errors else output.getvalue())
+        raise validation.error(f"no worker finished: {cause}")
     return collector.results, collector.errors

@@ -131,7 +131,7 @@ def steps(*, garbage: bool) -> st.SearchStrategy[StepCase]:
     return st.builds(
         StepCase,
         batch=small | batches(min_requests=1, max_requests=4, min_extend_len=1) | batches(),
-        kv=st.just(KVLayout(())) | kv_layouts(max_layers=3, max_heads=4, max_head_dim=20),
+        kv=kv_layouts(min_layers=0, max_layers=3, max_heads=4, max_head_dim=20),
         garbage=st.lists(pieces, min_size=1, max_size=4).map(tuple) if garbage else st.just(()),
         verify_budget=st.none() | st.integers(1, 5000),
         audit_budget=st.none() | st.integers(0, 5000),

@@ -2,12 +2,14 @@
 
 import importlib
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
 from kvcanary import Reason
 from kvcanary.strategies import _saved
+from kvcanary.strategies._planting import PLANTERS
 
 ROOT = Path(__file__).parents[2]
 
@@ -17,10 +19,11 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", ["docs/canary.md", "docs/strategies.md", "docs/faults.md"])
-def test_the_examples_run(page):
+def test_the_examples_run(page, tmp_path):
     assert blocks(page, "python")
-    for block in blocks(page, "python"):
-        exec(compile(block, page, "exec"), {"__name__": "docs"})
+    for number, block in enumerate(blocks(page, "python")):
+        (path := tmp_path / f"example_{number}.py").write_text(block)
+        runpy.run_path(str(path))
 
 
 def test_the_readme_shows_the_downstream_test_and_a_real_report(capsys):
@@ -49,6 +52,7 @@ def test_the_listed_interface_is_the_exported_one():
 
 
 def test_every_reason_is_listed_and_every_link_leads_somewhere():
+    assert all(f"`{kind}`" in (ROOT / "docs/strategies.md").read_text() for kind in PLANTERS)
     assert all(f"`{reason.name}`" in (ROOT / "docs/canary.md").read_text() for reason in Reason)
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):

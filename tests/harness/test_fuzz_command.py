@@ -75,6 +75,7 @@ def test_a_store_outside_a_buffer_is_a_finding(capsys, tmp_path, monkeypatch):
         ("fuzz -n -1", "auto"),
         ("fuzz --device tpu9", "device must name"),
         ("fuzz -n 2 --device cuda:1", "CUDA_VISIBLE_DEVICES"),
+        ("fuzz --tx popn", "no worker finished: ValueError: no gateway type found"),
         (f"fuzz --output {__file__}/below", "not a folder"),
         ("replay nowhere.json", "No such file"),
         ("faults gremlins", "gremlins"),

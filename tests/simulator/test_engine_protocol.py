@@ -100,3 +100,17 @@ def test_nothing_need_be_checked_if_nothing_ran():
 def test_bad_values_are_refused(build, message):
     with pytest.raises(ValueError, match=f"^kv-canary: {message}"):
         build()
+
+
+@pytest.mark.parametrize(
+    ("factory", "workload", "cause"),
+    [
+        (WORKLOAD, engine(), "workload must be a Workload"),
+        (engine()(WORKLOAD.sizing), WORKLOAD, "factory must be a class or function"),
+        (lambda sizing: object(), WORKLOAD, "has no 'canary'"),
+        (engine(step=lambda self: None), WORKLOAD, r"step\(\) must return whether"),
+    ],
+)
+def test_a_mistake_in_the_wiring_is_named(factory, workload, cause):
+    with pytest.raises(ValueError, match=cause):
+        run_workload(factory, workload)
