@@ -15,7 +15,7 @@ SHAPES = {"1x0+4096": Shape((0,), 4096), "1x0+16384": Shape((0,), 16384), "64x40
 
 @pytest.fixture(autouse=True)
 def _settled(tiny):
-    """A benchmark that starts just after tens of GiB were handed back to the driver reads about 15% slower."""
+    """A benchmark that starts just after tens of GiB were handed back to the driver can read 15% slower."""
     yield
     gc.collect()
     if not tiny:

@@ -25,6 +25,7 @@ def run(pytester, monkeypatch):
     return run
 
 
+@pytest.mark.filterwarnings("ignore:Benchmarks are automatically disabled")
 def test_the_gate(run, pytester):
     assert run("--gate").ret == pytest.ExitCode.USAGE_ERROR
     assert run("--save-baseline").ret == 0
