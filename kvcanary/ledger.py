@@ -2,7 +2,8 @@
 
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from .backend import News
 from .violations import Reason, Violation, summarise
@@ -64,3 +65,17 @@ class Ledger:
 def log(violations: Sequence[Violation]) -> None:
     if violations:
         logger.error("%s", summarise(violations))
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Log nothing inside the block: where faults are planted, violations are results and not news."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    logger.addFilter(drop)
+    try:
+        yield
+    finally:
+        logger.removeFilter(drop)

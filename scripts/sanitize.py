@@ -10,7 +10,7 @@ import sys
 import torch
 from hypothesis import HealthCheck, given, settings
 
-from kvcanary.strategies._differential import quiet
+from kvcanary.ledger import quiet
 from kvcanary.strategies._properties import PROPERTIES
 
 NAMES = ("planted faults", "garbage indices", "slot lifetimes")

@@ -15,9 +15,10 @@ import torch
 from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 
 from kvcanary import _environment
+from kvcanary.ledger import quiet
 
 from . import _saved
-from ._differential import quiet, subject_backend
+from ._differential import subject_backend
 from ._properties import PROPERTIES, Property
 
 _SHRINK_SECONDS = 60

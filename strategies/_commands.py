@@ -13,10 +13,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from kvcanary import validation
+from kvcanary.ledger import quiet
 
 from . import _saved
 from ._campaign import Failure, Results, failure_of, prepare, run_campaign
-from ._differential import quiet
 from ._drawing import batch_table, brief
 from ._properties import PROPERTIES
 

@@ -1,6 +1,5 @@
 """Runs the reference and the kernels side by side, and holds every word of their results equal."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +11,7 @@ import torch
 
 from kvcanary import Canary, Report, Violation
 from kvcanary.backend import allocator
+from kvcanary.ledger import quiet
 from kvcanary.records import ROW_MASK
 
 from ._stage import Stage
@@ -168,14 +168,3 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def _describe(title: str, violations: list[Violation]) -> str:
     return "\n  ".join([f"{title}:", *map(repr, violations[:5])]) if violations else ""
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Planted faults would fill the log."""
-    logger = logging.getLogger("kvcanary")
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = disabled

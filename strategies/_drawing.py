@@ -8,9 +8,10 @@ from rich.table import Table
 from rich.text import Text
 
 from kvcanary import Batch, Canary
+from kvcanary.ledger import quiet
 
 from ._batch_case import BatchCase
-from ._differential import CPU, quiet
+from ._differential import CPU
 from ._faults import FaultCase
 from ._kv_layouts import KVLayout
 from ._lifetimes import LifetimeCase

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +10,7 @@ import torch
 
 from kvcanary import CanaryViolation, Reason, Report, Violation
 from kvcanary.engine import EngineCrash, Step, Submit, _patience
+from kvcanary.ledger import quiet
 
 from ._attention import WrongRead
 from ._config import SimulatorConfig
@@ -92,21 +91,6 @@ def _counts(violation: Violation, read: WrongRead, reads: list[WrongRead]) -> bo
     return any(bad.row == violation.row and bad.position in run and bad.write_slot == read.slot for bad in reads)
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Violations are results here, not news for the log."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    logger = logging.getLogger("kvcanary")
-    logger.addFilter(drop)
-    try:
-        yield
-    finally:
-        logger.removeFilter(drop)
-
-
 class Run:
     """Applies events until the canary reports a fault, or has had its chance to."""
 
@@ -124,7 +108,7 @@ class Run:
     def apply(self, event: Event) -> None:
         if isinstance(event, Submit):
             self._patience += _patience(event.request)
-        with _quiet():
+        with quiet():
             if isinstance(event, Step):
                 self._step(event.count)
             elif not self.over:
@@ -149,7 +133,7 @@ class Run:
 
     def finish(self) -> Outcome:
         engine, switch = self._engine, self._engine._switch
-        with _quiet():
+        with quiet():
             if self._step(self._patience):
                 raise EngineCrash(f"kv-canary: the simulator still had work after {self._patience} more steps")
             if not self.over:
