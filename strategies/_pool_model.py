@@ -18,7 +18,7 @@ from kvcanary.transport import (
     PoolFullError,
     StaleHandleError,
 )
-from kvcanary.transport.layout import ALIGNMENT
+from kvcanary.transport._layout import ALIGNMENT
 
 from ._bounds import check_field
 

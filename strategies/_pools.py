@@ -11,8 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from kvcanary import validation
 from kvcanary.transport import CudaVmmMemoryPool, HostMemoryPool
-from kvcanary.transport.arguments import MAX_CONSUMERS, MAX_POOL_BYTES
-from kvcanary.transport.layout import ALIGNMENT
+from kvcanary.transport._arguments import MAX_CONSUMERS, MAX_POOL_BYTES
+from kvcanary.transport._layout import ALIGNMENT
 
 from ._bounds import check_bounds, check_field, sizes
 from ._pool_model import GRANULE, SHARES, Act, Action, PoolConfig, PoolModel, Publish

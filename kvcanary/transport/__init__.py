@@ -1,10 +1,10 @@
 """Hand tensors, and KV with its canary records, to other processes through a bounded pool of shared memory."""
 
-from .consumer import PoolConsumer
-from .errors import PoolFullError, ProducerGoneError, StaleHandleError, TransportError
-from .handle import Handle
-from .kv import receive_kv, send_kv
-from .pool import CudaVmmMemoryPool, HostMemoryPool, MemoryPool, PoolStats
+from ._consumer import PoolConsumer
+from ._errors import PoolFullError, ProducerGoneError, StaleHandleError, TransportError
+from ._handle import Handle
+from ._kv import receive_kv, send_kv
+from ._pool import CudaVmmMemoryPool, HostMemoryPool, MemoryPool, PoolStats
 
 __all__ = [
     "CudaVmmMemoryPool",

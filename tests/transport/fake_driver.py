@@ -11,7 +11,7 @@ import os
 import pytest
 import torch
 
-from kvcanary.transport import vmm
+from kvcanary.transport import _vmm
 
 GRANULE = 2 << 20
 
@@ -26,8 +26,8 @@ class FakeDriver:
         self.allocations, self.reserved, self.mapped, self.accessible = {}, {}, {}, set()
         self._ids = itertools.count(1)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-        monkeypatch.setattr(vmm, "_load_bindings", lambda: self)
-        monkeypatch.setattr(vmm, "_as_tensor", self._as_tensor)
+        monkeypatch.setattr(_vmm, "_load_bindings", lambda: self)
+        monkeypatch.setattr(_vmm, "_as_tensor", self._as_tensor)
 
     def __getattr__(self, name):
         if not name.startswith("cu"):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from kvcanary.transport import CudaVmmMemoryPool, Handle, HostMemoryPool, PoolConsumer, TransportError, channel
+from kvcanary.transport import CudaVmmMemoryPool, Handle, HostMemoryPool, PoolConsumer, TransportError, _channel
 
 TIMEOUT = 30
 MIB = 1 << 20
@@ -133,7 +133,7 @@ def attach_as_another_user(link, data):
     handle = Handle.from_bytes(data)
     os.seteuid(65534)
     own_check = outcome(PoolConsumer, handle, 0)
-    channel._is_same_user = lambda connection: True
+    _channel._is_same_user = lambda connection: True
     return own_check, outcome(PoolConsumer, handle, 0)
 
 

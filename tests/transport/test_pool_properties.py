@@ -8,8 +8,8 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from kvcanary.strategies import _pools as pools
 from kvcanary.strategies._pool_model import GRANULE
-from kvcanary.transport.allocator import Allocator
-from kvcanary.transport.table import ChunkTable
+from kvcanary.transport._allocator import Allocator
+from kvcanary.transport._table import ChunkTable
 
 SEARCH = settings(max_examples=300, phases=[Phase.generate], derandomize=True, database=None)
 

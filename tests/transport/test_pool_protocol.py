@@ -14,10 +14,10 @@ from kvcanary.transport import (
     ProducerGoneError,
     StaleHandleError,
     TransportError,
-    ledger,
+    _ledger,
 )
-from kvcanary.transport.layout import DTYPES
-from kvcanary.transport.region import Region
+from kvcanary.transport._layout import DTYPES
+from kvcanary.transport._region import Region
 
 
 def filled(nbytes, value, device):
@@ -117,7 +117,7 @@ def test_a_full_pool_says_so_and_loses_nothing_and_freed_chunks_merge(pool, atta
 
 
 def test_running_out_of_table_rows_is_a_full_pool(pool, monkeypatch, device):
-    monkeypatch.setattr(ledger, "MAX_CHUNKS", 2)
+    monkeypatch.setattr(_ledger, "MAX_CHUNKS", 2)
     handles = [pool.publish(filled(1, 0, device)) for _ in range(2)]
     with pytest.raises(PoolFullError, match="2 of at most 2 chunks"):
         pool.publish(filled(1, 0, device))

@@ -15,7 +15,7 @@ import torch
 from transport.fake_driver import GRANULE
 from transport.peers import TIMEOUT, census, eventually, new_pool, settled_census
 
-from kvcanary.transport import CudaVmmMemoryPool, HostMemoryPool, PoolConsumer, TransportError, channel
+from kvcanary.transport import CudaVmmMemoryPool, HostMemoryPool, PoolConsumer, TransportError, _channel
 
 GOOD = {"memory_size": GRANULE, "recycle_interval": 1, "base_gpu_id": 0, "consumer_count": 1}
 
@@ -96,11 +96,11 @@ def test_a_silent_or_garbled_client_holds_nobody_up(closing):
     silent, garbled, gone = (closing(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)) for _ in range(3))
     for client in (silent, garbled, gone):
         client.settimeout(TIMEOUT)
-        client.connect(channel._address(handle.pool_id))
+        client.connect(_channel._address(handle.pool_id))
     gone.close()
     garbled.send(b"hello")
     answer, descriptors, _, _ = socket.recv_fds(garbled, 256, 2)
-    assert (answer[0], descriptors) == (channel._Answer.BAD_HELLO, [])
+    assert (answer[0], descriptors) == (_channel._Answer.BAD_HELLO, [])
     assert closing(PoolConsumer(handle, 0)).read(handle)[0].item() == 1
     pool.close()
     assert silent.recv(1) == b""

@@ -8,7 +8,7 @@ import weakref
 from contextlib import ExitStack
 from typing import Self, TypeVar
 
-from .errors import TransportError
+from ._errors import TransportError
 
 _Resource = TypeVar("_Resource", socket.socket, io.FileIO)
 _closed_on_fork: "weakref.WeakSet[socket.socket | io.FileIO]" = weakref.WeakSet()

@@ -7,10 +7,10 @@ import torch
 
 from .. import validation
 from ..canary import Canary
-from .consumer import PoolConsumer
-from .handle import Handle, require_handle
-from .layout import DTYPE_NAMES
-from .pool import MemoryPool
+from ._consumer import PoolConsumer
+from ._handle import Handle, require_handle
+from ._layout import DTYPE_NAMES
+from ._pool import MemoryPool
 
 
 def send_kv(pool: MemoryPool, canary: Canary, slots: torch.Tensor) -> Handle:

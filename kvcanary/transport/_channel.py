@@ -16,10 +16,10 @@ from contextlib import ExitStack, suppress
 from enum import IntEnum
 from typing import NamedTuple, get_args
 
-from .errors import ProducerGoneError, TransportError
-from .handle import TOKEN_BYTES, Handle
-from .lifetime import own_descriptor, unshared
-from .region import Export, Sharing
+from ._errors import ProducerGoneError, TransportError
+from ._handle import TOKEN_BYTES, Handle
+from ._lifetime import own_descriptor, unshared
+from ._region import Export, Sharing
 
 _VERSION = 1
 _HELLO = struct.Struct(f"<HH{TOKEN_BYTES}s")  # version, rank, secret

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import validation
-from .layout import DTYPE_NAMES, MAX_DIMS, MAX_TENSORS
+from ._layout import DTYPE_NAMES, MAX_DIMS, MAX_TENSORS
 
 MAX_CONSUMERS = 1024
 MAX_POOL_BYTES = 1 << 44

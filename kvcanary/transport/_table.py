@@ -11,8 +11,8 @@ from contextlib import ExitStack
 import numpy as np
 
 from .. import validation
-from .handle import MAX_CHUNKS, Handle
-from .region import map_file
+from ._handle import MAX_CHUNKS, Handle
+from ._region import map_file
 
 _GENERATION, _DIGEST, _FIRST_ACK = range(3)
 

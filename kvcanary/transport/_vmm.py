@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from .. import validation
-from .errors import TransportError
-from .lifetime import own_descriptor
-from .region import Export, Region, Sharing, round_down
+from ._errors import TransportError
+from ._lifetime import own_descriptor
+from ._region import Export, Region, Sharing, round_down
 
 
 class _DriverError(TransportError):

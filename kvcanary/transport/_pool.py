@@ -11,15 +11,15 @@ from functools import partial
 import torch
 
 from .. import validation
-from .arguments import bounded, plain_tensors, pool_arguments, timeout_seconds
-from .channel import Grant, Server
-from .handle import TOKEN_BYTES, Handle, require_handle
-from .layout import DTYPE_NAMES, lay_out
-from .ledger import Ledger
-from .lifetime import Closable, Lifetime
-from .region import Export, Region, Sharing, anonymous_file, create_host_region, require_linux
-from .table import ChunkTable, table_bytes
-from .vmm import create_gpu_region
+from ._arguments import bounded, plain_tensors, pool_arguments, timeout_seconds
+from ._channel import Grant, Server
+from ._handle import TOKEN_BYTES, Handle, require_handle
+from ._layout import DTYPE_NAMES, lay_out
+from ._ledger import Ledger
+from ._lifetime import Closable, Lifetime
+from ._region import Export, Region, Sharing, anonymous_file, create_host_region, require_linux
+from ._table import ChunkTable, table_bytes
+from ._vmm import create_gpu_region
 
 _DRAIN_POLL_SECONDS = 0.001
 

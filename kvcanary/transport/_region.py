@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple
 import torch
 
 from .. import validation
-from .errors import TransportError
-from .layout import DTYPES, Placement
-from .lifetime import own_descriptor
+from ._errors import TransportError
+from ._layout import DTYPES, Placement
+from ._lifetime import own_descriptor
 
 Sharing = Literal["fabric", "posix_fd", "host"]
 

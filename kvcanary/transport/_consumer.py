@@ -9,14 +9,14 @@ from contextlib import ExitStack
 import torch
 
 from .. import validation
-from .arguments import MAX_CONSUMERS, bounded, plain_tensors, timeout_seconds
-from .channel import attach, has_hung_up
-from .errors import ProducerGoneError, StaleHandleError
-from .handle import Handle, require_handle
-from .lifetime import Closable, Lifetime
-from .region import Export, Region, map_file, require_linux
-from .table import ChunkTable
-from .vmm import import_gpu_region
+from ._arguments import MAX_CONSUMERS, bounded, plain_tensors, timeout_seconds
+from ._channel import attach, has_hung_up
+from ._errors import ProducerGoneError, StaleHandleError
+from ._handle import Handle, require_handle
+from ._lifetime import Closable, Lifetime
+from ._region import Export, Region, map_file, require_linux
+from ._table import ChunkTable
+from ._vmm import import_gpu_region
 
 
 class PoolConsumer(Closable):

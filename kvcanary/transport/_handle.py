@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from .. import validation
-from .arguments import MAX_POOL_BYTES, bounded
-from .layout import DTYPES, MAX_DIMS, MAX_TENSORS, Placement, lay_out, layout_digest
+from ._arguments import MAX_POOL_BYTES, bounded
+from ._layout import DTYPES, MAX_DIMS, MAX_TENSORS, Placement, lay_out, layout_digest
 
 MAX_CHUNKS = 1 << 16
 TOKEN_BYTES = 16

@@ -3,10 +3,10 @@
 import threading
 from typing import NamedTuple
 
-from .allocator import Allocator
-from .errors import PoolFullError
-from .handle import MAX_CHUNKS, Handle
-from .table import ChunkTable
+from ._allocator import Allocator
+from ._errors import PoolFullError
+from ._handle import MAX_CHUNKS, Handle
+from ._table import ChunkTable
 
 
 class Reservation(NamedTuple):
