@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 
 from .canary import Canary
 from .report import Report
+from .validation import bounded_field, error, instance
 from .violations import CanaryViolation
 
 __all__ = ["Cancel", "Engine", "EngineCrash", "Request", "Sizing", "Step", "Submit", "Workload", "run_workload"]
@@ -17,17 +18,6 @@ T = TypeVar("T")
 
 _MAX_SIZE = 1 << 20  # of any length, count or pool in a workload
 _MAX_ID = (1 << 31) - 1  # of a token or a request
-
-
-def _check_int(name: str, value: object, low: int, high: int = _MAX_SIZE) -> None:
-    if type(value) is not int or not low <= value <= high:
-        raise ValueError(f"kv-canary: {name} must be an integer from {low} to {high}, got {value!r}")
-
-
-def _check_tuple(name: str, value: object, low: int) -> None:
-    if not isinstance(value, tuple):
-        raise ValueError(f"kv-canary: {name} must be a tuple, got {type(value).__name__}")
-    _check_int(f"the length of {name}", len(value), low)
 
 
 @dataclass(frozen=True)
@@ -41,14 +31,15 @@ class Request:
     samples: int = 1
 
     def __post_init__(self) -> None:
-        _check_int("id", self.id, 0, _MAX_ID)
-        _check_tuple("prompt", self.prompt, 1)
+        bounded_field("id", self.id, 0, _MAX_ID)
+        instance("prompt", self.prompt, tuple)
+        bounded_field("the length of prompt", len(self.prompt), 1, _MAX_SIZE)
         for token in self.prompt:
-            _check_int("a token of prompt", token, 0, _MAX_ID)
-        _check_int("max_new_tokens", self.max_new_tokens, 1)
-        _check_int("samples", self.samples, 1)
+            bounded_field("a token of prompt", token, 0, _MAX_ID)
+        bounded_field("max_new_tokens", self.max_new_tokens, 1, _MAX_SIZE)
+        bounded_field("samples", self.samples, 1, _MAX_SIZE)
         if not isinstance(self.salt, str | None):
-            raise ValueError(f"kv-canary: salt must be a str or None, got {self.salt!r}")
+            raise error(f"salt must be a str or None, got {self.salt!r}")
 
     @property
     def max_len(self) -> int:
@@ -72,8 +63,8 @@ class Sizing:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            _check_int(field.name, getattr(self, field.name), 1)
-        _check_int("num_pages * page_size", self.num_slots, 1)
+            bounded_field(field.name, getattr(self, field.name), 1, _MAX_SIZE)
+        bounded_field("num_pages * page_size", self.num_slots, 1, _MAX_SIZE)
 
     @property
     def num_slots(self) -> int:
@@ -85,8 +76,7 @@ class Submit:
     request: Request
 
     def __post_init__(self) -> None:
-        if not isinstance(self.request, Request):
-            raise ValueError(f"kv-canary: request must be a Request, got {type(self.request).__name__}")
+        instance("request", self.request, Request)
 
 
 @dataclass(frozen=True)
@@ -94,7 +84,7 @@ class Cancel:
     id: int
 
     def __post_init__(self) -> None:
-        _check_int("id", self.id, 0, _MAX_ID)
+        bounded_field("id", self.id, 0, _MAX_ID)
 
 
 @dataclass(frozen=True)
@@ -102,7 +92,7 @@ class Step:
     count: int = 1
 
     def __post_init__(self) -> None:
-        _check_int("count", self.count, 1)
+        bounded_field("count", self.count, 1, _MAX_SIZE)
 
 
 @dataclass(frozen=True)
@@ -113,20 +103,20 @@ class Workload:
     events: tuple[Submit | Cancel | Step, ...]
 
     def __post_init__(self) -> None:
-        if not isinstance(self.sizing, Sizing):
-            raise ValueError(f"kv-canary: sizing must be a Sizing, got {type(self.sizing).__name__}")
-        _check_tuple("events", self.events, 0)
+        instance("sizing", self.sizing, Sizing)
+        instance("events", self.events, tuple)
+        bounded_field("the length of events", len(self.events), 0, _MAX_SIZE)
         submitted: set[int] = set()
         for event in self.events:
             if isinstance(event, Submit):
                 if event.request.id in submitted:
-                    raise ValueError(f"kv-canary: events submit request {event.request.id} twice")
+                    raise error(f"events submit request {event.request.id} twice")
                 submitted.add(event.request.id)
                 self._check_fits(event.request)
             elif not isinstance(event, Cancel | Step):
-                raise ValueError(f"kv-canary: events must hold Submit, Cancel or Step, got {type(event).__name__}")
+                raise error(f"events must hold Submit, Cancel or Step, got {type(event).__name__}")
             elif isinstance(event, Cancel) and event.id not in submitted:
-                raise ValueError(f"kv-canary: events cancel request {event.id} before it is submitted")
+                raise error(f"events cancel request {event.id} before it is submitted")
 
     def _check_fits(self, request: Request) -> None:
         needs = {
@@ -137,7 +127,7 @@ class Workload:
         }
         for name, need in needs.items():
             if need > (have := getattr(self.sizing, name)):
-                raise ValueError(f"kv-canary: request {request.id} needs {name} >= {need}, got {have}")
+                raise error(f"request {request.id} needs {name} >= {need}, got {have}")
 
     @property
     def requests(self) -> tuple[Request, ...]:
@@ -178,14 +168,14 @@ class _Driver:
 
     def __init__(self, factory: Callable[[Sizing], Engine], sizing: Sizing) -> None:
         if not callable(factory):
-            raise ValueError(f"kv-canary: factory must be a class or function that takes a Sizing, got {factory!r}")
+            raise error(f"factory must be a class or function that takes a Sizing, got {factory!r}")
         try:
             self.engine = factory(sizing)
-        except Exception as error:
-            raise EngineCrash(f"kv-canary: the engine crashed while being built for {sizing}: {error!r}") from error
+        except Exception as crash:
+            raise EngineCrash(f"kv-canary: the engine crashed while being built for {sizing}: {crash!r}") from crash
         for member in ("canary", "submit", "cancel", "step"):
             if getattr(self.engine, member, None) is None:
-                raise ValueError(f"kv-canary: the engine, a {type(self.engine).__name__}, has no {member!r}")
+                raise error(f"the engine, a {type(self.engine).__name__}, has no {member!r}")
         self._uncancelled: set[int] = set()
         self._patience = 100
 
@@ -196,8 +186,8 @@ class _Driver:
         """
         try:
             return call()
-        except Exception as error:
-            failure = error
+        except Exception as crash:
+            failure = crash
         self._raise_violations()
         if isinstance(failure, CanaryViolation):
             raise failure
@@ -222,7 +212,7 @@ class _Driver:
         """Step until idle, at most `limit` times. Return whether work remains."""
         for _ in range(limit):
             if (busy := self._judged("step()", self.engine.step)) is None:
-                raise ValueError("kv-canary: step() must return whether any request is unfinished, got None")
+                raise error("step() must return whether any request is unfinished, got None")
             if not busy:
                 return False
         return True
@@ -247,8 +237,7 @@ def run_workload(factory: Callable[[Sizing], Engine], workload: Workload) -> Rep
     Raises `CanaryViolation` if the canary saw a violation, or checked no step although a request ran. Raises
     `EngineCrash`, which is no `AssertionError`, if the engine raised or got stuck with no violation.
     """
-    if not isinstance(workload, Workload):
-        raise ValueError(f"kv-canary: workload must be a Workload, got {type(workload).__name__}")
+    instance("workload", workload, Workload)
     with closing(_Driver(factory, workload.sizing)) as driver:
         for event in workload.events:
             driver.apply(event)

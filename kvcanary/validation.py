@@ -44,6 +44,20 @@ def _at_most(name: str, number: int, maximum: int | None) -> int:
     return number
 
 
+def bounded(name: str, value: object, lowest: int, highest: int) -> int:
+    number = integer(name, value)
+    if not lowest <= number <= highest:
+        raise error(f"{name} must be from {lowest} to {highest}, got {number}")
+    return number
+
+
+def bounded_field(name: str, value: object, lowest: int, highest: int) -> None:
+    """`bounded` for a frozen case, which keeps the value as given: a NumPy integer could not be saved as JSON."""
+    bounded(name, value, lowest, highest)
+    if type(value) is not int:
+        raise error(f"{name} must be a plain int, got {type(value).__name__}")
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise error(f"{name} must be True or False, got {value!r}")

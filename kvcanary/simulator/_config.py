@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from kvcanary.engine import Sizing, _check_int
+from kvcanary.engine import Sizing
+from kvcanary.validation import bounded_field, choice, error, flag, instance
 
 GroupKind = Literal["full", "sliding", "ring", "draft"]
 Lifetimes = Literal["untold", "freed", "tracked"]
@@ -42,29 +43,27 @@ class SimulatorConfig:
     kv_audit_bytes: int | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.sizing, Sizing):
-            raise ValueError(f"kv-canary: sizing must be a Sizing, got {type(self.sizing).__name__}")
+        instance("sizing", self.sizing, Sizing)
         for name, limit in _MAX_SIZING.items():
-            _check_int(f"sizing.{name}", getattr(self.sizing, name), 1, limit)
+            bounded_field(f"sizing.{name}", getattr(self.sizing, name), 1, limit)
         kinds = get_args(GroupKind)
         if not (
             isinstance(self.groups, tuple)
             and 1 <= len(self.groups) <= _MAX_GROUPS
             and all(kind in kinds for kind in self.groups)
         ):
-            raise ValueError(f"kv-canary: groups must be a tuple of 1 to {_MAX_GROUPS} of {kinds}, got {self.groups!r}")
-        if self.lifetimes not in get_args(Lifetimes):
-            raise ValueError(f"kv-canary: lifetimes must be one of {get_args(Lifetimes)}, got {self.lifetimes!r}")
-        _check_int("window", self.window, 1, _MAX_SIZING["max_seq_len"])
-        _check_int("draft_tokens", self.draft_tokens, 0, 64)
-        _check_int("padding", self.padding, 0, 256)
-        _check_int("seed", self.seed, 0, 1 << 32)
+            raise error(f"groups must be a tuple of 1 to {_MAX_GROUPS} of {kinds}, got {self.groups!r}")
+        choice("lifetimes", self.lifetimes, get_args(Lifetimes))
+        bounded_field("window", self.window, 1, _MAX_SIZING["max_seq_len"])
+        bounded_field("draft_tokens", self.draft_tokens, 0, 64)
+        bounded_field("padding", self.padding, 0, 256)
+        bounded_field("seed", self.seed, 0, 1 << 32)
         for name in ("verify_capacity", "kv_audit_bytes"):
             if getattr(self, name) is not None:
-                _check_int(name, getattr(self, name), 1, 1 << 40)
+                bounded_field(name, getattr(self, name), 1, 1 << 40)
         for name, annotation in SimulatorConfig.__annotations__.items():
-            if annotation == "bool" and not isinstance(getattr(self, name), bool):
-                raise ValueError(f"kv-canary: {name} must be a bool, got {getattr(self, name)!r}")
+            if annotation == "bool":
+                flag(name, getattr(self, name))
 
     @property
     def caches(self) -> bool:

@@ -8,7 +8,8 @@ from typing import Literal, get_args
 import torch
 
 from kvcanary import Canary
-from kvcanary.engine import Cancel, Request, Step, Submit, Workload, _check_int
+from kvcanary.engine import _MAX_SIZE, Cancel, Request, Step, Submit, Workload
+from kvcanary.validation import bounded_field
 
 from ._config import SimulatorConfig
 from ._faults import FAULTS, Switch
@@ -41,7 +42,7 @@ class Transfer:
     index: int = 0
 
     def __post_init__(self) -> None:
-        _check_int("index", self.index, 0)
+        bounded_field("index", self.index, 0, _MAX_SIZE)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Inject:
     def __post_init__(self) -> None:
         if not isinstance(self.fault, str) or self.fault not in FAULTS:
             raise ValueError(f"kv-canary: fault must be one of {', '.join(FAULTS)}; got {self.fault!r}")
-        _check_int("seed", self.seed, 0, 1 << 32)
+        bounded_field("seed", self.seed, 0, 1 << 32)
 
 
 Event = Submit | Cancel | Step | Action | Transfer | Inject

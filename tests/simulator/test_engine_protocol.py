@@ -1,5 +1,6 @@
 """`run_workload` tells a clean run, a violation and a crash apart; workloads refuse bad values."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -88,7 +89,8 @@ def test_nothing_need_be_checked_if_nothing_ran():
         (lambda: Request(0, (1,), salt=1), "salt must be"),
         (lambda: Sizing(page_size=1.5), "page_size must be"),
         (lambda: Sizing(page_size=1 << 20), r"num_pages \* page_size must be"),
-        (lambda: Step(0), "count must be"),
+        (lambda: Step(0), "count must be from 1 to 1048576, got 0"),
+        (lambda: Step(np.int64(1)), "count must be a plain int, got int64"),
         (lambda: Submit(None), "request must be"),
         (lambda: Workload(Sizing(), (REQUEST,)), "events must hold"),
         (lambda: Workload(Sizing(), (Submit(REQUEST),) * 2), "events submit request 0 twice"),

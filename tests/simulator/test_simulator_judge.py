@@ -86,7 +86,7 @@ def test_any_report_of_a_healthy_engine_is_a_false_alarm():
         (lambda: SimulatorConfig(groups=()), "groups must be"),
         (lambda: SimulatorConfig(groups=("mamba",)), "groups must be"),
         (lambda: SimulatorConfig(window=0), "window must be"),
-        (lambda: SimulatorConfig(tree=1), "tree must be a bool"),
+        (lambda: SimulatorConfig(tree=1), "tree must be True or False"),
         (lambda: SimulatorConfig(lifetimes="yes"), "lifetimes must be"),
         (lambda: SimulatorConfig(verify_capacity=0), "verify_capacity must be"),
         (lambda: SimulatorConfig(Sizing(max_seq_len=1 << 20)), "sizing.max_seq_len must be"),
