@@ -7,9 +7,10 @@ import torch
 
 from kvcanary import Batch, validation
 from kvcanary.batch import checked_addressing
+from kvcanary.validation import bounded_field
 
 from . import _journal
-from ._bounds import check_field
+from ._codec import check_types
 from ._layout import BatchTensors, lay_out
 
 Convention = Literal["plain", "sglang", "vllm"]
@@ -33,12 +34,13 @@ class RequestCase:
     parents: tuple[int, ...] | None = None  # a draft tree: each new token's parent, or -1 for the prefix
 
     def __post_init__(self) -> None:
-        check_field("prefix_len", self.prefix_len, 0, MAX_LENGTH)
-        check_field("extend_len", self.extend_len, 0, MAX_LENGTH)
+        check_types(self)
+        bounded_field("prefix_len", self.prefix_len, 0, MAX_LENGTH)
+        bounded_field("extend_len", self.extend_len, 0, MAX_LENGTH)
         if self.parents is not None:
-            check_field("the length of parents", len(self.parents), self.extend_len, self.extend_len)
+            bounded_field("the length of parents", len(self.parents), self.extend_len, self.extend_len)
             for index, parent in enumerate(self.parents):
-                check_field(f"parents[{index}]", parent, -1, index - 1)
+                bounded_field(f"parents[{index}]", parent, -1, index - 1)
 
 
 @dataclass(frozen=True)
@@ -62,21 +64,22 @@ class BatchCase:
     seed: int = 0  # of the tokens, and of the order of rows and pages
 
     def __post_init__(self) -> None:
-        check_field("the number of requests", len(self.requests), 0, MAX_REQUESTS)
-        check_field("page_size", self.page_size, 1, MAX_PAGE_SIZE)
-        check_field("trailing_padding", self.trailing_padding, 0, MAX_LENGTH)
-        check_field("vocab_size", self.vocab_size, 1, 2**32 - 1)
-        check_field("seed", self.seed, 0, 2**64 - 1)
+        check_types(self)
+        bounded_field("the number of requests", len(self.requests), 0, MAX_REQUESTS)
+        bounded_field("page_size", self.page_size, 1, MAX_PAGE_SIZE)
+        bounded_field("trailing_padding", self.trailing_padding, 0, MAX_LENGTH)
+        bounded_field("vocab_size", self.vocab_size, 1, 2**32 - 1)
+        bounded_field("seed", self.seed, 0, 2**64 - 1)
         validation.choice("convention", self.convention, get_args(Convention))
         checked_addressing(self.page_size, self.sliding_window, self.ring)
         if self.sliding_window is not None:
-            check_field("sliding_window", self.sliding_window, 1, MAX_LENGTH)
+            bounded_field("sliding_window", self.sliding_window, 1, MAX_LENGTH)
         longest = max((request.prefix_len + request.extend_len for request in self.requests), default=0)
         longest = max(longest, self.sliding_window or 0) + self.page_size
-        check_field("the number of requests times the longest", len(self.requests) * longest, 0, _MAX_CELLS)
+        bounded_field("the number of requests times the longest", len(self.requests) * longest, 0, _MAX_CELLS)
 
     @property
-    def most_slots(self) -> int:
+    def _most_slots(self) -> int:
         """No fewer than the pool that `build` lays out has."""
         return sum(each.prefix_len + each.extend_len + self.page_size for each in self.requests) + 3 * self.page_size
 

@@ -4,19 +4,22 @@ import functools
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import pairwise, product, starmap
 from typing import NamedTuple, get_args
 
 import torch
 from hypothesis import strategies as st
 
 from ._batch_case import MAX_LENGTH, MAX_PAGE_SIZE, BatchCase, Convention, RequestCase
-from ._bounds import SEEDS, check_bound, check_bounds, check_subset, rarely, sizes
+from ._bounds import SEEDS, check_bound, check_bounds, check_flags, check_subset, listed, rarely, sizes
+from ._codec import check_types
 
 # Lengths next to these cross the kernels' tiles, as tuned and as the harness shrinks them.
 TILE_EDGES = (16, 128, 256, 512)
 # Hypothesis cannot draw much longer lists. Build a `BatchCase` yourself for more.
 _MAX_DRAWN = 512
+# Leaves room under a `BatchCase`'s limit for pages, and for the requests that faults and invalid batches add.
+_MAX_DRAWN_TOKENS = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Lengths:
     pairs: tuple[tuple[int, int], ...]
 
     def __post_init__(self) -> None:
+        check_types(self)
         self.as_batch()
 
     @property
@@ -46,6 +50,15 @@ class Lengths:
         return self.as_batch(page_size).to_vllm(device)
 
 
+def _check_lengths(requests: tuple[int, int], prefix_len: tuple[int, int], extend_len: tuple[int, int]) -> None:
+    """Each is a (min, max) pair."""
+    check_bounds("requests", *requests, 0, _MAX_DRAWN)
+    check_bounds("prefix_len", *prefix_len, 0, MAX_LENGTH)
+    check_bounds("extend_len", *extend_len, 0, MAX_LENGTH)
+    tokens = requests[1] * (prefix_len[1] + extend_len[1])
+    check_bound("max_requests * (max_prefix_len + max_extend_len)", tokens, 0, _MAX_DRAWN_TOKENS)
+
+
 def prefix_extend_lengths(
     *,
     min_requests: int = 0,
@@ -57,10 +70,8 @@ def prefix_extend_lengths(
     edges: Iterable[int] = TILE_EDGES,
 ) -> st.SearchStrategy[Lengths]:
     """Lengths of a batch's requests. Lengths next to a multiple of one of `edges` are sure to come up."""
-    check_bounds("requests", min_requests, max_requests, 0, _MAX_DRAWN)
-    check_bounds("prefix_len", min_prefix_len, max_prefix_len, 0, MAX_LENGTH)
-    check_bounds("extend_len", min_extend_len, max_extend_len, 0, MAX_LENGTH)
-    edges = tuple(edges)
+    _check_lengths((min_requests, max_requests), (min_prefix_len, max_prefix_len), (min_extend_len, max_extend_len))
+    edges = listed("edges", edges)
     for edge in edges:
         check_bound("each of edges", edge, 1, MAX_LENGTH)
     pair = st.tuples(sizes(min_prefix_len, max_prefix_len, edges), sizes(min_extend_len, max_extend_len, edges))
@@ -116,11 +127,9 @@ def batches(
     rings: bool = True,
 ) -> st.SearchStrategy[BatchCase]:
     """Healthy batches. The flags allow padding, shared prefixes, draft trees, sliding windows, and rings of those."""
-    check_bounds("requests", min_requests, max_requests, 0, _MAX_DRAWN)
-    check_bounds("prefix_len", min_prefix_len, max_prefix_len, 0, MAX_LENGTH)
-    check_bounds("extend_len", min_extend_len, max_extend_len, 0, MAX_LENGTH)
+    _check_lengths((min_requests, max_requests), (min_prefix_len, max_prefix_len), (min_extend_len, max_extend_len))
     check_bounds("page_size", min_page_size, max_page_size, 1, MAX_PAGE_SIZE)
-    check_bound("max_requests times the longest", max_requests * (max_prefix_len + max_extend_len), 0, 1 << 23)
+    check_flags(padding=padding, sharing=sharing, trees=trees, windows=windows, rings=rings)
     check_bound("max_vocab_size", max_vocab_size, 1, 2**32 - 1)
     spellings = check_subset("conventions", conventions, get_args(Convention))
     traits = _traits(padding, sharing, trees)
@@ -159,6 +168,10 @@ def batches(
     return cases()
 
 
+def _may_share(donor: RequestCase, request: RequestCase) -> bool:
+    return request.shares and all(each.prefix_len and not each.padding for each in (donor, request))
+
+
 def batch_edges(case: BatchCase) -> set[str]:
     real = [request for request in case.requests if not request.padding]
     lengths = [length for request in real for length in (request.prefix_len, request.extend_len)]
@@ -169,7 +182,7 @@ def batch_edges(case: BatchCase) -> set[str]:
         "padding tokens": case.trailing_padding > 0,
         "no new tokens": any(request.extend_len == 0 for request in real),
         "no digest": any(not request.digest for request in real),
-        "shared prefix": not case.ring and any(request.shares for request in case.requests[1:]),
+        "shared prefix": not case.ring and any(starmap(_may_share, pairwise(case.requests))),
         "draft tree": any(request.parents for request in real),
         "page table": case.page_size > 1 and case.convention != "sglang",
         "window slid": not case.ring and any(0 < window <= request.prefix_len for request in real),

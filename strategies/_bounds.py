@@ -1,7 +1,8 @@
-"""Checks on a strategy's bounds and on a case's fields, and integers that favour their edges."""
+"""Checks on a strategy's bounds, and integers that favour their edges."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from hypothesis import strategies as st
@@ -10,6 +11,15 @@ from hypothesis.errors import InvalidArgument
 from kvcanary import validation
 
 T = TypeVar("T")
+
+
+@contextmanager
+def as_invalid_argument(context: str = "") -> Iterator[None]:
+    """Strategies refuse their arguments as Hypothesis's own do."""
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidArgument(context + str(error).removeprefix("kv-canary: ")) from None
 
 
 def check_bounds(name: str, low: int, high: int, least: int, most: int) -> None:
@@ -21,23 +31,27 @@ def check_bounds(name: str, low: int, high: int, least: int, most: int) -> None:
 
 
 def check_bound(name: str, value: int, least: int, most: int) -> None:
-    if type(value) is not int or not least <= value <= most:
-        raise InvalidArgument(f"{name}={value!r} must be an integer from {least} to {most}")
+    with as_invalid_argument():
+        validation.bounded_field(name, value, least, most)
+
+
+def check_flags(**flags: bool) -> None:
+    with as_invalid_argument():
+        for name, value in flags.items():
+            validation.flag(name, value)
+
+
+def listed(name: str, values: Iterable[T]) -> list[T]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise InvalidArgument(f"{name}={values!r} must be a list, such as [{values!r}]")
+    return list(values)
 
 
 def check_subset(name: str, chosen: Iterable[T], known: Iterable[T]) -> list[T]:
-    if isinstance(chosen, str):
-        raise InvalidArgument(f"{name}={chosen!r} must be a list, such as [{chosen!r}]")
-    chosen, known = list(chosen), list(known)
+    chosen, known = listed(name, chosen), list(known)
     if not chosen or any(item not in known for item in chosen):
         raise InvalidArgument(f"{name}={chosen!r} must be one or more of {known!r}")
     return chosen
-
-
-def check_field(name: str, value: int, least: int, most: int) -> None:
-    """Cases are also written by hand and read from files."""
-    if not least <= validation.integer(name, value) <= most:
-        raise validation.error(f"{name} must be from {least} to {most}, got {value}")
 
 
 def sizes(low: int, high: int, units: Iterable[int] = ()) -> st.SearchStrategy[int]:

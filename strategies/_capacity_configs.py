@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from kvcanary import CanaryLaunchCapacities, validation
 
 from ._bounds import check_bounds, sizes
+from ._codec import check_types
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class CapacityConfig:
     speculative_num_draft_tokens: int | None = None
 
     def __post_init__(self) -> None:
+        check_types(self)
         self.build()
 
     def build(self) -> CanaryLaunchCapacities:
@@ -81,6 +83,7 @@ class InvalidCapacityConfig:
     value: int | Literal["True", "1.5", "nan", "'8'", "[8]"]
 
     def __post_init__(self) -> None:
+        check_types(self)
         validation.choice("name", self.name, _SETTINGS + _CAPACITIES)
         if isinstance(self.value, str):
             validation.choice("value", self.value, _WRONG_TYPES)

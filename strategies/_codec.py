@@ -1,13 +1,56 @@
-"""Turns cases into JSON values and back, by their annotations. Only the types that those name are ever built."""
+"""Holds cases to their annotations, and turns them into JSON values and back. Only annotated types are ever built."""
 
 import functools
-from collections.abc import Sequence
+import math
+import reprlib
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from kvcanary import validation
+
 _TAG = "type"
 _NAMES = {NoneType: "null", bool: "true or false", int: "an integer", float: "a number", str: "a string"}
+_hints: Callable[[Any], dict[str, Any]] = functools.cache(get_type_hints)
+
+
+@functools.cache
+def _options(kind: Any) -> Sequence[Any]:
+    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+
+
+def _item_options(kind: Any, count: int, where: str) -> list[Sequence[Any]]:
+    """What each of `count` items may be, in a tuple of this kind."""
+    items = get_args(kind)
+    if items[-1] is Ellipsis:
+        return [_options(items[0])] * count
+    if len(items) != count:
+        raise ValueError(f"{where} must have {len(items)} items, got {count}")
+    return [_options(item) for item in items]
+
+
+def check_types(case: Any) -> None:
+    """For cases written by hand: one that holds a list or a NumPy integer could not be hashed or saved."""
+    try:
+        for name, kind in _hints(type(case)).items():
+            _check_type(getattr(case, name), _options(kind), name)
+    except ValueError as error:
+        raise validation.error(str(error)) from None
+
+
+def _check_type(value: Any, kinds: Sequence[Any], where: str) -> None:
+    if type(value) in kinds:
+        return
+    for kind in kinds:
+        if get_origin(kind) is Literal and type(value) is str:  # the case checks which
+            return
+        if get_origin(kind) is tuple and type(value) is tuple:
+            for index, options in enumerate(_item_options(kind, len(value), where)):
+                _check_type(value[index], options, f"{where}[{index}]")
+            return
+    names = ["str" if get_origin(kind) is Literal else "None" if kind is NoneType else kind.__name__ for kind in kinds]
+    raise ValueError(f"{where} must be of type {' or '.join(names)}, got {reprlib.repr(value)}")
 
 
 def encode(value: Any) -> Any:
@@ -24,56 +67,46 @@ def shown(value: Any) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def _options(kind: Any) -> Sequence[Any]:
-    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
-
-
 def _describe(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return " or ".join(map(repr, get_args(kind)))
-    return "a list" if get_origin(kind) is tuple else _NAMES.get(kind) or f'an object of "type" {kind.__name__}'
+    return "a list" if get_origin(kind) is tuple else _NAMES.get(kind, "an object")
 
 
 def decode(value: Any, kinds: Sequence[Any], where: str) -> Any:
     """Build the first of `kinds` that `value` fits, or raise a ValueError that says where in the file it does not."""
+    if type(value) in kinds and (type(value) is not float or math.isfinite(value)):
+        return value
     for kind in kinds:
-        if type(value) is kind:
+        if get_origin(kind) is Literal and isinstance(value, str) and value in get_args(kind):
             return value
-        if get_origin(kind) is Literal:
-            if isinstance(value, str) and value in get_args(kind):
-                return value
-        elif get_origin(kind) is tuple:
-            if isinstance(value, list):
-                return _decode_tuple(value, get_args(kind), where)
-        elif is_dataclass(kind) and isinstance(value, dict):
-            alone = sum(map(is_dataclass, kinds)) == 1
-            if value.get(_TAG, kind.__name__ if alone else None) == kind.__name__:  # type: ignore[union-attr]
-                return _decode_object(value, kind, where)
+        if get_origin(kind) is tuple and isinstance(value, list):
+            options = _item_options(kind, len(value), where)
+            return tuple(decode(item, options[index], f"{where}[{index}]") for index, item in enumerate(value))
+    if isinstance(value, dict) and (classes := [kind for kind in kinds if is_dataclass(kind)]):
+        return _decode_object(value, _class_of(value, classes, where), where)
     # Editors and other languages write 2.0 for 2, and the reverse.
     if type(value) in (int, float) and abs(value) <= 2**53:
         if float in kinds:
             return float(value)
         if int in kinds and value == int(value):
             return int(value)
-    raise ValueError(f"{where} must be {' or '.join(map(_describe, kinds))}, got {shown(value)}")
+    raise ValueError(f"{where} must be {' or '.join(dict.fromkeys(map(_describe, kinds)))}, got {shown(value)}")
 
 
-def _decode_tuple(values: list[Any], kinds: tuple[Any, ...], where: str) -> tuple[Any, ...]:
-    if kinds[-1] is Ellipsis:
-        options = [_options(kinds[0])] * len(values)
-    elif len(kinds) == len(values):
-        options = [_options(kind) for kind in kinds]
-    else:
-        raise ValueError(f"{where} must have {len(kinds)} items, got {len(values)}")
-    return tuple(decode(value, options[index], f"{where}[{index}]") for index, value in enumerate(values))
-
-
-_hints = functools.cache(get_type_hints)
+def _class_of(value: dict[str, Any], classes: list[Any], where: str) -> Any:
+    if _TAG not in value and len(classes) == 1:
+        return classes[0]
+    names = [each.__name__ for each in classes]
+    if value.get(_TAG) not in names:
+        found = f"is {shown(value[_TAG])}" if _TAG in value else "is missing"
+        raise ValueError(f"{where}.{_TAG} {found}, and must be one of {', '.join(names)}")
+    return classes[names.index(value[_TAG])]
 
 
 def _decode_object(value: dict[str, Any], kind: Any, where: str) -> Any:
     known = {field.name: field for field in fields(kind)}
-    for name in value.keys() - known.keys() - {_TAG}:
+    for name in sorted(value.keys() - known.keys() - {_TAG}):
         raise ValueError(f"{where} has no field {shown(name)}; {kind.__name__} has {', '.join(known)}")
     for name, field in known.items():
         if name not in value and field.default is MISSING and field.default_factory is MISSING:

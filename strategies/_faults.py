@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 
 from kvcanary import Batch, Canary, Reason, Report, validation
 from kvcanary.backend import FINITE_DTYPES
+from kvcanary.validation import bounded_field
 
 from . import _journal
 from ._batch_case import MAX_LENGTH, BatchCase, RequestCase, sglang_tensors, vllm_tensors
 from ._batches import TILE_EDGES, batches
-from ._bounds import check_bound, check_field, check_subset, sizes
+from ._bounds import check_bound, check_subset, sizes
+from ._codec import check_types
 from ._kv_layouts import DTYPES, KVLayout, LayerCase, kv_layouts
 from ._planting import PLANTERS, Blame, Scene
 
@@ -36,11 +38,12 @@ class FaultCase:
     where: int = 0
 
     def __post_init__(self) -> None:
+        check_types(self)
         validation.choice("kind", self.kind, PLANTERS)
-        check_field("where", self.where, 0, 2**64 - 1)
+        bounded_field("where", self.where, 0, 2**64 - 1)
         for length in self.victim:
-            check_field("victim", length, 0, MAX_LENGTH)
-        self._layout().check_size(self._healthy()[0].most_slots)
+            bounded_field("victim", length, 0, MAX_LENGTH)
+        self._layout()._check_size(self._healthy()[0]._most_slots)
 
     def _healthy(self) -> tuple[BatchCase, int]:
         """The batch with the victim in it, and the victim's index."""

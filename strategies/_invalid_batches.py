@@ -10,6 +10,7 @@ from kvcanary import Batch, Canary, validation
 
 from ._batch_case import BatchCase, RequestCase
 from ._batches import batches
+from ._codec import check_types
 
 _PER_REQUEST = ("prefix_lens", "extend_seq_lens", "prefix_digests")
 _PER_TOKEN = ("out_cache_loc", "positions", "expected_tokens", "parents")
@@ -40,8 +41,10 @@ class InvalidBatch:
     name: str
 
     def __post_init__(self) -> None:
+        check_types(self)
         validation.choice("defect", self.defect, DEFECTS)
         validation.choice("name", self.name, DEFECTS[self.defect])
+        self._roomy()  # must be within the limits too
 
     @property
     def message(self) -> str:

@@ -10,16 +10,20 @@ from hypothesis import strategies as st
 
 from kvcanary import KVView, validation
 from kvcanary.backend import FINITE_DTYPES
+from kvcanary.validation import bounded_field
 
 from . import _journal
-from ._bounds import SEEDS, check_bound, check_bounds, check_field, check_subset, sizes
+from ._batch_case import MAX_PAGE_SIZE
+from ._bounds import SEEDS, as_invalid_argument, check_bound, check_bounds, check_subset, sizes
+from ._codec import check_types
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FINITE_DTYPES, torch.uint8, torch.int64)}
 _MAX_LAYERS = _MAX_HEADS = 1024
 _MAX_DIM = _MAX_ROW = 1 << 16
-_MAX_PAGE_SIZE = 1 << 12
 _MAX_BYTES = 1 << 31
-_SLACK = st.sampled_from([0] * 16 + [1, 2, 3, 4])
+_LEAST_SLOTS = 16  # a layout must fit in _MAX_BYTES with this many
+_MAX_SLACK = 4
+_SLACK = st.sampled_from([0] * 16 + list(range(1, _MAX_SLACK + 1)))
 
 
 @dataclass(frozen=True)
@@ -34,14 +38,15 @@ class LayerCase:
     offset: int = 0  # unused elements before the first, which can misalign it
 
     def __post_init__(self) -> None:
+        check_types(self)
         validation.choice("dtype", self.dtype, DTYPES)
         if sorted(self.order) != sorted("pthd"):
             raise validation.error(f"order must be the letters of 'pthd' in any order, got {self.order!r}")
-        check_field("heads", self.heads, 1, _MAX_HEADS)
-        check_field("head_dim", self.head_dim, 1, _MAX_DIM)
-        check_field("heads times head_dim", self.heads * self.head_dim, 1, _MAX_ROW)
-        check_field("gap", self.gap, 0, 64)
-        check_field("offset", self.offset, 0, 64)
+        bounded_field("heads", self.heads, 1, _MAX_HEADS)
+        bounded_field("head_dim", self.head_dim, 1, _MAX_DIM)
+        bounded_field("heads times head_dim", self.heads * self.head_dim, 1, _MAX_ROW)
+        bounded_field("gap", self.gap, 0, 64)
+        bounded_field("offset", self.offset, 0, 64)
 
 
 def random_values(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
@@ -59,24 +64,25 @@ class KVLayout:
     seed: int = 0  # of the values, which do not depend on the order, gaps, offsets or page size
 
     def __post_init__(self) -> None:
-        check_field("the number of layers", len(self.layers), 0, _MAX_LAYERS)
-        check_field("page_size", self.page_size, 1, _MAX_PAGE_SIZE)
-        check_field("seed", self.seed, 0, 2**64 - 1)
-        self.check_size(16)
+        check_types(self)
+        bounded_field("the number of layers", len(self.layers), 0, _MAX_LAYERS)
+        bounded_field("page_size", self.page_size, 1, MAX_PAGE_SIZE)
+        bounded_field("seed", self.seed, 0, 2**64 - 1)
+        self._check_size(_LEAST_SLOTS)
 
     def _shapes(self, layer: LayerCase, num_slots: int) -> tuple[dict[str, int], list[int]]:
         """The size of each axis, and the shape in memory."""
         shape = {"p": -(-num_slots // self.page_size), "t": self.page_size, "h": layer.heads, "d": layer.head_dim}
         return shape, [shape[axis] + layer.gap * (axis == layer.order[-1]) for axis in layer.order]
 
-    def check_size(self, num_slots: int) -> None:
+    def _check_size(self, num_slots: int) -> None:
         """Raise ValueError if a pool of this many slots would take over 2 GiB."""
         size = sum(math.prod(self._shapes(x, num_slots)[1]) * DTYPES[x.dtype].itemsize for x in self.layers)
-        check_field("the KV pool's bytes", size, 0, _MAX_BYTES)
+        bounded_field("the KV pool's bytes", size, 0, _MAX_BYTES)
 
     def build(self, num_slots: int, device: torch.device | str = "cpu") -> list[KVView]:
         """A view of shape [pages, tokens, heads, head_dim] for each layer, strided as its `order` says."""
-        self.check_size(validation.positive("num_slots", num_slots))
+        self._check_size(validation.positive("num_slots", num_slots))
         generator, views = torch.Generator().manual_seed(self.seed), []
         for layer in self.layers:
             shape, physical = self._shapes(layer, num_slots)
@@ -115,12 +121,20 @@ def kv_layouts(
     check_bounds("layers", min_layers, max_layers, 0, _MAX_LAYERS)
     check_bounds("heads", min_heads, max_heads, 1, _MAX_HEADS)
     check_bounds("head_dim", min_head_dim, max_head_dim, 1, _MAX_DIM)
-    check_bounds("page_size", min_page_size, max_page_size, 1, _MAX_PAGE_SIZE)
+    check_bounds("page_size", min_page_size, max_page_size, 1, MAX_PAGE_SIZE)
     check_bound("max_heads times max_head_dim", max_heads * max_head_dim, 1, _MAX_ROW)
+    names = check_subset("dtypes", dtypes, DTYPES)
+    widest = max(names, key=lambda name: DTYPES[name].itemsize)
+    with as_invalid_argument("max_layers, max_heads, max_head_dim and max_page_size allow too large a pool: "):
+        # Only the innermost axis changes the size. Small pages can round the slots up past a larger page.
+        for order in ("pthd", "ptdh", "phdt", "thdp"):
+            largest = (LayerCase(widest, max_heads, max_head_dim, order, _MAX_SLACK),) * max_layers
+            for page_size in (*range(min_page_size, min(max_page_size, _LEAST_SLOTS)), max_page_size):
+                KVLayout(largest, page_size)
     aligned = [dim for dim in (4, 8, 16, 64, 128, 576) if min_head_dim <= dim <= max_head_dim] or [min_head_dim]
     layer = st.builds(
         LayerCase,
-        dtype=st.sampled_from(check_subset("dtypes", dtypes, DTYPES)),
+        dtype=st.sampled_from(names),
         heads=st.integers(min_heads, max_heads),
         head_dim=st.integers(min_head_dim, max_head_dim)
         | sizes(min_head_dim, max_head_dim)

@@ -8,10 +8,11 @@ import torch
 from hypothesis import strategies as st
 
 from kvcanary import Canary, CanaryViolation
+from kvcanary.validation import bounded_field
 
 from ._batch_case import BatchCase
 from ._batches import batches
-from ._bounds import check_field, sizes
+from ._bounds import sizes
 from ._differential import Finding, Pair
 from ._kv_layouts import KVLayout, kv_layouts, layout_edges
 from ._stage import Stage
@@ -33,9 +34,9 @@ class Call:
     shift: int = 1
 
     def __post_init__(self) -> None:
-        check_field("the number of slots", len(self.slots), 0, 1 << 16)
+        bounded_field("the number of slots", len(self.slots), 0, 1 << 16)
         for value in (*self.slots, self.shift):
-            check_field("slots and shift", value, -(2**62), 2**62 - 1)
+            bounded_field("slots and shift", value, -(2**62), 2**62 - 1)
 
     def places(self, stage: Stage, shift: int = 0) -> torch.Tensor:
         size = stage.tensors.num_slots
@@ -82,8 +83,8 @@ class LifetimeCase:
     small_tiles: bool = False
 
     def __post_init__(self) -> None:
-        check_field("the number of calls", len(self.calls), 0, 1024)
-        self.kv.check_size(self.batch.most_slots)
+        bounded_field("the number of calls", len(self.calls), 0, 1024)
+        self.kv._check_size(self.batch._most_slots)
 
     def stage(self, device: torch.device) -> Stage:
         stage = Stage(self.batch, self.kv, device)

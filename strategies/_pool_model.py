@@ -19,8 +19,7 @@ from kvcanary.transport import (
     StaleHandleError,
 )
 from kvcanary.transport._layout import ALIGNMENT
-
-from ._bounds import check_field
+from kvcanary.validation import bounded_field
 
 GRANULE = 2 << 20  # of the CUDA virtual memory API on every GPU tried, and a whole number of host pages
 SHARES = 16
@@ -57,9 +56,9 @@ class Publish:
     tensors: int = 1
 
     def __post_init__(self) -> None:
-        check_field("shares", self.shares, 0, SHARES)
-        check_field("extra_bytes", self.extra_bytes, -(1 << 20), 1 << 20)
-        check_field("tensors", self.tensors, 1, 64)
+        bounded_field("shares", self.shares, 0, SHARES)
+        bounded_field("extra_bytes", self.extra_bytes, -(1 << 20), 1 << 20)
+        bounded_field("tensors", self.tensors, 1, 64)
 
 
 @dataclass(frozen=True)
@@ -72,8 +71,8 @@ class Act:
 
     def __post_init__(self) -> None:
         validation.choice("action", self.action, get_args(Action))
-        check_field("back", self.back, 0, 1 << 20)
-        check_field("rank", self.rank, 0, 1 << 20)
+        bounded_field("back", self.back, 0, 1 << 20)
+        bounded_field("rank", self.rank, 0, 1 << 20)
 
 
 @dataclass

@@ -13,8 +13,9 @@ from kvcanary import validation
 from kvcanary.transport import CudaVmmMemoryPool, HostMemoryPool
 from kvcanary.transport._arguments import MAX_CONSUMERS, MAX_POOL_BYTES
 from kvcanary.transport._layout import ALIGNMENT
+from kvcanary.validation import bounded_field
 
-from ._bounds import check_bounds, check_field, sizes
+from ._bounds import check_bounds, sizes
 from ._pool_model import GRANULE, SHARES, Act, Action, PoolConfig, PoolModel, Publish
 
 
@@ -34,9 +35,9 @@ class PoolCase:
     operations: tuple[Publish | Act, ...]
 
     def __post_init__(self) -> None:
-        check_field("config.memory_size", self.config.memory_size, GRANULE, 64 << 20)
-        check_field("config.consumer_count", self.config.consumer_count, 1, 64)
-        check_field("operations length", len(self.operations), 0, 1000)
+        bounded_field("config.memory_size", self.config.memory_size, GRANULE, 64 << 20)
+        bounded_field("config.consumer_count", self.config.consumer_count, 1, 64)
+        bounded_field("operations length", len(self.operations), 0, 1000)
         if not self.config.recycle_interval > 0:
             raise validation.error(f"config.recycle_interval must be positive, got {self.config.recycle_interval}")
 

@@ -10,19 +10,21 @@ from kvcanary import validation
 from kvcanary.engine import Workload
 
 from ._codec import decode, encode, shown
-from ._pools import PoolConfig
+from ._pools import InvalidPoolConfig, PoolConfig
 from ._properties import PROPERTIES
 
 FORMAT, VERSION = "kvcanary-case", 1
 FINDINGS = "kvcanary-findings"
 MAX_FILE_BYTES = 16 << 20
 
-_CASE_TYPES = (*dict.fromkeys(kind for each in PROPERTIES.values() for kind in each.accepts), PoolConfig, Workload)
+_KEYS = ("format", "version", "property", "case")
+_REPLAYABLE = [kind for each in PROPERTIES.values() for kind in each.accepts]
+_CASE_TYPES = tuple(dict.fromkeys([*_REPLAYABLE, InvalidPoolConfig, PoolConfig, Workload]))
 
 
 def dumps(case: Any, property_name: str | None = None) -> str:
     if type(case) not in _CASE_TYPES:
-        raise validation.error(f"case must come from one of kvcanary's strategies, got {type(case).__name__}")
+        raise ValueError(f"case must come from one of kvcanary's strategies, got {type(case).__name__}")
     document = {"format": FORMAT, "version": VERSION, "property": property_name, "case": encode(case)}
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
@@ -51,6 +53,8 @@ def loads(data: bytes) -> tuple[Any, str | None]:
     if (version := decode(document.get("version"), [int], "version")) != VERSION:
         advice = "; upgrade kvcanary" if version > VERSION else ""
         raise ValueError(f"it has format version {shown(version)}, and this kvcanary reads version {VERSION}{advice}")
+    for key in sorted(document.keys() - _KEYS):
+        raise ValueError(f"it has the unknown key {shown(key)}; a saved case has {', '.join(_KEYS)}")
     case, name = decode(document.get("case"), _CASE_TYPES, "case"), document.get("property")
     if name is not None and name not in properties_of(case):
         raise ValueError(f"property must be null or one of {properties_of(case)} for this case, got {shown(name)}")
@@ -63,7 +67,7 @@ def properties_of(case: Any) -> list[str]:
 
 def read(path: str | os.PathLike[str]) -> tuple[Any, str | None]:
     try:
-        with open(path, "rb") as file:
+        with Path(path).open("rb") as file:
             return loads(file.read(MAX_FILE_BYTES + 1))
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
@@ -76,15 +80,19 @@ def load_case(path: str | os.PathLike[str]) -> Any:
 
 
 def save_case(case: Any, path: str | os.PathLike[str]) -> None:
-    """Write a case from any of the strategies as versioned JSON."""
-    Path(path).write_text(dumps(case), encoding="utf-8")
+    """Write a case from any of the strategies as versioned JSON. One that would not load again raises ValueError."""
+    try:
+        loads(data := dumps(case).encode())
+    except (TypeError, ValueError) as error:
+        raise validation.error(f"cannot save this case: {error}") from None
+    Path(path).write_bytes(data)
 
 
 def save_finding(folder: Path, case: Any, property_name: str | None) -> Path:
     """Under a name made from its content, so that workers cannot overwrite each other's."""
-    text = dumps(case, property_name)
+    data = dumps(case, property_name).encode()
     stem = (property_name or "case").replace(" ", "-")
-    path = folder / f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:10]}.json"
+    path = folder / f"{stem}-{hashlib.sha256(data).hexdigest()[:10]}.json"
     folder.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8")
+    path.write_bytes(data)
     return path

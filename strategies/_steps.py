@@ -8,11 +8,12 @@ import torch
 from hypothesis import strategies as st
 
 from kvcanary import Canary, Reason, Report, validation
+from kvcanary.validation import bounded_field
 from kvcanary.violations import summarise
 
 from ._batch_case import BatchCase, RequestCase
 from ._batches import batch_edges, batches
-from ._bounds import SEEDS, check_field, rarely, sizes
+from ._bounds import SEEDS, rarely, sizes
 from ._by_hand import check_by_hand
 from ._differential import Finding, Pair
 from ._faults import FaultCase
@@ -50,9 +51,9 @@ class Garbage:
 
     def __post_init__(self) -> None:
         validation.choice("target", self.target, _TARGETS)
-        check_field("seed", self.seed, 0, 2**64 - 1)
-        check_field("count", self.count, 1, 1 << 20)
-        check_field("value", self.value, -(2**63), 2**63 - 1)
+        bounded_field("seed", self.seed, 0, 2**64 - 1)
+        bounded_field("count", self.count, 1, 1 << 20)
+        bounded_field("value", self.value, -(2**63), 2**63 - 1)
 
     def apply(self, stage: Stage, canary: Canary) -> None:
         rng, sequences = np.random.default_rng(self.seed), list(stage.tensors._sequences.values())
@@ -91,10 +92,10 @@ class StepCase:
     small_tiles: bool = False
 
     def __post_init__(self) -> None:
-        check_field("the length of garbage", len(self.garbage), 0, 1024)
-        self.kv.check_size(self.batch.most_slots)
+        bounded_field("the length of garbage", len(self.garbage), 0, 1024)
+        self.kv._check_size(self.batch._most_slots)
         for name in ("verify_budget", "audit_budget", "step"):
-            check_field(name, getattr(self, name) or 0, 0, 2**62)
+            bounded_field(name, getattr(self, name) or 0, 0, 2**62)
 
     def entries(self) -> int:
         reach = (self.batch.sliding_window or 2**31) - 1

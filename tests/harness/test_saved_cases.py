@@ -3,12 +3,24 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvcanary import cli
-from kvcanary.strategies import BatchCase, FaultCase, KVLayout, LayerCase, RequestCase, _saved, load_case
+from kvcanary.strategies import (
+    BatchCase,
+    FaultCase,
+    InvalidBatch,
+    KVLayout,
+    LayerCase,
+    PoolConfig,
+    RequestCase,
+    _saved,
+    load_case,
+    save_case,
+)
 from kvcanary.strategies._properties import PROPERTIES
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -50,6 +62,10 @@ def test_as_people_save_it(text, encoding):
     assert _saved.loads(text.encode(encoding))[0] == CASE
 
 
+ENDLESS = """{"format": "kvcanary-case", "version": 1, "case": {"type": "PoolCase", "operations": [],
+  "config": {"memory_size": 2097152, "recycle_interval": 1e999, "consumer_count": 1}}}"""
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
@@ -65,7 +81,11 @@ def test_as_people_save_it(text, encoding):
         ('"where": 7', '"where": NaN', "case.where must be an integer, got nan"),
         ('"kind": "flipped_bit",', "", "case lacks the field 'kind'"),
         ('"flipped_bit"', '"\\u001b[2J"', r"kind must be one of"),
-        ('"FaultCase"', '"os.system"', "case must be an object"),
+        ('"FaultCase"', '"os.system"', "case.type is 'os.system', and must be one of .*FaultCase"),
+        ('"type": "FaultCase",', "", "case.type is missing"),
+        ('"BatchCase"', "[]", "case.batch.type is a list, and must be one of BatchCase$"),
+        ('"property"', '"propery"', "unknown key 'propery'"),
+        (TEXT, ENDLESS, "case.config.recycle_interval must be a number, got inf"),
         ('"planted faults"', '"plans"', "property must be null or one of"),
         ('"prefix_len": 5', '"prefix_len": "5"', r"case.batch.requests\[0\].prefix_len must be an integer"),
         ('"prefix_len": 5', '"prefix_len": 5000000000', "prefix_len must be from 0 to"),
@@ -87,6 +107,27 @@ def test_refusals_are_quick_and_name_the_cause(old, new, cause, tmp_path, capsys
 def test_a_pool_too_large_to_build_is_refused():
     with pytest.raises(ValueError, match="the KV pool's bytes"):
         FaultCase("bad_row", BatchCase(()), KVLayout((LayerCase(head_dim=4096),)), (2_000_000, 0))
+
+
+def test_an_invalid_batch_needs_room_for_the_requests_that_it_adds():
+    with pytest.raises(ValueError, match="the number of requests times the longest"):
+        InvalidBatch(BatchCase((RequestCase(2**21 - 2),) * 16), "rank", "input_ids")
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("case.json", "case must come from one of kvcanary's strategies, got str"),
+        (PoolConfig(np.int64(1), 1.0, 1), ".*int64"),
+        (PoolConfig(1, True, 1), "case.recycle_interval must be a number"),
+        (BatchCase((RequestCase(),) * 9), "it is larger than"),
+    ],
+)
+def test_what_would_not_load_is_not_saved(case, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(_saved, "MAX_FILE_BYTES", 1000)
+    with pytest.raises(ValueError, match=f"^kv-canary: cannot save this case: {cause}"):
+        save_case(case, tmp_path / "case.json")
+    assert not list(tmp_path.iterdir())
 
 
 JSON = st.recursive(

@@ -2,13 +2,14 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
-from kvcanary import Batch, strategies
+from kvcanary import Batch, engine, simulator, strategies
 from kvcanary.strategies._batches import batch_edges
 from kvcanary.strategies._capacity_configs import capacity_edges
 from kvcanary.strategies._invalid_batches import DEFECTS
@@ -18,6 +19,7 @@ from kvcanary.strategies._steps import fault_edges, step_edges, steps
 
 NAMES = ["batches", "prefix_extend_lengths", "capacity_configs", "invalid_capacity_configs", "invalid_batches"]
 NAMES += ["kv_layouts", "faults", "workloads", "pool_configs", "invalid_pool_configs"]
+PUBLIC = {name: getattr(module, name) for module in (engine, simulator, strategies) for name in module.__all__}
 SEARCH = settings(max_examples=200, derandomize=True, database=None)
 
 
@@ -27,8 +29,7 @@ def test_cases_are_frozen_print_as_python_and_round_trip(name, data, tmp_path_fa
     case, path = data.draw(getattr(strategies, name)()), tmp_path_factory.getbasetemp() / f"{name}.json"
     with pytest.raises(dataclasses.FrozenInstanceError):
         setattr(case, dataclasses.fields(case)[0].name, None)
-    assert repr(case).startswith(f"{type(case).__name__}(")
-    assert " at 0x" not in repr(case)
+    assert eval(repr(case), dict(PUBLIC)) == case
     strategies.save_case(case, path)
     assert {strategies.load_case(path)} == {case}
 
@@ -133,7 +134,11 @@ def test_bounds_hold_and_compose(data):
         ("batches", {"conventions": ["tgi"]}),
         ("prefix_extend_lengths", {"min_prefix_len": -1}),
         ("prefix_extend_lengths", {"max_extend_len": 2.0}),
+        ("prefix_extend_lengths", {"edges": 16}),
+        ("prefix_extend_lengths", {"max_requests": 40, "max_prefix_len": 2**21}),
+        ("batches", {"padding": "no"}),
         ("kv_layouts", {"dtypes": []}),
+        ("kv_layouts", {"max_layers": 160, "max_page_size": 1024}),
         ("capacity_configs", {"min_slots": 0}),
         ("faults", {"kinds": ["gremlins"]}),
     ],
@@ -141,6 +146,26 @@ def test_bounds_hold_and_compose(data):
 def test_impossible_bounds_are_refused_by_name(name, bounds):
     with pytest.raises(InvalidArgument, match=next(iter(bounds))):
         getattr(strategies, name)(**bounds)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "text"),
+    [
+        ("BatchCase", {"requests": []}, r"requests must be of type tuple, got \[\]"),
+        ("BatchCase", {"requests": ((3, 2),)}, r"requests\[0\] must be of type RequestCase"),
+        ("RequestCase", {"prefix_len": np.int64(3)}, "prefix_len must be of type int"),
+        ("RequestCase", {"padding": 1}, "padding must be of type bool"),
+        ("RequestCase", {"salt": "a"}, "salt must be of type int or None"),
+        ("Lengths", {"pairs": ((1, 2, True),)}, r"pairs\[0\] must have 2 items"),
+        ("LayerCase", {"order": list("pthd")}, "order must be of type str"),
+        ("KVLayout", {"layers": strategies.LayerCase()}, "layers must be of type tuple"),
+        ("FaultCase", {"kind": "bad_row", "batch": None, "kv": None}, "batch must be of type BatchCase"),
+        ("InvalidBatch", {"valid": None, "defect": "rank", "name": "input_ids"}, "valid must be of type BatchCase"),
+    ],
+)
+def test_a_case_written_by_hand_is_held_to_its_types(kind, arguments, text):
+    with pytest.raises(ValueError, match=f"^kv-canary: {text}"):
+        PUBLIC[kind](**arguments)
 
 
 @given(strategies.batches(rings=False, trees=False, max_prefix_len=60, max_extend_len=20))
