@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, fields
 from typing import Protocol, TypeVar
 
@@ -50,7 +50,7 @@ class Request:
         return self.samples * -(-self.max_len // page_size)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sizing:
     """How large to build the engine. `num_pages` counts usable pages: add your own dummy pages on top."""
 
@@ -158,9 +158,17 @@ class EngineCrash(Exception):
     """The engine raised, or stopped making progress, and the canary had seen nothing wrong."""
 
 
-def _patience(request: Request) -> int:
-    """Steps that an engine may spend on a request, preemptions included, before it counts as stuck."""
-    return 100 + 16 * request.samples * request.max_len
+class _Patience:
+    """How many steps an engine may take over the requests so far, preemptions included, before it counts as stuck."""
+
+    def __init__(self) -> None:
+        self.steps = 100
+
+    def allow_for(self, request: Request) -> None:
+        self.steps += 100 + 16 * request.samples * request.max_len
+
+    def exhausted(self) -> EngineCrash:
+        return EngineCrash(f"kv-canary: the engine still had work after {self.steps} more steps")
 
 
 class _Driver:
@@ -173,11 +181,20 @@ class _Driver:
             self.engine = factory(sizing)
         except Exception as crash:
             raise EngineCrash(f"kv-canary: the engine crashed while being built for {sizing}: {crash!r}") from crash
+        self._uncancelled: set[int] = set()
+        self._patience = _Patience()
+        self._failed = False  # an event or `finish` raised
+        try:
+            self._check_wiring()
+        except Exception:
+            self._close_quietly()
+            raise
+
+    def _check_wiring(self) -> None:
         for member in ("canary", "submit", "cancel", "step"):
             if getattr(self.engine, member, None) is None:
                 raise error(f"the engine, a {type(self.engine).__name__}, has no {member!r}")
-        self._uncancelled: set[int] = set()
-        self._patience = 100
+        instance("the engine's canary", self.engine.canary, Canary)
 
     def _judged(self, doing: object, call: Callable[[], T]) -> T:
         """Corruption often ends in a crash, so whatever the canary saw first is the verdict.
@@ -198,15 +215,17 @@ class _Driver:
             self.engine.canary.assert_clean()
 
     def apply(self, event: Submit | Cancel | Step) -> None:
+        self._failed = True
         if isinstance(event, Submit):
             self._uncancelled.add(event.request.id)
-            self._patience += _patience(event.request)
+            self._patience.allow_for(event.request)
             self._judged(f"submit({event.request})", lambda: self.engine.submit(event.request))
         elif isinstance(event, Cancel):
             self._uncancelled.discard(event.id)
             self._judged(f"cancel({event.id})", lambda: self.engine.cancel(event.id))
         else:
             self._step(event.count)
+        self._failed = False
 
     def _step(self, limit: int) -> bool:
         """Step until idle, at most `limit` times. Return whether work remains."""
@@ -218,17 +237,28 @@ class _Driver:
         return True
 
     def finish(self) -> Report:
-        if self._step(self._patience):
+        self._failed = True
+        if self._step(self._patience.steps):
             self._raise_violations()
-            raise EngineCrash(f"kv-canary: the engine still had work after {self._patience} more steps")
+            raise self._patience.exhausted()
         self._judged("finish()", getattr(self.engine, "finish", lambda: None))
         report = self.engine.canary.report()
         if report.violations or self._uncancelled:  # a request that ran to its end must have been checked
             self.engine.canary.assert_clean()
+        self._failed = False
         return report
 
     def close(self) -> None:
-        self._judged("close()", getattr(self.engine, "close", lambda: None))
+        if self._failed:
+            self._close_quietly()
+        else:
+            self._judged("close()", getattr(self.engine, "close", lambda: None))
+            self._raise_violations()
+
+    def _close_quietly(self) -> None:
+        """A broken engine often fails to close too, which must not hide why it broke."""
+        with suppress(Exception):
+            getattr(self.engine, "close", lambda: None)()
 
 
 def run_workload(factory: Callable[[Sizing], Engine], workload: Workload) -> Report:

@@ -14,6 +14,8 @@ from kvcanary.simulator._config import Lifetimes
 from kvcanary.simulator._engine import Event
 from kvcanary.simulator._faults import FAULTS
 from kvcanary.simulator._model import SLOT_BYTES
+from kvcanary.simulator._outcome import simulate_unchecked
+from kvcanary.validation import instance
 
 from ._workloads import workloads
 
@@ -25,6 +27,10 @@ _disturbances: st.SearchStrategy[Event] = st.sampled_from(
 
 def _configs(sizing: Sizing, *, budgets: bool) -> st.SearchStrategy[SimulatorConfig]:
     """Each run enables its own subset of features."""
+    try:
+        SimulatorConfig(sizing)
+    except ValueError as error:
+        raise InvalidArgument(f"these bounds are too large for the simulator: {error}") from None
     return st.builds(
         SimulatorConfig,
         sizing=st.just(sizing),
@@ -95,16 +101,17 @@ def faulty_simulations(*, fault: str | None = None, **bounds: Any) -> st.SearchS
 
 def check_simulation(case: Simulation, device: torch.device | str = "cpu") -> None:
     """Assert that a healthy engine is not reported, and that any wrong read is, in time and with the right slot."""
+    instance("case", case, Simulation)
     if problem := simulate(case, device).problem():
         raise AssertionError(problem)
 
 
 def simulation_edges(case: Simulation) -> set[str]:
     """The healthy behaviours that take place in a case, and the fault that fires. Runs it, with the canary off."""
-    outcome = simulate(case, checked=False)
+    outcome = simulate_unchecked(case)
     edges = set(outcome.behaviours)
     if outcome.fault:
-        edges.add(f"fault {outcome.fault.name}")
+        edges.add(f"fault {outcome.fault}")
     if outcome.wrong_reads:
         edges.add("wrong read")
     return edges

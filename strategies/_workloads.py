@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from kvcanary.engine import _MAX_SIZE, Cancel, Request, Sizing, Step, Submit, Workload
+from kvcanary.validation import instance
 
 from ._bounds import check_bound, check_bounds
 
@@ -67,7 +68,7 @@ class _Bounds:
         try:
             for size in self.page_sizes:
                 pages = self.most_pages(size) + self.max_spare_pages
-                Sizing(size, pages, self.max_chunk_size, self.max_samples, self.max_seq_len, self.vocab_size)
+                Sizing(page_size=size, num_pages=pages, max_seq_len=self.max_seq_len)
             for salt in self.salts:
                 Request(0, (0,), salt=salt)
         except ValueError as error:
@@ -186,6 +187,7 @@ def workloads(
 
 def workload_edges(workload: Workload) -> set[str]:
     """Name the situations, known to find bugs, that a workload holds."""
+    instance("workload", workload, Workload)
     sizing, requests = workload.sizing, workload.requests
     page, chunk = sizing.page_size, sizing.chunk_size
     lengths = [len(request.prompt) for request in requests]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ._config import SimulatorConfig
+from ._config import Blueprint
 from ._memory import Memory
 from ._plan import Entry, Plan
 from ._sequence import Stream
@@ -59,7 +59,7 @@ BEHAVIOURS = {
 class Observer:
     """Notes the behaviours that show in a plan; the scheduler and the allocator note the rest."""
 
-    def __init__(self, config: SimulatorConfig, memory: Memory, seen: set[str]) -> None:
+    def __init__(self, config: Blueprint, memory: Memory, seen: set[str]) -> None:
         self._config, self._memory, self._seen = config, memory, seen
         self._rows: dict[int, Stream] = {}
         self._last_writes: dict[int, tuple[Stream, int, bool, bool]] = {}  # slot: by, position, rejected, rounding

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, get_args
 
 from kvcanary.engine import Sizing
@@ -20,6 +20,7 @@ class SimulatorConfig:
     """A ring overwrites its past, so a "ring" group switches the prefix cache and speculation off."""
 
     sizing: Sizing = field(default_factory=Sizing)
+    _: KW_ONLY
     groups: tuple[GroupKind, ...] = ("full",)  # layer groups in one slot space; "draft" stores token p + 1 at p
     window: int = 4  # of "sliding" and "ring" groups
     prefix_cache: bool = True
@@ -32,7 +33,7 @@ class SimulatorConfig:
     reserve_zero: bool = False  # page 0 and row 0 are dummies; otherwise they are real, and padding is -1
     slot_table: bool = False  # int64 tensors and a table of slots; otherwise int32 and a table of pages
     view_per_layer: bool = False  # the canary gets each layer's K and V; otherwise two strided views of all layers
-    seed: int = 0  # of draft trees, acceptance and the places of padding rows
+    seed: int = 0  # of drafts, idle rows and the places of padding rows
 
     digests: bool = True
     expected_tokens: bool = False
@@ -64,6 +65,15 @@ class SimulatorConfig:
         for name, annotation in SimulatorConfig.__annotations__.items():
             if annotation == "bool":
                 flag(name, getattr(self, name))
+
+
+class Blueprint(SimulatorConfig):
+    """A configuration with what follows from it, which is no part of the public type."""
+
+    @classmethod
+    def of(cls, config: SimulatorConfig) -> Blueprint:
+        instance("config", config, SimulatorConfig)
+        return cls(**vars(config))
 
     @property
     def caches(self) -> bool:

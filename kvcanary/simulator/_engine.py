@@ -8,10 +8,11 @@ from typing import Literal, get_args
 import torch
 
 from kvcanary import Canary
+from kvcanary.configure import checked_device
 from kvcanary.engine import _MAX_SIZE, Cancel, Request, Step, Submit, Workload
-from kvcanary.validation import bounded_field
+from kvcanary.validation import bounded_field, choice, error, instance
 
-from ._config import SimulatorConfig
+from ._config import Blueprint, SimulatorConfig
 from ._faults import FAULTS, Switch
 from ._memory import Memory
 from ._pages import PagePool
@@ -31,8 +32,7 @@ class Action:
     kind: ActionKind
 
     def __post_init__(self) -> None:
-        if self.kind not in get_args(ActionKind):
-            raise ValueError(f"kv-canary: kind must be one of {get_args(ActionKind)}, got {self.kind!r}")
+        choice("kind", self.kind, get_args(ActionKind))
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ class Inject:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.fault, str) or self.fault not in FAULTS:
-            raise ValueError(f"kv-canary: fault must be one of {', '.join(FAULTS)}; got {self.fault!r}")
+        choice("fault", self.fault, FAULTS)
         bounded_field("seed", self.seed, 0, 1 << 32)
 
 
 Event = Submit | Cancel | Step | Action | Transfer | Inject
+_EVENT_NAMES = ", ".join(kind.__name__ for kind in get_args(Event))
 
 
 @dataclass(frozen=True)
@@ -69,17 +69,16 @@ class Simulation:
     events: tuple[Event, ...]
 
     def __post_init__(self) -> None:
-        if not isinstance(self.config, SimulatorConfig):
-            raise ValueError(f"kv-canary: config must be a SimulatorConfig, got {type(self.config).__name__}")
+        instance("config", self.config, SimulatorConfig)
         if not isinstance(self.events, tuple) or not all(isinstance(event, Event) for event in self.events):
-            raise ValueError("kv-canary: events must be a tuple of Submit, Cancel, Step, Action, Transfer and Inject")
+            raise error(f"events must be a tuple of {_EVENT_NAMES}")
         Workload(self.config.sizing, tuple(event for event in self.events if isinstance(event, Submit | Cancel | Step)))
         faults = [FAULTS[event.fault] for event in self.events if isinstance(event, Inject)]
         if len(faults) > 1:
-            raise ValueError(f"kv-canary: events may hold one Inject, got {len(faults)}")
+            raise error(f"events may hold one Inject, got {len(faults)}")
         for fault in faults:
             for name, value in fault.unmet_needs(self.config).items():
-                raise ValueError(f"kv-canary: {fault.name} can be seen only with {name}={value!r} in config")
+                raise error(f"{fault.name} can be seen only with {name}={value!r} in config")
 
 
 class SimulatedEngine:
@@ -93,10 +92,10 @@ class SimulatedEngine:
         backend: Literal["auto", "triton", "reference"] = "auto",
         mode: Literal["raise", "log", "none"] = "raise",
     ) -> None:
-        self.config = config
+        self._config = config = Blueprint.of(config)
         self._seen: set[str] = set()
         self._switch = Switch()
-        self._memory = Memory(config, self._switch, torch.device(device), backend=backend, mode=mode)
+        self._memory = Memory(config, self._switch, checked_device(device, ()), backend=backend, mode=mode)
         self._pool = PagePool(config, self._memory, self._switch, self._seen)
         self._worker = Worker(config, self._memory, self._pool, self._switch, self._seen)
         self._scheduler = Scheduler(config, self._pool, self._worker, self._switch, self._seen)
@@ -106,7 +105,7 @@ class SimulatedEngine:
         return self._memory.canary
 
     def submit(self, request: Request) -> None:
-        Workload(self.config.sizing, (Submit(request),))  # refuses a request that can never run
+        Workload(self._config.sizing, (Submit(request),))  # refuses a request that can never run
         self._scheduler.submit(request)
 
     def cancel(self, request_id: int) -> None:
@@ -127,10 +126,13 @@ class SimulatedEngine:
         self._sweep()
         for page in self._pool.idle_pages:
             self._pool.discard(page)
-        if self.config.lifetimes != "untold":
+        if self._config.lifetimes != "untold":
             self.canary.assert_empty()
 
     def apply(self, event: Event) -> None:
+        """Carry out one event. A run-ahead with a full queue, or a transfer with none in flight, does nothing."""
+        if not isinstance(event, Event):
+            raise error(f"event must be one of {_EVENT_NAMES}, got {type(event).__name__}")
         match event:
             case Submit(request):
                 self.submit(request)
@@ -158,5 +160,5 @@ class SimulatedEngine:
         return plan.has_tokens
 
     def _sweep(self) -> None:
-        tamper_with_idle_page(self.config, self._pool, self._memory, self._switch)
+        tamper_with_idle_page(self._config, self._pool, self._memory, self._switch)
         self.canary.sweep()

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any, TypeVar
 
+from kvcanary.validation import error
+
 from ._config import SimulatorConfig
 
 T = TypeVar("T")
@@ -101,6 +103,8 @@ class Switch:
         self.now = 0  # the forward being planned or run
 
     def turn_on(self, fault: Fault, seed: int) -> None:
+        if self.fault:
+            raise error(f"an engine takes one Inject, and {self.fault.name} is on already")
         self.fault, self.random = fault, Random(seed)
 
     @property

@@ -13,7 +13,7 @@ import torch
 
 from kvcanary import Canary, CanaryLaunchCapacities
 
-from ._config import SimulatorConfig
+from ._config import Blueprint
 from ._faults import Switch
 from ._model import KV_SHAPE, SLOT_BYTES, Values, same_bits
 
@@ -26,7 +26,7 @@ class HostCopy:
 
 
 class Memory:
-    def __init__(self, config: SimulatorConfig, switch: Switch, device: torch.device, **canary_options: Any) -> None:
+    def __init__(self, config: Blueprint, switch: Switch, device: torch.device, **canary_options: Any) -> None:
         self._config, self._switch, self.device = config, switch, device
         self._kv = torch.zeros(KV_SHAPE[0], config.num_slots, *KV_SHAPE[1:], dtype=torch.float32, device=device)
         self.live: set[int] = set()  # slots written, and not declared free or new since

@@ -9,25 +9,28 @@ from typing import Literal
 import torch
 
 from kvcanary import CanaryViolation, Reason, Report, Violation
-from kvcanary.engine import EngineCrash, Step, Submit, _patience
+from kvcanary.engine import Step, Submit, _Patience
 from kvcanary.ledger import quiet
+from kvcanary.validation import instance
 
 from ._attention import WrongRead
 from ._config import SimulatorConfig
 from ._engine import Event, SimulatedEngine, Simulation
-from ._faults import Fault
+from ._faults import FAULTS
 from ._model import SLOT_BYTES
 
 _ROTATIONS = 3  # a rotating check covers a steady batch within this many times total / budget steps
 _OF_A_READ = {reason for reason in Reason if Reason.BAD_SLOT <= reason <= Reason.KV_CHANGED}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Outcome:
+    """What the canary reported, beside what the simulator knows to have happened."""
+
     report: Report
     wrong_reads: tuple[WrongRead, ...]  # found by the simulator, without the canary
     behaviours: frozenset[str]  # the healthy behaviours that took place
-    fault: Fault | None  # if one fired
+    fault: str | None  # its name, if one fired
     fired_at: int | None
     damaged_slots: frozenset[int]
     grace: int  # steps that the canary's budgets allow it to be late
@@ -46,13 +49,13 @@ class Outcome:
             return f"false alarm on a healthy engine: {self.report.violations[0]}" if self.report.violations else None
         if not self.report.violations:
             if self.wrong_reads and self.report.steps > self.wrong_reads[0].step + self.grace:
-                return f"missed {self.fault.name}: nothing was reported, though attention made a {self.wrong_reads[0]}"
-            if self.fault.unread:
-                return f"missed {self.fault.name}: nothing was reported of slots {sorted(self.damaged_slots)}"
+                return f"missed {self.fault}: nothing was reported, though attention made a {self.wrong_reads[0]}"
+            if FAULTS[self.fault].unread:
+                return f"missed {self.fault}: nothing was reported of slots {sorted(self.damaged_slots)}"
             return None
         step = self.first_violations[0].step
         if self.wrong_reads and step > self.wrong_reads[0].step + self.grace:
-            return f"late on {self.fault.name}: first reported in step {step}, after a {self.wrong_reads[0]}"
+            return f"late on {self.fault}: first reported in step {step}, after a {self.wrong_reads[0]}"
         return self._wrong_blame([read for read in self.wrong_reads if read.step == step])
 
     def _wrong_blame(self, reads: list[WrongRead]) -> str | None:
@@ -102,17 +105,22 @@ class Run:
         checked: bool = True,
     ) -> None:
         self._engine = SimulatedEngine(config, device=device, backend=backend, mode="log" if checked else "none")
-        self._patience = 100
+        self._patience = _Patience()
         self.over = False
 
     def apply(self, event: Event) -> None:
         if isinstance(event, Submit):
-            self._patience += _patience(event.request)
+            self._patience.allow_for(event.request)
         with quiet():
             if isinstance(event, Step):
                 self._step(event.count)
             elif not self.over:
                 self._engine.apply(event)
+
+    def play(self, events: tuple[Event, ...]) -> Outcome:
+        for event in events:
+            self.apply(event)
+        return self.finish()
 
     def _step(self, limit: int) -> bool:
         """Return whether there is more to do."""
@@ -126,7 +134,7 @@ class Run:
         return True
 
     def _grace(self) -> int:
-        config, entries = self._engine.config, self._engine._worker.most_entries
+        config, entries = self._engine._config, self._engine._worker.most_entries
         audited = config.kv_audit_bytes and max(1, config.kv_audit_bytes // SLOT_BYTES)
         budget = min(config.verify_capacity or entries, audited or entries)
         return _ROTATIONS * -(-entries // budget) if budget < entries else 0
@@ -134,8 +142,8 @@ class Run:
     def finish(self) -> Outcome:
         engine, switch = self._engine, self._engine._switch
         with quiet():
-            if self._step(self._patience):
-                raise EngineCrash(f"kv-canary: the simulator still had work after {self._patience} more steps")
+            if self._step(self._patience.steps):
+                raise self._patience.exhausted()
             if not self.over:
                 with suppress(CanaryViolation):  # a leak; the report has it too
                     engine.finish()
@@ -144,7 +152,7 @@ class Run:
             report=report,
             wrong_reads=tuple(engine._worker.wrong_reads),
             behaviours=frozenset(engine._seen),
-            fault=None if switch.fired_at is None else switch.fault,
+            fault=switch.fault.name if switch.fault and switch.fired_at is not None else None,
             fired_at=switch.fired_at,
             damaged_slots=frozenset(switch.slots),
             grace=self._grace(),
@@ -156,10 +164,12 @@ def simulate(
     device: torch.device | str = "cpu",
     *,
     backend: Literal["auto", "triton", "reference"] = "auto",
-    checked: bool = True,
 ) -> Outcome:
-    """Run a simulation to its end, or to the first report of its fault. `checked=False` switches the canary off."""
-    run = Run(simulation.config, device, backend, checked)
-    for event in simulation.events:
-        run.apply(event)
-    return run.finish()
+    """Run a simulation to its end, or to the first report of its fault."""
+    instance("simulation", simulation, Simulation)
+    return Run(simulation.config, device, backend).play(simulation.events)
+
+
+def simulate_unchecked(simulation: Simulation) -> Outcome:
+    """What happens, found quickly with the canary off. The outcome's `problem` means nothing."""
+    return Run(simulation.config, "cpu", checked=False).play(simulation.events)

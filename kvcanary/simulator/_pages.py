@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ._config import SimulatorConfig
+from ._config import Blueprint
 from ._faults import Switch
 from ._memory import Memory
 
@@ -21,7 +21,7 @@ class PageKey(NamedTuple):
 class PagePool:
     """A page goes back to the free list when no request holds it, no queued work pins it and the cache drops it."""
 
-    def __init__(self, config: SimulatorConfig, memory: Memory, switch: Switch, seen: set[str]) -> None:
+    def __init__(self, config: Blueprint, memory: Memory, switch: Switch, seen: set[str]) -> None:
         self._config, self._memory, self._switch, self._seen = config, memory, switch, seen
         self._free = dict.fromkeys(reversed(range(config.first_real, config.num_pages)))  # last freed, first reused
         self._idle: dict[int, None] = {}  # cached and unused, oldest first

@@ -8,7 +8,7 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
-from ._config import SimulatorConfig
+from ._config import Blueprint
 from ._sequence import Stream
 
 
@@ -65,7 +65,7 @@ class Shape:
         return cls(list(range(-1, length - 1)), list(range(length)))
 
     @classmethod
-    def speculation(cls, config: SimulatorConfig, random: Random) -> Shape:
+    def speculation(cls, config: Blueprint, random: Random) -> Shape:
         parents = [-1, *(random.randrange(i + 1) if config.tree else i for i in range(config.drafts))]
         path = [random.randrange(len(parents))]
         while path[0]:
@@ -86,7 +86,7 @@ class Shape:
         return Entry(stream, row, prefix_len, tokens, positions, self.parents, slots, prefix_slots)
 
 
-def pad(plan: Plan, config: SimulatorConfig, random: Random) -> None:
+def pad(plan: Plan, config: Blueprint, random: Random) -> None:
     """Add one-token rows at random places, then tokens at the end, up to a multiple of `config.padding`."""
 
     def filler(row: int | None, count: int) -> Entry:

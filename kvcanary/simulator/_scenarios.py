@@ -39,7 +39,7 @@ _BUSY: tuple[Event, ...] = (
     Submit(Request(8, _C[:3], 4)),
     Submit(Request(9, _C[:3], 4)),  # says what request 8 says, in a page of its own
     Step(100),
-    Step(),
+    Step(),  # an idle engine that pads runs a batch of nothing but padding
 )
 
 # Long decodes, so that the batch is steady and holds many times the entries that a step may verify.

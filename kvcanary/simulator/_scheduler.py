@@ -9,7 +9,7 @@ import numpy as np
 
 from kvcanary.engine import Request
 
-from ._config import SimulatorConfig
+from ._config import Blueprint
 from ._faults import Switch
 from ._pages import PagePool
 from ._plan import Plan, Shape, pad
@@ -19,7 +19,7 @@ from ._worker import Worker
 
 
 class Scheduler:
-    def __init__(self, config: SimulatorConfig, pool: PagePool, worker: Worker, switch: Switch, seen: set[str]) -> None:
+    def __init__(self, config: Blueprint, pool: PagePool, worker: Worker, switch: Switch, seen: set[str]) -> None:
         self._config, self._pool, self._worker, self._switch, self._seen = config, pool, worker, switch, seen
         self._random = Random(config.seed)
         self._tables = np.zeros((len(config.groups), *config.table_shape), dtype=np.int64)

@@ -7,7 +7,7 @@ from itertools import accumulate
 from kvcanary import PrefixTracker
 from kvcanary.engine import Request
 
-from ._config import SimulatorConfig
+from ._config import Blueprint
 from ._memory import HostCopy
 from ._model import first_state, next_state, sample_tokens
 from ._pages import PageKey
@@ -16,7 +16,7 @@ from ._pages import PageKey
 class Stream:
     """A sequence's tokens in one layer group, and the pages that hold them."""
 
-    def __init__(self, config: SimulatorConfig, group: int, salt: str | None, tokens: list[int]) -> None:
+    def __init__(self, config: Blueprint, group: int, salt: str | None, tokens: list[int]) -> None:
         self.group, self.kind, self.salt = group, config.groups[group], salt
         self.window = config.window if self.kind in ("sliding", "ring") else None
         self.page_size = size = config.sizing.page_size
@@ -50,7 +50,7 @@ class Stream:
 class Sequence:
     """The model's output is worked out in advance, so that the scheduler can plan ahead of the forwards."""
 
-    def __init__(self, config: SimulatorConfig, request: Request, sample: int = 0) -> None:
+    def __init__(self, config: Blueprint, request: Request, sample: int = 0) -> None:
         self.request = request
         tokens = sample_tokens(request, sample, request.max_len + config.drafts + 1, config.sizing.vocab_size)
         self.streams = [Stream(config, group, request.salt, tokens) for group in range(len(config.groups))]
@@ -70,4 +70,4 @@ class Sequence:
 
     def advance(self, count: int) -> None:
         self.computed += count
-        self.known = max(self.known, self.computed + 1) if self.computed >= self.known else self.known
+        self.known = max(self.known, self.computed + 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ._config import SimulatorConfig
+from ._config import Blueprint
 from ._faults import Switch
 from ._memory import Memory
 from ._model import LAYERS, Values
@@ -13,7 +13,7 @@ from ._plan import Entry, Plan
 from ._sequence import Stream
 
 
-def tamper_with_plan(plan: Plan, config: SimulatorConfig, switch: Switch) -> None:
+def tamper_with_plan(plan: Plan, config: Blueprint, switch: Switch) -> None:
     if switch.armed:
         requests = plan.requests
         switch.random.shuffle(requests)
@@ -23,7 +23,7 @@ def tamper_with_plan(plan: Plan, config: SimulatorConfig, switch: Switch) -> Non
         _misdirect_write(plan, config, switch)
 
 
-def _damage_table(plan: Plan, entry: Entry, stream: Stream, row: int, config: SimulatorConfig, switch: Switch) -> None:
+def _damage_table(plan: Plan, entry: Entry, stream: Stream, row: int, config: Blueprint, switch: Switch) -> None:
     """The damage is done to the scheduler's own table, so it lasts."""
     table = plan.tables[stream.group, row]
     columns = stream.columns(stream.window_start(entry.true_prefix_len), entry.true_prefix_len)
@@ -50,7 +50,7 @@ def _damage_table(plan: Plan, entry: Entry, stream: Stream, row: int, config: Si
         switch.fire(config.slots_of(old, new))
 
 
-def _damage_entry(entry: Entry, stream: Stream, config: SimulatorConfig, switch: Switch) -> None:
+def _damage_entry(entry: Entry, stream: Stream, config: Blueprint, switch: Switch) -> None:
     if not entry.tokens:
         return
     rows, width = config.table_shape
@@ -78,7 +78,7 @@ def _damage_entry(entry: Entry, stream: Stream, config: SimulatorConfig, switch:
     switch.fire(entry.slots)
 
 
-def _misdirect_write(plan: Plan, config: SimulatorConfig, switch: Switch) -> None:
+def _misdirect_write(plan: Plan, config: Blueprint, switch: Switch) -> None:
     if switch.armed == "padding-write":
         filler = switch.pick([entry for batch in plan.batches for entry in batch if entry.stream is None])
         if filler and (slot := switch.pick(plan.prefix_slots)) is not None:
@@ -110,7 +110,7 @@ def _flip_bit(memory: Memory, switch: Switch, slot: int, layer: int) -> None:
     switch.fire([slot])
 
 
-def tamper_with_prefix(plan: Plan, config: SimulatorConfig, pool: PagePool, memory: Memory, switch: Switch) -> None:
+def tamper_with_prefix(plan: Plan, config: Blueprint, pool: PagePool, memory: Memory, switch: Switch) -> None:
     """Just before a forward, damage something that it reads."""
     if switch.armed not in ("first-key-bit", "last-value-bit", "swapped-layers", "freed-prefix"):
         return
@@ -129,9 +129,7 @@ def tamper_with_prefix(plan: Plan, config: SimulatorConfig, pool: PagePool, memo
         _flip_bit(memory, switch, slot, 0 if switch.armed == "first-key-bit" else -1)
 
 
-def tamper_with_output(
-    slots: list[int], values: Values, config: SimulatorConfig, memory: Memory, switch: Switch
-) -> None:
+def tamper_with_output(slots: list[int], values: Values, config: Blueprint, memory: Memory, switch: Switch) -> None:
     """Spoil the KV that the model is about to store."""
     if switch.armed not in ("nan-written", "infinity-written", "skipped-write"):
         return
@@ -150,6 +148,6 @@ def tamper_with_output(
     switch.fire([slots[index]])
 
 
-def tamper_with_idle_page(config: SimulatorConfig, pool: PagePool, memory: Memory, switch: Switch) -> None:
+def tamper_with_idle_page(config: Blueprint, pool: PagePool, memory: Memory, switch: Switch) -> None:
     if switch.armed == "idle-damage" and (slot := switch.pick(config.slots_of(*pool.idle_pages))) is not None:
         _flip_bit(memory, switch, slot, switch.random.randrange(2 * LAYERS))

@@ -12,7 +12,7 @@ from kvcanary import Batch
 
 from ._attention import WrongRead, attend, new_states
 from ._behaviours import Observer
-from ._config import SimulatorConfig
+from ._config import Blueprint
 from ._faults import Switch
 from ._memory import HostCopy, Memory
 from ._model import kv_values
@@ -30,7 +30,7 @@ class _Reload:
 
 
 class Worker:
-    def __init__(self, config: SimulatorConfig, memory: Memory, pool: PagePool, switch: Switch, seen: set[str]) -> None:
+    def __init__(self, config: Blueprint, memory: Memory, pool: PagePool, switch: Switch, seen: set[str]) -> None:
         self._config, self.memory, self._pool, self._switch, self._seen = config, memory, pool, switch, seen
         self._observer = Observer(config, memory, seen)
         self.queue: deque[Plan] = deque()

@@ -20,7 +20,7 @@ def run(name: str | None, as_json: bool, device: torch.device | str) -> int:
     passed = not any(row.problem for row in rows)
     if as_json:
         faults, healthy = ([row.to_dict() for row in rows if row.healthy == side] for side in (False, True))
-        document = {"version": _JSON_VERSION, "device": str(device), "passed": passed}
+        document = {"format": "kvcanary-faults", "version": _JSON_VERSION, "device": str(device), "passed": passed}
         print(json.dumps({**document, "faults": faults, "healthy": healthy}, indent=2))
     elif name is None:
         print(_matrix(rows, device))

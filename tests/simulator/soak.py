@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, seed, settings
 
 from kvcanary.simulator import simulate
 from kvcanary.simulator._behaviours import BEHAVIOURS
-from kvcanary.strategies._simulations import healthy_simulations
+from kvcanary.strategies import healthy_simulations
 
 
 def soak(steps, device, first_seed):

@@ -63,6 +63,33 @@ def test_a_violation_outranks_the_crash_that_follows():
         run_workload(engine("log", step=step), WORKLOAD)
 
 
+@pytest.mark.parametrize(
+    ("methods", "kind", "message"),
+    [
+        ({"step": lambda self: [][0]}, EngineCrash, r"step\(\): IndexError"),
+        ({"step": lambda self: True}, EngineCrash, "still had work"),
+        ({"step": lambda self: False}, CanaryViolation, "no step was checked"),
+        ({"submit": None}, ValueError, "has no 'submit'"),
+    ],
+)
+def test_a_crash_in_close_does_not_hide_the_first_failure(methods, kind, message):
+    closed = []
+
+    def close(self):
+        closed.append(True)
+        raise KeyError
+
+    with pytest.raises(kind, match=message):
+        run_workload(engine(close=close, **methods), WORKLOAD)
+    assert closed == [True]
+
+
+@pytest.mark.parametrize("mode", ["raise", "log"])
+def test_a_violation_in_close_is_raised(mode):
+    with pytest.raises(CanaryViolation, match="DOUBLE_FREE"):
+        run_workload(engine(mode, close=lambda self: self.canary.free(torch.tensor([0]))), WORKLOAD)
+
+
 def test_a_stuck_engine_is_a_crash():
     with pytest.raises(EngineCrash, match="still had work"):
         run_workload(engine(step=lambda self: True), WORKLOAD)
@@ -110,6 +137,7 @@ def test_bad_values_are_refused(build, message):
         (WORKLOAD, engine(), "workload must be a Workload"),
         (engine()(WORKLOAD.sizing), WORKLOAD, "factory must be a class or function"),
         (lambda sizing: object(), WORKLOAD, "has no 'canary'"),
+        (engine(canary=lambda self: None), WORKLOAD, "the engine's canary must be a Canary, got method"),
         (engine(step=lambda self: None), WORKLOAD, r"step\(\) must return whether"),
     ],
 )

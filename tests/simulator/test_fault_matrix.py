@@ -91,7 +91,8 @@ def test_healthy_behaviour_is_clean(name, rows):
 
 
 def test_the_audit_rotates_over_a_steady_batch(kvcanary_device):
-    config = SimulatorConfig(Sizing(4, 32, 32, 2, 128), kv_audit_bytes=8 * SLOT_BYTES)
+    sizing = Sizing(page_size=4, num_pages=32, chunk_size=32, max_running=2, max_seq_len=128)
+    config = SimulatorConfig(sizing, kv_audit_bytes=8 * SLOT_BYTES)
     delays = set()
     for seed in range(4):
         events = (Submit(Request(0, (1,) * 32, 90)), Step(), Inject("last-value-bit", seed))
@@ -128,7 +129,7 @@ def test_command_prints_the_matrix(capsys):
 def test_command_prints_json(capsys):
     assert command.run(None, True, "cpu") == 0
     document = json.loads(capsys.readouterr().out)
-    assert document["passed"]
+    assert (document["format"], document["version"], document["passed"]) == ("kvcanary-faults", 1, True)
     assert [row["name"] for row in document["healthy"] if row["clean"]] == list(BEHAVIOURS)
     assert all(row["caught"] and row["report"]["violations"][0]["message"] for row in document["faults"])
 

@@ -1,8 +1,12 @@
 """The fault model's page names every switch, and its example runs."""
 
 import re
+from dataclasses import fields
 from pathlib import Path
 
+import pytest
+
+from kvcanary.simulator import Outcome, SimulatorConfig
 from kvcanary.simulator._behaviours import BEHAVIOURS
 from kvcanary.simulator._faults import FAULTS
 
@@ -13,6 +17,12 @@ def test_every_switch_is_listed_under_its_number():
     for name, fault in FAULTS.items():
         assert re.search(rf"^\| {fault.kind or ''} ?\|.*`{name}`", PAGE, re.MULTILINE), name
     assert [name for name in BEHAVIOURS if f"`{name}`" not in PAGE] == []
+
+
+@pytest.mark.parametrize("kind", [SimulatorConfig, Outcome])
+def test_every_public_member_is_described(kind):
+    names = {field.name for field in fields(kind)} | {name for name in vars(kind) if not name.startswith("_")}
+    assert [name for name in names if not re.search(rf"[`(]{name}[`(=]", PAGE)] == []
 
 
 def test_the_example_runs(capsys):

@@ -8,6 +8,7 @@ from kvcanary import Reason, Violation
 from kvcanary.engine import Cancel, Request, Sizing, Submit
 from kvcanary.simulator import Action, Inject, SimulatedEngine, Simulation, SimulatorConfig, Transfer, simulate
 from kvcanary.simulator._faults import FAULTS
+from kvcanary.simulator._outcome import simulate_unchecked
 from kvcanary.simulator._scenarios import fault_scenario
 
 NEVER_READ = {"idle-damage", "double-free", "leak"}
@@ -25,13 +26,13 @@ def swapped():
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_wrong_reads_are_known_without_the_canary(name):
-    outcome = simulate(fault_scenario(FAULTS[name]), checked=False)
-    assert (outcome.fault.name, outcome.report.steps) == (name, 0)
+    outcome = simulate_unchecked(fault_scenario(FAULTS[name]))
+    assert (outcome.fault, outcome.report.steps) == (name, 0)
     assert bool(outcome.wrong_reads) == (name not in NEVER_READ)
 
 
 def test_a_flipped_bit_is_read_in_its_own_slot_only():
-    outcome = simulate(fault_scenario(FAULTS["first-key-bit"]), checked=False)
+    outcome = simulate_unchecked(fault_scenario(FAULTS["first-key-bit"]))
     assert len(outcome.damaged_slots) == 1
     assert {read.slot for read in outcome.wrong_reads} == outcome.damaged_slots
 
@@ -99,6 +100,11 @@ def test_any_report_of_a_healthy_engine_is_a_false_alarm():
         (lambda: Simulation(SimulatorConfig(), (Inject("leak"),)), "leak can be seen only with lifetimes='tracked'"),
         (lambda: Simulation(SimulatorConfig(digests=False), (Inject("salt-ignored"),)), "salt-ignored .* digests=True"),
         (lambda: SimulatedEngine(SimulatorConfig()).submit(Request(0, (1,) * 99)), "request 0 needs max_seq_len"),
+        (lambda: SimulatedEngine(Sizing()), "config must be a SimulatorConfig, got Sizing"),
+        (lambda: SimulatedEngine(SimulatorConfig(), device="gpu"), "device must"),
+        (lambda: SimulatedEngine(SimulatorConfig()).apply("sweep"), "event must be one of Submit, .*, got str"),
+        (lambda: [*map(SimulatedEngine(SimulatorConfig()).apply, [Inject("leak")] * 2)], "an engine takes one Inject"),
+        (lambda: simulate(SimulatorConfig()), "simulation must be a Simulation, got SimulatorConfig"),
     ],
 )
 def test_bad_input_is_refused(build, message):

@@ -69,6 +69,11 @@ def test_each_fault_fires_within_200_examples(fault):
     check_simulation(case)
 
 
+def test_bounds_past_the_simulators_are_refused():
+    with pytest.raises(InvalidArgument, match=r"too large for the simulator: .*max_seq_len"):
+        find(healthy_simulations(max_prompt_len=5000), bool)
+
+
 def test_an_unknown_fault_is_refused():
     with pytest.raises(InvalidArgument, match="fault must be one of"):
         faulty_simulations(fault="gremlin")

@@ -12,8 +12,7 @@ from hypothesis.stateful import run_state_machine_as_test
 from kvcanary import CanaryViolation
 from kvcanary.engine import Cancel, EngineCrash, run_workload
 from kvcanary.simulator import SimulatedEngine, SimulatorConfig
-from kvcanary.strategies import workload_edges, workloads
-from kvcanary.strategies._machines import engine_machine
+from kvcanary.strategies import engine_machine, workload_edges, workloads
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "own_scheduler.py"))
 Scheduler, SaltlessScheduler = EXAMPLE["Scheduler"], EXAMPLE["SaltlessScheduler"]
