@@ -1,3 +1,7 @@
+from collections import namedtuple
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 
@@ -53,3 +57,40 @@ def scribbles(kv, slots):
 def test_any_other_difference_fails(kernel, text):
     with pytest.raises(AssertionError, match=text):
         check_against_reference(kernel, reference.fingerprint, [KVView(torch.randn(4, 4)[:, :3])], torch.tensor([0, 1]))
+
+
+def fills_with(value):
+    def fill(holder, **_):
+        holder[0].fill_(value)
+
+    return fill
+
+
+@pytest.mark.parametrize(
+    ("holder", "keywords"),
+    [(namedtuple("Buffers", "out")(torch.zeros(2)), {}), ([torch.zeros(2)], {"args": 1, "fill": float("nan")})],
+)
+def test_no_argument_escapes_the_comparison(holder, keywords):
+    check_against_reference(fills_with(1), fills_with(1), holder, **keywords)
+    with pytest.raises(AssertionError, match=r"args\[0\]\[0\]\[0\] should be 2.0, and is 1.0"):
+        check_against_reference(fills_with(1), fills_with(2), holder, **keywords)
+    assert not holder[0].any()
+
+
+@pytest.mark.parametrize("holder", [SimpleNamespace(out=torch.zeros(2)), np.zeros(2)])
+def test_an_argument_that_both_would_share_is_refused(holder):
+    with pytest.raises(ValueError, match=f"type {type(holder).__name__} cannot be copied"):
+        check_against_reference(print, print, holder)
+
+
+def test_overlapping_arguments_still_overlap():
+    def forwards(source, target):
+        for index, value in enumerate(source):
+            target[index] = value
+
+    def all_at_once(source, target):
+        target.copy_(source.clone())
+
+    pool = torch.arange(4)
+    with pytest.raises(AssertionError, match="should be 1, and is 0"):
+        check_against_reference(forwards, all_at_once, pool[:-1], target=pool[1:])
