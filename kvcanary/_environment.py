@@ -5,12 +5,21 @@ import os
 import subprocess
 import sys
 
+FINDINGS = "kvcanary-findings"  # the folder that failing cases are saved in
+
 # A CUDA context takes about 620 MiB, and a worker's tensors the rest.
 _WORKER_BYTES = 2 << 30
 
 _PROBE = """
 import json, torch
-print(json.dumps([torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count())]))
+
+def free(index):
+    try:
+        return torch.cuda.mem_get_info(index)[0]
+    except RuntimeError:  # too full for a context, or another process has it to itself
+        return 0
+
+print(json.dumps([free(index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]))
 """
 
 
@@ -36,9 +45,12 @@ def take_gpu(index: int) -> None:
 
 
 def use_one_thread() -> None:
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    """Unless the user has chosen."""
+    if os.environ.get("OMP_NUM_THREADS"):
+        return
+    os.environ["OMP_NUM_THREADS"] = "1"
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+        torch.set_num_threads(1)
 
 
 def interpret_kernels() -> None:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import _environment
 
@@ -39,8 +39,15 @@ def _workers(text: str) -> int:
     raise argparse.ArgumentTypeError(f"must be 'auto' or a number from 0 to {_MAX_WORKERS}, got {text!r}")
 
 
+class _Parser(argparse.ArgumentParser):
+    """Takes no abbreviations, which any new option could break."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="kvcanary",
         description="Catch silent KV-cache corruption.",
         epilog="Exit 0 is clean, 1 a finding, 2 bad use.",
@@ -54,9 +61,15 @@ def _parser() -> argparse.ArgumentParser:
     fuzz.add_argument(
         "--tx", action="append", default=[], metavar="SPEC", help="a pytest-xdist gateway, such as ssh=HOST"
     )
-    fuzz.add_argument("--output", type=Path, default=Path("kvcanary-findings"), metavar="DIR", help="for findings")
+    fuzz.add_argument(
+        "--output",
+        type=Path,
+        default=_environment.FINDINGS,
+        metavar="DIR",
+        help="where findings are saved (default: %(default)s)",
+    )
     replay = commands.add_parser("replay", help="run a saved case again")
-    replay.add_argument("file", type=Path)
+    replay.add_argument("file", type=Path, help="a finding, or a file from save_case")
     faults = commands.add_parser("faults", help="plant each fault in a simulated engine, and show what is caught")
     faults.add_argument("name", nargs="?", help="show the report of this fault or healthy behaviour")
     faults.add_argument("--json", action="store_true", help="print JSON")
@@ -76,8 +89,8 @@ def _device(name: str | None) -> torch.device:
 
 def _check_folder(folder: Path) -> None:
     """Before the search, so that a finding is not lost after it."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK):
         raise ValueError(f"kv-canary: --output {str(folder)!r} is not a folder that can be written")
 
 

@@ -7,6 +7,8 @@ The fixtures work when a test asks for them. The rest is off until `kvcanary = t
 from __future__ import annotations
 
 import os
+import shlex
+import sys
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -104,6 +106,8 @@ class _Session:
         self._numbers.pop(node.gateway.id, None)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if journal := sys.modules.get("kvcanary.strategies._journal"):
+            journal.forget()  # or an earlier test's case would be saved as this one's
         marked = item.get_closest_marker("gpu") is not None
         if self._context_lost and (marked or "kvcanary_device" in getattr(item, "fixturenames", ())):
             pytest.skip("an earlier test lost the CUDA context; with -n, workers are replaced instead")
@@ -137,8 +141,8 @@ class _Session:
 
         if _journal.latest is None:
             return "It had built no case."
-        path = _saved.save_finding(Path(self._config.rootpath, _saved.FINDINGS), _journal.latest, None)
-        return f"Its last case is saved: kvcanary replay {path}"
+        path = _saved.save_finding(Path(self._config.rootpath, _environment.FINDINGS), _journal.latest, None)
+        return f"Its last case is saved: kvcanary replay {shlex.quote(str(path))}"
 
 
 @pytest.fixture(scope="session")
@@ -149,21 +153,33 @@ def kvcanary_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+_PASSED = pytest.StashKey[bool]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    yield
+    item.stash[_PASSED] = True
+
+
 @pytest.fixture
-def make_canary(kvcanary_device: torch.device) -> Iterator[Callable[..., Canary]]:
+def make_canary(request: pytest.FixtureRequest, kvcanary_device: torch.device) -> Iterator[Callable[..., Canary]]:
     """Makes canaries from `Canary`'s arguments. At teardown, each must have checked something and found nothing."""
     from .canary import Canary
 
     made: list[Canary] = []
 
     def make(**arguments: Any) -> Canary:
-        if not arguments.get("kv"):
+        if isinstance(kv := arguments.get("kv", ()), list | tuple) and not kv:
             arguments.setdefault("device", kvcanary_device)
         made.append(Canary(**arguments))
         return made[-1]
 
     yield make
-    if not made:
+    # A test that skipped or failed has an excuse for checking nothing.
+    passed = request.node.stash.get(_PASSED, False)
+    if passed and not made:
         pytest.fail("kv-canary: the test asked for make_canary and made no canary, so nothing was checked")
     for canary in made:
-        canary.assert_clean()
+        if passed or canary.report().violations:
+            canary.assert_clean()

@@ -16,6 +16,11 @@ def note(case: object) -> None:
         latest = case
 
 
+def forget() -> None:
+    global latest
+    latest = None
+
+
 @contextmanager
 def pinned(case: object) -> Iterator[None]:
     """Note `case`, and not the parts of it that are built inside the block."""

@@ -14,7 +14,6 @@ from ._pools import InvalidPoolConfig, PoolConfig
 from ._properties import PROPERTIES
 
 FORMAT, VERSION = "kvcanary-case", 1
-FINDINGS = "kvcanary-findings"
 MAX_FILE_BYTES = 16 << 20
 
 _KEYS = ("format", "version", "property", "case")

@@ -40,7 +40,7 @@ def test_a_broken_backend_is_found_shrunk_drawn_saved_and_replayed(capsys, tmp_p
 
     only(monkeypatch, "planted faults")
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "run", lambda self, jobs, advance: forgets_to_verify(self, jobs, advance))
+        patch.setattr(backend, "run", forgets_to_verify)
         assert cli.main(["fuzz", "--seconds", "100", "--seed", "1", "--output", str(tmp_path / "my findings")]) == 1
         output = capsys.readouterr().out
         (path,) = (tmp_path / "my findings").iterdir()
@@ -72,6 +72,7 @@ def test_a_store_outside_a_buffer_is_a_finding(capsys, tmp_path, monkeypatch):
     [
         ("fuzz --seconds 0", "positive"),
         ("fuzz --seconds nan", "positive"),
+        ("fuzz --sec 1", "unrecognized"),
         ("fuzz -n -1", "auto"),
         ("fuzz --device tpu9", "device must name"),
         ("fuzz -n 2 --device cuda:1", "CUDA_VISIBLE_DEVICES"),
@@ -87,6 +88,14 @@ def test_bad_use_exits_2(arguments, cause, capsys):
         sys.exit(cli.main(arguments.split()))
     assert stopped.value.code == 2
     assert cause in capsys.readouterr().err
+
+
+def test_an_interrupt_with_workers_is_not_bad_use(monkeypatch):
+    def interrupt(self, putevent):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("xdist.workermanage.NodeManager.setup_nodes", interrupt)
+    assert cli.main(["fuzz", "-n", "1"]) == 130
 
 
 def test_help_imports_nothing_heavy():
@@ -105,7 +114,7 @@ socketserver.startserver(socket.socket(fileno=int(sys.argv[1])), loop=False)
 
 
 def test_shards_on_a_local_worker_and_a_gateway_merge_their_findings(tmp_path):
-    """Both find the same planted bug, and it comes back once."""
+    """Both find the same planted bug, and it comes back once. A third worker runs nothing, and is missed."""
     (tmp_path / "sitecustomize.py").write_text(BROKEN_CAPACITIES)
     (remote := tmp_path / "remote").mkdir()
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
@@ -114,6 +123,8 @@ def test_shards_on_a_local_worker_and_a_gateway_merge_their_findings(tmp_path):
         with subprocess.Popen(command, pass_fds=[listener.fileno()], cwd=remote, env=environment) as server:
             gateway = f"socket=127.0.0.1:{listener.getsockname()[1]}"
             command = [sys.executable, "-m", "kvcanary", "fuzz", "--seconds", "5", "-n", "1", "--tx", gateway]
+            command += ["--tx", "popen//env:PYTEST_ADDOPTS=-mnothing"]
+            environment["PYTEST_ADDOPTS"] = "--an-option-for-my-own-tests"
             try:
                 run = subprocess.run(
                     command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300, check=False
@@ -122,5 +133,6 @@ def test_shards_on_a_local_worker_and_a_gateway_merge_their_findings(tmp_path):
                 server.kill()
     assert run.returncode == 1, run.stdout + run.stderr
     assert count(run.stdout, "capacities") == 2
+    assert "only 2 of 3 workers gave results" in run.stdout
     assert run.stdout.count("FAILED: capacities") == 1
     assert len(list((tmp_path / "kvcanary-findings").iterdir())) == 1

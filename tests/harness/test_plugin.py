@@ -1,5 +1,7 @@
 """The pytest plugin, as a downstream project meets it."""
 
+import os
+
 import pytest
 
 from kvcanary import _environment
@@ -35,7 +37,8 @@ def test_fixtures_marker_and_profile(project, monkeypatch):
     project.makepyfile("""
         import pytest, torch
         from hypothesis import settings
-        from kvcanary import Batch, CanaryLaunchCapacities
+        from kvcanary import Batch, CanaryLaunchCapacities, _environment
+        from kvcanary.strategies import BatchCase
 
         CAPACITIES = CanaryLaunchCapacities.from_args(
             req_to_token_pool_size=1, max_seq_len_per_req=2, pool_slot_count=2)
@@ -51,13 +54,24 @@ def test_fixtures_marker_and_profile(project, monkeypatch):
         def test_violation(make_canary): step(make_canary, 1)
         def test_no_step(make_canary): make_canary(num_slots=2, capacities=CAPACITIES)
         def test_no_canary(make_canary): pass
+        def test_skips(make_canary): pytest.skip("not today")
+        def test_fails(make_canary): assert not make_canary(num_slots=2, capacities=CAPACITIES)
+        def test_bad_kv(make_canary):
+            with pytest.raises(ValueError, match="kv must be a list"):
+                make_canary(num_slots=2, capacities=CAPACITIES, kv=torch.zeros(2, 2))
+            step(make_canary, 0)
         def test_profile(): assert (settings.default.max_examples, settings.default.derandomize) == (1000, False)
 
         @pytest.mark.gpu
         def test_gpu(): assert False
+
+        def test_builds_a_case(): BatchCase(()).build()
+        def test_loses_the_context(): _environment.cuda_context_lost = lambda: True
+        def test_after_that(kvcanary_device): assert False
     """)
-    result = project.runpytest_subprocess("--kvcanary-profile=thorough", "--strict-markers", "-rs")
-    result.assert_outcomes(passed=5, errors=3, skipped=1)
+    result = project.runpytest_subprocess("--kvcanary-profile=thorough", "--strict-markers", "-rsf")
+    result.assert_outcomes(passed=7, failed=2, errors=3, skipped=3)
+    result.stdout.fnmatch_lines(["*lost the CUDA context. It had built no case.", "*an earlier test lost*"])
     result.stdout.fnmatch_lines(["*UNWRITTEN in step 0*", "*no step was checked*", "*made no canary*", "*needs a GPU*"])
 
 
@@ -67,6 +81,32 @@ def test_fixtures_marker_and_profile(project, monkeypatch):
 )
 def test_seats_are_dealt_round_the_gpus_by_memory(free, seats):
     assert _environment.gpu_seats(free) == seats
+
+
+FULL_AND_FREE = """
+class cuda:
+    def is_available(): return True
+    def device_count(): return 2
+    def mem_get_info(index):
+        if index == 0:
+            raise RuntimeError("CUDA error: out of memory")
+        return 5, 8
+"""
+
+
+def test_a_full_gpu_does_not_hide_the_others(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text(FULL_AND_FREE)
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(tmp_path))
+        patch.setattr("os.path.exists", lambda path: True)
+        free = _environment.free_gpu_memory()
+    assert free == [0, 5]
+
+
+def test_the_users_thread_count_stands(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "4,2")
+    _environment.use_one_thread()
+    assert os.environ["OMP_NUM_THREADS"] == "4,2"
 
 
 def test_auto_workers_are_capped_and_spread_over_the_inherited_gpus(project, monkeypatch):
