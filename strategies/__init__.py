@@ -12,15 +12,7 @@ from ._kv_layouts import KVLayout, LayerCase, kv_layouts
 from ._layout import BatchTensors
 from ._machines import engine_machine, simulator_machine
 from ._own_kernel import check_against_reference
-from ._pools import (
-    InvalidPoolConfig,
-    PoolConfig,
-    check_pool,
-    invalid_pool_configs,
-    pool_cases,
-    pool_configs,
-    pool_machine,
-)
+from ._pools import InvalidPoolConfig, PoolConfig, invalid_pool_configs, pool_configs
 from ._saved import load_case, save_case
 from ._simulations import check_simulation, faulty_simulations, healthy_simulations
 from ._workloads import workload_edges, workloads
@@ -42,7 +34,6 @@ __all__ = [
     "batches",
     "capacity_configs",
     "check_against_reference",
-    "check_pool",
     "check_simulation",
     "engine_machine",
     "faults",
@@ -53,9 +44,7 @@ __all__ = [
     "invalid_pool_configs",
     "kv_layouts",
     "load_case",
-    "pool_cases",
     "pool_configs",
-    "pool_machine",
     "prefix_extend_lengths",
     "save_case",
     "simulator_machine",
