@@ -94,7 +94,7 @@ ADVANCE = constexpr(4)
 TALLY_COUNT, TALLY_KEY, TALLY_LOW, TALLY_HIGH, TALLY_WORDS = _numbered(5)
 
 # The rows of WorkArgs.requests. A program sets a bit of CLAIMS to take on the request's diagnosis.
-SEED, PREFIX, DIGEST, CLAIMS, AUDIT_TALLY = _numbered(5)
+SEED, PREFIX, DIGEST, CLAIMS, NEXT_SUSPECT, AUDIT_TALLY = _numbered(6)
 REQUEST_WORDS = constexpr(AUDIT_TALLY.value + TALLY_WORDS.value)
 CLAIM_PREFIX = constexpr(1)
 CLAIM_TOKENS = constexpr(2)

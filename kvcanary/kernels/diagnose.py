@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from . import const
-from .arguments import PoolArgs, TableArgs
+from .arguments import PoolArgs, TableArgs, WorkArgs
 from .findings import claim, count_reasons, emit, read_tally
 from .launch import jit
 from .primitives import entry_as_given, holds, load_word, look_up, mix, position_of, state_of
@@ -20,9 +20,23 @@ def _fetch(
 
 
 @jit
-def diagnose_prefix(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
-    if claim(args[3], request, const.CLAIM_PREFIX):
-        _diagnose(args, request, TILE)
+def add_suspect(work: WorkArgs, suspects: tl.tensor, request: tl.tensor) -> tl.tensor:
+    """Put a request at the head of this program's list, unless it is on one already. The empty list is -1.
+
+    Suspects wait on a list so that their diagnosis takes no registers from the loop that finds them.
+    """
+    if claim(work, request, const.CLAIM_PREFIX):
+        tl.store(request_field(work, const.NEXT_SUSPECT, request), suspects)
+        suspects = request
+    return suspects
+
+
+@jit
+def diagnose_suspects(args: StepArgs, suspects: tl.tensor, TILE: tl.constexpr) -> None:
+    while suspects >= 0:
+        tl.debug_barrier()  # one thread stored the list, and all read it
+        _diagnose(args, suspects, TILE)
+        suspects = tl.load(request_field(args[3], const.NEXT_SUSPECT, suspects)).to(tl.int32)
 
 
 @jit

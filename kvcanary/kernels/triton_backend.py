@@ -147,11 +147,10 @@ class TritonBackend:
             request_programs = -(-requests.size // tuning.slow_tile)
             token_programs = self._grid(new, tuning.slow_tile, tuning.verify_programs)
             helpers = 1 + request_programs + token_programs
-            # Leave the helpers room, so that the whole grid is resident at once.
+            # A few helpers are left room, so that the whole grid is resident at once. Many soon end and make room.
             resident = min(tuning.verify_programs * self._processors, tuning.max_programs)
-            tile_programs = min(
-                requests.size * -(-longest // tuning.verify_tile), max(resident - helpers, resident // 2)
-            )
+            room = resident - helpers if 4 * helpers <= resident else resident
+            tile_programs = min(requests.size * -(-longest // tuning.verify_tile), room)
             arguments = (requests, table, tokens, space.plan, space.work, pool, self._budget, tasks)
             self._launch["verify"](helpers + tile_programs, stream, *arguments, request_programs, token_programs)
 

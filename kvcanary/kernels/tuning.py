@@ -12,8 +12,8 @@ class Tuning:
 
     # (requests a program, warps). A batch gets the first that one program can take, else the last.
     plan_blocks: tuple[tuple[int, int], ...] = ((32, 1), (128, 4), (256, 8))
-    write_tile: int = 128
-    write_warps: int = 4
+    write_tile: int = 256
+    write_warps: int = 8
     carry_block: int = 2048
     verify_tile: int = 512
     verify_warps: int = 4
