@@ -17,6 +17,7 @@ from transport.timed_peers import payload, plain_copy, time_reads, time_torch_re
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the transport needs Linux")
 
 CHUNKS = 8  # in the pool at once
+TURNS = 200  # about two seconds, so that a busy moment on the host does not set the median
 HOST_TOLERANCE = 0.25
 
 
@@ -32,7 +33,7 @@ def pool_times(source, tiny):
         Peer(time_reads, source.nbytes, source.device) as consumer,
         new_pool(source.device, CHUNKS * source.nbytes, interval=0.01) as pool,
     ):
-        for turn in range(2 if tiny else 13):
+        for turn in range(2 if tiny else TURNS):
             if turn == 1:
                 times.clear()  # the first turn warms up
             handles = []

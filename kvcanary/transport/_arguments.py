@@ -15,13 +15,6 @@ MAX_CONSUMERS = 1024
 MAX_POOL_BYTES = 1 << 44
 
 
-def bounded(name: str, value: Any, lowest: int, highest: int) -> int:
-    number = validation.integer(name, value)
-    if not lowest <= number <= highest:
-        raise validation.error(f"{name} must be from {lowest} to {highest}, got {number}")
-    return number
-
-
 def seconds(name: str, value: Any) -> float:
     """A duration, cut to the longest that a lock can wait. NaN stays NaN."""
     if isinstance(value, bool) or not isinstance(value, Real):
@@ -45,8 +38,8 @@ def pool_arguments(memory_size: Any, recycle_interval: Any, consumer_count: Any)
     interval = seconds("recycle_interval", recycle_interval)
     if not interval > 0:
         raise ValueError("recycle_interval must be positive")
-    size = bounded("memory_size", memory_size, 1, MAX_POOL_BYTES)
-    return size, interval, bounded("consumer_count", consumer_count, 1, MAX_CONSUMERS)
+    size = validation.bounded("memory_size", memory_size, 1, MAX_POOL_BYTES)
+    return size, interval, validation.bounded("consumer_count", consumer_count, 1, MAX_CONSUMERS)
 
 
 def plain_tensors(name: str, value: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import torch
 
 from .. import validation
-from ._arguments import MAX_CONSUMERS, bounded, plain_tensors, timeout_seconds
+from ._arguments import MAX_CONSUMERS, plain_tensors, timeout_seconds
 from ._channel import attach, has_hung_up
 from ._errors import ProducerGoneError, StaleHandleError
 from ._handle import Handle, require_handle
@@ -33,7 +33,7 @@ class PoolConsumer(Closable):
         self, handle: Handle, rank: int, *, device: torch.device | str | None = None, timeout: float = 10.0
     ) -> None:
         require_handle(handle)
-        self.rank = bounded("rank", rank, 0, MAX_CONSUMERS - 1)
+        self.rank = validation.bounded("rank", rank, 0, MAX_CONSUMERS - 1)
         target = None if device is None else _usable_device(device)
         timeout = timeout_seconds(timeout)
         require_linux()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from .. import validation
-from ._arguments import MAX_POOL_BYTES, bounded
+from ._arguments import MAX_POOL_BYTES
 from ._layout import DTYPES, MAX_DIMS, MAX_TENSORS, Placement, lay_out, layout_digest
 
 MAX_CHUNKS = 1 << 16
@@ -36,7 +36,7 @@ class Handle:
     """The dtype's name and the shape of each tensor."""
     nbytes: int = field(init=False)
     """The room that the chunk takes in the pool."""
-    _placements: list[Placement] = field(init=False, repr=False, compare=False)
+    _placements: tuple[Placement, ...] = field(init=False, repr=False, compare=False)
     _digest: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -46,12 +46,12 @@ class Handle:
                 raise validation.error(f"handle.{name} must be {2 * TOKEN_BYTES} hexadecimal digits")
         if not isinstance(self.tensors, (list, tuple)) or not 1 <= len(self.tensors) <= MAX_TENSORS:
             raise validation.error(f"handle.tensors must list from 1 to {MAX_TENSORS} tensors")
-        offset = bounded("handle.offset", self.offset, 0, MAX_POOL_BYTES)
+        offset = validation.bounded("handle.offset", self.offset, 0, MAX_POOL_BYTES)
         tensors = tuple(map(_dtype_and_shape, self.tensors))
-        placements, nbytes = lay_out((DTYPES[dtype], shape) for dtype, shape in tensors)
+        placements, nbytes = lay_out(tuple((DTYPES[dtype], shape) for dtype, shape in tensors))
         vars(self).update(
-            row=bounded("handle.row", self.row, 0, MAX_CHUNKS - 1),
-            generation=bounded("handle.generation", self.generation, 1, _INT64_MAX),
+            row=validation.bounded("handle.row", self.row, 0, MAX_CHUNKS - 1),
+            generation=validation.bounded("handle.generation", self.generation, 1, _INT64_MAX),
             offset=offset,
             tensors=tensors,
             nbytes=nbytes,

@@ -1,7 +1,7 @@
 """Where the tensors of one chunk lie inside it."""
 
+import functools
 import hashlib
-from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,7 +31,9 @@ class Placement(NamedTuple):
     start: int
 
 
-def lay_out(tensors: Iterable[tuple[torch.dtype, Sequence[int]]]) -> tuple[list[Placement], int]:
+# A transfer's copy waits for this, and an engine sends the same few shapes again and again.
+@functools.lru_cache(maxsize=32)
+def lay_out(tensors: tuple[tuple[torch.dtype, tuple[int, ...]], ...]) -> tuple[tuple[Placement, ...], int]:
     """Place tensors one after another. Also gives the chunk's size, which is never zero."""
     placements = []
     end = 0
@@ -43,7 +45,7 @@ def lay_out(tensors: Iterable[tuple[torch.dtype, Sequence[int]]]) -> tuple[list[
             numel *= extent
         placements.append(Placement(dtype, tuple(shape), tuple(reversed(strides)), end))
         end += -(-numel * dtype.itemsize // ALIGNMENT) * ALIGNMENT
-    return placements, max(end, ALIGNMENT)
+    return tuple(placements), max(end, ALIGNMENT)
 
 
 def layout_digest(offset: int, tensors: tuple[tuple[str, tuple[int, ...]], ...]) -> int:

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from .. import validation
-from ._arguments import bounded, plain_tensors, pool_arguments, timeout_seconds
+from ._arguments import plain_tensors, pool_arguments, timeout_seconds
 from ._channel import Grant, Server
 from ._handle import TOKEN_BYTES, Handle, require_handle
 from ._layout import DTYPE_NAMES, lay_out
@@ -68,7 +68,7 @@ class MemoryPool(Closable):
         Raises `PoolFullError` at once if there is no room.
         """
         sources = plain_tensors("tensors", tensors)
-        placements, nbytes = lay_out([(source.dtype, source.shape) for source in sources])
+        placements, nbytes = lay_out(tuple([(source.dtype, source.shape) for source in sources]))
         if nbytes > self.size:
             raise validation.error(f"tensors take {nbytes} bytes, and the whole pool has {self.size}")
         with self._lifetime:
@@ -100,7 +100,7 @@ class MemoryPool(Closable):
 
     def reclaim(self, rank: int) -> int:
         """Acknowledge everything published so far in the name of consumer `rank`, and count the chunks freed."""
-        rank = bounded("rank", rank, 0, self.consumer_count - 1)
+        rank = validation.bounded("rank", rank, 0, self.consumer_count - 1)
         with self._lifetime:
             return self._ledger.reclaim(rank)
 
