@@ -194,7 +194,9 @@ class _Driver:
         for member in ("canary", "submit", "cancel", "step"):
             if getattr(self.engine, member, None) is None:
                 raise error(f"the engine, a {type(self.engine).__name__}, has no {member!r}")
-        instance("the engine's canary", self.engine.canary, Canary)
+        canary = self.engine.canary
+        if not (hasattr(canary, "report") and hasattr(canary, "assert_clean")):  # transformers' Attachment will do
+            raise error(f"the engine's canary must be a Canary, got {type(canary).__name__}")
 
     def _judged(self, doing: object, call: Callable[[], T]) -> T:
         """Corruption often ends in a crash, so whatever the canary saw first is the verdict.
