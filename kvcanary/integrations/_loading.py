@@ -39,7 +39,7 @@ def refusing_mismatches(package: str, tested: str) -> Iterator[None]:
         raise ModuleNotFoundError(f"kv-canary: {package} is not installed (tested: {tested}); {_RECIPE}", name=package)
     try:
         yield
-    except _MISMATCHES as error:
+    except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name and error.name.partition(".")[0] != package:
             message = f"kv-canary: {package} needs the module {error.name}, which is not installed; {_RECIPE}"
             raise ModuleNotFoundError(message, name=error.name) from error
@@ -51,6 +51,7 @@ def refusing_mismatches(package: str, tested: str) -> Iterator[None]:
 
 def try_out(factory: Callable[[Sizing], Engine]) -> None:
     """Raise what a changed interface raises. Anything else is a finding, which the caller's workloads will report."""
+    factory(_TRIAL.sizing)  # no request is involved yet, so any failure is one of set-up, whatever its type
     try:
         with suppress(CanaryViolation):
             run_workload(factory, _TRIAL)

@@ -33,10 +33,12 @@ class VllmFactory:
         validation.flag("prefix_caching", self.prefix_caching)
         validation.flag("async_scheduling", self.async_scheduling)
         validation.choice("policy", self.policy, ("fcfs", "priority"))
-        validation.non_negative("long_prefill_threshold", self.long_prefill_threshold)
+        checks = {"long_prefill_threshold": validation.non_negative, "draft_tokens": validation.non_negative}
         if self.sliding_window is not None:
-            validation.positive("sliding_window", self.sliding_window)
-        if validation.non_negative("draft_tokens", self.draft_tokens) and self.async_scheduling:
+            checks["sliding_window"] = validation.positive
+        for name, check in checks.items():  # vLLM asserts on a NumPy integer
+            object.__setattr__(self, name, check(name, getattr(self, name)))
+        if self.draft_tokens and self.async_scheduling:
             raise validation.error("draft_tokens needs async_scheduling=False: vLLM's workers would place the drafts")
         with refusing_mismatches("vllm", TESTED_VERSION):
             os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")

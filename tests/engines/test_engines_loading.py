@@ -47,8 +47,9 @@ def test_a_missing_dependency_is_named(package, install):
         FACTORIES[package]()
 
 
-def test_other_internals_are_refused_and_leave_no_stand_ins(package, install):
-    install("")
+@pytest.mark.parametrize("source", ["", "raise RuntimeError(__name__ + ' was built for another torch')"])
+def test_other_internals_are_refused_and_leave_no_stand_ins(package, install, source):
+    install(source)
     before = sys.modules.get("torchvision")
     with pytest.raises(ValueError, match=rf"^kv-canary: the internals of {package} .* \(tested: \d.*{package}"):
         FACTORIES[package]()

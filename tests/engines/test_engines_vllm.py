@@ -1,8 +1,10 @@
 import subprocess
 import sys
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 from engines.harness import FOREIGN_KV, SITUATIONS, assert_caught, assert_clean, needs, reasons, run_offline
 
@@ -12,6 +14,7 @@ from kvcanary.integrations.vllm import VllmFactory
 
 pytestmark = needs("vllm")
 
+SETUP = "kvcanary.integrations._vllm_setup"
 POOL = "vllm.v1.core.block_pool.BlockPool"
 HASHING = "vllm.v1.core.kv_cache_utils"
 
@@ -121,13 +124,21 @@ def test_both_vllm_bugs_show_without_kvcanary():
     [
         lambda patch: patch.delattr(f"{POOL}.evict_blocks"),
         lambda patch: patch.setattr("vllm.v1.core.sched.scheduler.Scheduler.finish_requests", lambda self, ids: None),
+        # Its configurations are pydantic's, which raises no TypeError for an unknown argument.
+        lambda patch: patch.setattr(f"{SETUP}.CacheConfig", partial(import_module(SETUP).CacheConfig, renamed=1)),
     ],
-    ids=["method removed", "signature changed"],
+    ids=["method removed", "signature changed", "setting renamed"],
 )
 def test_changed_internals_are_refused(monkeypatch, change):
     change(monkeypatch)
-    with pytest.raises(ValueError, match=r"^kv-canary: the internals of vllm .*(evict_blocks|positional argument)"):
+    cause = "evict_blocks|positional argument|renamed"
+    with pytest.raises(ValueError, match=rf"(?s)^kv-canary: the internals of vllm .*({cause})"):
         VllmFactory()
+
+
+def test_numpy_integers_are_taken():
+    factory = VllmFactory(draft_tokens=np.int64(2), sliding_window=np.int32(3), long_prefill_threshold=np.int64(4))
+    assert run_workload(factory, Workload(Sizing(), (Submit(Request(0, (1, 2, 3), 4)),))).entries_verified
 
 
 def test_a_broken_engine_is_a_finding_and_not_a_refusal(monkeypatch):
