@@ -11,11 +11,6 @@ from toy import Toy
 from kvcanary import CanaryViolation, Reason, Violation, prefix_digest
 
 
-@pytest.fixture
-def toy(backend, kvcanary_device):
-    return lambda **options: Toy(kvcanary_device, backend, **options)
-
-
 def step_and_wait(toy, *requests):
     toy.step(*requests)
     if toy.device.type == "cuda":

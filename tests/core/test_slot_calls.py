@@ -5,16 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from toy import Toy
 
 from kvcanary import CanaryViolation, Reason
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "records-v1.json"
-
-
-@pytest.fixture
-def toy(backend, kvcanary_device):
-    return lambda **options: Toy(kvcanary_device, backend, **options)
 
 
 def slots_found(toy):
