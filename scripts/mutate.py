@@ -40,7 +40,7 @@ TARGETS = {
     **{f"kernels/{name}.py": [STEPS, SIZES] for name in ("plan", "write")},
     "kernels/accounts.py": [STEPS, LOG],
     **{f"kernels/{name}.py": [STEPS, FAULTS] for name in ("read_back",)},
-    **{f"kernels/{name}.py": [STEPS, RUNS, ROTATION] for name in ("verify", "workspace", "diagnose")},
+    **{f"kernels/{name}.py": [STEPS, RUNS, ROTATION] for name in ("verify", "prefixes", "workspace", "diagnose")},
     **{f"kernels/{name}.py": [CALLS, BYTES] for name in ("kv_walk", "kv_table")},
     "kernels/lifetimes.py": [CALLS, "core/test_slot_calls.py"],
     "kernels/fingerprint.py": [CALLS, "core/test_slot_calls.py", STEPS, RUNS],

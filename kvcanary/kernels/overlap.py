@@ -14,7 +14,7 @@ from .launch import jit
 def start_early(OVERLAP: tl.constexpr) -> None:
     """Call before any load that precedes `await_previous`: this multiprocessor's cache may be older than they are."""
     if OVERLAP:
-        tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+        tl.inline_asm_elementwise("fence.acquire.gpu; // $0", "=r", [], dtype=tl.int32, is_pure=False, pack=1)
 
 
 @jit

@@ -41,6 +41,30 @@ def test_a_run_has_exactly_its_ends(budget, step, kvcanary_device):
     assert seen == [False, True, True, False]
 
 
+@pytest.mark.parametrize("step", [1, 2, 5])
+def test_a_run_that_comes_round_to_its_first_tile_leaves_out_just_the_gap(step, kvcanary_device):
+    lengths = (70, 0, 9, 40)
+    requests = tuple(RequestCase(length, 0, digest=False) for length in lengths)
+    case = StepCase(BatchCase(requests), step=step, verify_budget=sum(lengths) - 1)
+    start = int(sum(lengths) * (step * GOLDEN % 1))
+    assert [bad_entry_is_seen(case, start + offset, kvcanary_device) for offset in (-2, -1, 0)] == [True, False, True]
+
+
+@pytest.mark.parametrize("budget", [None, 1])
+def test_every_suspect_of_one_program_is_diagnosed(budget, kvcanary_device):
+    """With a budget, only their digests give them away."""
+    requests = tuple(RequestCase(3, 0, digest=bool(budget)) for _ in range(20))
+    pair = Pair(StepCase(BatchCase(requests), verify_budget=budget).stage, kvcanary_device, small_tiles=True)
+    pair.adopt()
+
+    def free_and_verify(stage, canary):
+        canary.free(stage.batch.req_to_token[stage.batch.req_pool_indices.long(), 2])
+        canary.verify(stage.batch)
+
+    pair.run(free_and_verify)
+    assert len({violation.row for violation in pair.compare().violations}) == len(requests)
+
+
 def blame_for(runs, digest, device):
     """The positions reported when a request of 33 tokens borrows these runs of entries from another."""
     case = StepCase(BatchCase((RequestCase(33, 0, digest=digest), RequestCase(33, 0, salt=5))))
