@@ -10,6 +10,7 @@ from .backend import FINITE_DTYPES, Backend, Pool
 from .kv_view import KVView
 from .reference import ReferenceBackend
 
+BACKENDS = ("auto", "triton", "reference")
 BackendFactory = Callable[[Pool], Backend]
 
 
@@ -60,7 +61,7 @@ def checked_device(device: torch.device | str | int | None, views: tuple[KVView,
 
 
 def choose_backend(backend: str, device: torch.device) -> BackendFactory:
-    validation.choice("backend", backend, ("auto", "triton", "reference"))
+    validation.choice("backend", backend, BACKENDS)
     if backend == "reference" or (backend == "auto" and device.type == "cpu"):
         return ReferenceBackend
     if importlib.util.find_spec("triton") is None:

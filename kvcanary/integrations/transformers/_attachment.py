@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 
 from kvcanary import Canary, CanaryLaunchCapacities, CanaryViolation, Report, Violation, validation
+from kvcanary.configure import BACKENDS
 from kvcanary.integrations.transformers._patches import Hook, Patches
 from kvcanary.integrations.transformers._refusals import expecting_internals
 from kvcanary.integrations.transformers._watch import Watch
@@ -189,7 +190,7 @@ def attach(
         "on_overflow": on_overflow,
     }
     # Refuse bad options here, not later in the engine's thread.
-    validation.choice("backend", backend, ("auto", "triton", "reference"))
+    validation.choice("backend", backend, BACKENDS)
     capacities = CanaryLaunchCapacities.from_args(req_to_token_pool_size=1, max_seq_len_per_req=1, pool_slot_count=1)
     Canary(num_slots=1, capacities=capacities, device="cpu", **options)
     attachment = Attachment({**options, "backend": backend})

@@ -4,9 +4,11 @@ What a request does read comes from the tensors that the model is given, not fro
 in building those tensors is caught too. They never leave the device.
 """
 
+import operator
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from kvcanary import Batch
@@ -14,12 +16,15 @@ from kvcanary.integrations.transformers._expectations import UNKNOWN_TOKEN, Requ
 from kvcanary.integrations.transformers._layouts import Layout
 
 
-def upload(arrays: list[np.ndarray], device: torch.device) -> tuple[torch.Tensor, ...]:
-    """Send arrays to the device in one copy, without waiting. torch holds a pinned block until its copy is done."""
-    tensor = torch.from_numpy(np.concatenate(arrays, dtype=np.int64))
+def upload(lists: Sequence[Sequence[int]], device: torch.device) -> tuple[torch.Tensor, ...]:
+    """Send lists to the device in one copy, without waiting. torch holds a pinned block until its copy is done."""
+    words = array("q")
+    for values in lists:
+        words.extend(values)
+    tensor = torch.frombuffer(words, dtype=torch.int64) if words else torch.empty(0, dtype=torch.int64, device="cpu")
     if device.type == "cuda":
         tensor = tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.split_with_sizes([len(array) for array in arrays])
+    return tensor.split_with_sizes([len(values) for values in lists])
 
 
 class BatchBuilder:
@@ -33,16 +38,16 @@ class BatchBuilder:
         bs, block_table = len(requests), inputs["block_table"]
         # Flash attention's decode path has one token a request, and its padding rows have no write slot to check.
         num_tokens = inputs["input_ids"].shape[1] if block_table is None else bs
-        expected = np.full(num_tokens, UNKNOWN_TOKEN)
-        expected[: len(host.new_tokens)] = host.new_tokens[:num_tokens]
-        arrays = [host.prefix_lens, host.extend_lens, expected, *host.digests]
+        expected = host.new_tokens[:num_tokens] + [UNKNOWN_TOKEN] * (num_tokens - len(host.new_tokens))
+        lists = [host.prefix_lens, host.extend_lens, expected, *host.digests]
         if block_table is not None:
-            columns, offsets = np.divmod(host.prefix_lens, self._layout.pools[0].page_size)
-            arrays += [np.minimum(columns, block_table.shape[2] - 1), offsets]
-        prefix_lens, extend_lens, expected_tokens, *rest = upload(arrays, self._device)
+            page_size, last_column = self._layout.pools[0].page_size, block_table.shape[2] - 1
+            lists.append([min(prefix // page_size, last_column) for prefix in host.prefix_lens])
+            lists.append([prefix % page_size for prefix in host.prefix_lens])
+        prefix_lens, extend_lens, expected_tokens, *rest = upload(lists, self._device)
 
         if block_table is None:
-            places = self._from_indices(inputs, prefix_lens, int((host.prefix_lens + host.extend_lens).max()))
+            places = self._from_indices(inputs, prefix_lens, max(map(operator.add, host.prefix_lens, host.extend_lens)))
         else:
             places = self._from_block_table(block_table, *rest[-2:])
         rows = self._arange(bs)

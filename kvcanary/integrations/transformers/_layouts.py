@@ -2,6 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -36,8 +37,9 @@ class Pool:
     def num_slots(self) -> int:
         return self.num_pages * self.page_size
 
-    def slots_of(self, pages: Sequence[int]) -> np.ndarray:
-        return (np.asarray(pages, dtype=np.int64)[:, None] * self.page_size + np.arange(self.page_size)).ravel()
+    def slots_of(self, pages: Sequence[int]) -> "array[int]":
+        slots = np.asarray(pages, dtype=np.int64)[:, None] * self.page_size + np.arange(self.page_size)
+        return array("q", slots.tobytes())
 
     def to_slots(self, indices: torch.Tensor) -> torch.Tensor:
         """The engine's indices as slots. One that falls between pages becomes a slot past the end."""
