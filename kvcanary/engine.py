@@ -183,6 +183,7 @@ class _Driver:
             raise EngineCrash(f"kv-canary: the engine crashed while being built for {sizing}: {crash!r}") from crash
         self._uncancelled: set[int] = set()
         self._patience = _Patience()
+        self._closing_canary: Canary | None = None  # kept because an engine may let go of it in `close`
         self._failed = False  # an event or `finish` raised
         try:
             self._check_wiring()
@@ -213,8 +214,9 @@ class _Driver:
         raise EngineCrash(f"kv-canary: the engine crashed in {doing}: {failure!r}") from failure
 
     def _raise_violations(self) -> None:
-        if self.engine.canary.report().violations:
-            self.engine.canary.assert_clean()
+        canary = self._closing_canary or self.engine.canary
+        if canary.report().violations:
+            canary.assert_clean()
 
     def apply(self, event: Submit | Cancel | Step) -> None:
         self._failed = True
@@ -254,6 +256,7 @@ class _Driver:
         if self._failed:
             self._close_quietly()
         else:
+            self._closing_canary = self.engine.canary
             self._judged("close()", getattr(self.engine, "close", lambda: None))
             self._raise_violations()
 

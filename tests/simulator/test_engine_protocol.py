@@ -90,6 +90,10 @@ def test_a_violation_in_close_is_raised(mode):
         run_workload(engine(mode, close=lambda self: self.canary.free(torch.tensor([0]))), WORKLOAD)
 
 
+def test_an_engine_may_drop_its_canary_in_close():
+    assert run_workload(engine(close=lambda self: vars(self).clear()), WORKLOAD).steps == 3
+
+
 def test_a_stuck_engine_is_a_crash():
     with pytest.raises(EngineCrash, match="still had work"):
         run_workload(engine(step=lambda self: True), WORKLOAD)
