@@ -122,7 +122,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from kvcanary.strategies._commands import replay
 
             return replay(options.file, device)
-        from .simulator.command import run
+        from .simulator._command import run
 
         return run(options.name, options.json, _device(options.device))
     except ValueError as error:

@@ -28,7 +28,7 @@ def test_the_examples_run(page, tmp_path):
 
 def test_the_readme_shows_the_downstream_test_and_a_real_report(capsys):
     assert blocks("README.md", "python") == [(ROOT / "examples/downstream/test_slot_mapping.py").read_text()]
-    from kvcanary.simulator.command import run
+    from kvcanary.simulator._command import run
 
     run("no-copy-on-write", False, "cpu")
     assert " ".join(blocks("README.md", "text")[0].split()) in " ".join(capsys.readouterr().out.split())
