@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import peer
 import pytest
+import torch
 from shapes import SHAPES, Shape, Workbench
 from timing import captured, device_times, kernel_times, microseconds, read_peak, step
 
-from kvcanary import Reason
+from kvcanary import Reason, kernels, reference
 from kvcanary.kernels.tuning import current_tuning, tuned
 
 
@@ -64,3 +65,23 @@ def test_growth_at_ten_times_the_size(grows, measure, tiny, kvcanary_device):
     }
     small, large = (time_step(Workbench(shapes[grows](times), kvcanary_device)) for times in (1, 10))
     measure(large, growth=microseconds(large) / microseconds(small))
+
+
+def test_the_plan_alone(measure, tiny, kvcanary_device):
+    """It is too small a part of any step for the gate to see it slow down there."""
+    size, generator = 40 if tiny else 40960, torch.Generator().manual_seed(0)
+    lengths = torch.randint(128, (2, size), generator=generator).to(kvcanary_device)
+    arguments = {
+        "req_pool_indices": torch.arange(size, device=kvcanary_device),
+        "prefix_lens": lengths[0],
+        "extend_seq_lens": lengths[1],
+        "req_to_token": torch.zeros((size, 256), dtype=torch.int32, device=kvcanary_device),
+        "num_tokens": int(lengths[1].sum()),
+    }
+    kinds = {"verify_plan": kernels.VerifyPlan, "write_plan": kernels.WritePlan}
+    ours, expected = ({name: kind.allocate(size, kvcanary_device) for name, kind in kinds.items()} for _ in range(2))
+    samples = device_times(captured(lambda: kernels.launch_plan_offsets_kernel(**arguments, **ours)))
+    reference.launch_plan_offsets_kernel(**arguments, **expected)
+    for name in kinds:
+        torch.testing.assert_close(vars(ours[name]), vars(expected[name]))
+    measure(samples)

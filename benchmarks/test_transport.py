@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the transport n
 
 CHUNKS = 8  # in the pool at once
 TURNS = 200  # about two seconds, so that a busy moment on the host does not set the median
-HOST_TOLERANCE = 0.25
+TOLERANCE = 0.25  # the GPU's copy is most of each sample
 
 
 @pytest.fixture(scope="module")
@@ -81,13 +81,13 @@ def rates(source, samples, copy_samples):
 
 
 def test_plain_copy(measure, source, pool_times):
-    measure(pool_times["copy"], tolerance=HOST_TOLERANCE, **rates(source, pool_times["copy"], pool_times["copy"]))
+    measure(pool_times["copy"], tolerance=TOLERANCE, **rates(source, pool_times["copy"], pool_times["copy"]))
 
 
 @pytest.mark.parametrize(("side", "copy"), [("publish", "copy"), ("read", "consumer's copy")], ids=["publish", "read"])
 def test_pool(measure, source, pool_times, tiny, side, copy):
     figures = rates(source, pool_times[side], pool_times[copy])
-    measure(pool_times[side], tolerance=HOST_TOLERANCE, **figures)
+    measure(pool_times[side], tolerance=TOLERANCE, **figures)
     assert tiny or figures["share_of_plain_copy"] >= 0.8
 
 
