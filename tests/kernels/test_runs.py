@@ -50,6 +50,12 @@ def test_a_run_that_comes_round_to_its_first_tile_leaves_out_just_the_gap(step, 
     assert [bad_entry_is_seen(case, start + offset, kvcanary_device) for offset in (-2, -1, 0)] == [True, False, True]
 
 
+@pytest.mark.parametrize(("budget", "seen"), [(24, False), (25, True), (26, True)])
+def test_skip_leaves_out_only_a_batch_that_overflows(budget, seen, kvcanary_device):
+    case = StepCase(BatchCase((RequestCase(25, 0),)), verify_budget=budget, on_overflow="skip")
+    assert bad_entry_is_seen(case, 7, kvcanary_device) == seen
+
+
 @pytest.mark.parametrize("budget", [None, 1])
 def test_every_suspect_of_one_program_is_diagnosed(budget, kvcanary_device):
     """With a budget, only their digests give them away."""
