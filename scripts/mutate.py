@@ -44,7 +44,7 @@ TARGETS = {
     **{f"kernels/{name}.py": [CALLS, BYTES] for name in ("kv_walk", "kv_table")},
     "kernels/lifetimes.py": [CALLS, "core/test_slot_calls.py"],
     "kernels/fingerprint.py": [CALLS, "core/test_slot_calls.py", STEPS, RUNS],
-    "kernels/primitives.py": [STEPS, CALLS, SIZES],
+    "kernels/primitives.py": [STEPS, CALLS, SIZES, RUNS],
     "kernels/findings.py": [CALLS, STEPS, LOG],
     **{f"{name}.py": ERRORS for name in ("validation", "capacities", "batch", "plans", "configure")},
 }

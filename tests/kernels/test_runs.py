@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from toy import Toy
 
 from kvcanary.strategies import BatchCase, KVLayout, LayerCase, RequestCase
 from kvcanary.strategies._differential import Pair
@@ -50,7 +51,7 @@ def test_a_run_that_comes_round_to_its_first_tile_leaves_out_just_the_gap(step, 
     assert [bad_entry_is_seen(case, start + offset, kvcanary_device) for offset in (-2, -1, 0)] == [True, False, True]
 
 
-@pytest.mark.parametrize(("budget", "seen"), [(24, False), (25, True), (26, True)])
+@pytest.mark.parametrize(("budget", "seen"), [(24, False), (25, True), (None, True)])
 def test_skip_leaves_out_only_a_batch_that_overflows(budget, seen, kvcanary_device):
     case = StepCase(BatchCase((RequestCase(25, 0),)), verify_budget=budget, on_overflow="skip")
     assert bad_entry_is_seen(case, 7, kvcanary_device) == seen
@@ -69,6 +70,14 @@ def test_every_suspect_of_one_program_is_diagnosed(budget, kvcanary_device):
 
     pair.run(free_and_verify)
     assert len({violation.row for violation in pair.compare().violations}) == len(requests)
+
+
+def test_the_audit_reads_no_slot_outside_the_batch(backend, kvcanary_device):
+    toy = Toy(kvcanary_device, backend, layers=1)
+    toy.step((0, 0, 3), (1, 0, 3))
+    toy.kv[0][:3] += 1
+    toy.step((1, 3, 1))
+    toy.canary.assert_clean()
 
 
 def blame_for(runs, digest, device):
