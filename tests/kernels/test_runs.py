@@ -6,6 +6,7 @@ import pytest
 import torch
 from toy import Toy
 
+from kvcanary import Reason
 from kvcanary.strategies import BatchCase, KVLayout, LayerCase, RequestCase
 from kvcanary.strategies._differential import Pair
 from kvcanary.strategies._steps import StepCase
@@ -70,6 +71,30 @@ def test_every_suspect_of_one_program_is_diagnosed(budget, kvcanary_device):
 
     pair.run(free_and_verify)
     assert len({violation.row for violation in pair.compare().violations}) == len(requests)
+
+
+@pytest.mark.parametrize("window", [None, 38])
+@pytest.mark.parametrize("step", [1, 4])
+def test_a_run_is_cut_at_its_ends_alone(window, step, kvcanary_device):
+    """Each request has one bad entry, further in than the one before's."""
+    batch = BatchCase(tuple(RequestCase(60, 0, digest=False) for _ in range(12)), sliding_window=window)
+    pair = Pair(StepCase(batch, verify_budget=300, step=step).stage, kvcanary_device, small_tiles=True)
+    pair.adopt(step)
+
+    def free_and_verify(stage, canary):
+        columns = torch.arange(12, device=stage.device) + (23 if window else 0)
+        canary.free(stage.batch.req_to_token[stage.batch.req_pool_indices.long(), columns])
+        canary.verify(stage.batch)
+
+    pair.run(free_and_verify)
+    assert len(pair.compare().violations) in ({8, 9} if window else {5, 6})
+
+
+def test_a_window_of_two_is_held_to_its_digest(backend, kvcanary_device):
+    toy = Toy(kvcanary_device, backend)
+    toy.step((1, 0, 4))
+    toy.step((1, 4, 1), sliding_window=2, salt="another")
+    assert toy.found() == [(Reason.WRONG_PREFIX, 1, 3, 11)]
 
 
 def test_the_audit_reads_no_slot_outside_the_batch(backend, kvcanary_device):

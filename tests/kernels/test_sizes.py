@@ -73,6 +73,14 @@ def test_the_last_positions(backend, kvcanary_device):
     assert toy.found() == [(Reason.BAD_LENGTH, 0, last + 1, None)]
 
 
+@pytest.mark.parametrize(("page_size", "page", "first_bad"), [(3, 10, 2), (4, 2**30, 0)], ids=["cut short", "wraps"])
+def test_a_page_that_leaves_the_pool(page_size, page, first_bad, backend, kvcanary_device):
+    """The pool's 32 slots end within the one page. The other's slots, modulo 2^32, are the pool's first."""
+    toy = Toy(kvcanary_device, backend)
+    toy.canary.verify(toy.batch((0, 3, 0), req_to_token=toy.ints(page).int()[None], page_size=page_size))
+    assert (Reason.BAD_SLOT, 0, first_bad, page * page_size + first_bad) in toy.found()
+
+
 @given(st.integers(1, 2**30), st.integers(0, 2**30 - 1))
 def test_dividing_by_multiplying_is_exact(page_size, column):
     arguments = pytest.importorskip("kvcanary.kernels.arguments", reason="Triton is not available on this platform")

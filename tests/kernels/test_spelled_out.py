@@ -71,6 +71,10 @@ STEPS = {
     "negative digests": garbage(DECODE, ("prefix_digests", 11, 9, -5)),
     "positive digests": garbage(DECODE, ("prefix_digests", 11, 9, 5)),
     "a search in two levels": garbage(SPARSE, *[("free", seed) for seed in range(12)], small_tiles=False),
+    "a long carry": StepCase(BatchCase((R(3, 2), R(1, 190))), small_tiles=True),
+    "wrong tokens in every tile": garbage(
+        BatchCase((R(1, 128),) * 5), *[("expected_tokens", seed, 640, -2) for seed in range(4)], small_tiles=False
+    ),
     "real tiles": StepCase(BatchCase((R(1025, 300), R(512, 129), *[R(1)] * 260), page_size=16)),
 }
 
