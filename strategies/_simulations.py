@@ -17,6 +17,7 @@ from kvcanary.simulator._model import SLOT_BYTES
 from kvcanary.simulator._outcome import simulate_unchecked
 from kvcanary.validation import instance
 
+from ._bounds import as_invalid_argument
 from ._workloads import workloads
 
 # Run-ahead is listed twice because it takes two in a row to overlap steps.
@@ -27,10 +28,8 @@ _disturbances: st.SearchStrategy[Event] = st.sampled_from(
 
 def _configs(sizing: Sizing, *, budgets: bool) -> st.SearchStrategy[SimulatorConfig]:
     """Each run enables its own subset of features."""
-    try:
+    with as_invalid_argument("these bounds are too large for the simulator: "):
         SimulatorConfig(sizing)
-    except ValueError as error:
-        raise InvalidArgument(f"these bounds are too large for the simulator: {error}") from None
     return st.builds(
         SimulatorConfig,
         sizing=st.just(sizing),

@@ -71,7 +71,7 @@ def test_each_fault_fires_within_200_examples(fault):
 
 def test_bounds_past_the_simulators_are_refused():
     with pytest.raises(InvalidArgument, match=r"too large for the simulator: .*max_seq_len"):
-        find(healthy_simulations(max_prompt_len=5000), bool)
+        find(healthy_simulations(max_prompt_len=5000), bool, settings=GENERATE_200)
 
 
 def test_an_unknown_fault_is_refused():
