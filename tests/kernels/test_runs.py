@@ -73,7 +73,7 @@ def test_every_suspect_of_one_program_is_diagnosed(budget, kvcanary_device):
     assert len({violation.row for violation in pair.compare().violations}) == len(requests)
 
 
-@pytest.mark.parametrize("window", [None, 38])
+@pytest.mark.parametrize("window", [None, 40])
 @pytest.mark.parametrize("step", [1, 4])
 def test_a_run_is_cut_at_its_ends_alone(window, step, kvcanary_device):
     """Each request has one bad entry, further in than the one before's."""
@@ -82,12 +82,12 @@ def test_a_run_is_cut_at_its_ends_alone(window, step, kvcanary_device):
     pair.adopt(step)
 
     def free_and_verify(stage, canary):
-        columns = torch.arange(12, device=stage.device) + (23 if window else 0)
+        columns = torch.arange(12, device=stage.device) + (21 if window else 0)
         canary.free(stage.batch.req_to_token[stage.batch.req_pool_indices.long(), columns])
         canary.verify(stage.batch)
 
     pair.run(free_and_verify)
-    assert len(pair.compare().violations) in ({8, 9} if window else {5, 6})
+    assert len(pair.compare().violations) in ({7, 8} if window else {5, 6})
 
 
 def test_a_window_of_two_is_held_to_its_digest(backend, kvcanary_device):

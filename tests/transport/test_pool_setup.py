@@ -200,6 +200,7 @@ def test_the_real_driver_shares_by_fabric_or_refuses_and_falls_back():
 
 @pytest.mark.gpu
 def test_a_cuda_pool_that_fails_halfway_returns_its_memory(monkeypatch):
+    torch.cuda.mem_get_info()  # if this is the process's first use of the GPU, the context opens descriptors that stay
     new_pool("cuda").close()
     before, size, free = settled_census(), 1 << 30, []
 
