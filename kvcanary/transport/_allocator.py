@@ -1,17 +1,25 @@
 """Best-fit allocation of byte ranges."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterable
 
 
 class Allocator:
-    """Hands out ranges of `[0, size)` and merges the ones that come back. The caller does the locking."""
+    """Hands out ranges of `[0, size)` and merges the ones that come back. The caller does the locking.
 
-    def __init__(self, size: int) -> None:
+    `taken` gives the offset and length of each range that is in use from the start.
+    """
+
+    def __init__(self, size: int, taken: Iterable[tuple[int, int]] = ()) -> None:
         self.free_bytes = 0
         self._by_size: list[tuple[int, int]] = []
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
-        self._add_gap(0, size)
+        start = 0
+        for offset, nbytes in (*sorted(taken), (size, 0)):
+            if start < offset:
+                self._add_gap(start, offset)
+            start = offset + nbytes
 
     @property
     def largest_gap(self) -> int:
@@ -22,10 +30,14 @@ class Allocator:
         index = bisect_left(self._by_size, (nbytes, 0))
         if index == len(self._by_size):
             return None
-        start = self._by_size[index][1]
-        end = self._remove_gap(start)
-        if start + nbytes < end:
-            self._add_gap(start + nbytes, end)
+        start = self._by_size.pop(index)[1]
+        end, rest = self._end_of.pop(start), start + nbytes
+        if rest < end:
+            insort(self._by_size, (end - rest, rest))
+            self._end_of[rest], self._start_of[end] = end, rest
+        else:
+            del self._start_of[end]
+        self.free_bytes -= nbytes
         return start
 
     def free(self, offset: int, nbytes: int) -> None:

@@ -2,9 +2,11 @@
 
 import io
 import reprlib
-import threading
+import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -14,87 +16,120 @@ from ._channel import attach, has_hung_up
 from ._errors import ProducerGoneError, StaleHandleError
 from ._handle import Handle, require_handle
 from ._lifetime import Closable, Lifetime
-from ._region import Export, Region, map_file, require_linux
+from ._region import Region, map_file, require_linux
 from ._table import ChunkTable
+from ._threads import Mutex
 from ._vmm import import_gpu_region
+
+
+class _Parts(NamedTuple):
+    connection: socket.socket
+    table: ChunkTable
+    region: Region
 
 
 class PoolConsumer(Closable):
     """Consumer `rank` of the pool that `handle` came from. Any of the pool's handles will do, even a stale one.
 
     `device` is where `read` puts new tensors: by default the current GPU for a CUDA pool, and the CPU for a host pool.
-    `timeout` bounds the wait for the producer's answer. Any thread may call any method.
+    `timeout` bounds the wait for the producer's answer, in seconds. Any thread may call any method.
     """
 
-    rank: int
-    device: torch.device
+    _lifetime: Lifetime[_Parts]
 
     def __init__(
         self, handle: Handle, rank: int, *, device: torch.device | str | None = None, timeout: float = 10.0
     ) -> None:
         require_handle(handle)
-        self.rank = validation.bounded("rank", rank, 0, MAX_CONSUMERS - 1)
-        target = None if device is None else _usable_device(device)
+        self._rank = validation.bounded("rank", rank, 0, MAX_CONSUMERS - 1)
+        self._device = None if device is None else _usable_device(device)
         timeout = timeout_seconds(timeout)
         require_linux()
         self._pool_id = handle.pool_id
-        self._acknowledging = threading.Lock()
-        with ExitStack() as resources:
-            self._connection, grant = attach(handle, self.rank, timeout, resources)
-            self._table = ChunkTable(grant.table, grant.consumer_count, resources)
-            self._region = _map(grant.export, target, resources)
-            self.device = target or self._region.device
-            self._lifetime = Lifetime("consumer", resources.pop_all())
+        self._acknowledging = Mutex()
+        self._lifetime = Lifetime(self, "consumer", handle.pool_id)
+        self._lifetime.start(partial(_acquire, handle, self._rank, _gpu_for(self._device), timeout, self._lifetime))
+
+    @property
+    def rank(self) -> int:
+        """Which of the pool's consumers this is."""
+        return self._rank
+
+    @property
+    def device(self) -> torch.device:
+        """Where `read` puts new tensors. It may be set to the CPU or any visible GPU."""
+        return self._device or self._lifetime.parts.region.device
+
+    @device.setter
+    def device(self, device: torch.device | str) -> None:
+        self._device = _usable_device(device)
 
     def read(self, handle: Handle, out: torch.Tensor | Sequence[torch.Tensor] | None = None) -> list[torch.Tensor]:
-        """Copy a chunk's tensors out, on the current stream, wait until they are here, and acknowledge the chunk.
+        """Copy the tensors that `handle` names, on the current stream, wait until they are here, and acknowledge them.
 
         `out` gives tensors of the same dtypes and shapes to copy into. After an error their contents are undefined.
         """
-        with self._lifetime:
-            self._admit(handle)
-            targets = self._allocate(handle) if out is None else _matching(handle, out)
-            try:
-                self._region.start_read(handle.offset, handle._placements, targets)
-            finally:
-                self._region.wait()
-            self._finish(handle)
-        return targets
+        return self._lifetime.run(self._read, handle, out)
 
     def acknowledge(self, handle: Handle) -> None:
-        """Let a chunk go without reading it."""
-        with self._lifetime:
-            self._admit(handle)
-            self._finish(handle)
+        """Let the chunk that `handle` names go without reading it."""
+        self._lifetime.run(self._skip, handle)
+
+    def _read(self, handle: Handle, out: torch.Tensor | Sequence[torch.Tensor] | None) -> list[torch.Tensor]:
+        _, table, region = self._lifetime.parts
+        self._admit(handle)
+        targets = self._allocate(handle) if out is None else _matching(handle, out)
+        try:
+            region.start_read(handle.offset, handle._placements, targets)
+            # Done while the GPU copies, where it costs no time. The mapping outlives the producer.
+            self._require_producer()
+            if out is not None:  # as they were given, subclass and all, unless autograd follows them
+                given = (out,) if isinstance(out, torch.Tensor) else out
+                targets = [tensor.detach() if tensor.requires_grad else tensor for tensor in given]
+        finally:
+            region.wait()
+        self._acknowledging.run(self._finish, table, handle)
+        return targets
+
+    def _skip(self, handle: Handle) -> None:
+        self._admit(handle)
+        self._require_producer()
+        self._acknowledging.run(self._finish, self._lifetime.parts.table, handle)
 
     def _admit(self, handle: Handle) -> None:
+        _, table, region = self._lifetime.parts
         require_handle(handle, self._pool_id)
-        if handle.offset + handle.nbytes > self._region.size:
+        if handle.offset + handle.nbytes > region.size:
             raise validation.error(
-                f"handle names bytes {handle.offset} to {handle.offset + handle.nbytes}, and the pool has "
-                f"{self._region.size}"
+                f"handle names bytes {handle.offset} to {handle.offset + handle.nbytes}, and the pool has {region.size}"
             )
-        if has_hung_up(self._connection):
+        try:
+            self._require_unread(table, handle)
+        except StaleHandleError:
+            self._require_producer()
+            raise
+
+    def _require_producer(self) -> None:
+        if has_hung_up(self._lifetime.parts.connection):
             raise ProducerGoneError(f"kv-canary: pool {self._pool_id} is closed, or its process has died")
-        self._require_unread(handle)
 
-    def _finish(self, handle: Handle) -> None:
+    def _finish(self, table: ChunkTable, handle: Handle) -> None:
         # One step, or a slow thread could put an old generation over another's acknowledgement of the row's next.
-        with self._acknowledging:
-            self._require_unread(handle)
-            self._table.acknowledge(handle, self.rank)
+        self._require_unread(table, handle)
+        table.acknowledge(handle, self._rank)
 
-    def _require_unread(self, handle: Handle) -> None:
-        if not self._table.is_live(handle):
+    def _require_unread(self, table: ChunkTable, handle: Handle) -> None:
+        if not table.is_live(handle):
             raise StaleHandleError(f"kv-canary: chunk {handle.generation} was cancelled or recycled")
-        if self._table.is_acknowledged(handle, self.rank):
+        if table.is_acknowledged(handle, self._rank):
             raise StaleHandleError(
                 f"kv-canary: chunk {handle.generation} was already acknowledged by, or reclaimed from, consumer "
-                f"{self.rank}"
+                f"{self._rank}"
             )
 
     def _allocate(self, handle: Handle) -> list[torch.Tensor]:
-        return [torch.empty(place.shape, dtype=place.dtype, device=self.device) for place in handle._placements]
+        device = self.device
+        return [torch.empty(place.shape, dtype=place.dtype, device=device) for place in handle._placements]
 
 
 def _usable_device(device: torch.device | str) -> torch.device:
@@ -109,12 +144,21 @@ def _usable_device(device: torch.device | str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if parsed.index is None else parsed
 
 
-def _map(export: Export, target: torch.device | None, resources: ExitStack) -> Region:
-    if export.sharing == "host" and isinstance(export.key, io.FileIO):
-        return Region(map_file(export.key, export.size), resources)
+def _gpu_for(target: torch.device | None) -> int:
+    """The GPU to map a CUDA pool for. The current one is the calling thread's, and a host pool must not start CUDA."""
     if target is not None and target.type == "cuda":
-        return import_gpu_region(export, target.index, resources)
-    return import_gpu_region(export, torch.cuda.current_device() if torch.cuda.is_available() else 0, resources)
+        return target.index
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
+def _acquire(handle: Handle, rank: int, gpu: int, timeout: float, lifetime: Lifetime, resources: ExitStack) -> _Parts:
+    connection, (export, table_file, consumer_count) = attach(
+        handle, rank, timeout, lambda: lifetime.closing, resources
+    )
+    table = ChunkTable(table_file, consumer_count, resources)
+    if export.sharing == "host" and isinstance(export.key, io.FileIO):
+        return _Parts(connection, table, Region(map_file(export.key, export.size), resources))
+    return _Parts(connection, table, import_gpu_region(export, gpu, resources))
 
 
 def _matching(handle: Handle, out: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -127,4 +171,8 @@ def _matching(handle: Handle, out: torch.Tensor | Sequence[torch.Tensor]) -> lis
                 f"out[{index}] must be {place.dtype} of shape {place.shape}, got {target.dtype} of shape "
                 f"{tuple(target.shape)}"
             )
+        if not target.is_contiguous() and any(
+            extent > 1 and not stride for extent, stride in zip(place.shape, target.stride(), strict=True)
+        ):
+            raise validation.error(f"out[{index}] must not be expanded, since its elements would share memory")
     return targets

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import validation
 from ._arguments import MAX_POOL_BYTES
-from ._layout import DTYPES, MAX_DIMS, MAX_TENSORS, Placement, lay_out, layout_digest
+from ._layout import DTYPE_NAMES, DTYPES, MAX_DIMS, MAX_TENSORS, Placement, lay_out, layout_digest
 
 MAX_CHUNKS = 1 << 16
 TOKEN_BYTES = 16
@@ -23,15 +23,21 @@ _TOKEN = re.compile(f"[0-9a-f]{{{2 * TOKEN_BYTES}}}")
 
 @dataclass(frozen=True)
 class Handle:
-    """Names the tensors of one `publish`. It carries the pool's secret, so send it to consumers only."""
+    """Names the tensors of one `publish`. It carries the pool's secret, so send it to consumers only.
+
+    Get one from `publish` or `from_bytes`; there is no need to build one from its fields.
+    """
 
     pool_id: str
+    """Names the pool, and the socket that consumers attach to."""
     secret: str = field(repr=False)
+    """What a consumer must show to be given the pool."""
     row: int
     """The chunk's row in the pool's table."""
     generation: int
     """Counts the pool's chunks from 1, so that no two ever share one."""
     offset: int
+    """Where the chunk starts in the pool, in bytes."""
     tensors: tuple[tuple[str, tuple[int, ...]], ...]
     """The dtype's name and the shape of each tensor."""
     nbytes: int = field(init=False)
@@ -59,6 +65,17 @@ class Handle:
             _digest=layout_digest(offset, tensors),
         )
 
+    @classmethod
+    def _issue(cls, pool_id: str, secret: str, placements: tuple[Placement, ...], **chunk: int) -> "Handle":
+        """A pool's own handle, whose fields need no checks. `chunk` is its row, generation, offset and nbytes."""
+        handle = object.__new__(cls)
+        tensors = tuple([(DTYPE_NAMES[placement.dtype], placement.shape) for placement in placements])
+        digest = layout_digest(chunk["offset"], tensors)
+        vars(handle).update(
+            chunk, pool_id=pool_id, secret=secret, tensors=tensors, _placements=placements, _digest=digest
+        )
+        return handle
+
     def to_bytes(self) -> bytes:
         """The handle as versioned JSON."""
         content = {"version": _VERSION} | {name: getattr(self, name) for name in _WIRE_FIELDS}
@@ -66,7 +83,7 @@ class Handle:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Handle":
-        """The inverse of `to_bytes`. Anything else is a ValueError."""
+        """The handle whose `to_bytes` gave `data`. Anything else is a ValueError."""
         if not isinstance(data, (bytes, bytearray)):
             raise validation.error(f"data must be bytes, got {type(data).__name__}")
         if len(data) > _MAX_WIRE_BYTES:

@@ -31,7 +31,7 @@ class Placement(NamedTuple):
     start: int
 
 
-# A transfer's copy waits for this, and an engine sends the same few shapes again and again.
+# Each handle that arrives is laid out, and an engine sends the same few shapes again and again.
 @functools.lru_cache(maxsize=32)
 def lay_out(tensors: tuple[tuple[torch.dtype, tuple[int, ...]], ...]) -> tuple[tuple[Placement, ...], int]:
     """Place tensors one after another. Also gives the chunk's size, which is never zero."""

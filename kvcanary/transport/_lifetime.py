@@ -1,83 +1,144 @@
 """Who owns descriptors, threads and mappings, and when they may go."""
 
-import io
 import os
-import socket
+import queue
+import sys
 import threading
+import time
 import weakref
-from contextlib import ExitStack
-from typing import Self, TypeVar
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from ._errors import TransportError
+from ._threads import Latch, spawn
 
-_Resource = TypeVar("_Resource", socket.socket, io.FileIO)
-_closed_on_fork: "weakref.WeakSet[socket.socket | io.FileIO]" = weakref.WeakSet()
-# Only `close` releases things in a safe order, so what is open is kept from the garbage collector.
+_Parts = TypeVar("_Parts")
+_Result = TypeVar("_Result")
+_CALL_POLL_SECONDS = 0.001
 _open: "set[Lifetime]" = set()
 
 
-def _after_fork() -> None:
-    for inherited in list(_closed_on_fork):
-        inherited.close()
+class Lifetime(Generic[_Parts]):
+    """Holds the resources of `owner`, a `kind` ("pool" or "consumer") of the pool `pool_id`.
 
+    A thread of its own, the keeper, acquires them, and releases them once no call is in progress. No signal handler
+    runs on that thread, so neither job is ever left half done. Other threads only ask, and wait.
+    """
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    parts: _Parts
 
+    def __init__(self, owner: object, kind: str, pool_id: str) -> None:
+        self.closing = False
+        self._kind, self._pool_id, self._pid = kind, pool_id, os.getpid()
+        self._calls: dict[threading.Lock, int] = {}  # each is locked while it lasts, and names its thread
+        self._stop: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._keeper: int | None = None
+        self._ready, self._released = Latch(), Latch()
+        self._error: BaseException | None = None
+        # An interrupt as the constructor returns leaves an owner that nobody can close. It goes when it is collected.
+        self._never_used: weakref.ref[object] | None = weakref.ref(owner, self._stop.put)
 
-def unshared(resource: _Resource) -> _Resource:
-    """Keep a descriptor from child processes, where it would pin the pool's memory and hide its owner's death."""
-    os.set_inheritable(resource.fileno(), False)
-    _closed_on_fork.add(resource)
-    return resource
+    def start(
+        self,
+        acquire: Callable[[ExitStack], _Parts],
+        chore: Callable[[_Parts], object] = lambda parts: None,
+        interval: float | None = None,
+    ) -> None:
+        """Have the keeper make `parts` with `acquire`, and then do `chore` every `interval` seconds."""
+        try:
+            spawn(partial(self._keep, acquire, chore, interval), self._released)
+            self._ready.wait()
+            if self.closing:
+                self.close()  # raises what `acquire` did
+        except BaseException:
+            with suppress(Exception):
+                self.close()
+            raise
 
-
-def own_descriptor(descriptor: int, resources: ExitStack) -> io.FileIO:
-    return resources.enter_context(unshared(io.FileIO(descriptor)))
-
-
-class Lifetime:
-    """Holds an object's resources. Every use is a `with` block, and `close` waits for those in progress."""
-
-    def __init__(self, owner: str, resources: ExitStack) -> None:
-        self._owner = owner
-        self._resources = resources
-        self._pid = os.getpid()
-        self._lock = threading.Lock()
-        self._idle = threading.Condition(self._lock)
-        self._users = 0
-        self._closing = False
-        _open.add(self)
-
-    def __enter__(self) -> None:
+    def run(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Call `function`, during which nothing is released."""
         if os.getpid() != self._pid:
-            raise TransportError(f"kv-canary: the {self._owner} belongs to process {self._pid}, not to this fork of it")
-        with self._lock:
-            if self._closing:
-                raise TransportError(f"kv-canary: the {self._owner} is closed")
-            self._users += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._closing:
-                self._idle.notify_all()
+            raise TransportError(f"kv-canary: the {self._kind} belongs to process {self._pid}, not to this fork of it")
+        self._never_used = None
+        call = threading.Lock()
+        try:
+            with call:
+                # The keeper sets `closing` and then reads `_calls`, so one of the two sees the other.
+                self._calls[call] = threading.get_ident()
+                if self.closing:
+                    raise TransportError(f"kv-canary: the {self._kind} is closed")
+                return function(*arguments)
+        finally:
+            self._calls.pop(call, None)
 
     def close(self) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid or sys.is_finalizing():  # the keeper does not run there
             return
-        with self._lock:
-            self._closing = True
-            self._idle.wait_for(lambda: not self._users)
-            _open.discard(self)
-            self._resources.close()
+        self._stop.put(None)
+        self.closing = True
+        if self._keeper is None or threading.get_ident() in self._busy_threads():
+            return
+        self._released.wait()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _callers(self) -> list[int]:
+        return [thread for call, thread in self._calls.copy().items() if call.locked()]
+
+    def _busy_threads(self) -> list[int | None]:
+        """Those that the release waits for. A finaliser may call `close` on any of them, the keeper included."""
+        return [*self._callers(), self._keeper] if self in _open else []
+
+    def _keep(
+        self, acquire: Callable[[ExitStack], _Parts], chore: Callable[[_Parts], object], interval: float | None
+    ) -> None:
+        _open.add(self)
+        self._keeper = threading.get_ident()
+        try:
+            with ExitStack() as resources:
+                if not self.closing:
+                    self.parts = acquire(resources)
+                    resources.callback(self._end_calls)
+                    self._ready.set()
+                    while not self._is_stopped_within(interval):
+                        chore(self.parts)
+        except BaseException as error:
+            self._error, self.closing = error, True
+        _open.discard(self)
+        if not hasattr(self, "parts"):
+            self._ready.set()
+
+    def _is_stopped_within(self, seconds: float | None) -> bool:
+        try:
+            self._stop.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        return True
+
+    def _end_calls(self) -> None:
+        self.closing = True
+        while self._callers():
+            time.sleep(_CALL_POLL_SECONDS)
+
+
+def has_interrupted_a_call(pool_id: str) -> bool:
+    """Whether this thread is already inside a call of that pool or one of its consumers, as a signal handler may be."""
+    return any(each._pool_id == pool_id and threading.get_ident() in each._callers() for each in _open.copy())
 
 
 class Closable:
+    """A context manager that closes itself, and that cannot be pickled or copied."""
+
     _lifetime: Lifetime
 
     def close(self) -> None:
-        """Wait for the calls in progress, then release everything. Closing again does nothing."""
+        """Wait for the calls in progress, then release everything. Closing again does nothing.
+
+        In a signal handler that interrupted one of those calls, it returns at once, and the release follows that call.
+        """
         self._lifetime.close()
 
     def __enter__(self) -> Self:
@@ -85,3 +146,8 @@ class Closable:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"kv-canary: a {type(self).__name__} cannot be pickled or copied; send a Handle, and attach a PoolConsumer"
+        )

@@ -1,22 +1,23 @@
 """The producer's side: a bounded pool that tensors are published into."""
 
 import secrets
-import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from .. import validation
-from ._arguments import plain_tensors, pool_arguments, timeout_seconds
+from ._arguments import plain_tensors, pool_arguments, published_layout, timeout_seconds
 from ._channel import Grant, Server
+from ._chunks import Chunk, Chunks
+from ._errors import TransportError
 from ._handle import TOKEN_BYTES, Handle, require_handle
-from ._layout import DTYPE_NAMES, lay_out
-from ._ledger import Ledger
-from ._lifetime import Closable, Lifetime
+from ._layout import Placement
+from ._lifetime import Closable, Lifetime, has_interrupted_a_call
 from ._region import Export, Region, Sharing, anonymous_file, create_host_region, require_linux
 from ._table import ChunkTable, table_bytes
 from ._vmm import create_gpu_region
@@ -29,80 +30,97 @@ class PoolStats:
     """A pool's state at one moment."""
 
     free_bytes: int
+    """The bytes of all gaps together."""
     largest_gap: int
     """The largest chunk that fits now."""
     chunks: int
+    """The chunks that are being written, or are published and not yet freed."""
     attached_consumers: tuple[int, ...]
+    """Ranks that are attached now."""
     lost_consumers: tuple[int, ...]
     """Ranks that attached and have since closed or died."""
 
 
-class MemoryPool(Closable):
-    """What `CudaVmmMemoryPool` and `HostMemoryPool` share; construct one of those. Any thread may call any method."""
-
-    size: int
-    """The pool's bytes, after rounding."""
-    device: torch.device
+class _Parts(NamedTuple):
+    region: Region
     sharing: Sharing
-    consumer_count: int
+    table: ChunkTable
+    chunks: Chunks
+    server: Server
+
+
+class MemoryPool(Closable):
+    """What `CudaVmmMemoryPool` and `HostMemoryPool` share; construct one of those. Any thread may call any method.
+
+    Each passes on its `recycle_interval` and `consumer_count`, with the function that will `create` its memory.
+    """
+
+    _lifetime: Lifetime[_Parts]
 
     def __init__(
         self, create: Callable[[ExitStack], tuple[Region, Export]], recycle_interval: float, consumer_count: int
     ) -> None:
         require_linux()
         self._id, self._secret = secrets.token_hex(TOKEN_BYTES), secrets.token_hex(TOKEN_BYTES)
-        # Memory mapped in inference mode could not be written outside it.
-        with ExitStack() as resources, torch.inference_mode(False):
-            self._region, export = create(resources)
-            self.size, self.device, self.sharing = export.size, self._region.device, export.sharing
-            self.consumer_count = consumer_count
-            table_file = anonymous_file(table_bytes(consumer_count), resources)
-            self._ledger = Ledger(self.size, ChunkTable(table_file, consumer_count, resources))
-            self._server = Server(self._id, self._secret, Grant(export, table_file, consumer_count), resources)
-            _start_recycler(self._ledger, recycle_interval, resources)
-            self._lifetime = Lifetime("pool", resources.pop_all())
+        self._consumer_count = consumer_count
+        self._lifetime = Lifetime(self, "pool", self._id)
+        acquire = partial(_acquire, create, self._id, self._secret, consumer_count)
+        self._lifetime.start(acquire, lambda parts: parts.chunks.recycle(), recycle_interval)
+
+    @property
+    def size(self) -> int:
+        """The pool's bytes, after rounding."""
+        return self._lifetime.parts.region.size
+
+    @property
+    def device(self) -> torch.device:
+        """Where the pool's memory is."""
+        return self._lifetime.parts.region.device
+
+    @property
+    def sharing(self) -> Sharing:
+        """How consumers are given the memory: "fabric", "posix_fd" or "host"."""
+        return self._lifetime.parts.sharing
+
+    @property
+    def consumer_count(self) -> int:
+        """How many consumers must acknowledge each chunk."""
+        return self._consumer_count
 
     def publish(self, tensors: torch.Tensor | Sequence[torch.Tensor]) -> Handle:
-        """Copy one tensor or several into one chunk, on the current stream, and wait until they are there.
+        """Copy `tensors`, one or a list, into one chunk, on the current stream, and wait until they are there.
 
-        Raises `PoolFullError` at once if there is no room.
+        They may be on the CPU or any GPU. Raises `PoolFullError` at once if there is no room.
         """
         sources = plain_tensors("tensors", tensors)
-        placements, nbytes = lay_out(tuple([(source.dtype, source.shape) for source in sources]))
-        if nbytes > self.size:
+        placements, nbytes = published_layout(tuple([(source.dtype, source.shape) for source in sources]))
+        if nbytes > self._lifetime.parts.region.size:
             raise validation.error(f"tensors take {nbytes} bytes, and the whole pool has {self.size}")
-        with self._lifetime:
-            reservation = self._ledger.reserve(nbytes)
-            try:
-                try:
-                    self._region.start_write(reservation.offset, placements, sources)
-                    # Built while the GPU copies, where it costs no time.
-                    described = tuple((DTYPE_NAMES[placement.dtype], placement.shape) for placement in placements)
-                    handle = Handle(self._id, self._secret, *reservation, described)
-                finally:
-                    self._region.wait()
-                self._ledger.commit(handle)
-            except BaseException:
-                self._ledger.abandon(reservation)
-                raise
-        return handle
+        chunk = Chunk(nbytes)
+        try:
+            handle = self._lifetime.run(self._write, chunk, placements, sources)
+            chunk.delivered = True
+            return handle
+        except BaseException:
+            chunk.delivered = False  # first, since Python looks for another signal only at a call or a loop
+            if chunk.row >= 0:
+                with suppress(TransportError):  # the pool is closing, and the chunk goes with it
+                    self._lifetime.run(self._withdraw, chunk)
+            raise
 
     def cancel(self, handle: Handle) -> bool:
-        """Free a chunk now; False if it was already gone. Anyone who reads it, or is reading it, gets an error."""
+        """Free the chunk that `handle` names now; False if it was already gone. Its readers get an error."""
         require_handle(handle, self._id)
-        with self._lifetime:
-            return self._ledger.cancel(handle)
+        return self._lifetime.run(self._lifetime.parts.chunks.cancel, handle)
 
     def recycle(self) -> int:
         """Free the chunks that every consumer has acknowledged, without waiting for the recycler, and count them."""
-        with self._lifetime:
-            return self._ledger.recycle()
+        return self._lifetime.run(self._lifetime.parts.chunks.recycle)
 
     def reclaim(self, rank: int) -> int:
         """Acknowledge everything published so far in the name of consumer `rank`, and count the chunks freed."""
-        rank = validation.bounded("rank", rank, 0, self.consumer_count - 1)
-        with self._lifetime:
-            return self._ledger.reclaim(rank)
+        rank = validation.bounded("rank", rank, 0, self._consumer_count - 1)
+        return self._lifetime.run(self._lifetime.parts.chunks.reclaim, rank)
 
     def drain(self, timeout: float) -> bool:
         """Wait until every chunk has been acknowledged and freed; False if `timeout` seconds pass first."""
@@ -111,13 +129,43 @@ class MemoryPool(Closable):
             self.recycle()
             if not self.stats().chunks:
                 return True
+            if has_interrupted_a_call(self._id):
+                raise TransportError("kv-canary: drain cannot wait, since it interrupted a call that may hold a chunk")
             if time.monotonic() >= deadline:
                 return False
             time.sleep(_DRAIN_POLL_SECONDS)
 
     def stats(self) -> PoolStats:
-        with self._lifetime:
-            return PoolStats(*self._ledger.usage(), *self._server.ranks())
+        """The pool's room, chunks and consumers now."""
+        parts = self._lifetime.parts
+        return self._lifetime.run(lambda: PoolStats(*parts.chunks.usage(), *parts.server.ranks()))
+
+    def _write(self, chunk: Chunk, placements: tuple[Placement, ...], sources: Sequence[torch.Tensor]) -> Handle:
+        parts = self._lifetime.parts
+        with chunk.writing:
+            parts.chunks.reserve(chunk)
+            try:
+                parts.region.start_write(chunk.offset, placements, sources)
+                # Built while the GPU copies, where it costs no time.
+                handle = Handle._issue(
+                    self._id,
+                    self._secret,
+                    placements,
+                    row=chunk.row,
+                    generation=chunk.generation,
+                    offset=chunk.offset,
+                    nbytes=chunk.nbytes,
+                )
+            finally:
+                parts.region.wait()
+            parts.table.open_row(handle)
+        return handle
+
+    def _withdraw(self, chunk: Chunk) -> None:
+        """Take back a chunk whose handle nobody will get. If this is interrupted too, recycling does it."""
+        with suppress(RuntimeError):  # a GPU that has failed copies no more
+            self._lifetime.parts.region.wait()
+        self._lifetime.parts.chunks.abandon(chunk)
 
 
 class CudaVmmMemoryPool(MemoryPool):
@@ -142,21 +190,25 @@ class CudaVmmMemoryPool(MemoryPool):
 
 
 class HostMemoryPool(MemoryPool):
-    """The same pool in host memory, of `memory_size` bytes rounded down to whole pages. It needs no GPU."""
+    """The same pool in host memory, of `memory_size` bytes rounded down to whole pages. It needs no GPU.
+
+    Every `recycle_interval` seconds it frees the chunks that all `consumer_count` consumers have acknowledged.
+    """
 
     def __init__(self, memory_size: int, recycle_interval: float, consumer_count: int) -> None:
         size, interval, consumers = pool_arguments(memory_size, recycle_interval, consumer_count)
         super().__init__(partial(create_host_region, size), interval, consumers)
 
 
-def _start_recycler(ledger: Ledger, interval: float, resources: ExitStack) -> None:
-    stop = threading.Event()
-
-    def recycle_until_stopped() -> None:
-        while not stop.wait(interval):
-            ledger.recycle()
-
-    thread = threading.Thread(target=recycle_until_stopped, name="kvcanary-pool-recycler", daemon=True)
-    thread.start()
-    resources.callback(thread.join)
-    resources.callback(stop.set)
+def _acquire(
+    create: Callable[[ExitStack], tuple[Region, Export]],
+    pool_id: str,
+    secret: str,
+    consumer_count: int,
+    resources: ExitStack,
+) -> _Parts:
+    region, export = create(resources)
+    table_file = anonymous_file(table_bytes(consumer_count), resources)
+    table = ChunkTable(table_file, consumer_count, resources)
+    server = Server(pool_id, secret, Grant(export, table_file, consumer_count), resources)
+    return _Parts(region, export.sharing, table, Chunks(export.size, table, region.settle), server)

@@ -5,15 +5,15 @@ import mmap
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Literal, NamedTuple
 
 import torch
 
 from .. import validation
+from ._descriptors import own_descriptor
 from ._errors import TransportError
 from ._layout import DTYPES, Placement
-from ._lifetime import own_descriptor
 
 Sharing = Literal["fabric", "posix_fd", "host"]
 
@@ -27,21 +27,29 @@ class Export(NamedTuple):
 
 
 class Region:
-    """Copies tensors into and out of mapped memory. No view of the memory leaves it, so none outlives the mapping."""
+    """Copies tensors into and out of mapped memory. No view of the memory leaves it, so none outlives the mapping.
+
+    Only the GPU that a region was mapped for may touch it: enabling peer access, as PyTorch does, covers no memory of
+    the virtual memory API. PyTorch runs a copy between GPUs on the source's, and picks the call for memory of its own.
+    So what comes from another GPU, or goes to one, passes through an ordinary tensor on the region's.
+    """
 
     def __init__(self, memory: torch.Tensor, resources: ExitStack) -> None:
         self.size = memory.numel()
         self.device = memory.device
+        self._gpu = memory.get_device()  # negative on the host
         self._typed = {dtype: memory.view(dtype) for dtype in DTYPES.values()}
         resources.callback(self._typed.clear)
 
     def start_write(self, offset: int, placements: Sequence[Placement], tensors: Sequence[torch.Tensor]) -> None:
         for placement, tensor in zip(placements, tensors, strict=True):
-            self._view(offset, placement).copy_(tensor)
+            is_foreign = 0 <= self._gpu != tensor.get_device() >= 0
+            self._view(offset, placement).copy_(tensor.to(self.device) if is_foreign else tensor)
 
     def start_read(self, offset: int, placements: Sequence[Placement], tensors: Sequence[torch.Tensor]) -> None:
         for placement, tensor in zip(placements, tensors, strict=True):
-            tensor.copy_(self._view(offset, placement))
+            is_foreign = 0 <= self._gpu != tensor.get_device() >= 0
+            tensor.copy_(self._view(offset, placement).clone() if is_foreign else self._view(offset, placement))
 
     def wait(self) -> None:
         """Return once this thread's copies have finished.
@@ -49,12 +57,21 @@ class Region:
         PyTorch orders a copy between two GPUs on the current streams of both, and completes one to or from the host
         before it returns, so the region's own stream is the only one to wait for.
         """
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+        if self._gpu >= 0:
+            torch.cuda.current_stream(self._gpu).synchronize()
+
+    def settle(self) -> None:
+        """Return once every thread's copies have finished, on any stream. A GPU that has failed copies no more."""
+        if self._gpu >= 0:
+            with suppress(RuntimeError):
+                torch.cuda.synchronize(self._gpu)
 
     def _view(self, offset: int, placement: Placement) -> torch.Tensor:
         dtype, shape, strides, start = placement
-        return self._typed[dtype].as_strided(shape, strides, (offset + start) // dtype.itemsize)
+        view = self._typed[dtype].as_strided(shape, strides, (offset + start) // dtype.itemsize)
+        if type(view) is not torch.Tensor:
+            raise TransportError(f"kv-canary: nothing can be copied in a mode that makes a {type(view).__name__}")
+        return view
 
 
 def round_down(memory_size: int, granularity: int) -> int:

@@ -23,6 +23,8 @@ def table_bytes(consumer_count: int) -> int:
 
 
 class ChunkTable:
+    """The table in `file`, for a pool with `consumer_count` consumers."""
+
     def __init__(self, file: io.FileIO, consumer_count: int, resources: ExitStack) -> None:
         self._width = _FIRST_ACK + consumer_count
         self._words = map_file(file, table_bytes(consumer_count)).numpy().data.cast("q")
@@ -34,6 +36,9 @@ class ChunkTable:
 
     def close_row(self, row: int) -> None:
         self._words[row * self._width + _GENERATION] = 0
+
+    def is_open(self, row: int) -> bool:
+        return self._words[row * self._width + _GENERATION] != 0
 
     def is_live(self, handle: Handle) -> bool:
         """Whether the chunk is still there. A handle that names a live chunk but misdescribes it is a ValueError."""

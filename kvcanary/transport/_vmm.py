@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .. import validation
+from ._descriptors import own_descriptor
 from ._errors import TransportError
-from ._lifetime import own_descriptor
 from ._region import Export, Region, Sharing, round_down
 
 
@@ -36,7 +36,7 @@ def create_gpu_region(memory_size: int, gpu: int, allow_posix: bool, resources: 
                 ) from refusal
             allocation, export = driver.allocate(memory_size, "posix_fd", resources)
         address = driver.map(allocation, export.size, resources)
-    return Region(_as_tensor(address, export.size, gpu), resources), export
+        return Region(_as_tensor(address, export.size, gpu), resources), export
 
 
 def import_gpu_region(export: Export, gpu: int, resources: ExitStack) -> Region:
@@ -46,7 +46,13 @@ def import_gpu_region(export: Export, gpu: int, resources: ExitStack) -> Region:
         allocation = driver.call("cuMemImportFromShareableHandle", key, driver.handle_type(export.sharing))
         resources.callback(driver.undo, "cuMemRelease", allocation)
         address = driver.map(allocation, export.size, resources)
-    return Region(_as_tensor(address, export.size, gpu), resources)
+        # PyTorch would take the mapping for that GPU's, and copy it from there, where it is not accessible.
+        if (holder := driver.holder(address)) != gpu:
+            raise TransportError(
+                f"kv-canary: the pool is on GPU {holder}, and cannot be mapped for GPU {gpu}; attach with "
+                f"device='cuda:{holder}', and give read an `out` on any GPU"
+            )
+        return Region(_as_tensor(address, export.size, gpu), resources)
 
 
 def _load_bindings() -> Any:
@@ -133,7 +139,14 @@ class _Driver:
         access.flags = self._api.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         self._locate(access.location)
         self.call("cuMemSetAccess", address, size, [access], 1)
+        # An interrupted call may have left its copy running, and unmapping need not wait for it.
+        resources.callback(self.undo, "cuCtxSynchronize")
         return int(address)
+
+    def holder(self, address: int) -> int:
+        """The GPU that the memory at `address` belongs to."""
+        ordinal = self._api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return int(self.call("cuPointerGetAttribute", ordinal, address))
 
     def _locate(self, location: Any) -> None:
         location.type = self._api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE

@@ -21,6 +21,7 @@ class FakeDriver:
         self.real = pytest.importorskip("cuda.bindings.driver", reason="needs cuda-bindings' types")
         self.fabric_allowed = False
         self.fail_at = None  # the index of a call that is to run out of memory
+        self.holder = 0  # the GPU that all memory belongs to
         self.calls = []
         self.retained = self.pushed = 0
         self.allocations, self.reserved, self.mapped, self.accessible = {}, {}, {}, set()
@@ -84,6 +85,14 @@ class FakeDriver:
     def _cuCtxPopCurrent(self):
         self.pushed -= 1
         return self.real.CUcontext(1)
+
+    def _cuCtxSynchronize(self):
+        assert self.pushed
+
+    def _cuPointerGetAttribute(self, attribute, address):
+        assert attribute == self.real.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        assert address in self.mapped
+        return self.holder
 
     def _cuMemGetAllocationGranularity(self, properties, option):
         return GRANULE

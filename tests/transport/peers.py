@@ -4,7 +4,7 @@ import gc
 import multiprocessing
 import os
 import random
-import threading
+import sys
 import time
 import traceback
 from collections import Counter
@@ -25,15 +25,20 @@ def new_pool(device, size=2 * MIB, interval=3600, consumers=1):
     return CudaVmmMemoryPool(size, interval, torch.cuda.current_device(), consumers, allow_posix_fallback=True)
 
 
+def _is_at_work(frame):
+    """Whether a thread is a keeper or a server. `threading` does not list those."""
+    return any(each.f_code.co_name in ("_keep", "_serve") for each, _ in traceback.walk_stack(frame))
+
+
 def census():
-    """Open descriptors, threads and shared mappings."""
+    """Open descriptors, the transport's threads and shared mappings."""
     descriptors = Counter()
     for entry in Path("/proc/self/fd").iterdir():
         with suppress(FileNotFoundError):  # the listing's own descriptor
             descriptors[os.readlink(entry).partition(":[")[0]] += 1
     return {
         "descriptors": descriptors,
-        "threads": threading.active_count(),
+        "threads": sum(map(_is_at_work, sys._current_frames().values())),
         "mappings": Path("/proc/self/maps").read_text().count("memfd:kvcanary"),
     }
 
@@ -134,7 +139,7 @@ def attach_as_another_user(link, data):
     os.seteuid(65534)
     own_check = outcome(PoolConsumer, handle, 0)
     _channel._is_same_user = lambda connection: True
-    return own_check, outcome(PoolConsumer, handle, 0)
+    return own_check, outcome(lambda: PoolConsumer(handle, 0, timeout=0.2))
 
 
 def outcome(function, *arguments):

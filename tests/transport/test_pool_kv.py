@@ -71,7 +71,8 @@ def test_damage_is_raised_on_arrival(pool, attach, device, targets, damage):
         source.kv[1].write(slots[3:4], values[1, :1])
     handle = send_kv(pool, source, slots)
     if damage == "a bit in the pool":
-        pool._region._view(handle.offset, handle._placements[-1]).view(torch.int16)[3, 1, 7] ^= 1
+        region = pool._lifetime.parts.region
+        region._view(handle.offset, handle._placements[-1]).view(torch.int16)[3, 1, 7] ^= 1
     with pytest.raises(CanaryViolation) as caught:
         receive_kv(attach(handle), handle, engine(device, "heads before tokens"), targets)
     assert [(each.reason, each.slot, each.count) for each in caught.value.violations] == [(Reason.KV_CHANGED, 7, 1)]

@@ -14,7 +14,7 @@ from kvcanary.transport import (
     ProducerGoneError,
     StaleHandleError,
     TransportError,
-    _ledger,
+    _chunks,
 )
 from kvcanary.transport._layout import DTYPES
 from kvcanary.transport._region import Region
@@ -117,7 +117,7 @@ def test_a_full_pool_says_so_and_loses_nothing_and_freed_chunks_merge(pool, atta
 
 
 def test_running_out_of_table_rows_is_a_full_pool(pool, monkeypatch, device):
-    monkeypatch.setattr(_ledger, "MAX_CHUNKS", 2)
+    monkeypatch.setattr(_chunks, "MAX_CHUNKS", 2)
     handles = [pool.publish(filled(1, 0, device)) for _ in range(2)]
     with pytest.raises(PoolFullError, match="2 of at most 2 chunks"):
         pool.publish(filled(1, 0, device))
@@ -221,7 +221,7 @@ def test_close_waits_for_a_copy_in_progress(pool, attach, monkeypatch, device, s
         copy = threads.submit(use, argument)
         assert copying.wait(TIMEOUT)
         closes = [threads.submit(owner.close) for _ in range(2)]
-        assert eventually(lambda: owner._lifetime._closing)
+        assert eventually(lambda: owner._lifetime.closing)
         with pytest.raises(TransportError, match="is closed"):
             use(argument)
         assert not any(close.done() for close in closes)

@@ -1,5 +1,6 @@
 """Constructors: their guards, the choice of handle type, and failures halfway."""
 
+import _thread
 import itertools
 import math
 import mmap
@@ -7,7 +8,6 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import pytest
@@ -113,8 +113,8 @@ def test_a_silent_or_garbled_client_holds_nobody_up(closing):
         (os, "memfd_create", 1),
         (torch, "from_file", 1),
         (socket, "socketpair", 0),
-        (threading.Thread, "start", 0),
-        (threading.Thread, "start", 1),
+        (_thread, "start_new_thread", 0),
+        (_thread, "start_new_thread", 1),
     ],
 )
 def test_a_host_pool_that_fails_halfway_leaks_nothing(monkeypatch, owner, name, successes):
