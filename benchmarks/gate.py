@@ -4,7 +4,6 @@ import json
 import platform
 import re
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -52,12 +51,14 @@ class Baseline:
 
     def save(self, results: dict[str, dict]) -> None:
         """Replace the results that were measured, and keep the others."""
+        import triton
+
         rounded = {name: {key: _rounded(value) for key, value in result.items()} for name, result in results.items()}
         document = {
             "format": FORMAT,
             "version": VERSION,
             "gpu": torch.cuda.get_device_name(),
-            "software": {"python": platform.python_version(), "torch": torch.__version__, "triton": version("triton")},
+            "software": {"python": platform.python_version(), "torch": torch.__version__, "triton": triton.__version__},
             "results": dict(sorted((self.results | rounded).items())),
         }
         self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -30,6 +30,7 @@ def test_every_check_on(name, layout, measure, tiny, kvcanary_device):
     kv = bench.llama_pool(layout, layers=2 if tiny else 32)
     batch = Batch(**bench.arguments, expected_tokens=bench.batch.input_ids.clone())
     canary, bare = bench.canary(kv=kv, track_allocations=True, check_finite=True, poison=True), bench.canary()
+    canary.write(batch)  # no forward runs here, so a first use of these slots would rightly be found unwritten
     replay = captured(lambda: step(canary, batch))
     samples = device_times(replay)
     canary.assert_clean()

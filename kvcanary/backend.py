@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -99,6 +99,9 @@ class Backend(Protocol):
 
     def mark(self, slots: torch.Tensor, mark: Mark) -> None: ...
 
+    def poison_untouched(self, slots: torch.Tensor) -> None:
+        """Poison those of `slots` that no token has used, and whose bytes still match their fingerprints."""
+
     def save(self, slots: torch.Tensor) -> torch.Tensor: ...
 
     def restore(self, slots: torch.Tensor, saved: torch.Tensor, check_bytes: bool) -> None: ...
@@ -115,3 +118,13 @@ class Backend(Protocol):
 
     def reset(self, counters: Counters) -> None:
         """Set the counters and empty the log."""
+
+
+class Uncompiled:
+    """A backend for a canary that is called inside `torch.compile`, which would otherwise trace the backend too."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def __getattr__(self, name: str) -> Any:
+        return torch.compiler.disable(getattr(vars(self).get("_backend"), name))

@@ -1,32 +1,57 @@
 """The canary: validates each call, hands it to a backend, and delivers what that finds."""
 
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from operator import attrgetter
 from types import TracebackType
 from typing import Literal, Self
 
 import torch
 
 from . import configure, ledger, validation
-from .backend import Backend, Counters, Job, Mark, Pool, allocate_words
+from .backend import Backend, Counters, Job, Mark, Pool, Uncompiled, allocate_words
 from .batch import Batch
 from .capacities import CanaryLaunchCapacities
 from .kv_view import KVView
 from .plans import MAX_TOKENS, checked_padding_row
 from .records import MAX_SLOTS, State, blank_head
 from .reference import ReferenceBackend
-from .report import Report
+from .report import Report, merged, require_clean
 from .violations import CanaryViolation, Reason, Violation, summarise
 
 # More entries than any batch can have, and small enough to add to in int64.
 _UNLIMITED = 1 << 61
+_INSIDE_COMPILE = (
+    "kv-canary: step is inside torch.compile, which then runs the function that holds the block eagerly; "
+    "put the block around the compiled call"
+)
+# What a reset keeps of the violations before it.
+_KEPT_BY_RESET = 64
 
 
 class Canary:
     """Keeps a record beside each slot of one KV pool, and checks that each request reads what it wrote.
 
     Calls run on the current stream and must be ordered with the engine's own work and with each other. With the
-    Triton backend only `report`, `reset`, `close` and the two assertions wait for the device.
+    Triton backend only `wait`, `report`, `reset`, `close` and the two assertions wait for the device.
+
+    Args:
+        num_slots: The pool's size. A slot holds one token's KV, in every layer.
+        capacities: The most work that one batch may bring.
+        kv: Every layer's K and V, as `[slots, ...]` tensors or `KVView`s. With none, only the bookkeeping is checked.
+        reserved_slots: The engine's dummy slots, which padding may write to and no request may read.
+        padding_row: The `req_pool_indices` value of a padding request. Negative rows always are padding.
+        mode: "raise" raises `CanaryViolation`, "log" tells the `kvcanary` logger, and "none" checks nothing.
+        track_allocations: Slots start free, and `allocate` and `free` must be told of each that changes hands.
+        check_finite: Whether NaN or infinity in new KV is a violation.
+        poison: Whether to fill unused KV with a pattern, so that a write that never happened shows.
+        kv_audit_bytes: How many bytes of old KV are checked again in each batch.
+        on_overflow: What a batch over the verify capacity gets: one run of entries ("rotate"), or none ("skip").
+        device: Where the records lie. By default with `kv`, else on the current GPU, else on the CPU.
+        backend: "triton" or "reference". "auto" is the first on a GPU, and the second on a CPU.
+        on_violation: Called with each `Violation` as it reaches the host, before it is raised or logged.
     """
 
     def __init__(
@@ -45,37 +70,44 @@ class Canary:
         on_overflow: Literal["rotate", "skip"] = "rotate",
         device: torch.device | str | int | None = None,
         backend: Literal["auto", "triton", "reference"] = "auto",
+        on_violation: Callable[[Violation], object] | None = None,
     ) -> None:
-        self.num_slots = validation.positive("num_slots", num_slots, maximum=MAX_SLOTS)
+        self._num_slots = validation.positive("num_slots", num_slots, maximum=MAX_SLOTS)
         validation.instance("capacities", capacities, CanaryLaunchCapacities)
-        self.capacities = capacities
-        self.kv = configure.checked_views(kv, self.num_slots)
-        self._reserved = configure.checked_reserved(reserved_slots, self.num_slots)
+        self._capacities = capacities
+        self._kv = configure.checked_views(kv, self._num_slots)
+        self._reserved = configure.checked_reserved(reserved_slots, self._num_slots)
         padding_row = checked_padding_row(padding_row)
         validation.choice("mode", mode, ("raise", "log", "none"))
-        self.mode = mode
+        self._mode = mode
         validation.flag("track_allocations", track_allocations)
         validation.flag("check_finite", check_finite)
-        validation.flag("poison", poison)
+        if validation.flag("poison", poison):
+            configure.check_poisonable(self._kv)
         audit_bytes = validation.non_negative("kv_audit_bytes", kv_audit_bytes)
         validation.choice("on_overflow", on_overflow, ("rotate", "skip"))
-        self.device = configure.checked_device(device, self.kv)
-        make_backend = configure.choose_backend(backend, self.device)
-        self.backend = "reference" if make_backend is ReferenceBackend else "triton"
+        self._device = configure.checked_device(device, self._kv)
+        make_backend = configure.choose_backend(backend, self._device)
+        self._on_reference = make_backend is ReferenceBackend
+        if on_violation is not None and not callable(on_violation):
+            raise validation.error(f"on_violation must be callable, got {type(on_violation).__name__}")
+        self._on_violation = on_violation
 
-        self._on_gpu = self.device.type == "cuda"
+        self._on_gpu = self._device.type == "cuda"
+        self._poisons_first_use = poison and track_allocations and bool(self._kv)
         self._closed = False
         self._reported_steps = 0
+        self._before_reset: Report | None = None
         self._backend: Backend | None = None
         if mode == "none":
             return
-        slot_bytes = sum(view.row_bytes for view in self.kv)
+        slot_bytes = sum(view.row_bytes for view in self._kv)
         # An engine may build the canary in inference mode and call it outside.
         with torch.inference_mode(False):
             self._pool = Pool(
-                hot=allocate_words((self.num_slots, 2), self.device),
-                cold=allocate_words((self.num_slots, 2), self.device),
-                kv=self.kv,
+                hot=allocate_words((self._num_slots, 2), self._device),
+                cold=allocate_words((self._num_slots, 2), self._device),
+                kv=self._kv,
                 capacities=capacities,
                 padding_row=padding_row,
                 verify_budget=min(capacities.per_forward_verify_capacity, _UNLIMITED),
@@ -88,6 +120,27 @@ class Canary:
             self._backend = make_backend(self._pool)
         self._start(self._backend)
 
+    # The kernels were set up from these, so they cannot be assigned.
+    num_slots = property(attrgetter("_num_slots"), doc="The pool's size.")
+    capacities = property(attrgetter("_capacities"), doc="The most work that one batch may bring.")
+    kv = property(attrgetter("_kv"), doc="A `KVView` of each tensor that was given.")
+    device = property(attrgetter("_device"), doc="Where the records lie.")
+
+    @property
+    def backend(self) -> str:
+        """The backend that was chosen: "triton" or "reference"."""
+        return "reference" if self._on_reference else "triton"
+
+    @property
+    def mode(self) -> Literal["raise", "log", "none"]:
+        """What a violation leads to. It may be changed between "raise" and "log"."""
+        return self._mode
+
+    @mode.setter
+    def mode(self, mode: Literal["raise", "log", "none"]) -> None:
+        validation.choice("mode", mode, ("none",) if self._backend is None else ("raise", "log"))
+        self._mode = mode
+
     # Checking a forward
 
     def step(self, *batches: Batch) -> AbstractContextManager[None]:
@@ -99,6 +152,8 @@ class Canary:
         """
         if not batches:
             raise validation.error("step needs at least one batch")
+        if torch.compiler.is_compiling():
+            warnings.warn(_INSIDE_COMPILE, stacklevel=2)
         for batch in batches:
             self._check_batch(batch)
         return _Step(self, batches)
@@ -107,18 +162,24 @@ class Canary:
         """Record and check the batch's new tokens, whose KV is in place. With no forward, this adopts foreign KV."""
         self._check_batch(batch)
         if backend := self._active():
-            backend.run([Job(batch, write=True, verify=False)], advance=False)
+            self._run(backend, [Job(batch, write=True, verify=False)], advance=False)
 
     def verify(self, batch: Batch) -> None:
         """Check the batch's prefixes, and count a step."""
         self._check_batch(batch)
         if backend := self._active():
-            backend.run([Job(batch, write=False, verify=True)], advance=True)
+            self._uses_callbacks = True
+            self._run(backend, [Job(batch, write=False, verify=True)], advance=True)
 
     def poll(self) -> None:
         """Raise or log each violation that has reached the host since the last call. Never waits for the device."""
         if self._backend is not None:
-            self._deliver(self._ledger.take(self._backend.news()))
+            self._deliver(self._take(self._backend))
+
+    def wait(self) -> None:
+        """Wait for the device, and then `poll`."""
+        if self._backend is not None:
+            self._deliver(self._settle(self._backend)[1])
 
     # Slots' lifetimes. A negative or reserved slot is padding in each of these.
 
@@ -160,9 +221,11 @@ class Canary:
             raise validation.error(f"saved must be 2-D with 4 columns, got shape {tuple(saved.shape)}")
         validation.int64("saved", saved)
         validation.length("saved", saved, len(slots))
+        validation.in_memory("saved", saved)
         validation.flag("check_bytes", check_bytes)
         if backend := self._active():
-            backend.restore(slots, saved.to(self.device, non_blocking=self._on_gpu).contiguous(), check_bytes)
+            aligned = torch.empty(saved.shape, dtype=torch.int64, device=self._device)
+            backend.restore(slots, aligned.copy_(saved, non_blocking=self._on_gpu), check_bytes)
 
     def sweep(self) -> None:
         """Check the KV bytes of every live slot, idle ones too."""
@@ -176,26 +239,22 @@ class Canary:
         if self._backend is None:
             return Report(notes=("mode is 'none', so nothing is checked",))
         counters, pending = self._settle(self._backend)
-        ledger.log(pending)
+        self._ledger.log(pending)
         notes = configure.blind_spots(self._pool)
+        if self._poisons_first_use and self._uses_callbacks:
+            notes.append("without step, poison does not cover a slot until it has been freed")
         if self._closed:
             notes.append("the canary is closed")
         elif counters.steps and counters.steps == self._reported_steps:
             notes.append("no step has run since the last report")
         self._reported_steps = counters.steps
-        totals, violations = counters._asdict(), self._ledger.violations
-        dropped = totals.pop("violations_found") - len(violations)
-        return Report(violations=violations, violations_dropped=dropped, notes=tuple(notes), **totals)
+        return replace(self._totals(counters), notes=tuple(notes), before_reset=self._before_reset)
 
     def assert_clean(self) -> None:
-        """Raise `CanaryViolation` if anything was ever found, or if nothing was ever checked."""
+        """Raise `CanaryViolation` if anything was found since the last reset, or if no real request was checked."""
         if self._backend is None:
             raise CanaryViolation("kv-canary: no step was checked: mode is 'none'")
-        counters, _ = self._settle(self._backend)
-        if violations := self._ledger.violations:
-            raise CanaryViolation(summarise(violations), violations)
-        if not counters.steps and not counters.tokens_written:
-            raise CanaryViolation("kv-canary: no step was checked; is the canary attached to the forward?")
+        require_clean(self._totals(self._settle(self._backend)[0]), "is the canary attached to the forward?")
 
     def assert_empty(self) -> None:
         """Raise `CanaryViolation` if a slot is still held: allocated, or without `track_allocations`, live."""
@@ -207,16 +266,21 @@ class Canary:
             self._deliver(pending)
 
     def reset(self) -> None:
-        """Forget all records, counts and violations, logging any that were pending. Captured graphs stay valid."""
+        """Forget all records, and start the report afresh: what it held moves to its `before_reset`.
+
+        Violations that were pending are logged. Captured graphs stay valid.
+        """
         if backend := self._active():
-            ledger.log(self._settle(backend)[1])
+            earlier = merged([self.report()])
+            kept, dropped = earlier.violations[:_KEPT_BY_RESET], len(earlier.violations[_KEPT_BY_RESET:])
+            dropped += earlier.violations_dropped
+            self._before_reset = replace(earlier, violations=kept, violations_dropped=dropped, notes=())
             self._start(backend)
 
     def close(self) -> None:
         """Wait for the device and deliver what is pending. Afterwards only the results can be read."""
         self._closed = True
-        if self._backend is not None:
-            self._deliver(self._settle(self._backend)[1])
+        self.wait()
 
     def __enter__(self) -> Self:
         return self
@@ -228,43 +292,71 @@ class Canary:
         pool = self._pool
         pool.hot.zero_()
         pool.cold.zero_()
+        if self._poisons_first_use:
+            # The pool may hold KV to be adopted, so it cannot be poisoned now. A sweep fingerprints every live slot,
+            # and a step can then poison the write slots that still hold these bytes.
+            backend.reset(Counters())
+            pool.hot[:, 0] = blank_head(State.LIVE)
+            backend.sweep()
         if pool.track_allocations:
             pool.hot[:, 0] = blank_head(State.FREE)
         pool.hot[self._reserved, 0] = blank_head(State.RESERVED)
         backend.reset(Counters())
-        self._ledger = ledger.Ledger(self.capacities.per_forward_verify_capacity, pool.rotate)
+        self._ledger = ledger.Ledger(self._capacities.per_forward_verify_capacity, pool.rotate)
         self._reported_steps = 0
+        self._uses_callbacks = False
 
     def _capturing(self) -> bool:
         return self._on_gpu and torch.cuda.is_current_stream_capturing()
 
     def _active(self) -> Backend | None:
         if self._backend is not None:
+            if torch.compiler.is_compiling() and not isinstance(self._backend, Uncompiled):
+                self._backend = Uncompiled(self._backend)
             if self._closed:
                 raise RuntimeError("kv-canary: the canary is closed")
-            if self.backend == "reference" and self._capturing():
+            if self._on_reference and self._capturing():
                 raise RuntimeError("kv-canary: the reference backend cannot be captured in a CUDA graph; use 'triton'")
         return self._backend
 
+    def _take(self, backend: Backend) -> Sequence[Violation]:
+        violations = self._ledger.take(backend.news())
+        if self._on_violation is not None:
+            for violation in violations:
+                self._on_violation(violation)
+        return violations
+
     def _settle(self, backend: Backend) -> tuple[Counters, Sequence[Violation]]:
-        return backend.counters(), self._ledger.take(backend.news())
+        return backend.counters(), self._take(backend)
+
+    def _totals(self, counters: Counters) -> Report:
+        totals, violations = counters._asdict(), self._ledger.violations
+        dropped = totals.pop("violations_found") - len(violations)
+        return Report(violations=violations, violations_dropped=dropped, **totals)
 
     def _deliver(self, violations: Sequence[Violation]) -> None:
-        if violations and self.mode == "raise":
+        if violations and self._mode == "raise":
             raise CanaryViolation(summarise(violations), violations)
-        ledger.log(violations)
+        self._ledger.log(violations)
 
     def _check_batch(self, batch: Batch) -> None:
         validation.instance("batch", batch, Batch)
         if self._backend is None:
             return
-        bs, capacity = batch.req_pool_indices.numel(), min(self.capacities.per_forward_write_req_capacity, MAX_TOKENS)
+        bs, capacity = batch.req_pool_indices.numel(), min(self._capacities.per_forward_write_req_capacity, MAX_TOKENS)
         if bs > capacity:
             raise validation.error(f"bs={bs} exceeds write_req_capacity={capacity}")
-        tokens, capacity = batch.input_ids.numel(), min(self.capacities.per_forward_write_entry_capacity, MAX_TOKENS)
+        tokens, capacity = batch.input_ids.numel(), min(self._capacities.per_forward_write_entry_capacity, MAX_TOKENS)
         if tokens > capacity:
             raise validation.error(f"num_tokens={tokens} exceeds write_entry_capacity={capacity}")
-        validation.on_device({"req_pool_indices": batch.req_pool_indices}, "the canary", self.device)
+        if batch.req_pool_indices.device != self._device:
+            validation.on_device({"req_pool_indices": batch.req_pool_indices}, "the canary", self._device)
+
+    def _run(self, backend: Backend, jobs: Sequence[Job], advance: bool) -> None:
+        for job in jobs:
+            if job.batch._revalidate():
+                self._check_batch(job.batch)
+        backend.run(jobs, advance)
 
     def _check_slots(self, name: str, slots: torch.Tensor) -> None:
         validation.index_tensor(name, slots)
@@ -282,9 +374,15 @@ class _Step:
         self._batches = batches
 
     def __enter__(self) -> None:
-        backend = self._canary._active()
-        if backend and (rings := [Job(batch, write=False, verify=True) for batch in self._batches if batch.ring]):
-            backend.run(rings, advance=False)
+        canary = self._canary
+        if (backend := canary._active()) is None:
+            return
+        if rings := [Job(batch, write=False, verify=True) for batch in self._batches if batch.ring]:
+            canary._run(backend, rings, advance=False)
+        if canary._poisons_first_use:
+            for batch in self._batches:
+                canary._check_slots("out_cache_loc", batch.out_cache_loc)
+                backend.poison_untouched(batch.out_cache_loc)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         canary = self._canary
@@ -292,8 +390,9 @@ class _Step:
             return
         if kind is not None:
             for batch in self._batches:
+                canary._check_slots("out_cache_loc", batch.out_cache_loc)
                 backend.mark(batch.out_cache_loc, Mark.ABANDON)
             return
-        backend.run([Job(batch, True, not batch.ring) for batch in self._batches], advance=True)
+        canary._run(backend, [Job(batch, True, not batch.ring) for batch in self._batches], advance=True)
         if not canary._capturing():
             canary.poll()

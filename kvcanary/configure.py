@@ -1,13 +1,17 @@
 """Turns a `Canary`'s arguments into checked values, and chooses its backend."""
 
+import functools
 import importlib.util
+import sys
 from collections.abc import Callable, Iterable
 
 import torch
 
-from . import validation
+from . import _trial, validation
 from .backend import FINITE_DTYPES, Backend, Pool
 from .kv_view import KVView
+from .ledger import logger
+from .records import poison_words
 from .reference import ReferenceBackend
 
 BACKENDS = ("auto", "triton", "reference")
@@ -31,6 +35,16 @@ def checked_views(kv: Iterable[torch.Tensor | KVView], num_slots: int) -> tuple[
             )
         views.append(layer)
     return tuple(views)
+
+
+def check_poisonable(views: tuple[KVView, ...]) -> None:
+    """Poison for one slot must not land in another's bytes."""
+    for index, view in enumerate(views):
+        extent = 1
+        for stride, size in sorted(zip(view.tensor.stride(), view.tensor.shape, strict=True)):
+            if size > 1 and stride < extent:
+                raise validation.error(f"poison cannot be used with kv[{index}], whose elements share memory")
+            extent += (size - 1) * stride
 
 
 def checked_reserved(reserved_slots: Iterable[int], num_slots: int) -> list[int]:
@@ -64,19 +78,34 @@ def choose_backend(backend: str, device: torch.device) -> BackendFactory:
     validation.choice("backend", backend, BACKENDS)
     if backend == "reference" or (backend == "auto" and device.type == "cpu"):
         return ReferenceBackend
-    if importlib.util.find_spec("triton") is None:
-        obstacle: str | None = "Triton is not installed"
-    else:
-        from .kernels import launch
-
-        obstacle = launch.obstacle(device)
-    if obstacle is None:
+    if (obstacle := triton_obstacle(device)) is None:
         from .kernels.triton_backend import TritonBackend
 
         return TritonBackend
     if backend == "auto":
+        logger.warning("kv-canary: using the slow reference backend on %s: %s", device, obstacle)
         return ReferenceBackend
     raise validation.error(f"backend='triton' cannot run on {device}: {obstacle}")
+
+
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why the kernels cannot run on `device` in this process, if they cannot."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed; for a CPU build of torch, the extra [triton] brings it"
+    try:
+        from .kernels import launch
+
+        return launch.obstacle(device) or (None if launch.TESTED else _pass_trial(device))
+    except Exception as error:  # the kernels lean on Triton's internals, which any release may change
+        release = getattr(sys.modules.get("triton"), "__version__", "as installed")
+        return f"Triton {release} does not run the kernels (tested: 3.6 to 3.9): {error!r}"
+
+
+@functools.cache
+def _pass_trial(device: torch.device) -> None:
+    from .kernels.triton_backend import TritonBackend
+
+    _trial.require_agreement(TritonBackend, device)
 
 
 def blind_spots(pool: Pool) -> list[str]:
@@ -84,4 +113,9 @@ def blind_spots(pool: Pool) -> list[str]:
     if not pool.kv:
         return ["no kv was given, so only the bookkeeping is checked"]
     dtypes = {str(view.tensor.dtype) for view in pool.kv if view.tensor.dtype not in FINITE_DTYPES}
-    return [f"check_finite does not cover KV of type {dtype}" for dtype in sorted(dtypes) if pool.check_finite]
+    notes = [f"check_finite does not cover KV of type {dtype}" for dtype in sorted(dtypes) if pool.check_finite]
+    if pool.poison and any(not poison_words(view.row_bytes) for view in pool.kv):
+        notes.append("poison does not cover KV whose rows are under 4 bytes")
+    if pool.poison and not pool.track_allocations:
+        notes.append("without track_allocations, poison does not cover a slot until it has been freed")
+    return notes

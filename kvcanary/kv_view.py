@@ -1,6 +1,7 @@
 """A layer's K or V, in whatever layout the engine keeps it."""
 
 import math
+from dataclasses import dataclass, field
 
 import torch
 
@@ -10,14 +11,32 @@ from . import validation
 _RAW_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class KVView:
-    """Says where each slot's bytes lie in `tensor`, without copying it.
+    """Says where each slot's bytes lie in a tensor, without copying it. It follows a tensor whose storage moves.
 
-    Slot `s` is index `s // page_size` of `page_dim` and `s % page_size` of `token_dim`; with no `token_dim`, it is
-    index `s` of `page_dim`. The other dimensions, in the tensor's order, make the slot's row.
+    Slot `s` is index `s // page_size` of `page_dim` and `s % page_size` of `token_dim`. The other dimensions, in the
+    tensor's order, make the slot's row.
+
+    Args:
+        tensor: One layer's K, V or both, with any strides.
+        page_dim: The dimension that counts pages.
+        token_dim: The dimension that counts the slots of a page. With None, each page is one slot.
     """
 
-    def __init__(self, tensor: torch.Tensor, page_dim: int = 0, token_dim: int | None = None) -> None:
+    tensor: torch.Tensor
+    page_dim: int = 0
+    token_dim: int | None = None
+    page_size: int = field(init=False)
+    num_slots: int = field(init=False)
+    row_shape: tuple[int, ...] = field(init=False)
+    row_dtype: torch.dtype = field(init=False)  # the tensor's, but a complex number is two real ones
+    element_bytes: int = field(init=False)
+    row_bytes: int = field(init=False)
+    _form: tuple[torch.Size, torch.dtype, torch.device] = field(init=False)
+
+    def __post_init__(self) -> None:
+        tensor = self.tensor
         validation.instance("tensor", tensor, torch.Tensor)
         if (
             tensor.layout != torch.strided
@@ -27,46 +46,77 @@ class KVView:
             or tensor.is_neg()
         ):
             raise validation.error("tensor must be a plain strided tensor")
-        self.tensor = tensor
-        self.page_dim = self._dim("page_dim", page_dim)
-        self.token_dim = None if token_dim is None else self._dim("token_dim", token_dim)
-        if self.page_dim == self.token_dim:
-            raise validation.error(f"page_dim and token_dim must differ, got {page_dim} and {token_dim}")
-        plain = tensor.detach()
-        plain = torch.view_as_real(plain) if plain.is_complex() else plain
-        self._dtype = plain.dtype
-        raw = plain.view(_RAW_DTYPES[plain.element_size()])
-        # [pages, page_size, *row], as integers
-        self._raw = (
-            raw.movedim(self.page_dim, 0).unsqueeze(1)
-            if self.token_dim is None
-            else raw.movedim((self.page_dim, self.token_dim), (0, 1))
-        )
-        self.page_size: int = self._raw.shape[1]
-        self.num_slots: int = self._raw.shape[0] * self.page_size
-        self.row_shape = tuple(self._raw.shape[2:])
-        self.element_bytes = raw.element_size()
-        self.row_bytes: int = math.prod(self.row_shape) * self.element_bytes
-        # Of pages, tokens and the row's dimensions. The stride of a dimension of size 1 is arbitrary, so it is 0 here.
-        self.byte_strides = tuple(
-            stride * self.element_bytes * (size > 1)
-            for size, stride in zip(self._raw.shape, self._raw.stride(), strict=True)
+        page_dim = self._dim("page_dim", self.page_dim)
+        token_dim = None if self.token_dim is None else self._dim("token_dim", self.token_dim)
+        if page_dim == token_dim:
+            raise validation.error(f"page_dim and token_dim must differ, got {self.page_dim} and {self.token_dim}")
+        vars(self).update(page_dim=page_dim, token_dim=token_dim, _form=(tensor.shape, tensor.dtype, tensor.device))
+        pages, page_size, *row_shape = (raw := self._raw()).shape
+        vars(self).update(
+            page_size=page_size,
+            num_slots=pages * page_size,
+            row_shape=tuple(row_shape),
+            row_dtype=tensor.dtype.to_real(),
+            element_bytes=raw.element_size(),
+            row_bytes=math.prod(row_shape) * raw.element_size(),
         )
 
     def __repr__(self) -> str:
         shape, dtype = tuple(self.tensor.shape), self.tensor.dtype
         return f"KVView({shape} {dtype}, page_dim={self.page_dim}, token_dim={self.token_dim})"
 
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        """Of pages, tokens and the row's dimensions. That of a dimension of size 1 is arbitrary, so it is 0 here."""
+        raw = self._raw()
+        sizes = zip(raw.shape, raw.stride(), strict=True)
+        return tuple(stride * self.element_bytes * (size > 1) for size, stride in sizes)
+
     def read(self, slots: torch.Tensor) -> torch.Tensor:
-        """A contiguous copy of the rows of `slots`: `[len(slots), *row_shape]`."""
-        return self._raw[slots // self.page_size, slots % self.page_size].contiguous().view(self._dtype)
+        """A contiguous copy of the rows of `slots`: `[len(slots), *row_shape]`. A negative slot's row is zeros."""
+        padding = self._padding(slots)
+        rows = self._raw()[self._places(slots if padding is None else slots.masked_fill(padding, 0))].contiguous()
+        if padding is not None:
+            rows[padding] = 0
+        return rows.view(self.row_dtype)
 
     def write(self, slots: torch.Tensor, values: torch.Tensor) -> None:
-        """Store rows shaped as `read` returns them."""
-        if values.dtype != self._dtype:
-            raise validation.error(f"values must be {self._dtype}, got {values.dtype}")
+        """Store `values`, shaped as `read` returns them, in `slots`. A negative slot is padding, and stores nothing."""
+        if values.dtype != self.row_dtype:
+            raise validation.error(f"values must be {self.row_dtype}, got {values.dtype}")
+        raw = self._raw()
+        values = values.view(raw.dtype)
+        if (padding := self._padding(slots)) is not None:
+            slots, values = slots[~padding], values.expand(*slots.shape, *self.row_shape)[~padding]
         with torch.inference_mode():
-            self._raw[slots // self.page_size, slots % self.page_size] = values.view(self._raw.dtype)
+            raw[self._places(slots)] = values
+
+    def _raw(self) -> torch.Tensor:
+        """`[pages, page_size, *row]`, as integers, wherever the tensor lies now."""
+        tensor = self.tensor
+        if (now := (tensor.shape, tensor.dtype, tensor.device)) != self._form:
+            was, found = (f"{tuple(shape)} {dtype} on {device}" for shape, dtype, device in (self._form, now))
+            raise validation.error(f"a KV tensor was {was} when its view was made, and is now {found}")
+        if not tensor.is_meta or type(tensor) is not torch.Tensor:  # a canary refuses a meta tensor by its device
+            validation.in_memory("a KV tensor", tensor)
+        plain = tensor.detach()
+        plain = torch.view_as_real(plain) if plain.is_complex() else plain
+        raw = plain.view(_RAW_DTYPES[plain.element_size()])
+        if self.token_dim is None:
+            return raw.movedim(self.page_dim, 0).unsqueeze(1)
+        return raw.movedim((self.page_dim, self.token_dim), (0, 1))
+
+    def _places(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return slots // self.page_size, slots % self.page_size
+
+    def _padding(self, slots: torch.Tensor) -> torch.Tensor | None:
+        """Which slots are negative, if any is. A graph that is being captured cannot ask, and must bring none."""
+        if not slots.numel() or (slots.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return None
+        lowest, highest = torch.stack(slots.aminmax()).tolist()
+        if highest >= self.num_slots:
+            raise validation.error(f"slots must be below {self.num_slots}, got {highest}")
+        return slots < 0 if lowest < 0 else None
 
     def _dim(self, name: str, dim: int) -> int:
         dim = validation.integer(name, dim)

@@ -1,7 +1,8 @@
 """The host's memory of what a backend has found, and the warnings that go with it."""
 
 import logging
-from collections import deque
+import time
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,6 +15,8 @@ logger = logging.getLogger("kvcanary")
 _KEPT = 1 << 16
 # A backend's heartbeat moves at least every 64 steps.
 _STALLED_POLLS = 1024
+# Of each reason, this many new places are logged in full in this many seconds. The rest are counted.
+_IN_FULL, _PERIOD = 10, 60
 
 
 def _order(violation: Violation) -> tuple[int, ...]:
@@ -39,6 +42,11 @@ class Ledger:
         self._warn_at_overflows = 1
         self._heartbeat = 0
         self._quiet_polls = 0
+        self._logged: dict[tuple[Reason, int | None], None] = {}  # the latest places that were logged in full
+        self._period_end = 0.0
+        self._in_period: Counter[Reason] = Counter()
+        self._repeats: Counter[str] = Counter()
+        self._count_at = 1
 
     @property
     def violations(self) -> tuple[Violation, ...]:
@@ -61,10 +69,29 @@ class Ledger:
         self._latest += fresh[room:]
         return fresh
 
+    def log(self, violations: Sequence[Violation]) -> None:
+        """A fault that lasts is found on every step: log it once, and then its count, each time that has doubled."""
+        if not violations:
+            return
+        if (now := time.monotonic()) >= self._period_end:
+            self._period_end, self._in_period = now + _PERIOD, Counter()
+        if fresh := [violation for violation in violations if self._is_news(violation)]:
+            logger.error("%s", summarise(fresh))
+        if self._repeats.total() >= self._count_at:
+            self._count_at = 2 * self._repeats.total()
+            counts = ", ".join(f"{count:,} {name}" for name, count in self._repeats.items())
+            logger.error("kv-canary: more violations like those logged, by step %d: %s", violations[-1].step, counts)
 
-def log(violations: Sequence[Violation]) -> None:
-    if violations:
-        logger.error("%s", summarise(violations))
+    def _is_news(self, violation: Violation) -> bool:
+        place = (violation.reason, violation.row if violation.slot is None else violation.slot)
+        if place in self._logged or self._in_period[violation.reason] >= _IN_FULL:
+            self._repeats[violation.reason.name] += 1
+            return False
+        if len(self._logged) == _KEPT:
+            del self._logged[next(iter(self._logged))]
+        self._logged[place] = None
+        self._in_period[violation.reason] += 1
+        return True
 
 
 @contextmanager

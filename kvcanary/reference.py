@@ -6,6 +6,7 @@ int64 arithmetic wraps, so sums and products are modulo 2^64.
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ __all__ = ["VerifyPlan", "WritePlan", "fingerprint", "launch_plan_offsets_kernel
 
 # KV is read this many bytes at a time, which bounds the memory that a sweep takes.
 _CHUNK_BYTES = 4 << 20
+# Prefixes are laid out in groups of whole requests, of about this many entries. Shared ones can outnumber the slots.
+_CHUNK_ENTRIES = 1 << 17
 
 # A rule: its reason, which elements break it, and what was expected and found.
 _Rule = tuple[Reason, Tensor, Tensor | int, Tensor | int]
@@ -51,9 +54,8 @@ def _offsets(lengths: Tensor) -> Tensor:
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
 
 
-def _spread(offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
-    """For each of `total` elements, the request that owns it and its index within that request."""
-    flat = torch.arange(total, device=offsets.device)
+def _spread(offsets: Tensor, flat: Tensor) -> tuple[Tensor, Tensor]:
+    """For each element numbered in `flat`, the request that owns it and its index within that request."""
     request = torch.searchsorted(offsets, flat, right=True) - 1
     return request, flat - offsets[request]
 
@@ -105,11 +107,11 @@ def launch_plan_offsets_kernel(inputs: PlanInputs) -> None:
     inputs.write_plan.rows[:size] = plan.rows
 
 
-def _in_run(total: int, budget: int, step: int, device: torch.device) -> Tensor:
-    """Which of `total` entries this step checks: `budget` in a row, from a golden-ratio multiple of the step."""
+def _in_run(entries: Tensor, total: int, budget: int, step: int) -> Tensor:
+    """Which `entries` this step checks, of `total`: `budget` in a row, from a golden-ratio multiple of the step."""
     fraction = (step * records.GOLDEN % (1 << 64)) >> 33
     start = total * fraction >> 31
-    return (torch.arange(total, device=device) - start) % max(total, 1) < budget
+    return (entries - start) % max(total, 1) < budget
 
 
 def _tree_sum(values: Tensor, parent: Tensor) -> Tensor:
@@ -179,7 +181,7 @@ class ReferenceBackend:
         self._totals["steps"] += advance
 
     def _write(self, batch: Batch, plan: _Plan) -> _Tokens:
-        request, index = _spread(plan.token_offsets, len(batch.input_ids))
+        request, index = _spread(plan.token_offsets, torch.arange(len(batch.input_ids), device=plan.rows.device))
         first = plan.token_offsets[request]
         prefix, token = _extended(plan.prefix, 0)[request], batch.input_ids.long() & TOKEN_MASK
         if batch.parents is None:
@@ -243,8 +245,21 @@ class ReferenceBackend:
         self._report(rules, tokens.request, row=rows, position=position.masked_fill(~real, UNKNOWN), slot=slot)
 
     def _verify(self, batch: Batch, plan: _Plan) -> None:
-        pool, step, total = self._pool, self._totals["steps"], int(plan.entries.sum())
-        request, index = _spread(_offsets(plan.entries), total)
+        offsets = _offsets(plan.entries)
+        total, undigested = int(offsets[-1]), True if batch.prefix_digests is None else batch.prefix_digests == 0
+        self._totals.update(
+            identity_unchecked=int(((plan.entries > 0) & undigested).sum()),
+            overflow_steps=int(total > self._pool.verify_budget),
+        )
+        marks = torch.arange(0, total, _CHUNK_ENTRIES, device=offsets.device)
+        cuts = offsets[torch.searchsorted(offsets, marks)].tolist()
+        for begin, end in pairwise(dict.fromkeys([*cuts, total])):
+            self._verify_requests(batch, plan, torch.arange(begin, end, device=offsets.device), offsets)
+
+    def _verify_requests(self, batch: Batch, plan: _Plan, entries: Tensor, offsets: Tensor) -> None:
+        """`entries` number all that some requests read, among those of the batch."""
+        pool, step, total = self._pool, self._totals["steps"], int(offsets[-1])
+        request, index = _spread(offsets, entries)
         row, prefix = plan.rows[request], plan.prefix[request]
         position = prefix - plan.entries[request] + index
         entry, named, slot = self._look_up(batch, row, position)
@@ -260,8 +275,8 @@ class ReferenceBackend:
 
         # The budgets decide which requests come under suspicion. A suspect's whole prefix is then diagnosed.
         overflow = total > pool.verify_budget
-        verified = _in_run(total, 0 if overflow and not pool.rotate else pool.verify_budget, step, slot.device)
-        audited = _in_run(total, pool.audit_budget, step, slot.device)
+        verified = _in_run(entries, total, 0 if overflow and not pool.rotate else pool.verify_budget, step)
+        audited = _in_run(entries, total, pool.audit_budget, step)
         changed, recorded, fresh = self._audit(slot.masked_fill(~audited, -1))
         alarm = verified & (~sound | unlinked) | vouched & ~sound | foreign | changed
         self._totals.update(
@@ -270,8 +285,6 @@ class ReferenceBackend:
             entries_audited=int(audited.sum()),
             entries_unaudited=int((~audited).sum()),
             digests_checked=int(vouched.sum()),
-            identity_unchecked=int(((plan.entries > 0) & (digests == 0)).sum()),
-            overflow_steps=int(overflow),
         )
         if not alarm.any():
             return
@@ -298,7 +311,7 @@ class ReferenceBackend:
         # after a lone break is. With no verdict from a digest, name both ends.
         breaks = suspect & unlinked & sound & sound.roll(1)
         num_breaks, cleared, accused = count(breaks), count(vouched & sound & ~foreign) > 0, count(sound & foreign) > 0
-        rank = breaks.cumsum(0) - _offsets(breaks)[torch.arange(total, device=slot.device) - index]
+        rank = breaks.cumsum(0) - _offsets(breaks)[entries - entries[0] - index]
         after_first = breaks & (rank == 1) & (~cleared | (num_breaks == 2)) & (~accused | (num_breaks == 1))
         before_last = (breaks & (rank == num_breaks) & ~accused).roll(-1) & ~after_first
         for blamed, expected in ((after_first, chain.roll(1) + link), (before_last, (chain - link).roll(-1))):
@@ -320,11 +333,19 @@ class ReferenceBackend:
             )
         new_state = State.FREE if mark is Mark.FREE else State.UNWRITTEN
         pool.hot[slots, 0] = pool.hot[slots, 0] & CONTENT_MASK | blank_head(new_state)
-        if mark is Mark.FREE and pool.poison and len(slots):
-            word = torch.tensor([records.POISON_WORD], dtype=torch.int32, device=slots.device).view(torch.uint8)
-            for view in pool.kv:
-                row = word.repeat(view.row_bytes // 4 + 1)[: view.row_bytes].clone()
-                view.write(slots, row.view(view.read(slots[:1]).dtype).reshape(view.row_shape))
+        if mark is Mark.FREE and pool.poison:
+            self._poison(slots)
+
+    def poison_untouched(self, slots: Tensor) -> None:
+        pool, slots = self._pool, slots[self._inside(slots)].long()
+        slots = slots[(_state(pool.hot[slots, 0]) == State.UNWRITTEN) & (pool.cold[slots, 1] == 0)]
+        self._poison(slots[fingerprint(pool.kv, slots) == pool.cold[slots, 0]])
+
+    def _poison(self, slots: Tensor) -> None:
+        word = torch.tensor([records.POISON_WORD], dtype=torch.int32, device=slots.device).view(torch.uint8)
+        for view in self._pool.kv if len(slots) else ():
+            row = word.repeat(view.row_bytes // 4 + 1)[: view.row_bytes].clone()
+            view.write(slots, row.view(view.row_dtype).reshape(view.row_shape))
 
     def save(self, slots: Tensor) -> Tensor:
         self._check_range(slots)

@@ -77,6 +77,8 @@ def instance(name: str, value: object, kind: type) -> None:
 def index_tensor(name: str, tensor: torch.Tensor, ndim: int = 1) -> None:
     """Require an int32 or int64 tensor whose rows are contiguous."""
     instance(name, tensor, torch.Tensor)
+    if tensor.is_nested:
+        raise error(f"{name} must be contiguous")
     if tensor.ndim != ndim:
         raise error(f"{name} must be {ndim}-D, got shape {tuple(tensor.shape)}")
     if tensor.dtype not in INDEX_DTYPES:
@@ -85,6 +87,25 @@ def index_tensor(name: str, tensor: torch.Tensor, ndim: int = 1) -> None:
         tensor.is_contiguous() or tensor.stride(-1) == 1 or tensor.shape[-1] <= 1
     ):
         raise error(f"{name} must be contiguous")
+    if not tensor.is_meta:  # which the check of devices refuses in its turn
+        in_memory(name, tensor)
+        if tensor.data_ptr() % tensor.element_size():
+            raise error(f"{name} must be aligned to its {tensor.element_size()}-byte elements")
+
+
+def in_memory(name: str, tensor: torch.Tensor) -> None:
+    """Require that a strided tensor's values are the bytes at its address, since that is where kernels read them."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_neg():
+        raise error(f"{name} must be a plain tensor, got a {type(tensor).__name__} that computes its values")
+    if not tensor.numel():
+        return
+    try:
+        held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
+    except RuntimeError:  # as inside vmap
+        held = 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if held < (needed := (int(tensor.storage_offset()) + last + 1) * tensor.element_size()):
+        raise error(f"{name} must hold its data: it needs {needed} bytes of storage, and has {held}")
 
 
 def int64(name: str, tensor: torch.Tensor) -> None:
@@ -108,27 +129,6 @@ def on_device(tensors: Mapping[str, torch.Tensor], owner: str, device: torch.dev
             raise error(f"{name} must be on {owner}'s device {device}, got {tensor.device}")
 
 
-def _plainly_valid(
-    per_request: Mapping[str, torch.Tensor], table: torch.Tensor, per_token: Mapping[str, torch.Tensor]
-) -> bool:
-    """One quick pass for the usual case, since a batch is built on every forward. It never words an error."""
-    if type(table) is not torch.Tensor or table.layout is not torch.strided:
-        return False
-    if table.ndim != 2 or table.dtype not in INDEX_DTYPES or not table.is_contiguous():
-        return False
-    device = table.device
-    for group in (per_request, per_token):
-        shape = None
-        for tensor in group.values():
-            if type(tensor) is not torch.Tensor or tensor.dtype not in INDEX_DTYPES or not tensor.is_contiguous():
-                return False
-            if shape is None:
-                shape = tensor.shape
-            if len(shape) != 1 or tensor.shape != shape or tensor.device != device:
-                return False
-    return True
-
-
 def batch_tensors(
     per_request: Mapping[str, torch.Tensor],
     table: torch.Tensor,
@@ -139,8 +139,6 @@ def batch_tensors(
 
     The first tensor of `per_request` and of `per_token` sets the length of its kind; `offsets` hold `bs + 1` values.
     """
-    if not offsets and _plainly_valid(per_request, table, per_token):
-        return
     vectors = {**per_request, **per_token, **offsets}
     for name, tensor in vectors.items():
         index_tensor(name, tensor)

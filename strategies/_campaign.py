@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 
 from kvcanary import _environment
+from kvcanary.configure import triton_obstacle
 from kvcanary.ledger import quiet
 
 from . import _saved
@@ -66,14 +66,14 @@ def prepare(device: torch.device) -> str:
     """Compile every kernel, which is not charged to the budget. Returns what the properties will run on."""
     if subject_backend() == "reference":
         return f"the reference alone on {device}: Triton is not installed"
+    if obstacle := triton_obstacle(device):
+        raise ValueError(f"kv-canary: the kernels cannot run on {device}: {obstacle}")
     from kvcanary.kernels import launch
     from kvcanary.kernels.triton_backend import all_variants
 
-    if obstacle := launch.obstacle(device):
-        raise ValueError(f"kv-canary: the kernels cannot run on {device}: {obstacle}")
     launch.load(all_variants(), device)
     where = "interpreted on the CPU" if launch.INTERPRETED else f"compiled for {torch.cuda.get_device_name(device)}"
-    return f"Triton {version('triton')} kernels, {where}"
+    return f"Triton {launch.VERSION} kernels, {where}"
 
 
 class _Stop(BaseException):

@@ -5,11 +5,11 @@ import triton.language as tl
 from . import const
 from .arguments import I32, I64, BudgetArgs, Indices, KVArgs, PlanArgs, PoolArgs, RequestArgs, TableArgs, WorkArgs
 from .findings import add_to_tally, tally_slots
-from .kv_walk import inspect
+from .kv_walk import fill_with_poison, inspect
 from .launch import Kernel
 from .lifetimes import listed_slots
 from .overlap import await_previous
-from .primitives import load_word, look_up, state_of
+from .primitives import in_pool, load_word, look_up, state_of
 from .workspace import find_owners, request_field, run_start, token_field
 
 
@@ -81,3 +81,17 @@ def audit_slots_kernel(
             tally_slots(pool, const.KIND_NON_FINITE, ~changed & (reason == const.NON_FINITE), slot, slot)
             tally_slots(pool, const.KIND_POISON, ~changed & (reason == const.KV_NOT_WRITTEN), slot, slot)
         start += tl.num_programs(0) * SLOTS
+
+
+@Kernel
+def poison_untouched_kernel(
+    pool: PoolArgs, kv: KVArgs, slots: Indices, size: I64, SLOTS: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    """Poison those of `slots` that no token has used, and whose bytes still match their fingerprints."""
+    slot = listed_slots(slots, tl.program_id(0).to(tl.int64) * SLOTS + tl.arange(0, SLOTS), size)
+    unused = in_pool(pool, slot) & (state_of(load_word(pool, pool.hot, slot, slot >= 0)) == const.STATE_UNWRITTEN)
+    unused &= load_word(pool, pool.cold + 1, slot, slot >= 0) == 0
+    if tl.max(unused.to(tl.int32)) != 0:
+        fresh = inspect(kv, tl.where(unused, slot, -1).to(tl.int32), WIDTH, 1)[0]
+        untouched = unused & (fresh == load_word(pool, pool.cold, slot, unused))
+        fill_with_poison(kv, tl.where(untouched, slot, -1).to(tl.int32), WIDTH)

@@ -31,6 +31,14 @@ _NON_FINITE = {
 }
 
 
+def _lie_at_in_python(tensors: list[torch.Tensor], addresses: list[int], numbers: list[int]) -> bool:
+    return [tensor.data_ptr() for tensor in tensors] == addresses
+
+
+# GPU builds of torch have this in C++, for their own graphs. A step cannot afford a Python call for each layer.
+_lie_at = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", _lie_at_in_python)
+
+
 def _finite_test(dtype: torch.dtype | None) -> tuple[int, ...]:
     """Masks that test all the elements of a word at once: adding `carry` to a full mask carries into the sign bit."""
     if dtype not in _NON_FINITE:
@@ -95,8 +103,16 @@ class KVTable:
             offsets += units.tolist()
             self.widest = max(self.widest, -(-len(units) * unit // 4))
         pieces += [(0, 0)] * batch
+        self._watched = [view.tensor for view in pool.kv]
+        self._addresses = [tensor.data_ptr() for tensor in self._watched]
+        self._numbers = list(range(len(pool.kv)))
+        self._storages = [tensor.untyped_storage() for tensor in self._watched]  # kept, should a tensor be rebound
         self._tensors = [
             torch.tensor(table, dtype=torch.int64, device=pool.hot.device) for table in (rows, pieces, offsets)
         ]
         families, piece_table, offset_table = (tensor.data_ptr() for tensor in self._tensors)
         self.args = KVArgs(families, len(rows), piece_table, offset_table)
+
+    def is_current(self) -> bool:
+        """Whether every tensor still lies where the tables say."""
+        return _lie_at(self._watched, self._addresses, self._numbers)

@@ -8,6 +8,7 @@ compiled for.
 import ast
 import functools
 import hashlib
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -23,6 +24,9 @@ from triton.compiler import ASTSource
 from . import const, interpreter
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+VERSION: str = triton.__version__  # on ROCm, the distribution has another name
+# Any other release gets Triton's public launcher, and must pass a trial before a canary uses it.
+TESTED = VERSION.split(".")[:2] in (["3", minor] for minor in "6789")
 
 # launch(programs, stream, *arguments)
 Launcher = Callable[..., None]
@@ -75,10 +79,19 @@ class Kernel:
 
 
 class _Source(ASTSource):
+    """These two parse Python, one thread at a time: in Python 3.11 and 3.12, two parses at once can crash."""
+
+    _parsing = threading.RLock()
+
     def hash(self) -> str:
         """Triton's cache key misses constants that are reached through a module, so add them."""
         values = [(name, value.value) for name, value in vars(const).items() if isinstance(value, tl.constexpr)]
-        return hashlib.sha256(f"{super().hash()}{values}".encode()).hexdigest()
+        with self._parsing:
+            return hashlib.sha256(f"{super().hash()}{values}".encode()).hexdigest()
+
+    def make_ir(self, *arguments: Any, **keywords: Any) -> Any:
+        with self._parsing:
+            return super().make_ir(*arguments, **keywords)
 
 
 @dataclass(frozen=True)
@@ -105,6 +118,7 @@ class Variant:
 
 
 _loaded: dict[tuple[Variant, torch.device], Launcher] = {}
+_binaries: list[Any] = []  # Triton unloads a kernel from the GPU when its object goes
 
 
 def load(variants: Sequence[Variant], device: torch.device) -> list[Launcher]:
@@ -123,12 +137,20 @@ def load(variants: Sequence[Variant], device: torch.device) -> list[Launcher]:
 
 
 def _launcher(compiled: Any, constants: tuple[int, ...], device: torch.device) -> Launcher:
-    run = compiled.run  # loads the binary onto the current device
-    # No launch metadata, and no profiler hooks before or after: they cost more than the launch does.
-    fixed = (compiled.function, compiled.packed_metadata, None, None, None)
+    _binaries.append(compiled)
+    if TESTED:
+        run = compiled.run  # loads the binary onto the current device
+        # No launch metadata, and no profiler hooks before or after: they cost more than the launch does.
+        fixed = (compiled.function, compiled.packed_metadata, None, None, None)
 
-    def launch(programs: int, stream: int, *arguments: Any) -> None:
-        run(programs, 1, 1, stream, *fixed, *arguments, *constants)
+        def launch(programs: int, stream: int, *arguments: Any) -> None:
+            run(programs, 1, 1, stream, *fixed, *arguments, *constants)
+
+    else:
+        compiled[1, 1, 1]  # loads it too
+
+        def launch(programs: int, stream: int, *arguments: Any) -> None:
+            compiled[programs, 1, 1](*arguments, *constants, stream=stream)
 
     def launch_on_its_gpu(*arguments: Any) -> None:
         with nullcontext() if torch.cuda.current_device() == device.index else torch.cuda.device(device):

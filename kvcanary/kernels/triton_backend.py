@@ -1,15 +1,15 @@
 """Launches the kernels. A step is plan, write, fingerprint (if there is KV) and verify: no copy, event or wait."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from ..backend import Counters, Job, Mark, News, Pool, allocate_words
 from ..violations import Reason
 from . import const, launch
-from .arguments import BudgetArgs, PlanArgs, PoolArgs, WorkArgs, indices, request_args, table_args, token_args
-from .fingerprint import audit_slots_kernel, fingerprint_kernel
+from .arguments import BudgetArgs, KVArgs, PlanArgs, PoolArgs, WorkArgs, indices, request_args, table_args, token_args
+from .fingerprint import audit_slots_kernel, fingerprint_kernel, poison_untouched_kernel
 from .host_log import HostLog
 from .kv_table import KVTable
 from .launch import Variant
@@ -24,7 +24,7 @@ _WRITE, _VERIFY, _ADVANCE = const.WRITE.value, const.VERIFY.value, const.ADVANCE
 _FIRST_REQUESTS, _FIRST_TOKENS = 4096, 32768
 
 
-def variants(tuning: Tuning, kv_width: int | None) -> dict[str, Variant]:
+def variants(tuning: Tuning, kv_width: int | None, poison: bool = True) -> dict[str, Variant]:
     """Every kernel that a canary can launch. `kv_width` is one of `tuning.kv_widths`, or None with no KV."""
     found = {
         "write": write_kernel.variant(
@@ -52,7 +52,9 @@ def variants(tuning: Tuning, kv_width: int | None) -> dict[str, Variant]:
             max_registers=tuning.kv_registers, OVERLAP=tuning.overlap, BATCH=tuning.kv_batch, **shape
         )
         found["audit_slots"] = audit_slots_kernel.variant(BATCH=tuning.kv_batch, **shape)
-        found["poison"] = poison_kernel.variant(**shape)
+        if poison:
+            found["poison"] = poison_kernel.variant(**shape)
+            found["poison_untouched"] = poison_untouched_kernel.variant(**shape)
     return found
 
 
@@ -86,7 +88,8 @@ class TritonBackend:
         self._kv = KVTable(pool, tuning.kv_batch) if pool.kv else None
         width = next(width for width in tuning.kv_widths if width >= self._kv.widest) if self._kv else None
         self._kv_slots = _kv_slots(tuning, width) if width else 0
-        wanted = variants(tuning, width)
+        self._captured = False
+        wanted = variants(tuning, width, pool.poison)
         self._launch = dict(zip(wanted, launch.load(list(wanted.values()), self._device), strict=True))
         self._begin = [(block, self._launch[f"begin_{block}"]) for block, _ in tuning.plan_blocks]
         self._stream = launch.stream_getter(self._device)
@@ -116,9 +119,12 @@ class TritonBackend:
         self._outgrown: list[_Workspace] = []  # a captured graph may still use them
         self._workspace(0, 0, 0)
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("kv-canary: a canary on the Triton backend holds addresses, and cannot be pickled or copied")
+
     def run(self, jobs: Sequence[Job], advance: bool) -> None:
         stream, pool, tuning = self._stream(), self._args, self._tuning
-        planned = []
+        kv, planned = self._current_kv(), []
         for number, (batch, write, verify) in enumerate(jobs):
             requests = request_args(batch, batch.input_ids.numel(), self._pool.padding_row)
             table, tokens = table_args(batch, pool.num_slots), token_args(batch)
@@ -138,12 +144,12 @@ class TritonBackend:
         for requests, table, tokens, space, tasks, new in planned:
             # The host knows no lengths, so grids are sized for the most that the batch's shape allows.
             longest = min(requests.longest, requests.reach) if tasks & _VERIFY else 0
-            if self._kv is not None:
+            if kv is not None:
                 audited = min(requests.size * longest, self._budget.audit)
                 programs = -(-new // self._kv_slots) + self._grid(audited, self._kv_slots, tuning.audit_programs)
                 if programs:
-                    kv = (self._kv.args, self._budget, tasks)
-                    self._launch["fingerprint"](programs, stream, requests, table, space.plan, space.work, pool, *kv)
+                    rest = (kv, self._budget, tasks)
+                    self._launch["fingerprint"](programs, stream, requests, table, space.plan, space.work, pool, *rest)
             request_programs = -(-requests.size // tuning.slow_tile)
             token_programs = self._grid(new, tuning.slow_tile, tuning.verify_programs)
             helpers = 1 + request_programs + token_programs
@@ -157,11 +163,13 @@ class TritonBackend:
     def mark(self, slots: torch.Tensor, mark: Mark) -> None:
         if not (size := slots.numel()):
             return
+        if mark is Mark.FREE and self._pool.poison:
+            self._poison("poison", slots)
         self._over_slots("mark", indices(slots), size, int(mark))
-        if mark is Mark.FREE and self._pool.poison and self._kv is not None:
-            programs = -(-size // self._kv_slots)
-            self._launch["poison"](programs, self._stream(), self._args, self._kv.args, indices(slots), size)
         self._flush(Reason.DOUBLE_FREE if mark is Mark.FREE else Reason.DOUBLE_ALLOCATION)
+
+    def poison_untouched(self, slots: torch.Tensor) -> None:
+        self._poison("poison_untouched", slots)
 
     def save(self, slots: torch.Tensor) -> torch.Tensor:
         saved = allocate_words((len(slots), 4), self._device)
@@ -185,6 +193,8 @@ class TritonBackend:
         self._flush(Reason.LEAK)
 
     def news(self) -> News:
+        if self._captured:  # a replay runs no Python, so this is the first chance to look
+            self._current_kv()
         return self._log.news()
 
     def counters(self) -> Counters:
@@ -222,9 +232,26 @@ class TritonBackend:
         self._launch[kernel](-(-size // self._tuning.slots_tile), self._stream(), self._args, slots, size, *arguments)
 
     def _audit(self, slots: int, size: int) -> None:
-        if self._kv is not None:
+        if (kv := self._current_kv()) is not None:
             programs = self._grid(size, self._kv_slots, self._tuning.audit_programs)
-            self._launch["audit_slots"](programs, self._stream(), self._args, self._kv.args, slots, size)
+            self._launch["audit_slots"](programs, self._stream(), self._args, kv, slots, size)
+
+    def _poison(self, kernel: str, slots: torch.Tensor) -> None:
+        if (kv := self._current_kv()) is not None and (size := slots.numel()):
+            self._launch[kernel](-(-size // self._kv_slots), self._stream(), self._args, kv, indices(slots), size)
+
+    def _current_kv(self) -> KVArgs | None:
+        """Follows KV whose storage has moved. A captured graph cannot, since it holds the old addresses."""
+        if self._kv is None:
+            return None
+        if not self._captured and self._device.type == "cuda":
+            self._captured = torch.cuda.is_current_stream_capturing()
+        if not self._kv.is_current():
+            if self._captured:
+                raise RuntimeError("kv-canary: the KV has moved under a captured graph; build a new canary and graph")
+            self._wait()  # launches may still read the old tables
+            self._kv = KVTable(self._pool, self._tuning.kv_batch)
+        return self._kv.args
 
     def _flush(self, state_reason: int = 0) -> None:
         self._launch["flush"](const.KINDS.value, self._stream(), self._args, int(state_reason))

@@ -30,10 +30,10 @@ def receive_kv(consumer: PoolConsumer, handle: Handle, canary: Canary, slots: to
     _check_slots(canary, slots)
     if len(slots.unique()) != len(slots):
         raise validation.error("slots must not repeat")
-    backend = canary._active()
+    canary.save(slots[:0])  # a closed canary refuses now, before anything is stored
     _check_contents(handle, canary, len(slots))
     # Staged, so that a chunk which is cancelled during the read never reaches the engine's pool.
-    dtypes = (torch.int64, *(view._dtype for view in canary.kv))
+    dtypes = (torch.int64, *(view.row_dtype for view in canary.kv))
     staged = [
         torch.empty(shape, dtype=dtype, device=canary.device)
         for dtype, (_, shape) in zip(dtypes, handle.tensors, strict=True)
@@ -42,8 +42,7 @@ def receive_kv(consumer: PoolConsumer, handle: Handle, canary: Canary, slots: to
     for view, rows in zip(canary.kv, layers, strict=True):
         view.write(slots, rows.view(len(slots), *view.row_shape))
     canary.restore(slots, records)
-    if backend:
-        canary._deliver(canary._settle(backend)[1])
+    canary.wait()
 
 
 def _check_slots(canary: Canary, slots: torch.Tensor) -> None:
@@ -72,8 +71,8 @@ def _check_contents(handle: Handle, canary: Canary, count: int) -> None:
     if len(layers) != len(canary.kv):
         raise validation.error(f"canary.kv length must be {len(layers)}, got {len(canary.kv)}")
     for index, ((dtype, shape), view) in enumerate(zip(layers, canary.kv, strict=True)):
-        if dtype != DTYPE_NAMES.get(view._dtype) or not _same_order(shape[1:], view.row_shape):
+        if dtype != DTYPE_NAMES.get(view.row_dtype) or not _same_order(shape[1:], view.row_shape):
             raise validation.error(
                 f"canary.kv[{index}] must have rows of torch.{dtype} and shape {shape[1:]}, "
-                f"got {view._dtype} and {view.row_shape}"
+                f"got {view.row_dtype} and {view.row_shape}"
             )
