@@ -40,8 +40,12 @@ def gpu_seats(free_bytes: list[int]) -> list[int]:
 
 def take_gpu(index: int) -> None:
     """Keep only the GPU that is number `index` among those visible now."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index].strip() if visible else str(index)
+    # ROCm reads both lists and prefers its own, and vLLM refuses two that differ. Both index ROCR_VISIBLE_DEVICES.
+    names = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"]
+    if os.path.exists("/dev/nvidiactl") or not os.environ.keys() & {names[0], "ROCR_VISIBLE_DEVICES"}:
+        del names[0]
+    visible = next(filter(None, map(os.environ.get, names)), None)
+    os.environ.update(dict.fromkeys(names, visible.split(",")[index].strip() if visible else str(index)))
 
 
 def use_one_thread() -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from typing import Protocol, TypeVar
 
 from .canary import Canary
-from .report import Report
+from .report import Report, merged, require_clean
 from .validation import bounded_field, error, instance
 from .violations import CanaryViolation
 
@@ -171,6 +172,26 @@ class _Patience:
         return EngineCrash(f"kv-canary: the engine still had work after {self.steps} more steps")
 
 
+def _shared(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )
+
+
+def _require_checked(requests: Iterable[Request], report: Report) -> None:
+    """However well an engine caches, it computes each distinct prefix of its prompts at least once."""
+    require_clean(report, "is the canary attached to the forward, in 'raise' or 'log' mode?")
+    if not report.steps:
+        raise CanaryViolation("kv-canary: no step was checked; the engine calls write, but neither step nor verify")
+    prompts = sorted(request.prompt for request in requests)
+    least = sum(len(prompt) - _shared(before, prompt) for before, prompt in pairwise([(), *prompts]))
+    if report.tokens_written < least:
+        raise CanaryViolation(
+            f"kv-canary: a request was not checked: the prompts need at least {least} tokens to be computed, and the "
+            f"canary saw {report.tokens_written}. The engine dropped a request, or ran a forward without the canary"
+        )
+
+
 class _Driver:
     """Feeds one engine its events one at a time, and tells a violation from a crash."""
 
@@ -181,7 +202,7 @@ class _Driver:
             self.engine = factory(sizing)
         except Exception as crash:
             raise EngineCrash(f"kv-canary: the engine crashed while being built for {sizing}: {crash!r}") from crash
-        self._uncancelled: set[int] = set()
+        self._uncancelled: dict[int, Request] = {}
         self._patience = _Patience()
         self._closing_canary: Canary | None = None  # kept because an engine may let go of it in `close`
         self._failed = False  # an event or `finish` raised
@@ -215,17 +236,17 @@ class _Driver:
 
     def _raise_violations(self) -> None:
         canary = self._closing_canary or self.engine.canary
-        if canary.report().violations:
-            canary.assert_clean()
+        if (report := merged([canary.report()])).violations:  # a reset hides nothing here
+            require_clean(report, "")
 
     def apply(self, event: Submit | Cancel | Step) -> None:
         self._failed = True
         if isinstance(event, Submit):
-            self._uncancelled.add(event.request.id)
+            self._uncancelled[event.request.id] = event.request
             self._patience.allow_for(event.request)
             self._judged(f"submit({event.request})", lambda: self.engine.submit(event.request))
         elif isinstance(event, Cancel):
-            self._uncancelled.discard(event.id)
+            self._uncancelled.pop(event.id, None)
             self._judged(f"cancel({event.id})", lambda: self.engine.cancel(event.id))
         else:
             self._step(event.count)
@@ -246,9 +267,10 @@ class _Driver:
             self._raise_violations()
             raise self._patience.exhausted()
         self._judged("finish()", getattr(self.engine, "finish", lambda: None))
+        self._raise_violations()
         report = self.engine.canary.report()
-        if report.violations or self._uncancelled:  # a request that ran to its end must have been checked
-            self.engine.canary.assert_clean()
+        if self._uncancelled:
+            _require_checked(self._uncancelled.values(), merged([report]))
         self._failed = False
         return report
 
@@ -269,7 +291,7 @@ class _Driver:
 def run_workload(factory: Callable[[Sizing], Engine], workload: Workload) -> Report:
     """Run `workload` to its end on a new engine, `factory(workload.sizing)`, and return its canary's clean report.
 
-    Raises `CanaryViolation` if the canary saw a violation, or checked no step although a request ran. Raises
+    Raises `CanaryViolation` if the canary saw a violation, or did not see every request that was not cancelled. Raises
     `EngineCrash`, which is no `AssertionError`, if the engine raised or got stuck with no violation.
     """
     instance("workload", workload, Workload)

@@ -1,14 +1,16 @@
 """The pytest plugin. Every project that installs kvcanary loads it, so it imports nothing heavy and changes nothing.
 
 The fixtures work when a test asks for them. The rest is off until `kvcanary = true` is in pytest's configuration, or
-`--kvcanary-profile` is given.
+`--kvcanary-profile` is given. Those projects may have any pytest, so this uses nothing that old ones lack.
 """
 
 from __future__ import annotations
 
+import functools
 import os
 import shlex
 import sys
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,19 +41,16 @@ def _enabled(config: pytest.Config) -> bool:
     return bool(config.getini("kvcanary") or config.getoption("kvcanary_profile"))
 
 
-_SEATS = pytest.StashKey[list[int]]()
-
-
+@functools.lru_cache(maxsize=1)
 def _seats(config: pytest.Config) -> list[int]:
-    if _SEATS not in config.stash:
-        config.stash[_SEATS] = _environment.gpu_seats(_environment.free_gpu_memory())
-    return config.stash[_SEATS]
+    return _environment.gpu_seats(_environment.free_gpu_memory())
 
 
-@pytest.hookimpl(optionalhook=True, wrapper=True)
-def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
-    workers = yield
-    return min(workers, len(_seats(config)) or workers) if _enabled(config) else workers
+@pytest.hookimpl(optionalhook=True, hookwrapper=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, Any, None]:
+    outcome = yield
+    if _enabled(config) and outcome.excinfo is None and (seats := _seats(config)):
+        outcome.force_result(min(outcome.get_result(), len(seats)))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -117,9 +116,9 @@ class _Session:
             if not torch.cuda.is_available():
                 pytest.skip("needs a GPU")
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-        report = yield
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        report = (yield).get_result()
         # After a test that passed, too: an illegal access may not have surfaced yet.
         if call.when != "setup" and not self._context_lost and _environment.cuda_context_lost():
             self._context_lost = True
@@ -128,7 +127,6 @@ class _Session:
                 report.sections.append(("kvcanary", message))
             else:
                 report.outcome, report.longrepr = "failed", message
-        return report
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logfinish(self) -> None:
@@ -153,19 +151,21 @@ def kvcanary_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-_PASSED = pytest.StashKey[bool]()
+_passed: weakref.WeakSet[pytest.Item] = weakref.WeakSet()
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    yield
-    item.stash[_PASSED] = True
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
+    _passed.discard(item)  # it may be run again
+    if (yield).excinfo is None:
+        _passed.add(item)
 
 
 @pytest.fixture
 def make_canary(request: pytest.FixtureRequest, kvcanary_device: torch.device) -> Iterator[Callable[..., Canary]]:
     """Makes canaries from `Canary`'s arguments. At teardown, each must have checked something and found nothing."""
     from .canary import Canary
+    from .report import merged, require_clean
 
     made: list[Canary] = []
 
@@ -177,9 +177,10 @@ def make_canary(request: pytest.FixtureRequest, kvcanary_device: torch.device) -
 
     yield make
     # A test that skipped or failed has an excuse for checking nothing.
-    passed = request.node.stash.get(_PASSED, False)
+    passed = request.node in _passed
     if passed and not made:
         pytest.fail("kv-canary: the test asked for make_canary and made no canary, so nothing was checked")
     for canary in made:
-        if passed or canary.report().violations:
-            canary.assert_clean()
+        report = merged([canary.report()])  # a reset hides nothing here
+        if passed or report.violations:
+            require_clean(report, "mode is 'none'" if canary.mode == "none" else "is it attached to the forward?")

@@ -43,15 +43,19 @@ def test_fixtures_marker_and_profile(project, monkeypatch):
         CAPACITIES = CanaryLaunchCapacities.from_args(
             req_to_token_pool_size=1, max_seq_len_per_req=2, pool_slot_count=2)
 
-        def step(make_canary, prefix):
+        def step(make_canary, prefix, canary=None):
             one = torch.ones(1, dtype=torch.int64)
             batch = Batch(req_pool_indices=one * 0, prefix_lens=one * prefix, extend_seq_lens=one, input_ids=one,
                           req_to_token=torch.tensor([[0, 1]]), out_cache_loc=one * prefix)
-            with make_canary(num_slots=2, capacities=CAPACITIES, mode="log").step(batch):
-                pass
+            canary = canary or make_canary(num_slots=2, capacities=CAPACITIES, mode="log")
+            with canary.step(batch):
+                return canary
 
         def test_clean(make_canary): step(make_canary, 0)
         def test_violation(make_canary): step(make_canary, 1)
+        def test_reset_after_a_violation(make_canary):
+            (canary := step(make_canary, 1)).reset()
+            step(make_canary, 0, canary)
         def test_no_step(make_canary): make_canary(num_slots=2, capacities=CAPACITIES)
         def test_no_canary(make_canary): pass
         def test_skips(make_canary): pytest.skip("not today")
@@ -70,7 +74,7 @@ def test_fixtures_marker_and_profile(project, monkeypatch):
         def test_after_that(kvcanary_device): assert False
     """)
     result = project.runpytest_subprocess("--kvcanary-profile=thorough", "--strict-markers", "-rsf")
-    result.assert_outcomes(passed=7, failed=2, errors=3, skipped=3)
+    result.assert_outcomes(passed=8, failed=2, errors=4, skipped=3)
     result.stdout.fnmatch_lines(["*lost the CUDA context. It had built no case.", "*an earlier test lost*"])
     result.stdout.fnmatch_lines(["*UNWRITTEN in step 0*", "*no step was checked*", "*made no canary*", "*needs a GPU*"])
 
@@ -101,6 +105,22 @@ def test_a_full_gpu_does_not_hide_the_others(tmp_path, monkeypatch):
         patch.setattr("os.path.exists", lambda path: True)
         free = _environment.free_gpu_memory()
     assert free == [0, 5]
+
+
+@pytest.mark.parametrize(
+    ("driver", "given", "taken"),
+    [
+        ("/dev/kfd", {"HIP": "4,6"}, {"HIP": "6", "CUDA": "6"}),
+        ("/dev/kfd", {"HIP": "4,6", "CUDA": "4,6"}, {"HIP": "6", "CUDA": "6"}),
+        ("/dev/kfd", {"ROCR": "4,6"}, {"ROCR": "4,6", "HIP": "1", "CUDA": "1"}),
+        ("/dev/nvidiactl", {"HIP": "4,6", "CUDA": "2,3"}, {"HIP": "4,6", "CUDA": "3"}),
+    ],
+)
+def test_a_worker_takes_its_gpu_from_the_list_that_its_driver_reads(driver, given, taken, monkeypatch):
+    monkeypatch.setattr(os, "environ", {f"{name}_VISIBLE_DEVICES": value for name, value in given.items()})
+    monkeypatch.setattr("os.path.exists", lambda path: path == driver)
+    _environment.take_gpu(1)
+    assert os.environ == {f"{name}_VISIBLE_DEVICES": value for name, value in taken.items()}
 
 
 def test_the_users_thread_count_stands(monkeypatch):

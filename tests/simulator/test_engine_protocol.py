@@ -1,5 +1,7 @@
 """`run_workload` tells a clean run, a violation and a crash apart; workloads refuse bad values."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -103,6 +105,33 @@ def test_a_stuck_engine_is_a_crash():
 def test_a_canary_that_checked_nothing_does_not_pass(factory):
     with pytest.raises(CanaryViolation, match="no step was checked"):
         run_workload(factory, WORKLOAD)
+
+
+@pytest.mark.parametrize("dropped", [0, 1])
+def test_an_engine_that_drops_a_request_does_not_pass(dropped):
+    def submit(self, request):
+        if request.id != dropped:
+            SimulatedEngine.submit(self, request)
+
+    workload = Workload(Sizing(), (Submit(Request(0, (1, 2, 3))), Submit(Request(1, (1, 2, 4)))))
+    assert run_workload(engine(), workload).tokens_written >= 4
+    with pytest.raises(CanaryViolation, match="need at least 4 tokens to be computed, and the canary saw 3"):
+        run_workload(engine(submit=submit), workload)
+
+
+def test_an_engine_that_only_writes_does_not_pass():
+    def step(self):
+        self.canary.step = lambda batch: nullcontext(self.canary.write(batch))
+        return SimulatedEngine.step(self)
+
+    with pytest.raises(CanaryViolation, match="neither step nor verify"):
+        run_workload(engine(step=step, finish=lambda self: None), WORKLOAD)
+
+
+def test_a_reset_hides_no_violation_and_loses_no_proof():
+    assert run_workload(engine(finish=lambda self: self.canary.reset()), WORKLOAD).before_reset.steps == 3
+    with pytest.raises(CanaryViolation, match="BAD_SLOT"):
+        run_workload(engine("log", "negative-entry", finish=lambda self: self.canary.reset()), WORKLOAD)
 
 
 def test_nothing_need_be_checked_if_nothing_ran():
