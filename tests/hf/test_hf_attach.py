@@ -103,6 +103,43 @@ def test_a_crash_of_the_canary_is_not_swallowed(model):
         run(model)
 
 
+@pytest.mark.parametrize("method", ["step", "allocate", "free"])
+@pytest.mark.parametrize("kind", ["full", "sliding"])
+def test_in_log_mode_a_crash_of_the_canary_leaves_the_engine_unharmed(kind, method):
+    model, seen = tiny_model(kind), {}
+    right = [output.generated_tokens for output in run(model, PROMPTS).values()]
+
+    def generate():
+        with attach("log") as seen["canary"], patch.object(Canary, method, side_effect=MemoryError("ours")):
+            seen["outputs"] = run(model, PROMPTS)
+
+    with pytest.raises(MemoryError, match="ours"):
+        generate()
+    assert [output.generated_tokens for output in seen["outputs"].values()] == right
+    assert "an engine went unchecked after the canary failed: MemoryError('ours')" in seen["canary"].report().notes
+
+
+def test_a_prompt_of_tensors_is_checked(model):
+    with (
+        attach() as canary,
+        model.continuous_batching_context_manager(decoding(), continuous_batching_config=Setup().config()) as manager,
+    ):
+        assert manager.get_result(manager.add_request(list(torch.tensor(PROMPT))), timeout=60).error is None
+    canary.assert_clean()
+
+
+def test_poison_covers_the_first_use_of_a_page(model):
+    def generate():
+        with (
+            patch.object(model_runner.ModelRunner, "compute_batch", lambda runner, model, inputs: None),
+            attach(poison=True),
+        ):
+            run(model)
+
+    with pytest.raises(CanaryViolation, match="KV_NOT_WRITTEN in step 0"):
+        generate()
+
+
 def test_a_kept_manager_shares_prefixes_across_calls_and_warm_ups(model):
     with attach(**EVERY_CHECK) as canary:
         run(model, setup=Setup(graphs=True), persistent_manager=True)

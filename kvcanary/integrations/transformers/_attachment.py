@@ -3,9 +3,9 @@
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -18,6 +18,7 @@ from kvcanary.integrations.transformers._patches import Hook, Patches
 from kvcanary.integrations.transformers._refusals import expecting_internals
 from kvcanary.integrations.transformers._watch import Watch
 from kvcanary.ledger import logger
+from kvcanary.report import merged, require_clean
 from kvcanary.violations import summarise
 
 _attached = threading.Lock()
@@ -27,15 +28,6 @@ _attached = threading.Lock()
 class _Engine:
     processor: "weakref.ref[Any]"
     watch: Watch | None  # None once it was refused
-
-
-def _merged(reports: Sequence[Report], steps: Callable[[list[int]], int] = sum) -> Report:
-    """One report for several canaries. Those of one engine share their steps."""
-    totals: dict[str, Any] = {}
-    for field in fields(Report):
-        values = [getattr(report, field.name) for report in reports]
-        totals[field.name] = steps(values) if field.name == "steps" else sum(values[1:], values[0])
-    return Report(**{**totals, "notes": tuple(dict.fromkeys(totals["notes"]))})
 
 
 class Attachment:
@@ -49,20 +41,17 @@ class Attachment:
         self._finished = Report(notes=("mode is 'none', so nothing is checked",) if options["mode"] == "none" else ())
         self._undelivered: list[tuple[Violation, str | None]] = []
         self._failure: Exception | None = None
+        self._breakdown: Exception | None = None  # of a canary in "log" mode, which waits for the block's end
         self._patches = Patches()
 
     def report(self) -> Report:
         """Wait for the device and describe everything so far. Never raises, and does not stop the block raising."""
         with self._lock:
-            return _merged([self._finished, *(_merged(watch.reports(), max) for watch in self._watches())])
+            return merged([self._finished, *(watch.report() for watch in self._watches())])
 
     def assert_clean(self) -> None:
         """Raise `CanaryViolation` if anything was ever found, or if no step was checked."""
-        report = self.report()
-        if report.violations:
-            raise CanaryViolation(summarise(report.violations), report.violations)
-        if not report.steps:
-            raise CanaryViolation("kv-canary: no step was checked; did continuous batching run inside attach()?")
+        require_clean(self.report(), "did continuous batching run inside attach()?")
 
     def sweep(self) -> None:
         """Check the KV bytes of every live slot, cached prefixes included, in each engine that has not stopped."""
@@ -97,7 +86,7 @@ class Attachment:
                 self._retire(other)
             engine = self._engines[key] = _Engine(weakref.ref(processor), None)
             try:
-                engine.watch = Watch(processor, self._options, self._fail)
+                engine.watch = Watch(processor, self._options, self._stop_watching)
             except Exception as error:
                 self._fail(error)
                 if self._raises:
@@ -107,6 +96,15 @@ class Attachment:
     def _fail(self, error: Exception) -> None:
         if self._failure is None and not isinstance(error, CanaryViolation):  # violations are kept by their canary
             self._failure = error
+
+    def _stop_watching(self, error: Exception) -> None:
+        if self._raises:
+            self._fail(error)
+        else:
+            self._breakdown = self._breakdown or error
+            note = f"an engine went unchecked after the canary failed: {error!r}"
+            self._finished = replace(self._finished, notes=(*self._finished.notes, note))
+            logger.error("kv-canary: %s", note, exc_info=error)
 
     def _stop(self, original: Hook, manager: Any, *args: Any, **kwargs: Any) -> None:
         original(manager, *args, **kwargs)
@@ -131,11 +129,14 @@ class Attachment:
 
     def _retire(self, key: int, find_leaks: bool = False) -> None:
         if watch := self._engines.pop(key).watch:
+            try:
+                if find_leaks:
+                    watch.find_leaks()
+            except Exception as error:
+                self._stop_watching(error)
             watch.disconnect()
-            if find_leaks:
-                watch.find_leaks()
             self._collect(watch)
-            self._finished = _merged([self._finished, replace(_merged(watch.reports(), max), notes=())])
+            self._finished = merged([self._finished, replace(watch.report(), notes=())])
 
     def _collect(self, watch: Watch) -> None:
         if self._raises:
@@ -179,7 +180,8 @@ def attach(
     """Check every continuous-batching engine that runs inside the block, in any thread. The options are `Canary`'s.
 
     In "raise" mode a violation stops the engine, and is raised once: by `generate_batch`, or else as the block ends.
-    What cannot be checked raises `ValueError` in the same places, in "log" mode too.
+    What cannot be checked raises `ValueError` in the same places, in "log" mode too. If the canary itself fails in
+    "log" mode, the engine runs on unchecked, and the failure is raised as the block ends.
     """
     options: dict[str, Any] = {
         "mode": mode,
@@ -213,3 +215,5 @@ def attach(
         attachment._deliver()  # the block may have failed because the engine was stopped
         raise
     attachment._deliver()
+    if attachment._breakdown is not None:
+        raise attachment._breakdown

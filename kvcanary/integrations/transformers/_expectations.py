@@ -1,6 +1,6 @@
 """What each scheduled request ought to read and be given, worked out on the host from its own tokens alone.
 
-This runs on every step, in plain Python: NumPy's code would push the engine's own out of the processor's cache.
+This runs on every step, in plain Python: NumPy's code would likely push the engine's own out of the processor's cache.
 """
 
 import weakref
@@ -23,7 +23,7 @@ class Expectations(NamedTuple):
 def _tokens(state: Any, start: int, stop: int) -> list[int]:
     prompt_len = len(state.initial_tokens)
     generated = state.generated_tokens[max(start - prompt_len, 0) : max(stop - prompt_len, 0)]
-    tokens = state.initial_tokens[start:stop] + generated
+    tokens = [*map(int, state.initial_tokens[start:stop]), *generated]  # a prompt may hold 0-d tensors
     # In async batching, the newest is still on the device.
     return tokens + [UNKNOWN_TOKEN] * (stop - start - len(tokens))
 

@@ -50,25 +50,36 @@ class Patches:
 
 
 class ReportingPatches(Patches):
-    """Tells `on_failure` of what a hook itself raises, because the engine's thread swallows exceptions."""
+    """Tells `on_failure` of what a hook itself raises, which the engine might swallow or die of.
 
-    def __init__(self, on_failure: Callable[[Exception], None]) -> None:
+    If `harmless`, the first such failure then turns every hook off, and the engine carries on as if there were none.
+    """
+
+    def __init__(self, on_failure: Callable[[Exception], None], harmless: bool) -> None:
         super().__init__()
-        self._on_failure = on_failure
+        self._on_failure, self._harmless = on_failure, harmless
 
     def _call(self, hook: Hook, original: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        engine_raised = False
+        results: list[Any] = []
+        engine_errors: list[Exception] = []
 
         def engine(*args: Any, **kwargs: Any) -> Any:
-            nonlocal engine_raised
-            engine_raised = True
-            result = original(*args, **kwargs)
-            engine_raised = False
-            return result
+            try:
+                results.append(original(*args, **kwargs))
+            except Exception as error:
+                engine_errors.append(error)
+                raise
+            return results[0]
 
         try:
             return hook(engine, *args, **kwargs)
         except Exception as error:
-            if not engine_raised:
-                self._on_failure(error)
-            raise
+            if error in engine_errors:
+                raise
+            self._on_failure(error)
+            if not self._harmless:
+                raise
+            self.active = False
+        if engine_errors:
+            raise engine_errors[0]
+        return results[0] if results else original(*args, **kwargs)

@@ -16,6 +16,7 @@ from kvcanary.integrations.transformers._lifetimes import Lifetimes
 from kvcanary.integrations.transformers._patches import Hook, ReportingPatches
 from kvcanary.integrations.transformers._refusals import expecting_internals, unsupported
 from kvcanary.ledger import logger
+from kvcanary.report import merged
 
 # A GPU reports a violation a step or two late; the requests of this many steps can still be named.
 _REMEMBERED_STEPS = 16
@@ -26,7 +27,7 @@ class Watch:
 
     def __init__(self, processor: Any, options: dict[str, Any], on_failure: Callable[[Exception], None]) -> None:
         self._lock = threading.RLock()
-        self._patches = ReportingPatches(on_failure)
+        self._patches = ReportingPatches(on_failure, harmless=options["mode"] == "log")
         self._saved: dict[int, list[torch.Tensor]] = {}  # by the id of an offloaded request's state, for each group
         self._recent: deque[list[Any]] = deque(maxlen=_REMEMBERED_STEPS)
         self._steps = 0
@@ -75,6 +76,10 @@ class Watch:
                 )
                 for pool in layout.pools
             ]
+            for canary in self._canaries if self._poisons else ():
+                # The pool holds nothing yet, and a step that follows its forward cannot poison a first use.
+                canary.allocate(slots := torch.arange(canary.num_slots, device=self._device))
+                canary.free(slots)
         self._patches.wrap(processor.model_runner, "compute_batch", self._compute)
         self._patches.wrap(processor.model_runner, "warmup", self._warm_up)
         self._patches.wrap(processor.offloading_manager, "restore_scheduled_requests", self._restore)
@@ -184,13 +189,13 @@ class Watch:
 
     # Any thread
 
-    def reports(self) -> list[Report]:
+    def report(self) -> Report:
         with self._exclusive():
-            return [canary.report() for canary in self._canaries]
+            return merged([canary.report() for canary in self._canaries], same_steps=True)
 
     def sweep(self) -> None:
         with self._exclusive():
-            for canary in self._canaries:
+            for canary in self._canaries if self._patches.active else ():
                 canary.sweep()
 
     def undelivered(self) -> list[tuple[Violation, str | None]]:
@@ -214,6 +219,8 @@ class Watch:
     def find_leaks(self) -> None:
         """For an engine that has finished all its requests and will not run again."""
         with self._exclusive():
+            if not self._patches.active:  # it has stopped following the engine
+                return
             for pool, lifetimes in enumerate(self._lifetimes):
                 lifetimes.free(self._layout.cached_pages(pool))
             self._settle_lifetimes()
