@@ -10,7 +10,7 @@ from kvcanary.batch import checked_addressing
 from kvcanary.validation import bounded_field
 
 from . import _journal
-from ._codec import check_types
+from ._codec import at_most, check_types
 from ._layout import BatchTensors, lay_out
 
 Convention = Literal["plain", "sglang", "vllm"]
@@ -51,7 +51,7 @@ class BatchCase:
     padding is -1. "plain": a table of pages; row 0 and slot 0 are real, and padding is -1.
     """
 
-    requests: tuple[RequestCase, ...]
+    requests: tuple[RequestCase, ...] = at_most(MAX_REQUESTS)
     page_size: int = 1
     sliding_window: int | None = None
     ring: bool = False
@@ -90,35 +90,49 @@ class BatchCase:
 
     def to_sglang(self, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
         """The tensors of an SGLang forward batch, by its names. A ring becomes a plain sliding window."""
-        return sglang_tensors(replace(self, convention="sglang", ring=False, positions=True).build(device).batch)
+        return sglang_tensors(self, replace(self, convention="sglang", ring=False, positions=True).build(device).batch)
 
     def to_vllm(self, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
         """The tensors of vLLM's attention metadata, by its names. A ring becomes a plain sliding window."""
-        return vllm_tensors(replace(self, convention="vllm", ring=False, positions=True).build(device).batch)
+        return vllm_tensors(self, replace(self, convention="vllm", ring=False, positions=True).build(device).batch)
 
 
-def sglang_tensors(batch: Batch) -> dict[str, torch.Tensor]:
+def _padding(case: BatchCase, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Which requests are padding, and which tokens."""
+    flags = torch.tensor([*(request.padding for request in case.requests), True], device=device)
+    lengths = torch.tensor([*(request.extend_len for request in case.requests), case.trailing_padding], device=device)
+    return flags[:-1], flags.repeat_interleave(lengths)
+
+
+def sglang_tensors(case: BatchCase, batch: Batch) -> dict[str, torch.Tensor]:
+    """`batch` is what `case` builds, perhaps damaged. Kernels run padding requests too, over the dummy row."""
     assert batch.positions is not None
+    prefix_lens = batch.prefix_lens.masked_fill(_padding(case, batch.positions.device)[0], 0)
+    longest = max((request.extend_len for request in case.requests if request.padding), default=0)
+    table = batch.req_to_token.int().contiguous()
     return {
         "input_ids": batch.input_ids.long(),
         "positions": batch.positions.long(),
         "out_cache_loc": batch.out_cache_loc.long(),
         "req_pool_indices": batch.req_pool_indices.long(),
-        "seq_lens": (batch.prefix_lens + batch.extend_seq_lens).long(),
-        "extend_prefix_lens": batch.prefix_lens.int(),
+        "seq_lens": (prefix_lens + batch.extend_seq_lens).long(),
+        "extend_prefix_lens": prefix_lens.int(),
         "extend_seq_lens": batch.extend_seq_lens.int(),
-        "req_to_token": batch.req_to_token.int().contiguous(),
+        "req_to_token": torch.nn.functional.pad(table, (0, max(0, longest - table.shape[1]))),
     }
 
 
-def vllm_tensors(batch: Batch) -> dict[str, torch.Tensor]:
+def vllm_tensors(case: BatchCase, batch: Batch) -> dict[str, torch.Tensor]:
+    """`batch` is what `case` builds, perhaps damaged. A padding row has no tokens: they follow the last request's."""
     assert batch.positions is not None
-    rows, lengths = batch.req_pool_indices.long(), batch.extend_seq_lens
+    padding, padding_tokens = _padding(case, batch.positions.device)
+    order = padding_tokens.int().argsort(stable=True)
+    rows, lengths = batch.req_pool_indices.long(), batch.extend_seq_lens.masked_fill(padding, 0)
     absent = (rows < 0) | (rows >= len(batch.req_to_token))
     return {
-        "input_ids": batch.input_ids.int(),
-        "positions": batch.positions.long(),
-        "slot_mapping": batch.out_cache_loc.long(),
+        "input_ids": batch.input_ids[order].int(),
+        "positions": batch.positions[order].long(),
+        "slot_mapping": batch.out_cache_loc[order].long(),
         "query_start_loc": torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int(),
         "seq_lens": (batch.prefix_lens + lengths).masked_fill(absent, 0).int(),
         "block_table": batch.req_to_token[rows.masked_fill(absent, 0)].masked_fill(absent[:, None], 0).int(),

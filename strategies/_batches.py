@@ -10,9 +10,9 @@ from typing import NamedTuple, get_args
 import torch
 from hypothesis import strategies as st
 
-from ._batch_case import MAX_LENGTH, MAX_PAGE_SIZE, BatchCase, Convention, RequestCase
+from ._batch_case import MAX_LENGTH, MAX_PAGE_SIZE, MAX_REQUESTS, BatchCase, Convention, RequestCase
 from ._bounds import SEEDS, check_bound, check_bounds, check_flags, check_subset, listed, rarely, sizes
-from ._codec import check_types
+from ._codec import at_most, check_types
 
 # Lengths next to these cross the kernels' tiles, as tuned and as the harness shrinks them.
 TILE_EDGES = (16, 128, 256, 512)
@@ -26,7 +26,7 @@ _MAX_DRAWN_TOKENS = 1 << 23
 class Lengths:
     """A (prefix length, extend length) pair for each request."""
 
-    pairs: tuple[tuple[int, int], ...]
+    pairs: tuple[tuple[int, int], ...] = at_most(MAX_REQUESTS)
 
     def __post_init__(self) -> None:
         check_types(self)

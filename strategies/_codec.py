@@ -1,5 +1,6 @@
 """Holds cases to their annotations, and turns them into JSON values and back. Only annotated types are ever built."""
 
+import dataclasses
 import functools
 import math
 import reprlib
@@ -28,6 +29,11 @@ def _item_options(kind: Any, count: int, where: str) -> list[Sequence[Any]]:
     if len(items) != count:
         raise ValueError(f"{where} must have {len(items)} items, got {count}")
     return [_options(item) for item in items]
+
+
+def at_most(count: int, default: Any = MISSING) -> Any:
+    """A tuple field. A file that overfills it is refused before any of its items is built."""
+    return dataclasses.field(default=default, metadata={"most": count})
 
 
 def check_types(case: Any) -> None:
@@ -111,6 +117,8 @@ def _decode_object(value: dict[str, Any], kind: Any, where: str) -> Any:
     for name, field in known.items():
         if name not in value and field.default is MISSING and field.default_factory is MISSING:
             raise ValueError(f"{where} lacks the field {name!r}")
+        if isinstance(items := value.get(name), list) and len(items) > (most := field.metadata.get("most", len(items))):
+            raise ValueError(f"{where}.{name} must have at most {most} items, got {len(items)}")
     hints = _hints(kind)
     arguments = {name: decode(value[name], _options(hints[name]), f"{where}.{name}") for name in known if name in value}
     try:

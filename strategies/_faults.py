@@ -85,11 +85,11 @@ class FaultCase:
 
     def to_sglang(self, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
         """As `BatchCase.to_sglang`, with the damage that shows in these tensors."""
-        return sglang_tensors(self._spelled("sglang", device))
+        return sglang_tensors(self._healthy()[0], self._spelled("sglang", device))
 
     def to_vllm(self, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
         """As `BatchCase.to_vllm`, with the damage that shows in these tensors."""
-        return vllm_tensors(self._spelled("vllm", device))
+        return vllm_tensors(self._healthy()[0], self._spelled("vllm", device))
 
     def _spelled(self, convention: Any, device: torch.device | str) -> Batch:
         case = replace(self, batch=replace(self.batch, convention=convention, ring=False))

@@ -15,7 +15,7 @@ from kvcanary.validation import bounded_field
 from . import _journal
 from ._batch_case import MAX_PAGE_SIZE
 from ._bounds import SEEDS, as_invalid_argument, check_bound, check_bounds, check_subset, sizes
-from ._codec import check_types
+from ._codec import at_most, check_types
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FINITE_DTYPES, torch.uint8, torch.int64)}
 _MAX_LAYERS = _MAX_HEADS = 1024
@@ -59,7 +59,7 @@ def random_values(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.G
 
 @dataclass(frozen=True)
 class KVLayout:
-    layers: tuple[LayerCase, ...]
+    layers: tuple[LayerCase, ...] = at_most(_MAX_LAYERS)
     page_size: int = 1
     seed: int = 0  # of the values, which do not depend on the order, gaps, offsets or page size
 

@@ -13,6 +13,7 @@ from kvcanary.validation import bounded_field
 from ._batch_case import BatchCase
 from ._batches import batches
 from ._bounds import sizes
+from ._codec import at_most
 from ._differential import Finding, Pair
 from ._kv_layouts import KVLayout, kv_layouts, layout_edges
 from ._stage import Stage
@@ -77,7 +78,7 @@ class Call:
 class LifetimeCase:
     batch: BatchCase  # whose prefixes are live at the start
     kv: KVLayout
-    calls: tuple[Call, ...]
+    calls: tuple[Call, ...] = at_most(1024)
     track_allocations: bool = False
     poison: bool = False
     small_tiles: bool = False

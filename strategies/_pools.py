@@ -16,6 +16,7 @@ from kvcanary.transport._layout import ALIGNMENT
 from kvcanary.validation import bounded_field
 
 from ._bounds import check_bounds, sizes
+from ._codec import at_most
 from ._pool_model import GRANULE, SHARES, Act, Action, PoolConfig, PoolModel, Publish
 
 
@@ -32,7 +33,7 @@ class PoolCase:
     """A pool, and what happens to it."""
 
     config: PoolConfig
-    operations: tuple[Publish | Act, ...]
+    operations: tuple[Publish | Act, ...] = at_most(1000)
 
     def __post_init__(self) -> None:
         bounded_field("config.memory_size", self.config.memory_size, GRANULE, 64 << 20)

@@ -15,6 +15,7 @@ from ._batch_case import BatchCase, RequestCase
 from ._batches import batch_edges, batches
 from ._bounds import SEEDS, rarely, sizes
 from ._by_hand import check_by_hand
+from ._codec import at_most
 from ._differential import Finding, Pair
 from ._faults import FaultCase
 from ._kv_layouts import KVLayout, kv_layouts, layout_edges
@@ -81,7 +82,7 @@ class Garbage:
 class StepCase:
     batch: BatchCase
     kv: KVLayout = KVLayout(())  # noqa: RUF009  frozen
-    garbage: tuple[Garbage, ...] = ()
+    garbage: tuple[Garbage, ...] = at_most(1024, default=())
     # Budgets in entries, modulo one more than the batch has, so that they bind. None is no limit.
     verify_budget: int | None = None
     audit_budget: int | None = None

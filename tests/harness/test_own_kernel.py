@@ -1,4 +1,5 @@
-from collections import namedtuple
+from collections import deque, namedtuple
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -77,10 +78,48 @@ def test_no_argument_escapes_the_comparison(holder, keywords):
     assert not holder[0].any()
 
 
-@pytest.mark.parametrize("holder", [SimpleNamespace(out=torch.zeros(2)), np.zeros(2)])
+def closing_over(tensor):
+    return lambda: tensor
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        SimpleNamespace(out=torch.zeros(2)),
+        SimpleNamespace(layers=[{"k": torch.zeros(2)}]),
+        np.zeros(2),
+        bytearray(2),
+        deque([torch.zeros(2)]),
+        {torch.zeros(2)},
+        torch.nn.BatchNorm1d(1),
+        torch.zeros(2).fill_,
+        partial(print, torch.zeros(2)),
+        closing_over(torch.zeros(2)),
+    ],
+    ids=lambda holder: type(holder).__name__,
+)
 def test_an_argument_that_both_would_share_is_refused(holder):
     with pytest.raises(ValueError, match=f"type {type(holder).__name__} cannot be copied"):
         check_against_reference(print, print, holder)
+
+
+def test_a_plain_object_may_be_read_but_not_changed():
+    config = SimpleNamespace(scale=2.0, dtype=torch.float32, activation=torch.relu, calls=[])
+    check_against_reference(lambda x, c: c.activation(x * c.scale), lambda x, c: 2 * x, torch.ones(2), config)
+    with pytest.raises(ValueError, match="SimpleNamespace was changed"):
+        check_against_reference(lambda x, c: c.calls.append(1), lambda x, c: None, torch.ones(2), config)
+
+
+def test_results_in_one_reused_buffer_are_still_compared():
+    out = torch.zeros(2)
+    with pytest.raises(AssertionError, match=r"the result\[0\] should be 2.0, and is 1.0"):
+        check_against_reference(lambda: out.fill_(1), lambda: out.fill_(2))
+
+
+def test_a_call_that_shows_nothing_is_refused():
+    out = torch.zeros(2)
+    with pytest.raises(ValueError, match="nothing to compare"):
+        check_against_reference(lambda value: fills_with(value)([out]), lambda value: None, 1)
 
 
 def test_overlapping_arguments_still_overlap():

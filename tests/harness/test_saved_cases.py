@@ -62,6 +62,16 @@ def test_as_people_save_it(text, encoding):
     assert _saved.loads(text.encode(encoding))[0] == CASE
 
 
+@pytest.mark.parametrize(
+    ("case", "field"),
+    [({"type": "BatchCase"}, "requests"), ({"type": "KVLayout"}, "layers"), ({"type": "Lengths"}, "pairs")],
+)
+def test_a_list_that_is_too_long_is_refused_before_its_items_are_read(case, field):
+    document = {"format": "kvcanary-case", "version": 1, "case": case | {field: [0] * 200_000}}
+    with pytest.raises(ValueError, match=f"case.{field} must have at most .* items, got 200000"):
+        _saved.loads(json.dumps(document).encode())
+
+
 ENDLESS = """{"format": "kvcanary-case", "version": 1, "case": {"type": "PoolCase", "operations": [],
   "config": {"memory_size": 2097152, "recycle_interval": 1e999, "consumer_count": 1}}}"""
 

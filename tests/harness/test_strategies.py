@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from hypothesis import find, given, settings
+from hypothesis import example, find, given, settings
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
@@ -34,6 +34,12 @@ def test_cases_are_frozen_print_as_python_and_round_trip(name, data, tmp_path_fa
     assert {strategies.load_case(path)} == {case}
 
 
+def assert_healthy(canary, case):
+    tokens = sum(request.prefix_len + request.extend_len for request in case.requests if not request.padding)
+    report = canary.report()
+    assert (report.violations, report.steps, report.tokens_written) == ((), 1, tokens)
+
+
 @settings(max_examples=settings.default.max_examples * 8)
 @given(strategies.batches())
 def test_every_batch_is_healthy(case):
@@ -41,7 +47,7 @@ def test_every_batch_is_healthy(case):
     canary = tensors.canary(backend="reference")
     with canary.step(tensors.batch):
         pass
-    canary.assert_clean()
+    assert_healthy(canary, case)
 
 
 @settings(max_examples=settings.default.max_examples * 8)
@@ -201,7 +207,7 @@ def test_engines_tensors_describe_the_same_healthy_batch(case):
         canary = tensors.canary(backend="reference")
         with canary.step(dataclasses.replace(batch, prefix_digests=tensors.batch.prefix_digests)):
             pass
-        canary.assert_clean()
+        assert_healthy(canary, case)
 
 
 def test_layouts_lengths_and_faults_convert_too():
@@ -215,3 +221,26 @@ def test_layouts_lengths_and_faults_convert_too():
     fault = strategies.FaultCase("write_slot_out_of_range", strategies.BatchCase(()), layout)
     assert fault.to_vllm()["slot_mapping"][0] > fault.to_vllm()["block_table"].max()
     assert fault.to_sglang()["out_cache_loc"][0] > fault.to_sglang()["req_to_token"].max()
+
+
+@given(strategies.batches(max_prefix_len=60, max_extend_len=20))
+@example(strategies.BatchCase((strategies.RequestCase(5, 9, padding=True), strategies.RequestCase(1, 1))))
+def test_a_real_kernel_can_run_every_row(case):
+    """Kernels run padding rows as they do real ones, and index the table by `seq_lens` with no further check."""
+    padding = torch.tensor([request.padding for request in case.requests], dtype=torch.bool)
+    sglang = case.to_sglang()
+    table, lengths = sglang["req_to_token"], sglang["extend_seq_lens"]
+    assert torch.equal(sglang["seq_lens"], (sglang["extend_prefix_lens"] + lengths).long())
+    assert (sglang["seq_lens"] <= table.shape[1]).all()
+    assert torch.equal(sglang["req_pool_indices"] == 0, padding)
+    assert (table[0] < case.page_size).all()
+    assert not sglang["out_cache_loc"][: lengths.sum()][padding.repeat_interleave(lengths)].any()
+
+    vllm = case.to_vllm()
+    starts, table = vllm["query_start_loc"], vllm["block_table"]
+    assert (starts.diff() <= vllm["seq_lens"]).all()
+    assert (vllm["seq_lens"] <= table.shape[1] * case.page_size).all()
+    assert not vllm["seq_lens"][padding].any()
+    assert not table[padding].any()
+    assert (vllm["slot_mapping"][: starts[-1]] >= case.page_size).all()
+    assert (vllm["slot_mapping"][starts[-1] :] == -1).all()
