@@ -11,7 +11,7 @@ from shapes import SHAPES, Shape, Workbench
 from timing import HOST_TOLERANCE, host_times, microseconds, step
 
 from kvcanary import Batch, Canary, CanaryLaunchCapacities
-from kvcanary.strategies._properties import PROPERTIES
+from kvcanary.strategies._fuzz.properties import PROPERTIES
 
 
 def test_eager_step(measure, tiny, kvcanary_device):

@@ -16,7 +16,7 @@ from .batch import Batch
 from .capacities import CanaryLaunchCapacities
 from .kv_view import KVView
 from .plans import MAX_TOKENS, checked_padding_row
-from .records import MAX_SLOTS, State, blank_head
+from .records import MAX_SLOTS, RECORD_WORDS, State, blank_head
 from .reference import ReferenceBackend
 from .report import Report, merged, require_clean
 from .violations import CanaryViolation, Reason, Violation, summarise
@@ -144,7 +144,7 @@ class Canary:
     # Checking a forward
 
     def step(self, *batches: Batch) -> AbstractContextManager[None]:
-        """Wrap one forward; pass a batch for each layer group.
+        """Wrap one forward. `batches` describe it, one for each layer group.
 
         New records are written and prefixes verified when the block ends, since a request may read what another
         writes in the same step. A ring is verified first, since the forward overwrites it. Then this polls, unless a
@@ -208,7 +208,7 @@ class Canary:
         self._check_slots("slots", slots)
         if backend := self._active():
             return backend.save(slots)
-        return torch.zeros((len(slots), 4), dtype=torch.int64, device=self.device)
+        return torch.zeros((len(slots), RECORD_WORDS), dtype=torch.int64, device=self.device)
 
     def restore(self, slots: torch.Tensor, saved: torch.Tensor, *, check_bytes: bool = True) -> None:
         """The engine has loaded KV into `slots`: give them the `saved` records, and check the bytes.
@@ -217,8 +217,8 @@ class Canary:
         """
         self._check_slots("slots", slots)
         validation.instance("saved", saved, torch.Tensor)
-        if saved.ndim != 2 or saved.shape[1] != 4:
-            raise validation.error(f"saved must be 2-D with 4 columns, got shape {tuple(saved.shape)}")
+        if saved.ndim != 2 or saved.shape[1] != RECORD_WORDS:
+            raise validation.error(f"saved must be 2-D with {RECORD_WORDS} columns, got shape {tuple(saved.shape)}")
         validation.int64("saved", saved)
         validation.length("saved", saved, len(slots))
         validation.in_memory("saved", saved)

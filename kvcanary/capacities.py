@@ -10,7 +10,14 @@ _SHARING_FACTOR = 3
 
 @dataclass(frozen=True, kw_only=True)
 class CanaryLaunchCapacities:
-    """Limits on one batch. Too many requests or new tokens is an error; too many prefix entries is an overflow."""
+    """Limits on one batch. Too many requests or new tokens is an error; too many prefix entries is an overflow.
+
+    Args:
+        per_forward_verify_capacity: Prefix entries that are checked in one batch. A shared prefix counts once a
+            request.
+        per_forward_write_req_capacity: Requests in one batch, padding included.
+        per_forward_write_entry_capacity: New tokens in one batch, padding included.
+    """
 
     per_forward_verify_capacity: int
     per_forward_write_req_capacity: int
@@ -32,7 +39,17 @@ class CanaryLaunchCapacities:
         cuda_graph_max_bs: int = 0,
         speculative_num_draft_tokens: int | None = None,
     ) -> "CanaryLaunchCapacities":
-        """Derive capacities from an engine's settings. A chunk size of None or below zero means no chunking."""
+        """Derive capacities from an engine's settings.
+
+        Args:
+            req_to_token_pool_size: How many requests the engine can run at once.
+            max_seq_len_per_req: The longest request, prompt and output together.
+            pool_slot_count: Slots in the KV pool.
+            max_prefill_tokens: New tokens in one prefill.
+            chunked_prefill_size: The size of a prefill's chunks. None or a negative number means no chunking.
+            cuda_graph_max_bs: The largest batch that a graph is padded to.
+            speculative_num_draft_tokens: Tokens of one request in a step that verifies drafts.
+        """
         rows = validation.positive("req_to_token_pool_size", req_to_token_pool_size)
         longest = validation.positive("max_seq_len_per_req", max_seq_len_per_req)
         slots = validation.positive("pool_slot_count", pool_slot_count)

@@ -50,7 +50,11 @@ def _token_list(tokens: Iterable[int]) -> list[int]:
 
 
 class PrefixTracker:
-    """A request's prefix digest, kept up to date in O(1) a token."""
+    """A request's prefix digest, kept up to date in O(1) a token.
+
+    Args:
+        salt: All else that the request's KV depends on, as for `prefix_digest`.
+    """
 
     __slots__ = ("_chains",)
 
@@ -76,6 +80,7 @@ class PrefixTracker:
         return signed(self._chains[self._checked(length)]) or 1
 
     def append(self, token: int) -> None:
+        """Add the id of one `token`."""
         chains = self._chains
         x = (((len(chains) - 1) << 32 | validation.integer("token", token) & TOKEN_MASK) + GOLDEN) & _MASK
         x = (x ^ x >> 30) * MIX_FIRST & _MASK
@@ -83,6 +88,7 @@ class PrefixTracker:
         chains.append((chains[-1] + (x ^ x >> 31)) & _MASK)
 
     def extend(self, tokens: Iterable[int]) -> None:
+        """Add `tokens`: a sequence of ids, or a 1-D tensor or array."""
         values = _token_list(tokens)
         if len(values) < _VECTOR_THRESHOLD:
             for token in values:

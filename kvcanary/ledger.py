@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from .backend import News
-from .violations import Reason, Violation, summarise
+from .violations import OF_A_READ, Reason, Violation, summarise
 
 logger = logging.getLogger("kvcanary")
 
@@ -22,11 +22,10 @@ _IN_FULL, _PERIOD = 10, 60
 def _order(violation: Violation) -> tuple[int, ...]:
     """Within a step, causes before effects: calls made ahead of it, then bad requests and writes, then reads."""
     places = (violation.row, violation.position, violation.slot)
-    is_read = Reason.BAD_SLOT <= violation.reason <= Reason.KV_CHANGED
     return (
         violation.step,
         violation.row is not None,
-        is_read,
+        violation.reason in OF_A_READ,
         *(-1 if place is None else place for place in places),
         violation.reason,
     )

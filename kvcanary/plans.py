@@ -24,29 +24,52 @@ def _offsets(req_capacity: int, device: torch.device | str | None) -> torch.Tens
 
 @dataclass(frozen=True, eq=False)
 class VerifyPlan:
-    """Exclusive prefix sums over the requests; element `bs` is the total."""
+    """Exclusive prefix sums over the requests; element `bs` is the total.
 
-    entry_offsets: torch.Tensor  # of the prefix entries that each request reads
-    tile_offsets: torch.Tensor  # of those entries in whole tiles
+    Args:
+        entry_offsets: Of the prefix entries that each request reads.
+        tile_offsets: Of those entries in whole tiles.
+    """
+
+    entry_offsets: torch.Tensor
+    tile_offsets: torch.Tensor
 
     @classmethod
     def allocate(cls, req_capacity: int, device: torch.device | str | None = None) -> "VerifyPlan":
+        """An empty plan on `device`, for up to `req_capacity` requests."""
         return cls(_offsets(req_capacity, device), _offsets(req_capacity, device))
 
 
 @dataclass(frozen=True, eq=False)
 class WritePlan:
-    token_offsets: torch.Tensor  # where each request's new tokens begin; element `bs` is where trailing padding does
-    rows: torch.Tensor  # each request's table row; -1 for padding, element `bs` too; -2 for a bad row or length
+    """Where each request's new tokens lie, and whether it gets any work.
+
+    Args:
+        token_offsets: Where each request's new tokens begin. Element `bs` is where trailing padding does.
+        rows: Each request's table row: -1 for padding, element `bs` too, and -2 for a bad row or length.
+    """
+
+    token_offsets: torch.Tensor
+    rows: torch.Tensor
 
     @classmethod
     def allocate(cls, req_capacity: int, device: torch.device | str | None = None) -> "WritePlan":
+        """An empty plan on `device`, for up to `req_capacity` requests."""
         return cls(_offsets(req_capacity, device), _offsets(req_capacity, device))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PlanInputs:
-    """The arguments of `launch_plan_offsets_kernel` and of its reference."""
+    """Both twins take the same keywords, and raise the same errors.
+
+    Args:
+        req_pool_indices, prefix_lens, extend_seq_lens, req_to_token: As in `Batch`.
+        verify_plan, write_plan: The plans to fill.
+        num_tokens: The length of the batch's token tensors.
+        page_size, sliding_window, ring: As in `Batch`.
+        padding_row: As in `Canary`.
+        tile: Entries in a tile, a power of two.
+    """
 
     req_pool_indices: torch.Tensor
     prefix_lens: torch.Tensor
@@ -101,6 +124,7 @@ def _taking(make: Callable[P, PlanInputs]) -> Callable[[Callable[[PlanInputs], N
     def decorate(run: Callable[[PlanInputs], None]) -> Callable[P, None]:
         launcher: Any = functools.wraps(run)(lambda *args, **kwargs: run(make(*args, **kwargs)))
         launcher.__signature__ = inspect.signature(make)
+        launcher.__doc__ = f"{run.__doc__}\n\n{inspect.getdoc(make)}"
         return launcher
 
     return decorate

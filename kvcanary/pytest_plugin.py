@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from . import _environment
+from . import environment
 
 if TYPE_CHECKING:
     import torch
@@ -43,7 +43,7 @@ def _enabled(config: pytest.Config) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def _seats(config: pytest.Config) -> list[int]:
-    return _environment.gpu_seats(_environment.free_gpu_memory())
+    return environment.gpu_seats(environment.free_gpu_memory())
 
 
 @pytest.hookimpl(optionalhook=True, hookwrapper=True)
@@ -60,13 +60,13 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
     config.pluginmanager.register(_Session(config), "kvcanary-session")
     if (worker := getattr(config, "workerinput", None)) is not None:
-        _environment.use_one_thread()
+        environment.use_one_thread()
         # A worker on another machine gets no seat from the controller, and looks at its own GPUs.
         seats = worker["kvcanary_seats"] if "kvcanary_seats" in worker else _seats(config)
         if seats:
-            _environment.take_gpu(seats[worker["kvcanary_number"] % len(seats)])
+            environment.take_gpu(seats[worker["kvcanary_number"] % len(seats)])
     if not (seats if worker is not None else _seats(config)):
-        _environment.interpret_kernels()
+        environment.interpret_kernels()
     _load_profile(config.getoption("kvcanary_profile") or "quick", config)
 
 
@@ -120,7 +120,7 @@ class _Session:
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
         report = (yield).get_result()
         # After a test that passed, too: an illegal access may not have surfaced yet.
-        if call.when != "setup" and not self._context_lost and _environment.cuda_context_lost():
+        if call.when != "setup" and not self._context_lost and environment.cuda_context_lost():
             self._context_lost = True
             message = "kv-canary: this test lost the CUDA context. " + self._save_case()
             if report.failed:
@@ -135,11 +135,11 @@ class _Session:
             os._exit(1)
 
     def _save_case(self) -> str:
-        from kvcanary.strategies import _journal, _saved
+        from kvcanary.strategies.campaigns import journal, save_finding
 
-        if _journal.latest is None:
+        if journal.latest is None:
             return "It had built no case."
-        path = _saved.save_finding(Path(self._config.rootpath, _environment.FINDINGS), _journal.latest, None)
+        path = save_finding(Path(self._config.rootpath, environment.FINDINGS), journal.latest, None)
         return f"Its last case is saved: kvcanary replay {shlex.quote(str(path))}"
 
 

@@ -39,6 +39,7 @@ STEP_MASK = (1 << 40) - 1
 VERSION_SHIFT = 60
 WRITER_MASK = (1 << VERSION_SHIFT) - 1
 FORMAT_VERSION = 1
+RECORD_WORDS = 4
 
 # Findings about slots outside a batch are grouped by their writer's row, modulo this.
 WRITER_GROUPS = 256

@@ -153,7 +153,7 @@ def _inspect(kv: Sequence[KVView], slots: Tensor, finite: bool, poison: bool) ->
 
 
 def fingerprint(kv: Sequence[KVView], slots: Tensor) -> Tensor:
-    """Each slot's int64 fingerprint: the sum of every 32-bit word of every view times the odd key of its place."""
+    """The int64 fingerprint of each of `slots` over the views `kv`: every 32-bit word times its place's key, summed."""
     return _inspect(kv, slots, finite=False, poison=False)[0]
 
 

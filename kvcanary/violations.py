@@ -44,6 +44,11 @@ class Reason(IntEnum):
     BAD_RECORD = 24
 
 
+# What is wrong with something that a request read. Within a step these are effects, and other reasons causes.
+OF_A_READ = {Reason.BAD_SLOT, Reason.RESERVED_SLOT, Reason.UNWRITTEN, Reason.FREED, Reason.MISPLACED}
+OF_A_READ |= {Reason.BROKEN_CHAIN, Reason.WRONG_PREFIX, Reason.KV_CHANGED}
+
+
 # What was expected and found, then the kind of bug that usually causes it. {expected} and {found} are numbers;
 # {expected_hash} and {found_hash} are the same in hexadecimal.
 _WORDING = {
@@ -148,7 +153,18 @@ _WORDING = {
 
 @dataclass(frozen=True, slots=True)
 class Violation:
-    """One finding. It names the first of `count` like it in one request and step; None is unknown."""
+    """One finding. Any field that is unknown, or does not apply, is None.
+
+    Attributes:
+        reason: What is wrong.
+        step: The step that found it, from 0. For a call on slots, the step that came next.
+        row: The request's row in the table.
+        position: The token's position in the request.
+        slot: The slot that was read or written.
+        expected, found: What should have been there, and what was. `str()` says what they are for each reason.
+        writer_step, writer_row: The step and the row that last wrote the slot.
+        count: How many like it the request had in this step. The other fields are about the first.
+    """
 
     reason: Reason
     step: int
@@ -222,7 +238,12 @@ def summarise(violations: Sequence[Violation]) -> str:
 
 
 class CanaryViolation(AssertionError):
-    """The cache is corrupt, or the canary was asked to vouch for it without having checked anything."""
+    """The cache is corrupt, or the canary was asked to vouch for it without having checked anything.
+
+    Args:
+        message: The text of the exception.
+        violations: What was found, kept as a tuple under this name. It is empty if nothing was checked.
+    """
 
     def __init__(self, message: str, violations: Sequence[Violation] = ()) -> None:
         super().__init__(message)

@@ -33,7 +33,13 @@ STEPS, FAULTS, CALLS = (f"kernels/test_spelled_out.py::test_{name}" for name in 
 ROTATION, RUNS, BYTES, LOG, SIZES = (
     f"kernels/test_{name}.py" for name in ("rotation", "runs", "kv_bytes", "log", "sizes")
 )
-ERRORS = ["core/test_arguments.py", "core/test_canary.py", "kernels/test_properties.py::test_errors", SIZES, STEPS]
+ERRORS = [
+    "core/test_arguments.py",
+    "core/test_canary.py",
+    "strategies/fuzz/test_properties.py::test_errors",
+    SIZES,
+    STEPS,
+]
 # Each file that is mutated, and the tests that run against its mutants. Leaving the rest of the suite out can only
 # lower the score, and makes a survivor cost a minute instead of five.
 TARGETS = {

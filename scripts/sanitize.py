@@ -11,7 +11,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 
 from kvcanary.ledger import quiet
-from kvcanary.strategies._properties import PROPERTIES
+from kvcanary.strategies._fuzz.properties import PROPERTIES
 
 NAMES = ("planted faults", "garbage indices", "slot lifetimes")
 

@@ -3,19 +3,21 @@
 Every strategy can be called with no arguments, and gives frozen, plain-Python cases that build their tensors later.
 """
 
-from ._batch_case import BatchCase, RequestCase
-from ._batches import Lengths, batches, prefix_extend_lengths
-from ._capacity_configs import CapacityConfig, InvalidCapacityConfig, capacity_configs, invalid_capacity_configs
-from ._faults import FaultCase, PlantedFault, faults
-from ._invalid_batches import InvalidBatch, invalid_batches
-from ._kv_layouts import KVLayout, LayerCase, kv_layouts
-from ._layout import BatchTensors
-from ._machines import engine_machine, simulator_machine
-from ._own_kernel import check_against_reference
-from ._pools import InvalidPoolConfig, PoolConfig, invalid_pool_configs, pool_configs
-from ._saved import load_case, save_case
-from ._simulations import check_simulation, faulty_simulations, healthy_simulations
-from ._workloads import workload_edges, workloads
+from ._engines.machines import engine_machine, simulator_machine
+from ._engines.simulations import check_simulation, faulty_simulations, healthy_simulations
+from ._engines.workloads import workload_edges, workloads
+from ._forward.batch_case import BatchCase
+from ._forward.batch_fields import RequestCase
+from ._forward.batches import Lengths, batches, prefix_extend_lengths
+from ._forward.capacity_configs import CapacityConfig, InvalidCapacityConfig, capacity_configs, invalid_capacity_configs
+from ._forward.faults import FaultCase, PlantedFault, faults
+from ._forward.invalid_batches import InvalidBatch, invalid_batches
+from ._forward.kv_layouts import KVLayout, LayerCase, kv_layouts
+from ._forward.placement import BatchTensors
+from ._oracles.own_kernel import check_against_reference
+from ._saved.files import load_case, save_case
+from ._transport.model import PoolConfig
+from ._transport.pools import InvalidPoolConfig, invalid_pool_configs, pool_configs
 
 __all__ = [
     "BatchCase",

@@ -1,5 +1,7 @@
 """Constants as kernels see them, and the layout of the buffers that kernels pass to each other."""
 
+from typing import TYPE_CHECKING
+
 from triton.language import constexpr
 
 from .. import plans, records, violations
@@ -31,6 +33,7 @@ ROW_MASK = constexpr(records.ROW_MASK)
 STEP_MASK = constexpr(records.STEP_MASK)
 VERSION_SHIFT = constexpr(records.VERSION_SHIFT)
 WRITER_MASK = constexpr(records.WRITER_MASK)
+RECORD_WORDS = constexpr(records.RECORD_WORDS)
 FORMAT_VERSION = constexpr(records.FORMAT_VERSION)
 WRITER_GROUPS = constexpr(records.WRITER_GROUPS)
 GOLDEN = _unsigned(records.GOLDEN)
@@ -48,28 +51,14 @@ STATE_RESERVED = constexpr(State.RESERVED.value)
 MARK_FREE = constexpr(Mark.FREE.value)
 MARK_ABANDON = constexpr(Mark.ABANDON.value)
 
-BAD_ROW = constexpr(Reason.BAD_ROW.value)
-BAD_LENGTH = constexpr(Reason.BAD_LENGTH.value)
-BAD_SLOT = constexpr(Reason.BAD_SLOT.value)
-RESERVED_SLOT = constexpr(Reason.RESERVED_SLOT.value)
-UNWRITTEN = constexpr(Reason.UNWRITTEN.value)
-FREED = constexpr(Reason.FREED.value)
-MISPLACED = constexpr(Reason.MISPLACED.value)
-BROKEN_CHAIN = constexpr(Reason.BROKEN_CHAIN.value)
-WRONG_PREFIX = constexpr(Reason.WRONG_PREFIX.value)
-KV_CHANGED = constexpr(Reason.KV_CHANGED.value)
-BAD_WRITE_SLOT = constexpr(Reason.BAD_WRITE_SLOT.value)
-PADDING_WRITE = constexpr(Reason.PADDING_WRITE.value)
-WRITE_SLOT_MISMATCH = constexpr(Reason.WRITE_SLOT_MISMATCH.value)
-WRITE_TO_FREE = constexpr(Reason.WRITE_TO_FREE.value)
-WRITE_CONFLICT = constexpr(Reason.WRITE_CONFLICT.value)
-BAD_PARENT = constexpr(Reason.BAD_PARENT.value)
-WRONG_POSITION = constexpr(Reason.WRONG_POSITION.value)
-WRONG_TOKEN = constexpr(Reason.WRONG_TOKEN.value)
-NON_FINITE = constexpr(Reason.NON_FINITE.value)
-KV_NOT_WRITTEN = constexpr(Reason.KV_NOT_WRITTEN.value)
-BAD_RECORD = constexpr(Reason.BAD_RECORD.value)
-REASON_LANES = constexpr(32)  # a power of two above every reason
+# Every reason, under its name. A diagnosis gives each a lane.
+globals().update({reason.name: constexpr(reason.value) for reason in Reason})
+REASON_LANES = constexpr(1 << max(Reason).bit_length())
+
+if TYPE_CHECKING:
+
+    def __getattr__(reason: str) -> constexpr: ...
+
 
 # Bits of a launch's `tasks`.
 WRITE = constexpr(1)

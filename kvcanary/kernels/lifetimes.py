@@ -60,8 +60,8 @@ def save_kernel(pool: PoolArgs, slots: Indices, size: I64, saved: Words, TILE: t
     head, chain = load_pair(pool.hot, tl.where(live, slot, -1))
     fingerprint, writer = load_pair(pool.cold, tl.where(live, slot, -1))
     words = (head, chain, fingerprint, tl.where(live, writer | (const.FORMAT_VERSION << const.VERSION_SHIFT), 0))
-    for word in tl.static_range(4):
-        tl.store(saved + index * 4 + word, words[word], index < size)
+    for word in tl.static_range(const.RECORD_WORDS):
+        tl.store(saved + index * const.RECORD_WORDS + word, words[word], index < size)
     tally_slots(pool, const.KIND_RANGE, slot >= pool.num_slots, slot, slot)
 
 
@@ -70,10 +70,10 @@ def restore_kernel(
     pool: PoolArgs, slots: Indices, size: I64, saved: Words, check_bytes: I32, TILE: tl.constexpr
 ) -> None:
     index, slot = _tile(slots, size, TILE)
-    head = tl.load(saved + index * 4, index < size, other=0)
-    chain = tl.load(saved + index * 4 + 1, index < size, other=0)
-    fingerprint = tl.load(saved + index * 4 + 2, index < size, other=0)
-    writer = tl.load(saved + index * 4 + 3, index < size, other=0)
+    head = tl.load(saved + index * const.RECORD_WORDS, index < size, other=0)
+    chain = tl.load(saved + index * const.RECORD_WORDS + 1, index < size, other=0)
+    fingerprint = tl.load(saved + index * const.RECORD_WORDS + 2, index < size, other=0)
+    writer = tl.load(saved + index * const.RECORD_WORDS + 3, index < size, other=0)
     live, version = state_of(head) == const.STATE_LIVE, (writer >> const.VERSION_SHIFT) & 15
     readable = tl.where(live, version == const.FORMAT_VERSION, (head | chain | fingerprint | writer) == 0)
     target = writable_slot(pool, slot, slot >= 0)

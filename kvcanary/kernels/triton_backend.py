@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..backend import Counters, Job, Mark, News, Pool, allocate_words
+from ..records import RECORD_WORDS
 from ..violations import Reason
 from . import const, launch
 from .arguments import BudgetArgs, KVArgs, PlanArgs, PoolArgs, WorkArgs, indices, request_args, table_args, token_args
@@ -172,7 +173,7 @@ class TritonBackend:
         self._poison("poison_untouched", slots)
 
     def save(self, slots: torch.Tensor) -> torch.Tensor:
-        saved = allocate_words((len(slots), 4), self._device)
+        saved = allocate_words((len(slots), RECORD_WORDS), self._device)
         if len(slots):
             self._over_slots("save", indices(slots), len(slots), saved.data_ptr())
             self._flush()

@@ -17,30 +17,52 @@ _MAX_SIZING = {"num_slots": 1 << 16, "page_size": 256, "chunk_size": 4096, "max_
 
 @dataclass(frozen=True)
 class SimulatorConfig:
-    """A ring overwrites its past, so a "ring" group switches the prefix cache and speculation off."""
+    """Which features the simulated engine uses, and what it tells its canary.
+
+    Args:
+        sizing: The engine's size.
+        groups: Its layer groups, in one slot space. "draft" stores token p + 1 at position p. A ring overwrites its
+            past, so "ring" turns the prefix cache and speculation off.
+        window: Of "sliding" and "ring" groups.
+        prefix_cache: Whether full pages are cached by their tokens.
+        merge_duplicates: Whether a full page gives way to an equal one in the cache.
+        draft_tokens, tree: How many tokens are drafted in a step, and whether they form a tree and not a chain.
+        offload: Whether preemption moves KV to the host, and does not drop it.
+        padding: Rows and tokens are padded to a multiple of this, as for CUDA graphs.
+        idle_rows: Whether requests sometimes get no tokens, and stay in the batch.
+        reserve_zero: Whether page 0 and row 0 are dummies. Otherwise they are real, and padding is -1.
+        slot_table: Whether tensors are int64 and the table holds slots. Otherwise they are int32, and it holds pages.
+        view_per_layer: Whether the canary gets each layer's K and V, and not two strided views of all layers.
+        seed: Of drafts, idle rows and the places of padding rows.
+        digests, expected_tokens: Whether batches have these tensors.
+        lifetimes: "freed" calls `free`. "tracked" calls `allocate` too, with `track_allocations`. "untold" calls
+            neither.
+        poison, check_finite, kv_audit_bytes: As in `Canary`. With None for the last, every byte is audited.
+        verify_capacity: The canary's, where None is enough for any batch.
+    """
 
     sizing: Sizing = field(default_factory=Sizing)
     _: KW_ONLY
-    groups: tuple[GroupKind, ...] = ("full",)  # layer groups in one slot space; "draft" stores token p + 1 at p
-    window: int = 4  # of "sliding" and "ring" groups
+    groups: tuple[GroupKind, ...] = ("full",)
+    window: int = 4
     prefix_cache: bool = True
-    merge_duplicates: bool = False  # a full page gives way to an equal one in the cache
+    merge_duplicates: bool = False
     draft_tokens: int = 0
-    tree: bool = False  # drafts form a tree, not a chain
-    offload: bool = False  # preemption moves KV to the host, and does not drop it
-    padding: int = 0  # rows and tokens are padded to a multiple of this, as for CUDA graphs
-    idle_rows: bool = False  # requests sometimes get no tokens, and stay in the batch
-    reserve_zero: bool = False  # page 0 and row 0 are dummies; otherwise they are real, and padding is -1
-    slot_table: bool = False  # int64 tensors and a table of slots; otherwise int32 and a table of pages
-    view_per_layer: bool = False  # the canary gets each layer's K and V; otherwise two strided views of all layers
-    seed: int = 0  # of drafts, idle rows and the places of padding rows
+    tree: bool = False
+    offload: bool = False
+    padding: int = 0
+    idle_rows: bool = False
+    reserve_zero: bool = False
+    slot_table: bool = False
+    view_per_layer: bool = False
+    seed: int = 0
 
     digests: bool = True
     expected_tokens: bool = False
-    lifetimes: Lifetimes = "untold"  # "freed" calls `free`; "tracked" also `allocate`, with `track_allocations`
+    lifetimes: Lifetimes = "untold"
     poison: bool = False
     check_finite: bool = False
-    verify_capacity: int | None = None  # None is enough for any batch
+    verify_capacity: int | None = None
     kv_audit_bytes: int | None = None
 
     def __post_init__(self) -> None:

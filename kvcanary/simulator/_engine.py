@@ -9,7 +9,7 @@ import torch
 
 from kvcanary import Canary
 from kvcanary.configure import checked_device
-from kvcanary.engine import _MAX_SIZE, Cancel, Request, Step, Submit, Workload
+from kvcanary.engine import MAX_SIZE, Cancel, Request, Step, Submit, Workload
 from kvcanary.validation import bounded_field, choice, error, instance
 
 from ._config import Blueprint, SimulatorConfig
@@ -27,7 +27,12 @@ ActionKind = Literal["run-ahead", "preempt", "sweep"]
 
 @dataclass(frozen=True)
 class Action:
-    """Plan a step and only queue it ("run-ahead"), "preempt" the youngest request, or "sweep" the pool."""
+    """Something that the engine does between steps.
+
+    Args:
+        kind: "run-ahead" plans a step and only queues it, "preempt" preempts the youngest request, and "sweep" checks
+            the bytes of the whole pool.
+    """
 
     kind: ActionKind
 
@@ -42,7 +47,7 @@ class Transfer:
     index: int = 0
 
     def __post_init__(self) -> None:
-        bounded_field("index", self.index, 0, _MAX_SIZE)
+        bounded_field("index", self.index, 0, MAX_SIZE)
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,12 @@ _EVENT_NAMES = ", ".join(kind.__name__ for kind in get_args(Event))
 
 @dataclass(frozen=True)
 class Simulation:
-    """An engine and what happens to it, in order; afterwards it runs until idle. It is healthy without an `Inject`."""
+    """An engine, and what happens to it. It is healthy unless an `Inject` is among its events.
+
+    Args:
+        config: The engine's features.
+        events: In order. After the last, the engine runs until it is idle.
+    """
 
     config: SimulatorConfig
     events: tuple[Event, ...]
@@ -82,7 +92,12 @@ class Simulation:
 
 
 class SimulatedEngine:
-    """A whole engine in miniature, with its own canary. It implements `kvcanary.engine.Engine`."""
+    """A whole engine in miniature, with its own canary. It implements `kvcanary.engine.Engine`.
+
+    Args:
+        config: Its features, and what it tells its canary.
+        device, backend, mode: As in `Canary`.
+    """
 
     def __init__(
         self,
@@ -105,10 +120,12 @@ class SimulatedEngine:
         return self._memory.canary
 
     def submit(self, request: Request) -> None:
+        """Queue `request`, or raise ValueError if it could never run."""
         Workload(self._config.sizing, (Submit(request),))  # refuses a request that can never run
         self._scheduler.submit(request)
 
     def cancel(self, request_id: int) -> None:
+        """Abort the request whose id is `request_id`, if it is still there."""
         self._scheduler.cancel(request_id)
 
     def step(self) -> bool:

@@ -9,9 +9,10 @@ from typing import Literal
 import torch
 
 from kvcanary import CanaryViolation, Reason, Report, Violation
-from kvcanary.engine import Step, Submit, _Patience
+from kvcanary.engine import Patience, Step, Submit
 from kvcanary.ledger import quiet
 from kvcanary.validation import instance
+from kvcanary.violations import OF_A_READ
 
 from ._attention import WrongRead
 from ._config import SimulatorConfig
@@ -20,20 +21,28 @@ from ._faults import FAULTS
 from ._model import SLOT_BYTES
 
 _ROTATIONS = 3  # a rotating check covers a steady batch within this many times total / budget steps
-_OF_A_READ = {reason for reason in Reason if Reason.BAD_SLOT <= reason <= Reason.KV_CHANGED}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """What the canary reported, beside what the simulator knows to have happened."""
+    """What the canary reported, beside what the simulator knows to have happened.
+
+    Attributes:
+        report: The canary's.
+        wrong_reads: Those that the simulator found, without the canary.
+        behaviours: The healthy behaviours that took place.
+        fault, fired_at: The name of the fault and its step, if one fired.
+        damaged_slots: The slots that it touched.
+        grace: How many steps the canary's budgets allow it to be late.
+    """
 
     report: Report
-    wrong_reads: tuple[WrongRead, ...]  # found by the simulator, without the canary
-    behaviours: frozenset[str]  # the healthy behaviours that took place
-    fault: str | None  # its name, if one fired
+    wrong_reads: tuple[WrongRead, ...]
+    behaviours: frozenset[str]
+    fault: str | None
     fired_at: int | None
     damaged_slots: frozenset[int]
-    grace: int  # steps that the canary's budgets allow it to be late
+    grace: int
 
     @property
     def first_violations(self) -> tuple[Violation, ...]:
@@ -71,7 +80,7 @@ class Outcome:
             if not same_slot and violation.slot not in self.damaged_slots:
                 return f"wrong slot: the fault did not touch it, and the request read nothing wrong there: {violation}"
             misplaced = same_slot and violation.position not in [read.position for read in same_slot]
-            if misplaced and violation.reason in _OF_A_READ and not raced:  # a race leaves either position's record
+            if misplaced and violation.reason in OF_A_READ and not raced:  # a race leaves either position's record
                 return f"wrong position: the request made a {same_slot[0]}; got {violation}"
         return None
 
@@ -88,7 +97,7 @@ def _explains(violation: Violation, read: WrongRead) -> bool:
 
 def _counts(violation: Violation, read: WrongRead, reads: list[WrongRead]) -> bool:
     """Whether the violation names a run of another request's bad writes, of which `read` met one."""
-    if violation.reason in _OF_A_READ or violation.position is None or violation.row == read.row:
+    if violation.reason in OF_A_READ or violation.position is None or violation.row == read.row:
         return False
     run = range(violation.position, violation.position + violation.count)
     return any(bad.row == violation.row and bad.position in run and bad.write_slot == read.slot for bad in reads)
@@ -105,7 +114,7 @@ class Run:
         checked: bool = True,
     ) -> None:
         self._engine = SimulatedEngine(config, device=device, backend=backend, mode="log" if checked else "none")
-        self._patience = _Patience()
+        self._patience = Patience()
         self.over = False
 
     def apply(self, event: Event) -> None:
@@ -165,7 +174,7 @@ def simulate(
     *,
     backend: Literal["auto", "triton", "reference"] = "auto",
 ) -> Outcome:
-    """Run a simulation to its end, or to the first report of its fault."""
+    """Run `simulation` to its end, or to the first report of its fault. `device` and `backend` are `Canary`'s."""
     instance("simulation", simulation, Simulation)
     return Run(simulation.config, device, backend).play(simulation.events)
 

@@ -26,22 +26,23 @@ class Handle:
     """Names the tensors of one `publish`. It carries the pool's secret, so send it to consumers only.
 
     Get one from `publish` or `from_bytes`; there is no need to build one from its fields.
+
+    Attributes:
+        pool_id: Names the pool, and the socket that consumers attach to.
+        secret: What a consumer must show to be given the pool.
+        row: The chunk's row in the pool's table.
+        generation: Counts the pool's chunks from 1, so that no two ever share one.
+        offset, nbytes: Where the chunk starts in the pool, and the room that it takes, in bytes.
+        tensors: The dtype's name and the shape of each tensor.
     """
 
     pool_id: str
-    """Names the pool, and the socket that consumers attach to."""
     secret: str = field(repr=False)
-    """What a consumer must show to be given the pool."""
     row: int
-    """The chunk's row in the pool's table."""
     generation: int
-    """Counts the pool's chunks from 1, so that no two ever share one."""
     offset: int
-    """Where the chunk starts in the pool, in bytes."""
     tensors: tuple[tuple[str, tuple[int, ...]], ...]
-    """The dtype's name and the shape of each tensor."""
     nbytes: int = field(init=False)
-    """The room that the chunk takes in the pool."""
     _placements: tuple[Placement, ...] = field(init=False, repr=False, compare=False)
     _digest: int = field(init=False, repr=False, compare=False)
 

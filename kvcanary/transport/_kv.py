@@ -7,6 +7,7 @@ import torch
 
 from .. import validation
 from ..canary import Canary
+from ..records import RECORD_WORDS
 from ._consumer import PoolConsumer
 from ._handle import Handle, require_handle
 from ._layout import DTYPE_NAMES
@@ -14,14 +15,14 @@ from ._pool import MemoryPool
 
 
 def send_kv(pool: MemoryPool, canary: Canary, slots: torch.Tensor) -> Handle:
-    """Publish every layer's KV in `slots`, with the records that `canary` took when it was written."""
+    """Publish every layer's KV in `slots` to `pool`, with the records that `canary` took when it was written."""
     validation.instance("pool", pool, MemoryPool)
     _check_slots(canary, slots)
     return pool.publish([canary.save(slots), *(view.read(slots) for view in canary.kv)])
 
 
 def receive_kv(consumer: PoolConsumer, handle: Handle, canary: Canary, slots: torch.Tensor) -> None:
-    """Store what `send_kv` published into `slots`, and check the stored bytes against the sender's fingerprints.
+    """Have `consumer` read what `send_kv` published as `handle` into `slots`, and have `canary` check its bytes.
 
     Damage is raised or logged, as the canary's mode says, before this returns. Any other error leaves `slots` alone.
     """
@@ -64,7 +65,11 @@ def _same_order(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
 
 def _check_contents(handle: Handle, canary: Canary, count: int) -> None:
     (dtype, shape), *layers = handle.tensors
-    if dtype != "int64" or shape[1:] != (4,) or any(sent[:1] != shape[:1] or 0 in sent[1:] for _, sent in layers):
+    if (
+        dtype != "int64"
+        or shape[1:] != (RECORD_WORDS,)
+        or any(sent[:1] != shape[:1] or 0 in sent[1:] for _, sent in layers)
+    ):
         raise validation.error("handle must come from send_kv")
     if shape[0] != count:
         raise validation.error(f"slots length must be {shape[0]}, got {count}")

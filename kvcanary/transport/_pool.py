@@ -27,18 +27,21 @@ _DRAIN_POLL_SECONDS = 0.001
 
 @dataclass(frozen=True)
 class PoolStats:
-    """A pool's state at one moment."""
+    """A pool's state at one moment.
+
+    Attributes:
+        free_bytes: The bytes of all gaps together.
+        largest_gap: The largest chunk that fits now.
+        chunks: The chunks that are being written, or are published and not yet freed.
+        attached_consumers: Ranks that are attached now.
+        lost_consumers: Ranks that attached and have since closed or died.
+    """
 
     free_bytes: int
-    """The bytes of all gaps together."""
     largest_gap: int
-    """The largest chunk that fits now."""
     chunks: int
-    """The chunks that are being written, or are published and not yet freed."""
     attached_consumers: tuple[int, ...]
-    """Ranks that are attached now."""
     lost_consumers: tuple[int, ...]
-    """Ranks that attached and have since closed or died."""
 
 
 class _Parts(NamedTuple):

@@ -21,7 +21,7 @@ class _DriverError(TransportError):
 
 
 def create_gpu_region(memory_size: int, gpu: int, allow_posix: bool, resources: ExitStack) -> tuple[Region, Export]:
-    driver = _Driver(gpu, resources)
+    driver = Driver(gpu, resources)
     with driver.current():
         try:
             allocation, export = driver.allocate(memory_size, "fabric", resources)
@@ -40,7 +40,7 @@ def create_gpu_region(memory_size: int, gpu: int, allow_posix: bool, resources: 
 
 
 def import_gpu_region(export: Export, gpu: int, resources: ExitStack) -> Region:
-    driver = _Driver(gpu, resources)
+    driver = Driver(gpu, resources)
     key = export.key.fileno() if isinstance(export.key, io.FileIO) else export.key
     with driver.current():
         allocation = driver.call("cuMemImportFromShareableHandle", key, driver.handle_type(export.sharing))
@@ -75,7 +75,7 @@ def _as_tensor(address: int, size: int, gpu: int) -> torch.Tensor:
     return memory
 
 
-class _Driver:
+class Driver:
     """The driver's calls for one GPU. Each step registers its own undoing, so that any later one may fail."""
 
     def __init__(self, gpu: int, resources: ExitStack) -> None:

@@ -8,7 +8,7 @@ from engines.harness import run_offline
 
 from kvcanary.engine import Request
 from kvcanary.integrations import sglang, vllm
-from kvcanary.integrations._bookkeeping import Script
+from kvcanary.integrations.bookkeeping import Script
 
 FACTORIES = {"vllm": vllm.VllmFactory, "sglang": sglang.SglangFactory}
 
@@ -16,7 +16,7 @@ FACTORIES = {"vllm": vllm.VllmFactory, "sglang": sglang.SglangFactory}
 @pytest.fixture(params=FACTORIES)
 def package(request, monkeypatch):
     """An engine's name, with whatever was imported of it put aside."""
-    prefixes = (request.param, f"kvcanary.integrations._{request.param}_")
+    prefixes = (request.param, f"kvcanary.integrations.{request.param}._")
     for name in [name for name in sys.modules if name.startswith(prefixes)]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")

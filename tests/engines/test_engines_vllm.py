@@ -14,7 +14,7 @@ from kvcanary.integrations.vllm import VllmFactory
 
 pytestmark = needs("vllm")
 
-SETUP = "kvcanary.integrations._vllm_setup"
+SETUP = "kvcanary.integrations.vllm._setup"
 POOL = "vllm.v1.core.block_pool.BlockPool"
 HASHING = "vllm.v1.core.kv_cache_utils"
 

@@ -8,8 +8,8 @@ from toy import Toy
 
 from kvcanary import Reason
 from kvcanary.strategies import BatchCase, KVLayout, LayerCase, RequestCase
-from kvcanary.strategies._differential import Pair
-from kvcanary.strategies._steps import StepCase
+from kvcanary.strategies._forward.steps import StepCase
+from kvcanary.strategies._oracles.differential import Pair
 
 GOLDEN = (5**0.5 - 1) / 2
 

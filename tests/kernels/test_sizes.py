@@ -8,7 +8,8 @@ from toy import Toy, capacities
 
 from kvcanary import Batch, Canary, Reason
 from kvcanary.strategies import BatchCase, RequestCase
-from kvcanary.strategies._steps import Garbage, StepCase, check_step
+from kvcanary.strategies._forward.steps import Garbage, StepCase
+from kvcanary.strategies._oracles.kernel_checks import check_step
 
 
 @pytest.mark.gpu

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from kvcanary.strategies import BatchCase, FaultCase, KVLayout, LayerCase, RequestCase
-from kvcanary.strategies._lifetimes import Call, LifetimeCase, check_lifetimes
-from kvcanary.strategies._planting import PLANTERS
-from kvcanary.strategies._steps import Garbage, StepCase, check_fault, check_step
+from kvcanary.strategies._forward.damage import DAMAGE
+from kvcanary.strategies._forward.lifetimes import Call, LifetimeCase
+from kvcanary.strategies._forward.steps import Garbage, StepCase
+from kvcanary.strategies._oracles.kernel_checks import check_fault, check_lifetimes, check_step
 
 R = RequestCase
 KV = KVLayout((LayerCase("bfloat16", 2, 8),) * 3, page_size=2)
@@ -84,7 +85,7 @@ def test_step(name, kvcanary_device):
     check_step(STEPS[name], kvcanary_device)
 
 
-@pytest.mark.parametrize("kind", PLANTERS)
+@pytest.mark.parametrize("kind", DAMAGE)
 @pytest.mark.parametrize("flavour", ["plain", "paged ring"])
 def test_fault(kind, flavour, kvcanary_device):
     if flavour == "plain":

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from kvcanary import Canary
+from kvcanary import Canary, cli
 from kvcanary.engine import Request, Sizing, Step, Submit
-from kvcanary.simulator import Inject, Simulation, SimulatorConfig, _command, _matrix, simulate
+from kvcanary.simulator import Inject, Simulation, SimulatorConfig, _matrix, simulate
 from kvcanary.simulator._behaviours import BEHAVIOURS
 from kvcanary.simulator._faults import FAULTS
 from kvcanary.simulator._model import SLOT_BYTES
@@ -60,7 +60,7 @@ def rows(kvcanary_device):
 @pytest.fixture
 def cached_rows(rows, monkeypatch):
     """The command, without running each row again."""
-    monkeypatch.setattr(_command, "run_row", lambda name, device: rows[name])
+    monkeypatch.setattr("kvcanary.simulator.run_row", lambda name, device: rows[name])
 
 
 def test_the_matrix_covers_every_kind(rows):
@@ -118,7 +118,7 @@ def test_gpu_counts_what_the_cpu_does(name, rows):
 
 @pytest.mark.usefixtures("cached_rows")
 def test_command_prints_the_matrix(capsys):
-    assert _command.run(None, False, "cpu") == 0
+    assert cli.main(["faults", "--device", "cpu"]) == 0
     text = capsys.readouterr().out
     assert all(f"{name} " in text for name in (*FAULTS, *BEHAVIOURS))
     assert "caught 23 of 23 kinds" in text
@@ -127,7 +127,7 @@ def test_command_prints_the_matrix(capsys):
 
 @pytest.mark.usefixtures("cached_rows")
 def test_command_prints_json(capsys):
-    assert _command.run(None, True, "cpu") == 0
+    assert cli.main(["faults", "--json", "--device", "cpu"]) == 0
     document = json.loads(capsys.readouterr().out)
     assert (document["format"], document["version"], document["passed"]) == ("kvcanary-faults", 1, True)
     assert [row["name"] for row in document["healthy"] if row["clean"]] == list(BEHAVIOURS)
@@ -137,15 +137,15 @@ def test_command_prints_json(capsys):
 def test_command_fails_if_one_row_does(rows, monkeypatch, capsys):
     silent = replace(rows["leak"].outcome, report=replace(rows["leak"].outcome.report, violations=()))
     spoiled = {**rows, "overflow/leak": replace(rows["overflow/leak"], outcome=silent)}
-    monkeypatch.setattr(_command, "run_row", lambda name, device: spoiled[name])
-    assert _command.run(None, False, "cpu") == 1
+    monkeypatch.setattr("kvcanary.simulator.run_row", lambda name, device: spoiled[name])
+    assert cli.main(["faults", "--device", "cpu"]) == 1
     text = capsys.readouterr().out
     assert "missed leak" in text
     assert "caught 22 of 23 kinds" in text
 
 
-def test_command_shows_the_report_a_user_gets(rows, capsys, kvcanary_device):
-    assert _command.run("9", False, kvcanary_device) == 0
+def test_command_shows_the_report_a_user_gets(rows, capsys):
+    assert cli.main(["faults", "9"]) == 0
     printed = capsys.readouterr()
     assert str(rows["freed-prefix"].outcome.report) in printed.out
     assert str(rows["freed-in-flight"].outcome.report) in printed.out
@@ -154,11 +154,11 @@ def test_command_shows_the_report_a_user_gets(rows, capsys, kvcanary_device):
 
 def test_command_fails_with_a_canary_that_is_not_told(monkeypatch, capsys):
     monkeypatch.setattr(Canary, "free", lambda self, slots: None)
-    assert _command.run("window-page-freed", False, "cpu") == 1
+    assert cli.main(["faults", "window-page-freed", "--device", "cpu"]) == 1
     assert "FAILED: missed window-page-freed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["", "0", "24", "None", "overflow/", "overflow/fork", "LEAK"])
 def test_command_refuses_an_unknown_name(name):
     with pytest.raises(ValueError, match=r"^kv-canary: no fault or healthy behaviour is named .*live-slot-reused"):
-        _command.run(name, False, "cpu")
+        _matrix.select(name)

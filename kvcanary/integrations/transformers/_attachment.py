@@ -7,19 +7,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
 
 from kvcanary import Canary, CanaryLaunchCapacities, CanaryViolation, Report, Violation, validation
 from kvcanary.configure import BACKENDS
-from kvcanary.integrations.transformers._patches import Hook, Patches
-from kvcanary.integrations.transformers._refusals import expecting_internals
-from kvcanary.integrations.transformers._watch import Watch
 from kvcanary.ledger import logger
 from kvcanary.report import merged, require_clean
+from kvcanary.serving.patches import Hook, Patches
 from kvcanary.violations import summarise
+
+from ._caches import TRANSFORMERS
+from ._watch import Watch
 
 _attached = threading.Lock()
 
@@ -63,7 +63,7 @@ class Attachment:
         return [engine.watch for engine in self._engines.values() if engine.watch]
 
     def _install(self) -> None:
-        with expecting_internals():
+        with TRANSFORMERS.expecting_internals():
             api = import_module("transformers.generation.continuous_batching.continuous_api")
             self._patches.wrap(api.ContinuousBatchProcessor, "prepare_next_batch", self._before_scheduling)
             self._patches.wrap(api.ContinuousBatchingManager, "stop", self._stop)
@@ -177,11 +177,14 @@ def attach(
     on_overflow: Literal["rotate", "skip"] = "rotate",
     backend: Literal["auto", "triton", "reference"] = "auto",
 ) -> Iterator[Attachment]:
-    """Check every continuous-batching engine that runs inside the block, in any thread. The options are `Canary`'s.
+    """Check every continuous-batching engine that runs inside the block, in any thread.
 
     In "raise" mode a violation stops the engine, and is raised once: by `generate_batch`, or else as the block ends.
     What cannot be checked raises `ValueError` in the same places, in "log" mode too. If the canary itself fails in
     "log" mode, the engine runs on unchecked, and the failure is raised as the block ends.
+
+    Args:
+        mode, track_allocations, check_finite, poison, kv_audit_bytes, on_overflow, backend: As in `Canary`.
     """
     options: dict[str, Any] = {
         "mode": mode,
@@ -199,8 +202,7 @@ def attach(
     if mode == "none":
         yield attachment
         return
-    if find_spec("transformers") is None:
-        raise ModuleNotFoundError("kv-canary: transformers is not installed; the extra [transformers] brings it")
+    TRANSFORMERS.require()
     if not _attached.acquire(blocking=False):
         raise validation.error("attach() is already active in this process; one block checks every engine")
     try:

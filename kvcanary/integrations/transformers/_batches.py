@@ -5,26 +5,15 @@ in building those tensors is caught too. They never leave the device.
 """
 
 import operator
-from array import array
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from kvcanary import Batch
-from kvcanary.integrations.transformers._expectations import UNKNOWN_TOKEN, RequestChains
-from kvcanary.integrations.transformers._layouts import Layout
+from kvcanary.serving.uploads import upload
 
-
-def upload(lists: Sequence[Sequence[int]], device: torch.device) -> tuple[torch.Tensor, ...]:
-    """Send lists to the device in one copy, without waiting. torch holds a pinned block until its copy is done."""
-    words = array("q")
-    for values in lists:
-        words.extend(values)
-    tensor = torch.frombuffer(words, dtype=torch.int64) if words else torch.empty(0, dtype=torch.int64, device="cpu")
-    if device.type == "cuda":
-        tensor = tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.split_with_sizes([len(values) for values in lists])
+from ._caches import Layout
+from ._expectations import UNKNOWN_TOKEN, RequestChains
 
 
 class BatchBuilder:

@@ -3,12 +3,11 @@
 This runs on every step, in plain Python: NumPy's code would likely push the engine's own out of the processor's cache.
 """
 
-import weakref
 from typing import Any, NamedTuple
 
-from kvcanary import PrefixTracker
 from kvcanary.digest import anchor
 from kvcanary.records import signed
+from kvcanary.serving.chains import Trackers
 
 UNKNOWN_TOKEN = -1
 
@@ -32,16 +31,15 @@ class RequestChains:
     def __init__(self, num_groups: int) -> None:
         # A salt only adds a constant to the chain, so the first group's tracker serves all of them.
         self._shifts = [anchor(group) - anchor(0) for group in range(1, num_groups)]
-        self._trackers: dict[int, PrefixTracker] = {}  # by the id of a live state, which is not hashable
+        self._trackers = Trackers()
 
     def advance(self, requests: list[Any]) -> Expectations:
         """`requests` are the engine's scheduled requests, whose offsets already count this forward's tokens."""
         prefix_lens, extend_lens, digests, new_tokens = [], [], [], []
         for request in requests:
             state = request.state
-            tracker, prefix = self._tracker(state), state.position_offset - request.query_length
-            if len(tracker) > prefix:  # the engine rolled it back
-                tracker.truncate(0)
+            prefix = state.position_offset - request.query_length
+            tracker = self._trackers.of(state, prefix, salt=0)
             tokens, behind = _tokens(state, len(tracker), state.position_offset), prefix - len(tracker)
             if behind == 1:
                 tracker.append(tokens[0])
@@ -53,9 +51,3 @@ class RequestChains:
             new_tokens += tokens[behind:]
         others = ([signed(digest + shift) for digest in digests] for shift in self._shifts)
         return Expectations(prefix_lens, extend_lens, [digests, *others], new_tokens)
-
-    def _tracker(self, state: Any) -> PrefixTracker:
-        if id(state) not in self._trackers:
-            self._trackers[id(state)] = PrefixTracker(salt=0)
-            weakref.finalize(state, self._trackers.pop, id(state), None)
-        return self._trackers[id(state)]

@@ -3,20 +3,22 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 
 from kvcanary import Canary, CanaryLaunchCapacities, CanaryViolation, Report, Violation
-from kvcanary.integrations.transformers._batches import BatchBuilder, upload
-from kvcanary.integrations.transformers._layouts import layout_of
-from kvcanary.integrations.transformers._lifetimes import Lifetimes
-from kvcanary.integrations.transformers._patches import Hook, ReportingPatches
-from kvcanary.integrations.transformers._refusals import expecting_internals, unsupported
 from kvcanary.ledger import logger
 from kvcanary.report import merged
+from kvcanary.serving.pages import PageQueue
+from kvcanary.serving.patches import Hook, ReportingPatches
+from kvcanary.serving.uploads import slots_of
+from kvcanary.serving.versions import unsupported
+
+from ._batches import BatchBuilder
+from ._caches import TRANSFORMERS, layout_of
 
 # A GPU reports a violation a step or two late; the requests of this many steps can still be named.
 _REMEMBERED_STEPS = 16
@@ -31,10 +33,11 @@ class Watch:
         self._saved: dict[int, list[torch.Tensor]] = {}  # by the id of an offloaded request's state, for each group
         self._recent: deque[list[Any]] = deque(maxlen=_REMEMBERED_STEPS)
         self._steps = 0
+        self._found: list[Violation] = []  # and not yet handed over
         self._warming_up = False
         self._poisons = options["poison"]
         try:
-            with expecting_internals():
+            with TRANSFORMERS.expecting_internals():
                 self._connect(processor, options)
         except Exception:
             self._patches.undo()
@@ -56,8 +59,6 @@ class Watch:
         self._stream = self._io.compute_stream
         self._scheduled()  # refuse now if the requests are not where they are expected
         self._has_ring = any(group.window for group in layout.groups)
-        self._lifetimes = [Lifetimes() for _ in layout.pools]
-        self._delivered = [0] * len(layout.pools)
         with self._exclusive():
             self._builder = BatchBuilder(layout, self._device)
             self._canaries = [
@@ -71,10 +72,14 @@ class Watch:
                         chunked_prefill_size=processor.max_batch_tokens,
                     ),
                     kv=pool.kv,
-                    reserved_slots=pool.slots_of(pool.dummy_pages).tolist(),
+                    reserved_slots=slots_of(pool.dummy_pages, pool.page_size),
+                    on_violation=self._found.append if options["mode"] == "raise" else None,
                     **options,
                 )
                 for pool in layout.pools
+            ]
+            self._pages = [
+                PageQueue(*each) for each in zip(self._canaries, (pool.page_size for pool in layout.pools), strict=True)
             ]
             for canary in self._canaries if self._poisons else ():
                 # The pool holds nothing yet, and a step that follows its forward cannot poison a first use.
@@ -88,16 +93,16 @@ class Watch:
     # The engine's thread
 
     def freed(self, pool: int, pages: Iterable[int]) -> None:
-        self._lifetimes[pool].free(pages)
+        self._pages[pool].free(pages)
 
     def allocated(self, pool: int, pages: Iterable[int]) -> None:
-        self._lifetimes[pool].allocate(pages)
+        self._pages[pool].allocate(pages)
 
     def copy(self, move: Callable[[], None], pool: int, sources: list[int], targets: list[int]) -> None:
         with self._exclusive():
             self._settle_lifetimes()
             move()
-            self._canaries[pool].copy(*self._slots(pool, sources, targets))
+            self._canaries[pool].copy(*self._pages[pool].slots(sources, targets))
 
     def offloaded(self, state: Any, tables: list[list[int]]) -> None:
         """Lifetimes wait: the engine may free the pages before it copies them out."""
@@ -105,7 +110,7 @@ class Watch:
             return
         with self._exclusive():
             self._saved[id(state)] = [
-                self._canaries[group.pool].save(*self._slots(group.pool, pages))
+                self._canaries[group.pool].save(*self._pages[group.pool].slots(pages))
                 for group, pages in zip(self._layout.groups, tables, strict=True)
             ]
         weakref.finalize(state, self._saved.pop, id(state), None)
@@ -119,7 +124,7 @@ class Watch:
             original(requests)
             for state in states:
                 for group, saved in zip(self._layout.groups, self._saved.pop(id(state)), strict=True):
-                    (slots,) = self._slots(group.pool, group.tables.get(state.request_id, []))
+                    (slots,) = self._pages[group.pool].slots(group.tables.get(state.request_id, []))
                     self._canaries[group.pool].restore(slots[: len(saved)], saved[: len(slots)])
 
     def _warm_up(self, original: Hook, model: Any) -> None:
@@ -144,7 +149,7 @@ class Watch:
             else:
                 # The forward is launched first, so that the host's work hides under it. Only poison for a page
                 # that this forward may write cannot wait.
-                if self._poisons and any(lifetimes.reuses_a_page() for lifetimes in self._lifetimes):
+                if self._poisons and any(pages.reuses_a_page() for pages in self._pages):
                     self._settle_lifetimes()
                 original(model, inputs)
                 self._settle_lifetimes()
@@ -153,7 +158,7 @@ class Watch:
 
     @contextmanager
     def _step(self, inputs: dict[str, Any]) -> Iterator[None]:
-        with expecting_internals():
+        with TRANSFORMERS.expecting_internals():
             requests = self._scheduled()
             batches = list(zip(self._layout.groups, self._builder.build(requests, inputs), strict=True))
         self._recent.append(requests)
@@ -168,18 +173,9 @@ class Watch:
         return (io.io_pairs[io.current_pair].host_io if hasattr(io, "io_pairs") else io).requests_in_batch
 
     def _settle_lifetimes(self) -> None:
-        """A free may fill its slots with poison, so it must run before their next owner writes to them."""
-        for pool, (canary, lifetimes) in enumerate(zip(self._canaries, self._lifetimes, strict=True)):
-            for pages in lifetimes.take():
-                with self._exclusive():
-                    freed, allocated = self._slots(pool, list(pages.freed), list(pages.allocated))
-                    if pages.freed:
-                        canary.free(freed)
-                    if pages.allocated:
-                        canary.allocate(allocated)
-
-    def _slots(self, pool: int, *page_lists: Sequence[int]) -> tuple[torch.Tensor, ...]:
-        return upload([self._layout.pools[pool].slots_of(pages) for pages in page_lists], self._device)
+        for pages in filter(None, self._pages):
+            with self._exclusive():
+                pages.flush()
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -200,15 +196,11 @@ class Watch:
 
     def undelivered(self) -> list[tuple[Violation, str | None]]:
         """The violations since the last call, each with its request's id where that is still known."""
-        with self._exclusive():
-            fresh: list[Violation] = []
-            for pool, canary in enumerate(self._canaries):
-                try:
-                    canary.assert_clean()
-                except CanaryViolation as error:
-                    fresh += error.violations[self._delivered[pool] :]
-                    self._delivered[pool] = len(error.violations)
-            return [(violation, self._request_id(violation)) for violation in fresh]
+        for canary in self._canaries:
+            with self._exclusive(), suppress(CanaryViolation):
+                canary.wait()
+        fresh, self._found[:] = self._found[:], []
+        return [(violation, self._request_id(violation)) for violation in fresh]
 
     def _request_id(self, violation: Violation) -> str | None:
         age = self._steps - violation.step
@@ -221,13 +213,13 @@ class Watch:
         with self._exclusive():
             if not self._patches.active:  # it has stopped following the engine
                 return
-            for pool, lifetimes in enumerate(self._lifetimes):
-                lifetimes.free(self._layout.cached_pages(pool))
+            for pool, pages in enumerate(self._pages):
+                pages.free(self._layout.cached_pages(pool))
             self._settle_lifetimes()
             for canary in self._canaries:
                 try:
                     canary.assert_empty()
-                except CanaryViolation as error:  # the canary keeps them for `undelivered`
+                except CanaryViolation as error:  # they are kept for `undelivered`
                     if canary.mode == "log":
                         logger.error("%s", error)
 

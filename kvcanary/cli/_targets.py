@@ -1,0 +1,70 @@
+"""What `fuzz` and `replay` share: the choice of what to test, and of where."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .. import environment
+
+if TYPE_CHECKING:
+    from kvcanary.strategies.campaigns import SuiteMaker
+
+# For each option that names a user's code: its help, the function in `campaigns` that makes its suite, and the
+# properties in that suite.
+_TARGETS: dict[str, tuple[str, str, tuple[str, ...]]] = {}
+# More processes than this only take turns on one GPU.
+_WORKERS_A_GPU = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    for option, (text, _, _) in _TARGETS.items():
+        parser.add_argument(option, metavar="TARGET", dest=option, help=text)
+
+
+def chosen(options: argparse.Namespace) -> tuple[str | None, str | None]:
+    """The option that names a target, and the target."""
+    given = [(option, target) for option in _TARGETS if (target := getattr(options, option)) is not None]
+    if len(given) > 1:
+        raise ValueError(f"kv-canary: give only one of {' and '.join(option for option, _ in given)}")
+    return given[0] if given else (None, None)
+
+
+def suite_maker(option: str | None) -> SuiteMaker:
+    return getattr(import_module("kvcanary.strategies.campaigns"), _TARGETS[option][1] if option else "own_suite")
+
+
+def option_for(property_name: str) -> str | None:
+    return next((option for option, (_, _, names) in _TARGETS.items() if property_name in names), None)
+
+
+def local_seats(device: str | None, count: int | None) -> list[int | None]:
+    """A GPU, or None, for each of `count` workers: by default one a core, as far as the GPUs' memory allows.
+
+    This also imports the harness, for the workers to inherit. It leaves CUDA alone, which they could not.
+    """
+    environment.use_one_thread()  # cases are small, and threads only slow them down
+    with ThreadPoolExecutor(1) as beside:
+        probe = beside.submit(list if device == "cpu" or count == 0 else environment.free_gpu_memory)
+        import_module("kvcanary.strategies.campaigns")
+        free = probe.result()
+    if (numbered := re.fullmatch(r"cuda:(\d+)", device or "")) and count != 0:
+        gpu = int(numbered[1])
+        if gpu >= len(free):
+            raise ValueError(f"kv-canary: device {device} is not available: torch sees {len(free)} GPUs")
+        free = [0] * gpu + [max(1, free[gpu])]
+    seats = environment.gpu_seats(free)
+    if count is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        count = min(cores, len(seats), _WORKERS_A_GPU * len(set(seats))) if seats else cores
+    return [seats[number % len(seats)] if seats else None for number in range(count)]
+
+
+def worker_device(device: str | None, seats: list[int | None]) -> str | None:
+    """A local worker sees only its own GPU."""
+    return "cuda" if seats and (device or "").startswith("cuda:") else device

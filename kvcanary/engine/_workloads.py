@@ -1,0 +1,152 @@
+"""Requests, the events that bring them, and the engine that they are sized for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+from ..validation import bounded_field, error, instance
+
+MAX_SIZE = 1 << 20  # of any length, count or pool in a workload
+_MAX_ID = (1 << 31) - 1  # of a token or a request
+
+
+@dataclass(frozen=True)
+class Request:
+    """One request of a workload.
+
+    Args:
+        id: Unique within the workload.
+        prompt: Its tokens.
+        max_new_tokens: How many tokens to continue it by.
+        salt: Only requests with equal salts may share KV.
+        samples: How many times over to continue it.
+    """
+
+    id: int
+    prompt: tuple[int, ...]
+    max_new_tokens: int = 1
+    salt: str | None = None
+    samples: int = 1
+
+    def __post_init__(self) -> None:
+        bounded_field("id", self.id, 0, _MAX_ID)
+        instance("prompt", self.prompt, tuple)
+        bounded_field("the length of prompt", len(self.prompt), 1, MAX_SIZE)
+        for token in self.prompt:
+            bounded_field("a token of prompt", token, 0, _MAX_ID)
+        bounded_field("max_new_tokens", self.max_new_tokens, 1, MAX_SIZE)
+        bounded_field("samples", self.samples, 1, MAX_SIZE)
+        if not isinstance(self.salt, str | None):
+            raise error(f"salt must be a str or None, got {self.salt!r}")
+
+    @property
+    def max_len(self) -> int:
+        return len(self.prompt) + self.max_new_tokens
+
+    def pages_needed(self, page_size: int) -> int:
+        """How many pages of `page_size` slots hold every sample at full length, with nothing shared."""
+        return self.samples * -(-self.max_len // page_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizing:
+    """How large to build the engine.
+
+    Args:
+        page_size: Slots in a page.
+        num_pages: Usable pages. Add your own dummy pages on top.
+        chunk_size: New tokens in one forward.
+        max_running: Sequences in one forward. Each sample is a sequence.
+        max_seq_len: A prompt and its new tokens together.
+        vocab_size: Every token of a prompt is below it.
+    """
+
+    page_size: int = 1
+    num_pages: int = 64
+    chunk_size: int = 16
+    max_running: int = 4
+    max_seq_len: int = 64
+    vocab_size: int = 32
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            bounded_field(field.name, getattr(self, field.name), 1, MAX_SIZE)
+        bounded_field("num_pages * page_size", self.num_slots, 1, MAX_SIZE)
+
+    @property
+    def num_slots(self) -> int:
+        return self.num_pages * self.page_size
+
+
+@dataclass(frozen=True)
+class Submit:
+    """Give the engine `request`."""
+
+    request: Request
+
+    def __post_init__(self) -> None:
+        instance("request", self.request, Request)
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Abort the request with this `id`."""
+
+    id: int
+
+    def __post_init__(self) -> None:
+        bounded_field("id", self.id, 0, _MAX_ID)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Step the engine up to `count` times, until it is idle."""
+
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        bounded_field("count", self.count, 1, MAX_SIZE)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What happens to one engine.
+
+    Args:
+        sizing: The engine's size. Each request fits it alone.
+        events: In order. After the last, the engine is stepped until it is idle.
+    """
+
+    sizing: Sizing
+    events: tuple[Submit | Cancel | Step, ...]
+
+    def __post_init__(self) -> None:
+        instance("sizing", self.sizing, Sizing)
+        instance("events", self.events, tuple)
+        bounded_field("the length of events", len(self.events), 0, MAX_SIZE)
+        submitted: set[int] = set()
+        for event in self.events:
+            if isinstance(event, Submit):
+                if event.request.id in submitted:
+                    raise error(f"events submit request {event.request.id} twice")
+                submitted.add(event.request.id)
+                self._check_fits(event.request)
+            elif not isinstance(event, Cancel | Step):
+                raise error(f"events must hold Submit, Cancel or Step, got {type(event).__name__}")
+            elif isinstance(event, Cancel) and event.id not in submitted:
+                raise error(f"events cancel request {event.id} before it is submitted")
+
+    def _check_fits(self, request: Request) -> None:
+        needs = {
+            "max_seq_len": request.max_len,
+            "num_pages": request.pages_needed(self.sizing.page_size),
+            "max_running": request.samples,
+            "vocab_size": max(request.prompt) + 1,
+        }
+        for name, need in needs.items():
+            if need > (have := getattr(self.sizing, name)):
+                raise error(f"request {request.id} needs {name} >= {need}, got {have}")
+
+    @property
+    def requests(self) -> tuple[Request, ...]:
+        return tuple(event.request for event in self.events if isinstance(event, Submit))

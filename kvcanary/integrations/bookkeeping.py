@@ -1,0 +1,115 @@
+"""What the adapters without a model share: each sequence's own truth, and a canary over a pool of pages."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from kvcanary.batch import Batch
+from kvcanary.canary import Canary
+from kvcanary.capacities import CanaryLaunchCapacities
+from kvcanary.digest import prefix_digest
+from kvcanary.engine import Request, Sizing
+from kvcanary.serving.uploads import slots_of
+
+
+class Script:
+    """All the tokens that one sample of a request will ever have, fixed before the engine sees it."""
+
+    def __init__(self, request: Request, sample: int, vocab_size: int) -> None:
+        self.request = request
+        self.name = f"{request.id}.{sample}"
+        # Both engines take "" to mean no salt, and workloads tell the two apart.
+        self.cache_salt = None if request.salt is None else f"salt:{request.salt}"
+        # Sample 0 counts upwards, as generated prompts do, so later prompts hit its output in the cache.
+        last, steps = request.prompt[-1], range(1, request.max_new_tokens + 1)
+        self.tokens = (*request.prompt, *((last + step * (sample + 1)) % vocab_size for step in steps))
+
+    def token(self, position: int) -> int:
+        """What the model samples there. An engine that runs ahead may ask past the end, and drops the answer."""
+        return self.tokens[min(position, len(self.tokens) - 1)]
+
+
+class Work(NamedTuple):
+    """One sequence's share of a forward, as the engine describes it."""
+
+    script: Script
+    start: int
+    tokens: Sequence[int]
+    admitted: bool  # this is its first forward since it waited, so its prefix came from the cache
+    drafts: int = 0  # so many of the last tokens are guesses
+
+
+def _tensor(values: Iterable[int]) -> torch.Tensor:
+    return torch.tensor(list(values), dtype=torch.int64, device="cpu")
+
+
+class Watcher:
+    """Tells a canary of one engine's pages and forwards, and counts the situations that they reach.
+
+    Page 0 is the dummy page in both engines, and `num_pages` more follow it.
+    """
+
+    def __init__(self, sizing: Sizing, num_pages: int, reached: Counter[str]) -> None:
+        self._sizing = sizing
+        self._reached = reached
+        self._scripts: dict[int, list[Script]] = {}
+        num_slots = (num_pages + 1) * sizing.page_size
+        self.canary = Canary(
+            num_slots=num_slots,
+            capacities=CanaryLaunchCapacities(
+                per_forward_verify_capacity=sizing.max_running * sizing.max_seq_len,
+                per_forward_write_req_capacity=sizing.max_running,
+                per_forward_write_entry_capacity=sizing.max_running * sizing.max_seq_len,
+            ),
+            reserved_slots=range(sizing.page_size),
+            track_allocations=True,
+            device="cpu",
+        )
+
+    def submitted(self, request: Request) -> list[Script]:
+        self._scripts[request.id] = [Script(request, i, self._sizing.vocab_size) for i in range(request.samples)]
+        return self._scripts[request.id]
+
+    def scripts(self, request_id: int) -> list[Script]:
+        return self._scripts[request_id]
+
+    def count(self, situation: str, times: int = 1) -> None:
+        if times:
+            self._reached[situation] += times
+
+    def allocated(self, pages: Sequence[int]) -> None:
+        if pages:
+            self.canary.allocate(self._slots(pages))
+
+    def freed(self, pages: Sequence[int]) -> None:
+        if pages:
+            self.canary.free(self._slots(pages))
+
+    def _slots(self, pages: Sequence[int]) -> torch.Tensor:
+        return _tensor(slots_of(pages, self._sizing.page_size))
+
+    def batch(self, works: Sequence[Work], group: int = 0, **addressing: Any) -> Batch:
+        """Digests and expected tokens come from the scripts; everything else is the engine's word."""
+        expected: list[int] = []
+        for script, start, tokens, _, drafts in works:
+            expected += [*map(script.token, range(start, start + len(tokens) - drafts)), *[-1] * drafts]
+        return Batch(
+            prefix_lens=_tensor(work.start for work in works),
+            extend_seq_lens=_tensor(len(work.tokens) for work in works),
+            input_ids=_tensor(token for work in works for token in work.tokens),
+            expected_tokens=_tensor(expected),
+            prefix_digests=_tensor(
+                prefix_digest(work.script.tokens[: work.start], (work.script.request.salt, group)) for work in works
+            ),
+            **addressing,
+        )
+
+    def forward(self, works: Sequence[Work], *batches: Batch) -> None:
+        for script, start, tokens, admitted, _ in works:
+            self.count("cache hit", admitted and start > 0)
+            self.count("salted cache hit", admitted and start > 0 and script.request.salt is not None)
+            self.count("chunked prefill", start + len(tokens) < len(script.request.prompt))
+        with self.canary.step(*batches):
+            pass  # there is no model

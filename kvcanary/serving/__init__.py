@@ -1,0 +1,1 @@
+"""What every live integration shares. Nothing here knows any one engine."""

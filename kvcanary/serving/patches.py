@@ -1,0 +1,83 @@
+"""Wrap the engine's methods, and put them back."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+Hook = Callable[..., Any]  # hook(original, *arguments)
+
+
+def _arity(function: Callable[..., Any]) -> int | None:
+    """How many arguments `function` names, or None if it takes any number."""
+    parameters = inspect.signature(function).parameters.values()
+    return None if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(parameters)
+
+
+class Patches:
+    """Wrappers on classes or instances. After `undo`, one that somebody still holds only passes calls through."""
+
+    def __init__(self) -> None:
+        self.active = True
+        self._replaced: list[tuple[Any, str, Any]] = []
+
+    def wrap(self, owner: Any, name: str, hook: Hook) -> None:
+        original = getattr(owner, name)
+        found, with_original = _arity(original), _arity(hook)
+        if found is not None and with_original is not None and found != with_original - 1:
+            raise TypeError(f"{original.__qualname__} takes {found} arguments, not {with_original - 1}")
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return self._call(hook, original, args, kwargs) if self.active else original(*args, **kwargs)
+
+        self._replaced.append((owner, name, vars(owner).get(name)))
+        setattr(owner, name, wrapper)
+
+    def _call(self, hook: Hook, original: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return hook(original, *args, **kwargs)
+
+    def undo(self) -> None:
+        self.active = False
+        while self._replaced:
+            owner, name, own = self._replaced.pop()
+            if own is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, own)
+
+
+class ReportingPatches(Patches):
+    """Tells `on_failure` of what a hook itself raises, which the engine might swallow or die of.
+
+    If `harmless`, the first such failure then turns every hook off, and the engine carries on as if there were none.
+    """
+
+    def __init__(self, on_failure: Callable[[Exception], None], harmless: bool) -> None:
+        super().__init__()
+        self._on_failure, self._harmless = on_failure, harmless
+
+    def _call(self, hook: Hook, original: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        results: list[Any] = []
+        engine_errors: list[Exception] = []
+
+        def engine(*args: Any, **kwargs: Any) -> Any:
+            try:
+                results.append(original(*args, **kwargs))
+            except Exception as error:
+                engine_errors.append(error)
+                raise
+            return results[0]
+
+        try:
+            return hook(engine, *args, **kwargs)
+        except Exception as error:
+            if error in engine_errors:
+                raise
+            self._on_failure(error)
+            if not self._harmless:
+                raise
+            self.active = False
+        if engine_errors:
+            raise engine_errors[0]
+        return results[0] if results else original(*args, **kwargs)

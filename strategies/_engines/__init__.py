@@ -1,0 +1,1 @@
+"""Cases of a whole engine: workloads, state machines and simulations."""

@@ -1,0 +1,1 @@
+"""Cases of one step: batches, layouts, faults and capacities."""

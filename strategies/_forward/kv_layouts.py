@@ -1,0 +1,187 @@
+"""KV pools in any layout and dtype, filled with random finite values."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import permutations
+
+import torch
+from hypothesis import strategies as st
+
+from kvcanary import KVView, validation
+from kvcanary.backend import FINITE_DTYPES
+from kvcanary.validation import bounded_field
+
+from .. import _journal
+from .._bounds import SEEDS, as_invalid_argument, check_bound, check_bounds, check_subset, sizes
+from .._fields import at_most, check_types
+from .batch_fields import MAX_PAGE_SIZE
+
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FINITE_DTYPES, torch.uint8, torch.int64)}
+_MAX_LAYERS = _MAX_HEADS = 1024
+_MAX_DIM = _MAX_ROW = 1 << 16
+_MAX_BYTES = 1 << 31
+_LEAST_SLOTS = 16  # a layout must fit in _MAX_BYTES with this many
+_MAX_SLACK = 4
+_SLACK = st.sampled_from([0] * 16 + list(range(1, _MAX_SLACK + 1)))
+
+
+@dataclass(frozen=True)
+class LayerCase:
+    """One layer's K or V: a tensor of pages, tokens, heads and each head's dimension.
+
+    Args:
+        dtype: The name of a torch dtype.
+        heads, head_dim: The shape of a slot's row.
+        order: Pages, tokens, heads and dimension in memory, outermost first. NHD is "pthd" and HND is "phtd".
+        gap: Unused elements after each innermost run.
+        offset: Unused elements before the first, which can misalign it.
+    """
+
+    dtype: str = "float32"
+    heads: int = 1
+    head_dim: int = 4
+    order: str = "pthd"
+    gap: int = 0
+    offset: int = 0
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        validation.choice("dtype", self.dtype, DTYPES)
+        if sorted(self.order) != sorted("pthd"):
+            raise validation.error(f"order must be the letters of 'pthd' in any order, got {self.order!r}")
+        bounded_field("heads", self.heads, 1, _MAX_HEADS)
+        bounded_field("head_dim", self.head_dim, 1, _MAX_DIM)
+        bounded_field("heads times head_dim", self.heads * self.head_dim, 1, _MAX_ROW)
+        bounded_field("gap", self.gap, 0, 64)
+        bounded_field("offset", self.offset, 0, 64)
+
+
+def random_values(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    """Any finite values: the largest ones, next to infinity, come up too."""
+    raw = torch.randint(0, 256, (*shape, dtype.itemsize), dtype=torch.uint8, generator=generator)
+    if dtype.is_floating_point:
+        raw[~raw.view(dtype)[..., 0].float().isfinite()] = 1
+    return raw.view(dtype)[..., 0]
+
+
+@dataclass(frozen=True)
+class KVLayout:
+    """A KV pool of any size, filled with random finite values.
+
+    Args:
+        layers: A `LayerCase` for each tensor.
+        page_size: Slots in a page.
+        seed: Of the values, which do not depend on the order, gaps, offsets or page size.
+    """
+
+    layers: tuple[LayerCase, ...] = at_most(_MAX_LAYERS)
+    page_size: int = 1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        bounded_field("the number of layers", len(self.layers), 0, _MAX_LAYERS)
+        bounded_field("page_size", self.page_size, 1, MAX_PAGE_SIZE)
+        bounded_field("seed", self.seed, 0, 2**64 - 1)
+        self._check_size(_LEAST_SLOTS)
+
+    def _shapes(self, layer: LayerCase, num_slots: int) -> tuple[dict[str, int], list[int]]:
+        """The size of each axis, and the shape in memory."""
+        shape = {"p": -(-num_slots // self.page_size), "t": self.page_size, "h": layer.heads, "d": layer.head_dim}
+        return shape, [shape[axis] + layer.gap * (axis == layer.order[-1]) for axis in layer.order]
+
+    def _check_size(self, num_slots: int) -> None:
+        """Raise ValueError if a pool of this many slots would take over 2 GiB."""
+        size = sum(math.prod(self._shapes(x, num_slots)[1]) * DTYPES[x.dtype].itemsize for x in self.layers)
+        bounded_field("the KV pool's bytes", size, 0, _MAX_BYTES)
+
+    def build(self, num_slots: int, device: torch.device | str = "cpu") -> list[KVView]:
+        """A view of `num_slots` slots on `device` for each layer, shaped [pages, tokens, heads, head_dim]."""
+        self._check_size(validation.positive("num_slots", num_slots))
+        generator, views = torch.Generator().manual_seed(self.seed), []
+        for layer in self.layers:
+            shape, physical = self._shapes(layer, num_slots)
+            dtype = DTYPES[layer.dtype]
+            memory = torch.full(((layer.offset + math.prod(physical)) * dtype.itemsize,), 3, dtype=torch.uint8)
+            tensor = memory.to(device).view(dtype)[layer.offset :].view(physical)[..., : shape[layer.order[-1]]]
+            view = KVView(tensor.permute([layer.order.index(axis) for axis in "pthd"]), page_dim=0, token_dim=1)
+            values = random_values((num_slots, layer.heads, layer.head_dim), dtype, generator)
+            view.write(torch.arange(num_slots, device=device), values.to(device))
+            views.append(view)
+        _journal.note(self)
+        return views
+
+    def to_sglang(self, num_slots: int, device: torch.device | str = "cpu") -> list[torch.Tensor]:
+        """The same values on `device`, as contiguous [num_slots, heads, head_dim] tensors."""
+        return [view.read(torch.arange(num_slots, device=device)) for view in self.build(num_slots, device)]
+
+    def to_vllm(self, num_slots: int, device: torch.device | str = "cpu") -> list[torch.Tensor]:
+        """The same values of `num_slots` slots on `device`, as strided [pages, heads, tokens, head_dim] tensors."""
+        return [view.tensor.transpose(1, 2) for view in self.build(num_slots, device)]
+
+
+def kv_layouts(
+    *,
+    min_layers: int = 1,
+    max_layers: int = 10,
+    min_heads: int = 1,
+    max_heads: int = 8,
+    min_head_dim: int = 1,
+    max_head_dim: int = 576,
+    min_page_size: int = 1,
+    max_page_size: int = 16,
+    dtypes: Iterable[str] = tuple(DTYPES),
+) -> st.SearchStrategy[KVLayout]:
+    """Pools whose layers are mostly alike, as in a model, and sometimes all different.
+
+    Args:
+        min_layers, max_layers: Bounds on the number of tensors.
+        min_heads, max_heads, min_head_dim, max_head_dim: Bounds on the shape of a slot's row.
+        min_page_size, max_page_size: Bounds on the slots in a page.
+        dtypes: The names of the torch dtypes to draw from.
+    """
+    check_bounds("layers", min_layers, max_layers, 0, _MAX_LAYERS)
+    check_bounds("heads", min_heads, max_heads, 1, _MAX_HEADS)
+    check_bounds("head_dim", min_head_dim, max_head_dim, 1, _MAX_DIM)
+    check_bounds("page_size", min_page_size, max_page_size, 1, MAX_PAGE_SIZE)
+    check_bound("max_heads times max_head_dim", max_heads * max_head_dim, 1, _MAX_ROW)
+    names = check_subset("dtypes", dtypes, DTYPES)
+    widest = max(names, key=lambda name: DTYPES[name].itemsize)
+    with as_invalid_argument("max_layers, max_heads, max_head_dim and max_page_size allow too large a pool: "):
+        # Only the innermost axis changes the size. Small pages can round the slots up past a larger page.
+        for order in ("pthd", "ptdh", "phdt", "thdp"):
+            largest = (LayerCase(widest, max_heads, max_head_dim, order, _MAX_SLACK),) * max_layers
+            for page_size in (*range(min_page_size, min(max_page_size, _LEAST_SLOTS)), max_page_size):
+                KVLayout(largest, page_size)
+    aligned = [dim for dim in (4, 8, 16, 64, 128, 576) if min_head_dim <= dim <= max_head_dim] or [min_head_dim]
+    layer = st.builds(
+        LayerCase,
+        dtype=st.sampled_from(names),
+        heads=st.integers(min_heads, max_heads),
+        head_dim=st.integers(min_head_dim, max_head_dim)
+        | sizes(min_head_dim, max_head_dim)
+        | st.sampled_from(aligned)
+        | st.just(aligned[-1]),
+        order=st.sampled_from(["pthd", "phtd"] * 24 + list(map("".join, permutations("pthd")))),
+        gap=_SLACK,
+        offset=_SLACK,
+    )
+    alike = st.builds(lambda each, count: (each,) * count, layer, st.integers(min_layers, max_layers))
+    mixed = st.lists(layer, min_size=min_layers, max_size=max(min_layers, min(3, max_layers))).map(tuple)
+    return st.builds(KVLayout, alike | mixed, sizes(min_page_size, max_page_size), SEEDS)
+
+
+def layout_edges(layout: KVLayout) -> set[str]:
+    edges = {"mixed layers"} if len(set(layout.layers)) > 1 else set()
+    for layer in layout.layers:
+        row_bytes = layer.heads * layer.head_dim * DTYPES[layer.dtype].itemsize
+        reached = {
+            {"pthd": "NHD", "phtd": "HND"}.get(layer.order, "other order"): True,
+            "fp8": layer.dtype.startswith("float8"),
+            "padded or misaligned rows": layer.gap or layer.offset,
+            "odd row size": row_bytes % 4,
+            "row over 2 KiB": row_bytes > 2048,
+        }
+        edges |= {edge for edge, hit in reached.items() if hit}
+    return edges

@@ -1,0 +1,1 @@
+"""Properties, and the campaigns and workers that search them."""

@@ -1,0 +1,72 @@
+"""kvcanary's own properties: what `kvcanary fuzz` checks when it is given no target."""
+
+import sys
+
+import torch
+
+from kvcanary import validation
+from kvcanary.configure import triton_obstacle
+
+from .._engines.simulations import check_simulation, faulty_simulations, healthy_simulations, simulation_edges
+from .._forward.batches import Lengths, batch_edges, prefix_extend_lengths
+from .._forward.capacity_configs import (
+    capacity_configs,
+    capacity_edges,
+    invalid_capacity_configs,
+)
+from .._forward.faults import fault_edges, faults
+from .._forward.invalid_batches import invalid_batches
+from .._forward.kv_layouts import kv_layouts, layout_edges
+from .._forward.lifetimes import lifetime_edges, lifetimes
+from .._forward.steps import step_edges, steps
+from .._oracles.arithmetic import (
+    check_capacities,
+    check_invalid_batch,
+    check_invalid_capacities,
+    check_layout,
+    check_plan,
+)
+from .._oracles.differential import subject_backend
+from .._oracles.kernel_checks import check_fault, check_lifetimes, check_step
+from .._transport.pools import check_invalid_pool_config, check_pool, invalid_pool_configs, pool_cases, pool_edges
+from .suite import Job, Property, Suite
+
+
+def _length_edges(lengths: Lengths) -> set[str]:
+    return batch_edges(lengths.as_batch())
+
+
+_PORTABLE = [
+    Property("healthy steps", lambda: steps(garbage=False), check_step, 10, step_edges),
+    Property("planted faults", faults, check_fault, 12, fault_edges),
+    Property("garbage indices", lambda: steps(garbage=True), check_step, 12, step_edges),
+    Property("slot lifetimes", lifetimes, check_lifetimes, 6, lifetime_edges),
+    Property("kv layouts", kv_layouts, check_layout, 6, layout_edges),
+    Property("plans", prefix_extend_lengths, check_plan, 2, _length_edges),
+    Property("capacities", capacity_configs, check_capacities, 1, capacity_edges),
+    Property("capacity errors", invalid_capacity_configs, check_invalid_capacities, 1),
+    Property("batch errors", invalid_batches, check_invalid_batch, 1),
+    Property("healthy engines", healthy_simulations, check_simulation, 6, simulation_edges),
+    Property("faulty engines", faulty_simulations, check_simulation, 6, simulation_edges),
+]
+_LINUX_ONLY = [
+    Property("transport pools", pool_cases, check_pool, 1, pool_edges),
+    Property("pool errors", invalid_pool_configs, check_invalid_pool_config, 1),
+]
+PROPERTIES = {each.name: each for each in _PORTABLE + (_LINUX_ONLY if sys.platform == "linux" else [])}
+
+
+def own_suite(job: Job, device: torch.device) -> Suite:
+    properties = list(PROPERTIES.values())
+    if subject_backend() == "reference":
+        return Suite(properties, f"the reference alone on {device}: {triton_obstacle(device)}", ["the Triton kernels"])
+    if obstacle := triton_obstacle(device):
+        raise validation.error(f"the kernels cannot run on {device}: {obstacle}")
+    from kvcanary.kernels import launch
+    from kvcanary.kernels.triton_backend import all_variants
+
+    # Workers compile a share each, and then find the others' in Triton's cache.
+    launch.load(all_variants()[job.index :: job.count], device)
+    launch.load(all_variants(), device)
+    where = "interpreted on the CPU" if launch.INTERPRETED else f"compiled for {torch.cuda.get_device_name(device)}"
+    return Suite(properties, f"Triton {launch.VERSION} kernels, {where}")

@@ -1,0 +1,1 @@
+"""Cases of transport pools, and the model that they are held to."""

@@ -1,0 +1,36 @@
+"""What the command line and the pytest plugin use of the harness. It is no part of the public interface."""
+
+from typing import Any
+
+from kvcanary import Batch, Canary
+
+from . import _journal as journal
+from ._forward.batch_case import BatchCase
+from ._forward.faults import FaultCase
+from ._forward.kv_layouts import KVLayout
+from ._forward.lifetimes import LifetimeCase
+from ._forward.steps import StepCase, layout_step
+from ._fuzz.campaign import Campaign, Results
+from ._fuzz.properties import own_suite
+from ._fuzz.suite import Failure, Job, SuiteMaker
+from ._oracles.differential import CPU
+from ._saved.codec import encode
+from ._saved.files import CASE_TYPES, decode_case, dumps, read, save_finding
+
+
+def damaged_batch(case: Any) -> Batch | None:
+    """The batch that a case steps with, to be drawn; None if it has none."""
+    if isinstance(case, FaultCase):
+        return case.build(backend="reference").batch
+    if isinstance(case, KVLayout):
+        case = layout_step(case)
+    if isinstance(case, StepCase):
+        stage = case.stage(CPU)
+        stage.options["mode"] = "none"
+        canary = Canary(**stage.options)
+        for garbage in case.garbage:
+            garbage.apply(stage, canary)
+        return stage.batch
+    if isinstance(case, LifetimeCase):
+        case = case.batch
+    return case.build().batch if isinstance(case, BatchCase) else None

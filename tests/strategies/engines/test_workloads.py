@@ -1,0 +1,170 @@
+"""`workloads` and `engine_machine`: valid values, every edge, bounds kept, and small counterexamples."""
+
+import runpy
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis.errors import InvalidArgument
+from hypothesis.stateful import run_state_machine_as_test
+
+from kvcanary import CanaryViolation
+from kvcanary.engine import Cancel, EngineCrash, run_workload
+from kvcanary.simulator import SimulatedEngine, SimulatorConfig
+from kvcanary.strategies import engine_machine, workload_edges, workloads
+
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "own_scheduler.py"))
+Scheduler, SaltlessScheduler = EXAMPLE["Scheduler"], EXAMPLE["SaltlessScheduler"]
+
+
+class LocklessScheduler(Scheduler):
+    def lock(self, pages):
+        pass
+
+
+class LeakyScheduler(Scheduler):
+    def cancel(self, request_id):
+        self.running = [seq for seq in self.running if seq.request.id != request_id]
+        super().cancel(request_id)
+
+
+def test_200_examples_are_valid_and_reach_every_edge():
+    reached = set()
+
+    @settings(max_examples=200)
+    @given(workloads())
+    def explore(workload):
+        sizing = workload.sizing
+        for request in workload.requests:
+            assert request.samples * (len(request.prompt) + request.max_new_tokens) <= sizing.num_slots
+            assert request.samples <= sizing.max_running
+            assert all(0 <= token < sizing.vocab_size for token in request.prompt)
+        reached.update(workload_edges(workload))
+
+    explore()
+    assert reached == {
+        "one-token prompt",
+        "prompt ends at a page edge",
+        "prompt ends just past a page edge",
+        "prompt ends at a chunk edge",
+        "prompt ends just past a chunk edge",
+        "no spare page",
+        "requests outgrow the pool",
+        "fork",
+        "cancel",
+        "cancel after a step",
+        "shared page, then different tokens",
+        "same prompt, another salt",
+        "identical prompts arrive together",
+        "a prompt returns after another",
+    }
+
+
+@given(
+    workloads(
+        min_requests=2,
+        max_requests=3,
+        max_prompt_len=5,
+        max_new_tokens=2,
+        max_samples=1,
+        min_page_size=3,
+        max_page_size=7,
+        min_chunk_size=2,
+        max_chunk_size=3,
+        min_spare_pages=1,
+        max_spare_pages=1,
+        vocab_size=2,
+        salts=["x"],
+        cancels=False,
+    )
+)
+def test_bounds_are_kept(workload):
+    requests, sizing = workload.requests, workload.sizing
+    assert 2 <= len(requests) <= 3
+    assert (sizing.page_size, sizing.vocab_size, sizing.chunk_size in (2, 3)) == (4, 2, True)
+    assert sizing.num_pages == 1 + max(request.pages_needed(4) for request in requests)
+    assert all(len(r.prompt) <= 5 and r.max_new_tokens <= 2 and (r.samples, r.salt) == (1, "x") for r in requests)
+    assert not any(isinstance(event, Cancel) for event in workload.events)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "message"),
+    [
+        ({"min_requests": 9}, "min_requests=9 is above max_requests=8"),
+        ({"max_prompt_len": 0}, "max_prompt_len"),
+        ({"max_samples": True}, "max_samples"),
+        ({"min_page_size": 5, "max_page_size": 7}, "no power of two"),
+        ({"salts": []}, "salts must be"),
+        ({"salts": "ab"}, "salts must be"),
+        ({"salts": [1]}, "salt must be a str or None"),
+        ({"max_prompt_len": 1 << 20}, "these bounds allow an invalid workload"),
+    ],
+)
+def test_impossible_bounds_are_refused(bounds, message):
+    with pytest.raises(InvalidArgument, match=message):
+        workloads(**bounds)
+
+
+@settings(max_examples=10)
+@given(workloads())
+def test_healthy_engines_are_clean(workload):
+    assert not run_workload(Scheduler, workload).violations
+    assert not run_workload(lambda sizing: SimulatedEngine(SimulatorConfig(sizing)), workload).violations
+
+
+def test_the_machine_passes_a_healthy_engine():
+    run_state_machine_as_test(engine_machine(Scheduler), settings=settings(max_examples=5, stateful_step_count=8))
+
+
+def shrinking(**more):
+    return settings(max_examples=2000, phases=[Phase.generate, Phase.shrink], report_multiple_bugs=False, **more)
+
+
+@pytest.mark.parametrize("engine", [SaltlessScheduler, LocklessScheduler, LeakyScheduler])
+def test_a_planted_bug_shrinks_to_at_most_two_requests(engine):
+    tried = []
+
+    @shrinking()
+    @given(
+        workloads(min_requests=0, max_requests=5, max_prompt_len=6, max_new_tokens=2, max_samples=1, max_spare_pages=2)
+    )
+    def check(workload):
+        tried.append(workload)
+        with suppress(EngineCrash):  # a leak can also leave the engine stuck, which is reported apart
+            run_workload(engine, workload)
+
+    with pytest.raises(CanaryViolation):
+        check()
+    assert len(tried[-1].requests) <= 2
+
+
+def test_the_machine_shrinks_a_planted_bug_and_prints_its_workload():
+    machine = engine_machine(SaltlessScheduler, max_prompt_len=3, max_new_tokens=1, max_samples=1, max_page_size=1)
+    with pytest.raises(CanaryViolation, match="WRONG_PREFIX") as failure:
+        run_state_machine_as_test(machine, settings=shrinking(stateful_step_count=4))
+    (note,) = (note for note in failure.value.__notes__ if note.startswith("# For run_workload: Workload("))
+    assert note.count("Submit(") == 2
+
+
+def test_the_machine_keeps_its_bounds():
+    runs = []
+
+    class Recorder(Scheduler):
+        def __init__(self, sizing):
+            super().__init__(sizing)
+            runs.append([])
+
+        def submit(self, request):
+            runs[-1].append(request)
+            super().submit(request)
+
+        def cancel(self, request_id):
+            raise NotImplementedError
+
+    machine = engine_machine(Recorder, max_requests=2, max_prompt_len=3, max_new_tokens=1, cancels=False)
+    run_state_machine_as_test(machine, settings=settings(max_examples=10, stateful_step_count=12))
+    assert max(map(len, runs)) == 2
+    assert all(request.max_len <= 4 for run in runs for request in run)
+    with pytest.raises(InvalidArgument, match="min_requests does not apply"):
+        engine_machine(Scheduler, min_requests=2)

@@ -1,0 +1,180 @@
+"""Saved cases open as people save them, and anything else is refused clearly."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvcanary import cli
+from kvcanary.strategies import (
+    BatchCase,
+    FaultCase,
+    InvalidBatch,
+    KVLayout,
+    LayerCase,
+    PoolConfig,
+    RequestCase,
+    load_case,
+    save_case,
+)
+from kvcanary.strategies._fuzz.properties import PROPERTIES
+from kvcanary.strategies._saved import files as _saved
+
+SAMPLES = Path(__file__).parents[2] / "samples"
+TEXT = (SAMPLES / "case-v1.json").read_text()
+CASE = FaultCase(
+    "flipped_bit", BatchCase((RequestCase(5, 2),), page_size=2), KVLayout((LayerCase("bfloat16"),)), (3, 0), 7
+)
+EVERY_TYPE = json.loads((SAMPLES / "every-case-v1.json").read_text())
+
+
+def test_the_sample_opens_and_replays(capsys):
+    assert load_case(SAMPLES / "case-v1.json") == CASE
+    assert cli.main(["replay", str(SAMPLES / "case-v1.json")]) == 0
+    assert "Passed: planted faults" in capsys.readouterr().out
+
+
+def test_a_sample_of_every_type_opens_whole():
+    cases = [_saved.loads(json.dumps(document).encode()) for document in EVERY_TYPE]
+    assert {type(case) for case, _ in cases} == set(_saved.CASE_TYPES)
+    assert [json.loads(_saved.dumps(*each)) for each in cases] == EVERY_TYPE
+
+
+@pytest.mark.parametrize("name", PROPERTIES)
+@given(data=st.data())
+def test_every_property_round_trips(name, data):
+    case = data.draw(PROPERTIES[name].cases())
+    assert _saved.loads(_saved.dumps(case, name).encode()) == (case, name)
+
+
+BY_HAND = """{"case": {"type": "FaultCase", "where": 7.0, "kind": "flipped_bit", "victim": [3, 0],
+  "batch": {"requests": [{"prefix_len": 5, "extend_len": 2}], "page_size": 2},
+  "kv": {"layers": [{"dtype": "bfloat16"}]}},
+\t"version" : 1, "format": "kvcanary-case"}  \n\n"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("text", [TEXT, TEXT.replace("\n", "\r\n"), BY_HAND], ids=["clean", "crlf", "by hand"])
+def test_as_people_save_it(text, encoding):
+    assert _saved.loads(text.encode(encoding))[0] == CASE
+
+
+@pytest.mark.parametrize(
+    ("case", "field"),
+    [({"type": "BatchCase"}, "requests"), ({"type": "KVLayout"}, "layers"), ({"type": "Lengths"}, "pairs")],
+)
+def test_a_list_that_is_too_long_is_refused_before_its_items_are_read(case, field):
+    document = {"format": "kvcanary-case", "version": 1, "case": case | {field: [0] * 200_000}}
+    with pytest.raises(ValueError, match=f"case.{field} must have at most .* items, got 200000"):
+        _saved.loads(json.dumps(document).encode())
+
+
+ENDLESS = """{"format": "kvcanary-case", "version": 1, "case": {"type": "PoolCase", "operations": [],
+  "config": {"memory_size": 2097152, "recycle_interval": 1e999, "consumer_count": 1}}}"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (TEXT, "", "not valid JSON"),
+        (TEXT, TEXT[:200], "not valid JSON: .* line"),
+        (TEXT, "[]", "not a saved case"),
+        (TEXT, "[" * 200_000, "nested too deeply"),
+        (TEXT, " " * (17 << 20), "larger than 16 MiB"),
+        ('"version": 1', '"version": 2', "version 2.*upgrade kvcanary"),
+        ('"version": 1', '"version": true', "version must be an integer"),
+        ('"where": 7', '"where": 7, "where": 8', "'where' appears twice"),
+        ('"where": 7', '"were": 7', "case has no field 'were'"),
+        ('"where": 7', '"where": NaN', "case.where must be an integer, got nan"),
+        ('"kind": "flipped_bit",', "", "case lacks the field 'kind'"),
+        ('"flipped_bit"', '"\\u001b[2J"', r"kind must be one of"),
+        ('"FaultCase"', '"os.system"', "case.type is 'os.system', and must be one of .*FaultCase"),
+        ('"type": "FaultCase",', "", "case.type is missing"),
+        ('"BatchCase"', "[]", "case.batch.type is a list, and must be one of BatchCase$"),
+        ('"property"', '"propery"', "unknown key 'propery'"),
+        (TEXT, ENDLESS, "case.config.recycle_interval must be a number, got inf"),
+        ('"planted faults"', '"plans"', "property must be null or one of"),
+        ('"prefix_len": 5', '"prefix_len": "5"', r"case.batch.requests\[0\].prefix_len must be an integer"),
+        ('"prefix_len": 5', '"prefix_len": 5000000000', "prefix_len must be from 0 to"),
+        ('"prefix_len": 5', f'"prefix_len": {"9" * 9000}', "not valid JSON"),
+        ('"heads": 1,\n     "head_dim": 4', '"heads": 1024, "head_dim": 65536', "heads times head_dim"),
+        ("   3,\n", "   2000000, 1,\n", "victim must have 2 items"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_refusals_are_quick_and_name_the_cause(old, new, cause, tmp_path, capsys):
+    assert old in TEXT
+    (path := tmp_path / "case.json").write_text(TEXT.replace(old, new))
+    with pytest.raises(ValueError, match=f"^kv-canary: cannot read .*{cause}"):
+        load_case(path)
+    assert cli.main(["replay", str(path)]) == 2
+    assert "\x1b" not in capsys.readouterr().err
+
+
+def test_a_pool_too_large_to_build_is_refused():
+    with pytest.raises(ValueError, match="the KV pool's bytes"):
+        FaultCase("bad_row", BatchCase(()), KVLayout((LayerCase(head_dim=4096),)), (2_000_000, 0))
+
+
+def test_an_invalid_batch_needs_room_for_the_requests_that_it_adds():
+    with pytest.raises(ValueError, match="the number of requests times the longest"):
+        InvalidBatch(BatchCase((RequestCase(2**21 - 2),) * 16), "rank", "input_ids")
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("case.json", "case must come from one of kvcanary's strategies, got str"),
+        (PoolConfig(np.int64(1), 1.0, 1), ".*int64"),
+        (PoolConfig(1, True, 1), "case.recycle_interval must be a number"),
+        (BatchCase((RequestCase(),) * 9), "it is larger than"),
+    ],
+)
+def test_what_would_not_load_is_not_saved(case, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(_saved, "MAX_FILE_BYTES", 1000)
+    with pytest.raises(ValueError, match=f"^kv-canary: cannot save this case: {cause}"):
+        save_case(case, tmp_path / "case.json")
+    assert not list(tmp_path.iterdir())
+
+
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text(max_size=5)
+    | st.sampled_from(["BatchCase", "free"]),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["type", "seed", "x"]), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+@settings(max_examples=settings.default.max_examples * 40)
+@given(st.sampled_from(EVERY_TYPE), st.data())
+def test_fuzzed_files_are_refused_or_read_as_a_valid_case(document, data):
+    document = json.loads(json.dumps(document))
+    spots = list(places(document))
+    holder, key = spots[data.draw(st.integers(0, len(spots) - 1))]
+    if data.draw(st.booleans()):
+        holder[key] = data.draw(JSON)
+    else:
+        del holder[key]
+    text = bytearray(json.dumps(document).encode())
+    for place, byte in data.draw(st.lists(st.tuples(st.integers(0, len(text) - 1), st.integers(0, 255)), max_size=1)):
+        text[place] = byte
+    try:
+        case, name = _saved.loads(bytes(text))
+    except ValueError:
+        return
+    assert _saved.loads(_saved.dumps(case, name).encode()) == (case, name)
