@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .batch import Batch
+    from .batch import Batch, StateBatch
     from .canary import Canary
     from .capacities import CanaryLaunchCapacities
     from .digest import PrefixTracker, prefix_digest
@@ -25,6 +25,7 @@ __all__ = [
     "PrefixTracker",
     "Reason",
     "Report",
+    "StateBatch",
     "Violation",
     "prefix_digest",
 ]
@@ -38,6 +39,7 @@ _HOMES = {
     "PrefixTracker": "digest",
     "Reason": "violations",
     "Report": "report",
+    "StateBatch": "batch",
     "Violation": "violations",
     "prefix_digest": "digest",
 }

@@ -1,6 +1,6 @@
 """The small interface between `Canary` and its two backends. Arguments reach a backend already validated."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import IntEnum
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from .batch import Batch
+from .batch import Batch, StateBatch
 from .capacities import CanaryLaunchCapacities
 from .kv_view import KVView
 from .violations import Violation
@@ -54,12 +54,16 @@ class Pool:
     track_allocations: bool
     check_finite: bool
     poison: bool
+    reserved: torch.Tensor | None = None  # the slots, if they are to be searched for NaN
+    constants: tuple[KVView, ...] = ()  # of one slot each
+    audits_constants: bool = False  # in steps, and not only in sweeps
 
 
 class Job(NamedTuple):
-    batch: Batch
+    batch: Batch | StateBatch
     write: bool
     verify: bool
+    early: bool = False  # the new tokens' KV is not there yet, so a sweep of their slots must follow
 
 
 class Mark(IntEnum):
@@ -106,7 +110,10 @@ class Backend(Protocol):
 
     def restore(self, slots: torch.Tensor, saved: torch.Tensor, check_bytes: bool) -> None: ...
 
-    def sweep(self) -> None: ...
+    def sweep(self, slots: torch.Tensor | None = None) -> None:
+        """Check the bytes of the live ones among `slots`; or of every slot, and the constants."""
+
+    def remember_constants(self) -> None: ...
 
     def find_leaks(self) -> None: ...
 
@@ -116,8 +123,15 @@ class Backend(Protocol):
     def counters(self) -> Counters:
         """Wait for the device. Afterwards `news` is up to date."""
 
+    def recent_counters(self) -> Counters:
+        """Never waits. On a GPU they are at least as recent as the last call that the device has got past."""
+
     def reset(self, counters: Counters) -> None:
         """Set the counters and empty the log."""
+
+
+# The harness sets this to watch all that is told to the canaries that an engine builds.
+observer: ContextVar[Callable[[Backend, Pool], Backend] | None] = ContextVar("observer", default=None)
 
 
 class Uncompiled:

@@ -1,128 +1,157 @@
 """One forward's bookkeeping, as the engine has it."""
 
+import re
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 
 from . import validation
+from ._footprint import if_plainly_valid
+from ._forward import SHARED_ARGUMENTS, Forward
 from .records import MAX_POSITIONS
-
-_PER_REQUEST = ("req_pool_indices", "prefix_lens", "extend_seq_lens", "prefix_digests")
-_PER_TOKEN = ("input_ids", "out_cache_loc", "positions", "expected_tokens", "parents")
-_OPTIONAL = ("prefix_digests", "positions", "expected_tokens", "parents")
-_WIDTHS = {dtype: dtype.itemsize for dtype in validation.INDEX_DTYPES}
-
-
-class _Validated:
-    """Where a batch's tensors lay when they were last validated. A base class, so that it is not a field."""
-
-    __slots__ = ("_footprint",)
-    _footprint: tuple[list[torch.Tensor], list[object]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, slots=True)
-class Batch(_Validated):
-    """The requests of one forward. Tensors are int32 or int64, are never copied, and are read when a check runs.
+class Batch(Forward):
+    __doc__ = f"""The requests of one forward. Tensors are int32 or int64, are not copied, and are read by each check.
 
     Token tensors are in request order. A padding request still owns its `extend_seq_lens` tokens, and tokens past the
     last request are padding too.
 
     Args:
-        req_pool_indices: `[bs]`. Each request's row in `req_to_token`. A negative row is padding.
-        prefix_lens: `[bs]`. How many of each request's tokens are cached already.
-        extend_seq_lens: `[bs]`. How many new tokens each request has.
         req_to_token: `[rows, width]`. Each position's slot or, with `page_size`, its page.
-        input_ids: `[tokens]`. The new tokens, as the model gets them.
         out_cache_loc: `[tokens]`. The slot that each new token's KV goes to.
-        prefix_digests: `[bs]`, int64. What `prefix_digest` gives for each prefix, or 0 if that is unknown.
-        positions: `[tokens]`. The positions that the model is given.
-        expected_tokens: `[tokens]`. The new tokens by the request's own list, or -1 where they are unknown.
-        parents: `[tokens]`. In a draft tree, each token's parent among its request's new tokens, or -1 for the prefix.
         page_size: How many slots an entry of `req_to_token` stands for.
         sliding_window: Positions from `max(0, prefix_len - sliding_window + 1)` are read.
-        ring: Whether the table is indexed by `position % sliding_window`.
-    """
+        read_from: `[bs]`. Positions before it are not read. With `sliding_window` too, the later start holds.
+        pinned_lens: `[bs]`. This many first positions are read whatever the window.
+        ring: Whether position `p` past the pinned ones is in column `pinned + (p - pinned) % ring_size`.
+        ring_size: By default the window. With neither a window nor `read_from`, it is the window too.
+        kv_indptr: `[bs + 1]`. Makes `req_to_token` one flat list, as in `from_kv_indices`.
+    {SHARED_ARGUMENTS}"""
 
-    req_pool_indices: torch.Tensor
-    prefix_lens: torch.Tensor
-    extend_seq_lens: torch.Tensor
     req_to_token: torch.Tensor
-    input_ids: torch.Tensor
-    out_cache_loc: torch.Tensor
-    prefix_digests: torch.Tensor | None = None
-    positions: torch.Tensor | None = None
-    expected_tokens: torch.Tensor | None = None
-    parents: torch.Tensor | None = None
     page_size: int = 1
     sliding_window: int | None = None
     ring: bool = False
+    read_from: torch.Tensor | None = None
+    pinned_lens: torch.Tensor | None = None
+    ring_size: int | None = None
+    kv_indptr: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         self._validate_tensors()
-        page_size, window = checked_addressing(self.page_size, self.sliding_window, self.ring)
+        if self.ring_size is not None:
+            object.__setattr__(
+                self, "ring_size", validation.positive("ring_size", self.ring_size, maximum=MAX_POSITIONS)
+            )
+            if not validation.flag("ring", self.ring):
+                raise validation.error("ring_size needs ring=True")
+        page_size, window = checked_addressing(self.page_size, self.sliding_window, not self.ring_size and self.ring)
         if page_size is not self.page_size or window is not self.sliding_window:
             object.__setattr__(self, "page_size", page_size)
             object.__setattr__(self, "sliding_window", window)
+        if self.ring and self.kv_indptr is not None:
+            raise validation.error("a flat list runs from its oldest page, so it cannot be a ring")
+
+    @classmethod
+    def from_block_table(
+        cls,
+        *,
+        block_table: torch.Tensor,
+        page_size: int,
+        query_start_loc: torch.Tensor,
+        seq_lens: torch.Tensor,
+        slot_mapping: torch.Tensor,
+        input_ids: torch.Tensor,
+        **options: Any,
+    ) -> Self:
+        """A batch from the tensors that a paged attention kernel gets. Nothing is copied or launched.
+
+        Args:
+            block_table: `[rows, width]`. Request `i`'s pages are row `i`.
+            page_size: Slots in a page.
+            query_start_loc: `[bs + 1]`. Where each request's new tokens start, from 0.
+            seq_lens: `[bs]`. Each request's length with its new tokens. A length of 0 is padding.
+            slot_mapping: `[tokens]`. The slot that each new token's KV goes to.
+            input_ids: `[tokens]`. The new tokens.
+            options: Any of the optional keywords of `Batch`.
+        """
+        given = {"query_start_loc": query_start_loc, "seq_lens": seq_lens, "input_ids": input_ids}
+        return cls._as_kernels_get_it("block_table", block_table, slot_mapping, page_size=page_size, **given, **options)
+
+    @classmethod
+    def from_kv_indices(
+        cls,
+        *,
+        kv_indices: torch.Tensor,
+        kv_indptr: torch.Tensor,
+        page_size: int = 1,
+        query_start_loc: torch.Tensor,
+        seq_lens: torch.Tensor,
+        slot_mapping: torch.Tensor,
+        input_ids: torch.Tensor,
+        **options: Any,
+    ) -> Self:
+        """A batch from the flat lists that a kernel reads. Nothing is copied or launched.
+
+        Args:
+            kv_indices: Each request's pages, from the first that it reads to that of its last new token. Pinned pages
+                come first. A list of any other length is a violation.
+            kv_indptr: `[bs + 1]`. Request `i`'s list is `kv_indices[kv_indptr[i]:kv_indptr[i + 1]]`.
+            page_size, query_start_loc, seq_lens, slot_mapping, input_ids, options: As in `from_block_table`.
+        """
+        validation.instance("kv_indptr", kv_indptr, torch.Tensor)
+        given = {"query_start_loc": query_start_loc, "seq_lens": seq_lens, "input_ids": input_ids}
+        given["kv_indptr"] = kv_indptr
+        return cls._as_kernels_get_it("kv_indices", kv_indices, slot_mapping, page_size=page_size, **given, **options)
+
+    @classmethod
+    def _as_kernels_get_it(cls, name: str, table: torch.Tensor, slots: torch.Tensor, **fields: Any) -> Self:
+        validation.instance("seq_lens", fields["seq_lens"], torch.Tensor)
+        absent: dict[str, Any] = dict.fromkeys(("req_pool_indices", "prefix_lens", "extend_seq_lens"))
+        try:
+            return cls(req_to_token=table, out_cache_loc=slots, **absent | fields)
+        except ValueError as error:  # in the caller's own words
+            names = {"req_to_token": name, "out_cache_loc": "slot_mapping"}
+            raise ValueError(re.sub("|".join(names), lambda match: names[match[0]], str(error))) from None
 
     def _validate_tensors(self) -> None:
-        table, digests = self.req_to_token, self.prefix_digests
-        per_request = [self.req_pool_indices, self.prefix_lens, self.extend_seq_lens]
-        per_token = [self.input_ids, self.out_cache_loc]
-        if digests is not None:
-            per_request.append(digests)
-        for tensor in (self.positions, self.expected_tokens, self.parents):
-            if tensor is not None:
-                per_token.append(tensor)
-        vectors = per_request + per_token
-        if (footprint := _plain_footprint(per_request, per_token, table)) is None:
-            validation.batch_tensors(self._named(_PER_REQUEST), table, self._named(_PER_TOKEN), {})
-            footprint = _footprint(vectors, table)
-        if digests is not None:
-            validation.int64("prefix_digests", digests)
-        object.__setattr__(self, "_footprint", (vectors, footprint))
-
-    def _named(self, names: tuple[str, ...]) -> dict[str, torch.Tensor]:
-        tensors = {name: getattr(self, name) for name in names}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None or name not in _OPTIONAL}
-
-    def _revalidate(self) -> bool:
-        """Validate the tensors again, and say so, if one was resized, rebound or freed since the last time."""
-        vectors, footprint = getattr(self, "_footprint", ([], None))
-        if changed := footprint != _footprint(vectors, self.req_to_token):
-            self._validate_tensors()
-        return changed
+        if (
+            self.seq_lens is self.query_start_loc is self.carried_digests is self.carried_rows is None
+            and self.read_from is self.pinned_lens is self.kv_indptr is None
+        ):
+            per_request = [self.req_pool_indices, self.prefix_lens, self.extend_seq_lens]
+            per_token = [self.input_ids, self.out_cache_loc]
+            if (digests := self.prefix_digests) is not None:
+                per_request.append(digests)
+            for tensor in (self.positions, self.expected_tokens, self.parents):
+                if tensor is not None:
+                    per_token.append(tensor)
+            footprint = if_plainly_valid([per_request, per_token], self.req_to_token)
+            if footprint and (digests is None or digests.dtype is torch.int64):
+                return object.__setattr__(self, "_footprint", footprint)
+        ranges, bounds = self._named((), "read_from", "pinned_lens"), self._named((), "kv_indptr")
+        self._validate(ranges, bounds, self.req_to_token, rank=1 if bounds else 2)
 
 
-def _footprint(vectors: list[torch.Tensor], table: torch.Tensor) -> list[object]:
-    footprint: list[object] = [table.data_ptr(), table.shape, table.stride()]
-    for tensor in vectors:
-        footprint += tensor.data_ptr(), tensor.numel()
-    return footprint
+@dataclass(frozen=True, kw_only=True, eq=False, slots=True)
+class StateBatch(Forward):
+    __doc__ = f"""The requests of one forward over a pool of recurrent states, each slot of which holds a whole state.
 
+    Args:
+        state_slots: `[bs]`. The slot whose state the kernel loads, or -1 if it starts from nothing.
+        out_cache_loc: `[tokens]`. The slot that gets the state after each token; -1 for a token that leaves none.
+    {SHARED_ARGUMENTS}"""
 
-def _plain_footprint(
-    per_request: list[torch.Tensor], per_token: list[torch.Tensor], table: torch.Tensor
-) -> list[object] | None:
-    """One quick pass for the usual case, since a batch is built on every forward. None leaves it to `validation`."""
-    if type(table) is not torch.Tensor:
-        return None
-    try:
-        device, address, strides = table.device, table.data_ptr(), table.stride()
-        if len(strides) != 2 or strides[1] != 1 or not address or address % _WIDTHS[table.dtype]:
-            return None
-        footprint: list[object] = [address, table.shape, strides]
-        for group in (per_request, per_token):
-            length = None
-            for tensor in group:
-                if type(tensor) is not torch.Tensor or tensor.stride() != (1,) or tensor.device != device:
-                    return None
-                address, size = tensor.data_ptr(), tensor.numel()
-                if not (address and size) or address % _WIDTHS[tensor.dtype] or size != (length := length or size):
-                    return None
-                footprint += address, size
-    except (KeyError, RuntimeError):  # another dtype, or a tensor with no strides or storage
-        return None
-    return footprint
+    state_slots: torch.Tensor
+
+    def __post_init__(self) -> None:
+        self._validate_tensors()
+
+    def _validate_tensors(self) -> None:
+        self._validate({"state_slots": self.state_slots}, {})
 
 
 def checked_addressing(page_size: int, sliding_window: int | None, ring: bool) -> tuple[int, int | None]:
@@ -133,10 +162,3 @@ def checked_addressing(page_size: int, sliding_window: int | None, ring: bool) -
     if validation.flag("ring", ring) and sliding_window is None:
         raise validation.error("ring needs a sliding_window")
     return page_size, sliding_window
-
-
-def longest_sequence(width: int, page_size: int, sliding_window: int | None, ring: bool) -> int:
-    """The most tokens that a row of a table `width` entries wide can address."""
-    columns = width * page_size
-    wraps = ring and sliding_window is not None and columns >= sliding_window
-    return MAX_POSITIONS if wraps else min(columns, MAX_POSITIONS)

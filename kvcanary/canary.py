@@ -11,9 +11,10 @@ from typing import Literal, Self
 import torch
 
 from . import configure, ledger, validation
-from .backend import Backend, Counters, Job, Mark, Pool, Uncompiled, allocate_words
-from .batch import Batch
+from .backend import Backend, Counters, Job, Mark, Pool, Uncompiled, allocate_words, observer
+from .batch import Batch, StateBatch
 from .capacities import CanaryLaunchCapacities
+from .digest import Salt, records_of
 from .kv_view import KVView
 from .plans import MAX_TOKENS, checked_padding_row
 from .records import MAX_SLOTS, RECORD_WORDS, State, blank_head
@@ -52,6 +53,8 @@ class Canary:
         device: Where the records lie. By default with `kv`, else on the current GPU, else on the CPU.
         backend: "triton" or "reference". "auto" is the first on a GPU, and the second on a CPU.
         on_violation: Called with each `Violation` as it reaches the host, before it is raised or logged.
+        request_id_of: Gives the `request_id` of a `Violation`, from its step and row, or None.
+        constants: Tensors that must never change, such as fp8 scales. The audit and `sweep` check them.
     """
 
     def __init__(
@@ -71,6 +74,8 @@ class Canary:
         device: torch.device | str | int | None = None,
         backend: Literal["auto", "triton", "reference"] = "auto",
         on_violation: Callable[[Violation], object] | None = None,
+        request_id_of: Callable[[Violation], str | int | None] | None = None,
+        constants: Iterable[torch.Tensor] = (),
     ) -> None:
         self._num_slots = validation.positive("num_slots", num_slots, maximum=MAX_SLOTS)
         validation.instance("capacities", capacities, CanaryLaunchCapacities)
@@ -86,12 +91,12 @@ class Canary:
             configure.check_poisonable(self._kv)
         audit_bytes = validation.non_negative("kv_audit_bytes", kv_audit_bytes)
         validation.choice("on_overflow", on_overflow, ("rotate", "skip"))
-        self._device = configure.checked_device(device, self._kv)
+        constant_views = configure.checked_constants(constants)
+        self._device = configure.checked_device(device, self._kv, constant_views)
         make_backend = configure.choose_backend(backend, self._device)
         self._on_reference = make_backend is ReferenceBackend
-        if on_violation is not None and not callable(on_violation):
-            raise validation.error(f"on_violation must be callable, got {type(on_violation).__name__}")
-        self._on_violation = on_violation
+        self._on_violation = validation.optional_callable("on_violation", on_violation)
+        self._request_id_of = validation.optional_callable("request_id_of", request_id_of)
 
         self._on_gpu = self._device.type == "cuda"
         self._poisons_first_use = poison and track_allocations and bool(self._kv)
@@ -116,8 +121,15 @@ class Canary:
                 track_allocations=track_allocations,
                 check_finite=check_finite,
                 poison=poison,
+                reserved=torch.tensor(self._reserved, device=self._device) if check_finite and self._reserved else None,
+                constants=constant_views,
+                audits_constants=bool(audit_bytes and constant_views),
             )
             self._backend = make_backend(self._pool)
+            self._backend.reset(Counters())
+            self._backend.remember_constants()
+            if watch := observer.get():
+                self._backend = watch(self._backend, self._pool)
         self._start(self._backend)
 
     # The kernels were set up from these, so they cannot be assigned.
@@ -143,12 +155,15 @@ class Canary:
 
     # Checking a forward
 
-    def step(self, *batches: Batch) -> AbstractContextManager[None]:
+    def step(self, *batches: Batch | StateBatch, early: bool = False) -> AbstractContextManager[None]:
         """Wrap one forward. `batches` describe it, one for each layer group.
 
         New records are written and prefixes verified when the block ends, since a request may read what another
-        writes in the same step. A ring is verified first, since the forward overwrites it. Then this polls, unless a
-        CUDA graph is being captured.
+        writes in the same step. A ring or a state is verified first, since the forward overwrites it. Then this polls,
+        unless a CUDA graph is being captured.
+
+        With `early`, all that is done as the block begins, and only `out_cache_loc` and the new KV are read when it
+        ends. That is for an engine that rewrites its table while the forward is still running.
         """
         if not batches:
             raise validation.error("step needs at least one batch")
@@ -156,15 +171,15 @@ class Canary:
             warnings.warn(_INSIDE_COMPILE, stacklevel=2)
         for batch in batches:
             self._check_batch(batch)
-        return _Step(self, batches)
+        return _Step(self, batches, early is not False and validation.flag("early", early))
 
-    def write(self, batch: Batch) -> None:
+    def write(self, batch: Batch | StateBatch) -> None:
         """Record and check the batch's new tokens, whose KV is in place. With no forward, this adopts foreign KV."""
         self._check_batch(batch)
         if backend := self._active():
             self._run(backend, [Job(batch, write=True, verify=False)], advance=False)
 
-    def verify(self, batch: Batch) -> None:
+    def verify(self, batch: Batch | StateBatch) -> None:
         """Check the batch's prefixes, and count a step."""
         self._check_batch(batch)
         if backend := self._active():
@@ -183,39 +198,40 @@ class Canary:
 
     # Slots' lifetimes. A negative or reserved slot is padding in each of these.
 
-    def allocate(self, slots: torch.Tensor) -> None:
-        """The allocator handed these slots out: what they held is gone."""
-        self._check_slots("slots", slots)
+    def allocate(self, slots: torch.Tensor, *, page_size: int = 1) -> None:
+        """The allocator handed `slots` out: what they held is gone. With `page_size`, they are pages of that size."""
+        slots = self._slots("slots", slots, page_size)
         if backend := self._active():
             backend.mark(slots, Mark.ALLOCATE)
 
-    def free(self, slots: torch.Tensor) -> None:
-        """These slots are back with the allocator. Slots that are cached but unreferenced are not free."""
-        self._check_slots("slots", slots)
+    def free(self, slots: torch.Tensor, *, page_size: int = 1) -> None:
+        """`slots`, or pages of `page_size`, are back with the allocator. Those in a prefix cache are not free."""
+        slots = self._slots("slots", slots, page_size)
         if backend := self._active():
             backend.mark(slots, Mark.FREE)
 
-    def copy(self, src: torch.Tensor, dst: torch.Tensor) -> None:
-        """The engine has copied KV from `src` to `dst`: move the records too, and check the bytes."""
-        self._check_slots("src", src)
-        self._check_slots("dst", dst)
+    def copy(self, src: torch.Tensor, dst: torch.Tensor, *, page_size: int = 1) -> None:
+        """The engine has copied the slots, or pages of `page_size`, `src` to `dst`: follow it, and check the bytes."""
+        sources, targets = self._slots("src", src, page_size), self._slots("dst", dst, page_size)
         validation.length("dst", dst, len(src))
         if backend := self._active():
-            backend.restore(dst, backend.save(src), check_bytes=True)
+            backend.restore(targets, backend.save(sources), check_bytes=True)
 
-    def save(self, slots: torch.Tensor) -> torch.Tensor:
-        """The slots' records as an int64 `[n, 4]` tensor that any canary can restore."""
-        self._check_slots("slots", slots)
+    def save(self, slots: torch.Tensor, *, page_size: int = 1) -> torch.Tensor:
+        """The records of `slots`, or pages of `page_size`, as an int64 `[n, 4]` tensor that any canary can restore."""
+        slots = self._slots("slots", slots, page_size)
         if backend := self._active():
             return backend.save(slots)
-        return torch.zeros((len(slots), RECORD_WORDS), dtype=torch.int64, device=self.device)
+        return torch.zeros((len(slots), RECORD_WORDS), dtype=torch.int64, device=self._device)
 
-    def restore(self, slots: torch.Tensor, saved: torch.Tensor, *, check_bytes: bool = True) -> None:
-        """The engine has loaded KV into `slots`: give them the `saved` records, and check the bytes.
+    def restore(
+        self, slots: torch.Tensor, saved: torch.Tensor, *, check_bytes: bool = True, page_size: int = 1
+    ) -> None:
+        """The engine has loaded KV into `slots`, or pages of `page_size`: give them the `saved` records, and check it.
 
         With `check_bytes=False` fresh fingerprints are taken instead, for KV that was sharded differently.
         """
-        self._check_slots("slots", slots)
+        slots = self._slots("slots", slots, page_size)
         validation.instance("saved", saved, torch.Tensor)
         if saved.ndim != 2 or saved.shape[1] != RECORD_WORDS:
             raise validation.error(f"saved must be 2-D with {RECORD_WORDS} columns, got shape {tuple(saved.shape)}")
@@ -227,10 +243,31 @@ class Canary:
             aligned = torch.empty(saved.shape, dtype=torch.int64, device=self._device)
             backend.restore(slots, aligned.copy_(saved, non_blocking=self._on_gpu), check_bytes)
 
-    def sweep(self) -> None:
-        """Check the KV bytes of every live slot, idle ones too."""
+    def adopt(
+        self, slots: torch.Tensor, tokens: Iterable[int], *, salt: Salt = None, start: int = 0, page_size: int = 1
+    ) -> None:
+        """Take KV that came from elsewhere on trust, however much of it there is. From now on it is checked as any is.
+
+        Args:
+            slots: The request's slots, from position 0.
+            tokens: Its tokens, from position 0 up to the last whose KV has come.
+            salt: As for `prefix_digest`.
+            start: The first position whose KV has come. Those before it keep their records.
+            page_size: Makes `slots` pages of this size.
+        """
+        slots, saved = self._slots("slots", slots, page_size), records_of(tokens, salt)
+        validation.min_length("slots", slots, len(saved))
+        start = validation.non_negative("start", start, maximum=len(saved))
+        self.restore(slots[start : len(saved)], saved[start:], check_bytes=False)
+
+    def sweep(self, slots: torch.Tensor | None = None, *, page_size: int = 1) -> None:
+        """Check every KV byte of those `slots`, or pages of `page_size`, that are live.
+
+        With none given, check every live slot, idle ones too, and the constants.
+        """
+        slots = None if slots is None else self._slots("slots", slots, page_size)
         if backend := self._active():
-            backend.sweep()
+            backend.sweep(slots)
 
     # Results
 
@@ -250,6 +287,10 @@ class Canary:
         self._reported_steps = counters.steps
         return replace(self._totals(counters), notes=tuple(notes), before_reset=self._before_reset)
 
+    def statistics(self) -> dict[str, int]:
+        """The totals of a `Report`, and `violations_found`. It never waits, so on a GPU they lag by a call."""
+        return (Counters() if self._backend is None else self._backend.recent_counters())._asdict()
+
     def assert_clean(self) -> None:
         """Raise `CanaryViolation` if anything was found since the last reset, or if no real request was checked."""
         if self._backend is None:
@@ -265,16 +306,19 @@ class Canary:
                 raise CanaryViolation(summarise(pending), pending)
             self._deliver(pending)
 
-    def reset(self) -> None:
+    def reset(self, *, new_constants: bool = False) -> None:
         """Forget all records, and start the report afresh: what it held moves to its `before_reset`.
 
-        Violations that were pending are logged. Captured graphs stay valid.
+        Violations that were pending are logged. Captured graphs stay valid. With `new_constants`, the constants'
+        present values become the right ones, as after an update of the weights.
         """
         if backend := self._active():
             earlier = merged([self.report()])
             kept, dropped = earlier.violations[:_KEPT_BY_RESET], len(earlier.violations[_KEPT_BY_RESET:])
             dropped += earlier.violations_dropped
             self._before_reset = replace(earlier, violations=kept, violations_dropped=dropped, notes=())
+            if validation.flag("new_constants", new_constants):
+                backend.remember_constants()
             self._start(backend)
 
     def close(self) -> None:
@@ -295,7 +339,6 @@ class Canary:
         if self._poisons_first_use:
             # The pool may hold KV to be adopted, so it cannot be poisoned now. A sweep fingerprints every live slot,
             # and a step can then poison the write slots that still hold these bytes.
-            backend.reset(Counters())
             pool.hot[:, 0] = blank_head(State.LIVE)
             backend.sweep()
         if pool.track_allocations:
@@ -320,7 +363,7 @@ class Canary:
         return self._backend
 
     def _take(self, backend: Backend) -> Sequence[Violation]:
-        violations = self._ledger.take(backend.news())
+        violations = self._ledger.take(backend.news(), self._request_id_of)
         if self._on_violation is not None:
             for violation in violations:
                 self._on_violation(violation)
@@ -339,18 +382,20 @@ class Canary:
             raise CanaryViolation(summarise(violations), violations)
         self._ledger.log(violations)
 
-    def _check_batch(self, batch: Batch) -> None:
-        validation.instance("batch", batch, Batch)
+    def _check_batch(self, batch: Batch | StateBatch) -> None:
+        if not isinstance(batch, StateBatch):
+            validation.instance("batch", batch, Batch)
         if self._backend is None:
             return
-        bs, capacity = batch.req_pool_indices.numel(), min(self._capacities.per_forward_write_req_capacity, MAX_TOKENS)
+        bs, capacity = batch.size, min(self._capacities.per_forward_write_req_capacity, MAX_TOKENS)
         if bs > capacity:
             raise validation.error(f"bs={bs} exceeds write_req_capacity={capacity}")
         tokens, capacity = batch.input_ids.numel(), min(self._capacities.per_forward_write_entry_capacity, MAX_TOKENS)
         if tokens > capacity:
             raise validation.error(f"num_tokens={tokens} exceeds write_entry_capacity={capacity}")
-        if batch.req_pool_indices.device != self._device:
-            validation.on_device({"req_pool_indices": batch.req_pool_indices}, "the canary", self._device)
+        if batch.input_ids.device != self._device:
+            first = "req_pool_indices" if batch.seq_lens is None else "seq_lens"
+            validation.on_device({first: batch.input_ids}, "the canary", self._device)
 
     def _run(self, backend: Backend, jobs: Sequence[Job], advance: bool) -> None:
         for job in jobs:
@@ -358,41 +403,57 @@ class Canary:
                 self._check_batch(job.batch)
         backend.run(jobs, advance)
 
-    def _check_slots(self, name: str, slots: torch.Tensor) -> None:
+    def _slots(self, name: str, slots: torch.Tensor, page_size: int = 1) -> torch.Tensor:
         validation.index_tensor(name, slots)
         if self._backend is not None:
-            validation.on_device({name: slots}, "the canary", self.device)
+            validation.on_device({name: slots}, "the canary", self._device)
+        if (size := validation.positive("page_size", page_size, maximum=self._num_slots)) == 1:
+            return slots
+        # A wild page stays outside the pool, and does not wrap round into it.
+        pages = slots.long().clamp(-1, MAX_SLOTS)[:, None]
+        return torch.arange(size, device=slots.device).add(pages, alpha=size).flatten()
+
+
+def _overwrites_its_past(batch: Batch | StateBatch) -> bool:
+    return isinstance(batch, StateBatch) or batch.ring
 
 
 class _Step:
     """A class, not a generator: this runs on every forward, and is a few microseconds cheaper so."""
 
-    __slots__ = ("_batches", "_canary")
+    __slots__ = ("_canary", "_early", "_jobs")
 
-    def __init__(self, canary: Canary, batches: Sequence[Batch]) -> None:
-        self._canary = canary
-        self._batches = batches
+    def __init__(self, canary: Canary, batches: Sequence[Batch | StateBatch], early: bool) -> None:
+        self._canary, self._early = canary, early
+        self._jobs = [Job(batch, True, not _overwrites_its_past(batch), early) for batch in batches]
 
     def __enter__(self) -> None:
         canary = self._canary
         if (backend := canary._active()) is None:
             return
-        if rings := [Job(batch, write=False, verify=True) for batch in self._batches if batch.ring]:
-            canary._run(backend, rings, advance=False)
+        if first := [Job(job.batch, write=False, verify=True) for job in self._jobs if not job.verify]:
+            canary._run(backend, first, advance=False)
         if canary._poisons_first_use:
-            for batch in self._batches:
-                canary._check_slots("out_cache_loc", batch.out_cache_loc)
-                backend.poison_untouched(batch.out_cache_loc)
+            for slots in self._write_slots():
+                backend.poison_untouched(slots)
+        if self._early:
+            canary._run(backend, self._jobs, advance=True)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         canary = self._canary
         if (backend := canary._backend) is None:
             return
         if kind is not None:
-            for batch in self._batches:
-                canary._check_slots("out_cache_loc", batch.out_cache_loc)
-                backend.mark(batch.out_cache_loc, Mark.ABANDON)
+            for slots in self._write_slots():
+                backend.mark(slots, Mark.ABANDON)
             return
-        canary._run(backend, [Job(batch, True, not batch.ring) for batch in self._batches], advance=True)
+        if self._early:
+            for slots in self._write_slots():
+                backend.sweep(slots)
+        else:
+            canary._run(backend, self._jobs, advance=True)
         if not canary._capturing():
             canary.poll()
+
+    def _write_slots(self) -> list[torch.Tensor]:
+        return [self._canary._slots("out_cache_loc", job.batch.out_cache_loc) for job in self._jobs]

@@ -9,7 +9,7 @@ import torch
 
 from . import _trial, validation
 from .backend import FINITE_DTYPES, Backend, Pool
-from .kv_view import KVView
+from .kv_view import KVView, WholeView
 from .ledger import logger
 from .records import poison_words
 from .reference import ReferenceBackend
@@ -37,6 +37,16 @@ def checked_views(kv: Iterable[torch.Tensor | KVView], num_slots: int) -> tuple[
     return tuple(views)
 
 
+def checked_constants(constants: Iterable[torch.Tensor]) -> tuple[KVView, ...]:
+    """Each as a view of one slot."""
+    if isinstance(constants, torch.Tensor) or not isinstance(constants, Iterable):
+        raise validation.error(f"constants must be a list of tensors, got {type(constants).__name__}")
+    constants = list(constants)
+    for index, constant in enumerate(constants):
+        validation.instance(f"constants[{index}]", constant, torch.Tensor)
+    return tuple(WholeView(constant) for constant in constants)
+
+
 def check_poisonable(views: tuple[KVView, ...]) -> None:
     """Poison for one slot must not land in another's bytes."""
     for index, view in enumerate(views):
@@ -54,10 +64,18 @@ def checked_reserved(reserved_slots: Iterable[int], num_slots: int) -> list[int]
     return [validation.non_negative("reserved_slots", slot, maximum=num_slots - 1) for slot in slots]
 
 
-def checked_device(device: torch.device | str | int | None, views: tuple[KVView, ...]) -> torch.device:
+def checked_device(
+    device: torch.device | str | int | None, views: tuple[KVView, ...], constants: tuple[KVView, ...] = ()
+) -> torch.device:
     """The device asked for, else that of the KV, else the current GPU, else the CPU."""
     if device is None:
-        device = views[0].tensor.device if views else "cuda" if torch.cuda.is_available() else "cpu"
+        device = (
+            (views + constants)[0].tensor.device
+            if views or constants
+            else "cuda"
+            if torch.cuda.is_available()
+            else "cpu"
+        )
     try:
         found = torch.device(device)
     except (RuntimeError, TypeError):
@@ -70,7 +88,8 @@ def checked_device(device: torch.device | str | int | None, views: tuple[KVView,
         found = torch.device("cpu")
     else:
         raise validation.error(f"device must be a CPU or a CUDA or ROCm GPU, got {found}")
-    validation.on_device({f"kv[{index}]": view.tensor for index, view in enumerate(views)}, "the canary", found)
+    for name, each in (("kv", views), ("constants", constants)):
+        validation.on_device({f"{name}[{index}]": view.tensor for index, view in enumerate(each)}, "the canary", found)
     return found
 
 
@@ -112,10 +131,12 @@ def blind_spots(pool: Pool) -> list[str]:
     """What this set-up cannot check, for the report."""
     if not pool.kv:
         return ["no kv was given, so only the bookkeeping is checked"]
-    dtypes = {str(view.tensor.dtype) for view in pool.kv if view.tensor.dtype not in FINITE_DTYPES}
+    dtypes = {str(view.dtype) for view in pool.kv if view.dtype not in FINITE_DTYPES}
     notes = [f"check_finite does not cover KV of type {dtype}" for dtype in sorted(dtypes) if pool.check_finite]
     if pool.poison and any(not poison_words(view.row_bytes) for view in pool.kv):
         notes.append("poison does not cover KV whose rows are under 4 bytes")
+    if pool.poison and pool.check_finite:
+        notes.append("poison overwrites NaN that is left in a freed slot, so check_finite does not see it")
     if pool.poison and not pool.track_allocations:
         notes.append("without track_allocations, poison does not cover a slot until it has been freed")
     return notes

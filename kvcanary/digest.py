@@ -1,21 +1,37 @@
 """What a request's own tokens say its chain must be."""
 
 import hashlib
+import marshal
 from array import array
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import TypeAlias
 
+import numpy as np
 import torch
 
 from . import validation
-from .records import GOLDEN, MIX_FIRST, MIX_SECOND, TOKEN_MASK, mix, signed
+from .records import (
+    FORMAT_VERSION,
+    GOLDEN,
+    MIX_FIRST,
+    MIX_SECOND,
+    RECORD_WORDS,
+    TOKEN_MASK,
+    VERSION_SHIFT,
+    State,
+    blank_head,
+    signed,
+)
 
 Salt: TypeAlias = "int | str | bytes | tuple[Salt, ...] | None"
 
 _MASK = (1 << 64) - 1
-# Below this many tokens, Python integers beat a dozen tensor operations.
-_VECTOR_THRESHOLD = 64
+# Below this many tokens, Python integers beat a dozen array operations.
+_VECTOR_THRESHOLD = 16
+_MARSHALLED = np.dtype([("kind", "u1"), ("token", "<u4")])
 
 
 def _encode(salt: Salt) -> bytes:
@@ -39,14 +55,41 @@ def anchor(salt: Salt) -> int:
     return int.from_bytes(hashlib.blake2b(_encode(salt), digest_size=8).digest(), "little", signed=True)
 
 
-def _token_list(tokens: Iterable[int]) -> list[int]:
+def _token_array(tokens: Iterable[int]) -> np.ndarray:
+    """Modulo 2^32, as uint64."""
     if hasattr(tokens, "shape") and hasattr(tokens, "tolist"):  # a tensor or an array
         if len(tokens.shape) != 1:
             raise validation.error(f"tokens must be 1-D, got shape {tuple(tokens.shape)}")
-        tokens = tokens.tolist()
+        if isinstance(tokens, torch.Tensor) and tokens.dtype in validation.INDEX_DTYPES:
+            tokens = tokens.numpy(force=True)
+        if not (isinstance(tokens, np.ndarray) and tokens.dtype.kind in "iu"):
+            tokens = tokens.tolist()
+    elif isinstance(tokens, array) and tokens.typecode in "bBhHiIlLqQ":
+        tokens = np.asarray(tokens)
     elif isinstance(tokens, str) or not isinstance(tokens, Iterable):
         raise validation.error(f"tokens must be a sequence of integers, got {type(tokens).__name__}")
-    return [(token if type(token) is int else validation.integer("each token", token)) & TOKEN_MASK for token in tokens]
+    if not isinstance(tokens, np.ndarray):
+        values = tokens if type(tokens) is list else list(tokens)
+        # Looking at each token in Python would take most of the time. marshal writes a list as 5 bytes and then each
+        # plain 32-bit integer as "i" and 4 bytes, so where it did just that, they are all plain integers.
+        with suppress(ValueError):
+            packed = marshal.dumps(values, 2)[5:]
+            if packed[::5] == b"i" * len(values):
+                return np.frombuffer(packed, _MARSHALLED)["token"].astype(np.uint64)
+        tokens = np.array([validation.integer("each token", token) & TOKEN_MASK for token in values], dtype=np.uint64)
+    return tokens.astype(np.uint32).astype(np.uint64)
+
+
+def _links(positions: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """`records.mix` of each token's content, in place where it can be."""
+    x = positions << 32
+    x |= tokens
+    x += GOLDEN & _MASK
+    for shift, factor in ((30, MIX_FIRST), (27, MIX_SECOND)):
+        x ^= x >> shift
+        x *= factor & _MASK
+    x ^= x >> 31
+    return x
 
 
 class PrefixTracker:
@@ -89,16 +132,24 @@ class PrefixTracker:
 
     def extend(self, tokens: Iterable[int]) -> None:
         """Add `tokens`: a sequence of ids, or a 1-D tensor or array."""
-        values = _token_list(tokens)
-        if len(values) < _VECTOR_THRESHOLD:
-            for token in values:
+        if type(tokens) is list and len(tokens) < _VECTOR_THRESHOLD and all(type(token) is int for token in tokens):
+            for token in tokens:
                 self.append(token)
-            return
-        positions = torch.arange(len(self), len(self) + len(values), device="cpu")
-        links = mix(positions << 32 | torch.frombuffer(array("q", values), dtype=torch.int64))
-        chains = bytearray(links.nbytes)
-        torch.add(links.cumsum(0), signed(self._chains[-1]), out=torch.frombuffer(chains, dtype=torch.int64))
-        self._chains.frombytes(chains)
+        elif len(values := _token_array(tokens)):
+            links = _links(np.arange(len(self), len(self) + len(values), dtype=np.uint64), values)
+            links[:1] += self._chains[-1]
+            self._chains.frombytes(links.cumsum(out=links).data.cast("B"))
+
+    @staticmethod
+    def append_each(trackers: Sequence["PrefixTracker"], tokens: Iterable[int]) -> torch.Tensor:
+        """Add one of `tokens` to each of `trackers`, all different, and return their digests, at one go."""
+        values, chains = _token_array(tokens), [tracker._chains for tracker in trackers]
+        if len(values) != len(chains):
+            raise validation.error(f"tokens length must be {len(chains)}, got {len(values)}")
+        digests = _links(np.fromiter(map(len, chains), np.uint64, len(chains)) - 1, values)
+        digests += np.fromiter([each[-1] for each in chains], np.uint64, len(chains))
+        deque(map(array.append, chains, digests.tolist()), 0)
+        return torch.from_numpy(np.maximum(digests, 1).view(np.int64))
 
     def truncate(self, length: int) -> None:
         """Roll back to the first `length` tokens."""
@@ -117,3 +168,13 @@ def prefix_digest(tokens: Iterable[int], salt: Salt = None) -> int:
     tracker = PrefixTracker(salt)
     tracker.extend(tokens)
     return tracker.digest
+
+
+def records_of(tokens: Iterable[int], salt: Salt) -> torch.Tensor:
+    """The saved records of a request's positions, with no fingerprint and no writer."""
+    values = _token_array(tokens)
+    positions, saved = np.arange(len(values), dtype=np.uint64), np.zeros((len(values), RECORD_WORDS), dtype=np.uint64)
+    saved[:, 0] = positions << 32 | values | blank_head(State.LIVE)
+    saved[:, 1] = _links(positions, values).cumsum() + (anchor(salt) & _MASK)
+    saved[:, 3] = FORMAT_VERSION << VERSION_SHIFT
+    return torch.from_numpy(saved.view(np.int64))

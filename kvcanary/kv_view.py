@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -21,18 +22,23 @@ class KVView:
     Args:
         tensor: One layer's K, V or both, with any strides.
         page_dim: The dimension that counts pages.
-        token_dim: The dimension that counts the slots of a page. With None, each page is one slot.
+        token_dim: The dimension that counts the slots of a page. With None, each page is one slot. With a pair
+            `(outer, inner)`, the offset in a page is `outer * size of inner + inner`.
+        dtype: What the elements are, if not what the tensor says: an fp8 type for a cache that is kept as `uint8`.
     """
 
     tensor: torch.Tensor
     page_dim: int = 0
-    token_dim: int | None = None
+    token_dim: int | tuple[int, int] | None = None
+    dtype: torch.dtype = None  # type: ignore[assignment]
     page_size: int = field(init=False)
+    inner_size: int = field(init=False)  # the page size, unless the token dimension is split
     num_slots: int = field(init=False)
     row_shape: tuple[int, ...] = field(init=False)
     row_dtype: torch.dtype = field(init=False)  # the tensor's, but a complex number is two real ones
     element_bytes: int = field(init=False)
     row_bytes: int = field(init=False)
+    _slot_dims: tuple[int, ...] = field(init=False)
     _form: tuple[torch.Size, torch.dtype, torch.device] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -47,14 +53,26 @@ class KVView:
         ):
             raise validation.error("tensor must be a plain strided tensor")
         page_dim = self._dim("page_dim", self.page_dim)
-        token_dim = None if self.token_dim is None else self._dim("token_dim", self.token_dim)
-        if page_dim == token_dim:
+        split = isinstance(self.token_dim, tuple | list) and len(self.token_dim) == 2
+        given: Any = self.token_dim if split else () if self.token_dim is None else (self.token_dim,)
+        dims = tuple(self._dim("token_dim", dim) for dim in given)
+        if len({page_dim, *dims}) <= len(dims):
             raise validation.error(f"page_dim and token_dim must differ, got {self.page_dim} and {self.token_dim}")
-        vars(self).update(page_dim=page_dim, token_dim=token_dim, _form=(tensor.shape, tensor.dtype, tensor.device))
-        pages, page_size, *row_shape = (raw := self._raw()).shape
+        dtype = tensor.dtype if self.dtype is None else self.dtype
+        if not isinstance(dtype, torch.dtype) or dtype.itemsize != tensor.dtype.itemsize:
+            raise validation.error(f"dtype must be a torch dtype of the same size as {tensor.dtype}, got {dtype!r}")
         vars(self).update(
-            page_size=page_size,
-            num_slots=pages * page_size,
+            page_dim=page_dim,
+            token_dim=dims if split else next(iter(dims), None),
+            dtype=dtype,
+            _slot_dims=(page_dim, *dims),
+            _form=(tensor.shape, tensor.dtype, tensor.device),
+        )
+        pages, outer, inner, *row_shape = (raw := self._raw()).shape
+        vars(self).update(
+            page_size=outer * inner,
+            inner_size=inner,
+            num_slots=pages * outer * inner,
             row_shape=tuple(row_shape),
             row_dtype=tensor.dtype.to_real(),
             element_bytes=raw.element_size(),
@@ -67,8 +85,8 @@ class KVView:
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
-        """Of pages, tokens and the row's dimensions. That of a dimension of size 1 is arbitrary, so it is 0 here."""
-        raw = self._raw()
+        """Of pages, tokens (two, if they are split) and the row's dimensions. A dimension of size 1 has 0."""
+        raw = self._raw() if isinstance(self.token_dim, tuple) else self._raw()[:, 0]
         sizes = zip(raw.shape, raw.stride(), strict=True)
         return tuple(stride * self.element_bytes * (size > 1) for size, stride in sizes)
 
@@ -92,22 +110,30 @@ class KVView:
             raw[self._places(slots)] = values
 
     def _raw(self) -> torch.Tensor:
-        """`[pages, page_size, *row]`, as integers, wherever the tensor lies now."""
+        """`[pages, outer, inner, *row]`, as integers, wherever the tensor lies now."""
         tensor = self.tensor
         if (now := (tensor.shape, tensor.dtype, tensor.device)) != self._form:
             was, found = (f"{tuple(shape)} {dtype} on {device}" for shape, dtype, device in (self._form, now))
             raise validation.error(f"a KV tensor was {was} when its view was made, and is now {found}")
         if not tensor.is_meta or type(tensor) is not torch.Tensor:  # a canary refuses a meta tensor by its device
             validation.in_memory("a KV tensor", tensor)
-        plain = tensor.detach()
+        plain = self._with_slots(tensor.detach())
         plain = torch.view_as_real(plain) if plain.is_complex() else plain
         raw = plain.view(_RAW_DTYPES[plain.element_size()])
-        if self.token_dim is None:
-            return raw.movedim(self.page_dim, 0).unsqueeze(1)
-        return raw.movedim((self.page_dim, self.token_dim), (0, 1))
+        dims = self._slot_dims
+        return raw.movedim(dims, tuple(range(len(dims))))[(slice(None), *[None] * (3 - len(dims)))]
 
-    def _places(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return slots // self.page_size, slots % self.page_size
+    def _with_slots(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def _places(self, slots: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        offsets = slots % self.page_size
+        return slots // self.page_size, offsets // self.inner_size, offsets % self.inner_size
+
+    def _read_elements(self, slots: torch.Tensor, elements: torch.Tensor) -> torch.Tensor:
+        """Only these elements of each of the rows of `slots`, which are in the pool."""
+        within = torch.unravel_index(elements.to(slots.device), self.row_shape)
+        return self._raw()[(*self._places(slots[:, None]), *within)].contiguous().view(self.row_dtype)
 
     def _padding(self, slots: torch.Tensor) -> torch.Tensor | None:
         """Which slots are negative, if any is. A graph that is being captured cannot ask, and must bring none."""
@@ -123,3 +149,13 @@ class KVView:
         if not -self.tensor.ndim <= dim < self.tensor.ndim:
             raise validation.error(f"{name} must be a dimension of shape {tuple(self.tensor.shape)}, got {dim}")
         return dim % self.tensor.ndim
+
+
+class WholeView(KVView):
+    """A tensor of any rank as the one slot of a pool."""
+
+    def _with_slots(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[None]
+
+    def _dim(self, name: str, dim: int) -> int:
+        return 0

@@ -3,8 +3,9 @@
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from .backend import News
 from .violations import OF_A_READ, Reason, Violation, summarise
@@ -51,7 +52,9 @@ class Ledger:
     def violations(self) -> tuple[Violation, ...]:
         return (*self._first, *self._latest)
 
-    def take(self, news: News) -> Sequence[Violation]:
+    def take(
+        self, news: News, request_id_of: Callable[[Violation], str | int | None] | None = None
+    ) -> Sequence[Violation]:
         """Record the news and return its violations, in the same order on every backend."""
         if news.overflow_steps >= self._warn_at_overflows:
             logger.warning("kv-canary: overflow: %d batches so far exceeded %s", news.overflow_steps, self._overflow)
@@ -63,6 +66,8 @@ class Ledger:
         if not news.violations:
             return ()
         fresh = sorted(news.violations, key=_order)
+        if request_id_of is not None:
+            fresh = [replace(violation, request_id=request_id_of(violation)) for violation in fresh]
         room = _KEPT - len(self._first)
         self._first += fresh[:room]
         self._latest += fresh[room:]

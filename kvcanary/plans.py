@@ -83,6 +83,8 @@ class PlanInputs:
     ring: bool = False
     padding_row: int | None = None
     tile: int = 512
+    # What a batch may have besides.
+    query_start_loc = seq_lens = read_from = pinned_lens = ring_size = kv_indptr = None
 
     def __post_init__(self) -> None:
         validation.instance("verify_plan", self.verify_plan, VerifyPlan)

@@ -3,7 +3,7 @@
     hot[slot]  = (head, chain)           head = state << 62 | position << 32 | token mod 2^32
     cold[slot] = (fingerprint, writer)   writer = (step mod 2^40) << 20 | row + 1
 
-A saved record is these four words, with the format version in the top four bits of the writer.
+A saved record is these four words, with the format version in bits 60 to 62 of the writer.
 """
 
 from enum import IntEnum
@@ -39,6 +39,8 @@ STEP_MASK = (1 << 40) - 1
 VERSION_SHIFT = 60
 WRITER_MASK = (1 << VERSION_SHIFT) - 1
 FORMAT_VERSION = 1
+# The top bit of a writer, in the pool too: the record is a recurrent state's, and its fingerprint is of a sample.
+SAMPLED = -(1 << 63)
 RECORD_WORDS = 4
 
 # Findings about slots outside a batch are grouped by their writer's row, modulo this.
@@ -54,6 +56,11 @@ FINGERPRINT_BASE = GOLDEN
 # A word's key is piece_key(view, word // PIECE_WORDS) * lane_key(word % PIECE_WORDS). A product of odd numbers is odd,
 # and in this form the kernel needs one 32-bit multiplication a word and no hash.
 PIECE_WORDS = 512
+
+# A step checks this many pieces of the constants, and at least this many reserved slots, in rotation.
+CONSTANT_PIECES, RESERVED_SLOTS = 512, 64
+# The unwritten tails of larger pages than this are not searched for NaN.
+MAX_TAIL_PAGE = 4096
 
 # Finite and of modest size in every float type from fp8 to fp64: attention multiplies masked slots by zero.
 POISON_WORD = 0x44C34542

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from . import records
+from .addressing import Addressing, Rows, addressing_of
 from .backend import FINITE_DTYPES, Counters, Job, Mark, News, Pool
-from .batch import Batch, longest_sequence
+from .batch import Batch, StateBatch
 from .digest import anchor
 from .kv_view import KVView
 from .plans import BAD_REQUEST, PADDING_REQUEST, PlanInputs, VerifyPlan, WritePlan, checked_padding_row, plan_launcher
 from .records import CONTENT_MASK, MAX_POSITIONS, TOKEN_MASK, State, blank_head, mix
+from .sampling import sampled_elements
 from .violations import UNKNOWN, Reason, Violation, decode
 
 __all__ = ["VerifyPlan", "WritePlan", "fingerprint", "launch_plan_offsets_kernel"]
@@ -40,6 +42,9 @@ class _Plan(NamedTuple):
     entries: Tensor  # how many of the last prefix positions are read
     token_offsets: Tensor
     rules: list[_Rule]
+    table: Addressing
+    origin: Tensor  # how many positions are pinned
+    base: Tensor  # where the entry of its page 0 lies in a flat table, or would
 
 
 class _Tokens(NamedTuple):
@@ -72,28 +77,46 @@ def _position(head: Tensor) -> Tensor:
     return (head & CONTENT_MASK) >> 32
 
 
-def _plan(batch: Batch | PlanInputs, num_tokens: int, padding_row: int) -> _Plan:
+def _plan(batch: Batch | StateBatch | PlanInputs, num_tokens: int, padding_row: int, pinned: bool = False) -> _Plan:
+    """With `pinned`, each request is cut down to its pinned positions, if a gap parts those from the rest it reads."""
     rows, prefix, extend = batch.req_pool_indices.long(), batch.prefix_lens.long(), batch.extend_seq_lens.long()
-    height, width = batch.req_to_token.shape
-    longest = longest_sequence(width, batch.page_size, batch.sliding_window, batch.ring)
+    table, zeros = addressing_of(batch), torch.zeros_like(rows)
+    read_from, origin = (
+        zeros if (given := getattr(batch, name, None)) is None else given.long().clamp(0, MAX_POSITIONS)
+        for name in ("read_from", "pinned_lens")
+    )
+    longest = torch.where(origin + table.ring > table.columns, table.columns, table.longest)
     token_offsets = _offsets(extend.clamp(0, num_tokens)).clamp(max=num_tokens)
     room = torch.minimum(longest - prefix, num_tokens - token_offsets[:-1])
 
     padding = (rows < 0) | (rows == padding_row)
-    bad_row = ~padding & (rows >= height)
+    bad_row = ~padding & (rows >= table.height) & (table.rows is not Rows.IN_A_LIST)
     bad_prefix = ~padding & ((prefix < 0) | (prefix > longest))
     bad_extend = ~padding & ((extend < 0) | (extend > room))
     rules: list[_Rule] = [
-        (Reason.BAD_ROW, bad_row, height, rows),
+        (Reason.BAD_ROW, bad_row, table.height, rows),
         (Reason.BAD_LENGTH, bad_prefix, longest, prefix),
-        (Reason.BAD_LENGTH, bad_extend, room, extend),
     ]
     # A request that only runs past the token tensors is reported, and checked with the tokens that it has.
     unsafe = bad_row | bad_prefix | (extend < 0) | (extend > longest - prefix)
+    oldest = torch.maximum(prefix - table.reach, torch.minimum(read_from, prefix))
+    oldest = oldest.masked_fill(origin >= oldest, 0)
+    base = torch.arange(len(rows), device=rows.device)
+    if (indptr := getattr(batch, "kv_indptr", None)) is not None:
+        begin, end, size = indptr[:-1].long(), indptr[1:].long(), table.page_size
+        skipped = (oldest // size - -(-origin // size)).clamp(min=0)
+        wanted = -(-(prefix + extend) // size) - skipped
+        found = torch.where(
+            end - begin == wanted, end.clamp(0, table.height) - begin.clamp(0, table.height), end - begin
+        )
+        rules.append((Reason.BAD_LIST, ~padding & ~unsafe & (found != wanted), wanted, found))
+        unsafe, base = unsafe | rules[-1][1], begin - skipped * (not pinned)
+    rules.append((Reason.BAD_LENGTH, bad_extend, room, extend))
+    if pinned:
+        prefix, oldest = origin.masked_fill(oldest == 0, 0), zeros
     rows = rows.masked_fill(unsafe, BAD_REQUEST).masked_fill(padding, PADDING_REQUEST)
-    prefix = prefix.masked_fill(rows < 0, 0)
-    entries = prefix if batch.sliding_window is None else prefix.clamp(max=batch.sliding_window - 1)
-    return _Plan(_extended(rows, PADDING_REQUEST), prefix, entries, token_offsets, rules)
+    prefix, entries = (values.masked_fill(rows < 0, 0) for values in (prefix, prefix - oldest))
+    return _Plan(_extended(rows, PADDING_REQUEST), prefix, entries, token_offsets, rules, table, origin, base)
 
 
 @plan_launcher
@@ -130,22 +153,26 @@ def _words(rows: Tensor) -> Tensor:
     return padded.view(torch.int32).long() & TOKEN_MASK
 
 
-def _inspect(kv: Sequence[KVView], slots: Tensor, finite: bool, poison: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _inspect(
+    kv: Sequence[KVView], slots: Tensor, finite: bool, poison: bool, sampled: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     """For each slot: its fingerprint, whether it holds NaN or infinity, and whether it holds poison."""
     total = torch.full_like(slots, records.FINGERPRINT_BASE, dtype=torch.int64)
     non_finite, poisoned = torch.zeros((2, len(slots)), dtype=torch.bool, device=slots.device)
-    for number, view in enumerate(kv):
-        place = torch.arange((view.row_bytes + 3) // 4, device=slots.device)
+    for number, view in enumerate(kv if len(slots) else ()):
+        sample = sampled_elements(view.row_bytes, view.element_bytes) if sampled else None
+        row_bytes = view.row_bytes if sample is None else len(sample) * view.element_bytes
+        place = torch.arange((row_bytes + 3) // 4, device=slots.device)
         keys = records.piece_keys(number, place // records.PIECE_WORDS) * records.lane_keys(place % records.PIECE_WORDS)
-        searched = records.poison_words(view.row_bytes)
-        chunk = max(1, _CHUNK_BYTES // view.row_bytes)
+        searched = records.poison_words(row_bytes)
+        chunk = max(1, _CHUNK_BYTES // row_bytes)
         for start in range(0, len(slots), chunk):
             part = slice(start, start + chunk)
-            rows = view.read(slots[part])
+            rows = view.read(slots[part]) if sample is None else view._read_elements(slots[part], sample)
             words = _words(rows)
             total[part] += (words * keys).sum(1)
-            if finite and view.tensor.dtype in FINITE_DTYPES:
-                non_finite[part] |= ~rows.float().isfinite().reshape(len(rows), -1).all(1)
+            if finite and view.dtype in FINITE_DTYPES:
+                non_finite[part] |= ~rows.view(view.dtype).float().isfinite().reshape(len(rows), -1).all(1)
             if poison and searched:
                 runs = words[:, :searched].reshape(len(rows), -1, min(searched, records.POISON_RUN))
                 poisoned[part] |= (runs == records.POISON_WORD).all(2).any(1)
@@ -163,24 +190,53 @@ class ReferenceBackend:
         self._num_slots = len(pool.hot)
         self._totals: Counter[str] = Counter()
         self._found: list[Violation] = []
+        self._constants: list[Tensor] = []
 
     def run(self, jobs: Sequence[Job], advance: bool) -> None:
-        planned = []
+        planned, pool = [], self._pool
+        if advance and pool.audits_constants:
+            self._check_constants(records.CONSTANT_PIECES)
         for job in jobs:
-            plan = _plan(job.batch, len(job.batch.input_ids), self._pool.padding_row)
+            batch = job.batch.spelled_out()
+            padding_row = -1 if job.batch.req_pool_indices is None else pool.padding_row
+            plan = _plan(batch, len(batch.input_ids), padding_row)
+            digests = self._digests(batch, plan)
+            if isinstance(batch, StateBatch) and job.verify:
+                self._verify_states(batch, plan, digests)
+                if not (job.write or advance):
+                    continue
             requests = torch.arange(len(plan.prefix), device=plan.prefix.device)
             # A bad extend length is reported at the position where it starts; a bad prefix length has none.
-            position = job.batch.prefix_lens.long().masked_fill(plan.rules[0][1] | plan.rules[1][1], UNKNOWN)
-            self._report(plan.rules, requests, row=job.batch.req_pool_indices, position=position)
-            planned.append((job, plan, self._write(job.batch, plan) if job.write else None))
-        for job, plan, tokens in planned:
+            position = batch.prefix_lens.long().masked_fill(plan.rules[0][1] | plan.rules[1][1], UNKNOWN)
+            self._report(plan.rules, requests, row=batch.req_pool_indices, position=position)
+            tokens = self._write(batch, plan, digests) if job.write else None
+            planned.append((job, batch, padding_row, plan, digests, tokens))
+        for job, batch, padding_row, plan, digests, tokens in planned:
+            if isinstance(batch, Batch) and job.verify and batch.pinned_lens is not None:
+                self._verify(_plan(batch, 0, padding_row, pinned=True), torch.zeros_like(digests))
             if tokens is not None:
-                self._check_tokens(job.batch, plan, tokens)
-            if job.verify:
-                self._verify(job.batch, plan)
+                self._check_tokens(batch, plan, tokens, job.early)
+            if isinstance(batch, Batch) and job.verify:
+                self._verify(plan, digests)
+                if pool.check_finite and pool.kv:
+                    self._check_unowned(plan)
         self._totals["steps"] += advance
 
-    def _write(self, batch: Batch, plan: _Plan) -> _Tokens:
+    def _carried_rows(self, batch: Batch | StateBatch, plan: _Plan, height: int) -> Tensor:
+        """Each request's row among the carried digests, or -1."""
+        rows = plan.rows[:-1] if batch.carried_rows is None else batch.carried_rows.long()
+        return rows.masked_fill((plan.rows[:-1] < 0) | (rows < 0) | (rows >= height), -1)
+
+    def _digests(self, batch: Batch | StateBatch, plan: _Plan) -> Tensor:
+        """Each request's digest as given, else as it was carried for just this length, else 0."""
+        given = torch.zeros_like(plan.prefix) if batch.prefix_digests is None else batch.prefix_digests
+        if (carried := batch.carried_digests) is None:
+            return given
+        rows = self._carried_rows(batch, plan, len(carried))
+        length, digest = carried[rows, (plan.prefix - 1) % carried.shape[1]].unbind(1)
+        return torch.where((given == 0) & (rows >= 0) & (plan.prefix > 0) & (length == plan.prefix), digest, given)
+
+    def _write(self, batch: Batch | StateBatch, plan: _Plan, digests: Tensor) -> _Tokens:
         request, index = _spread(plan.token_offsets, torch.arange(len(batch.input_ids), device=plan.rows.device))
         first = plan.token_offsets[request]
         prefix, token = _extended(plan.prefix, 0)[request], batch.input_ids.long() & TOKEN_MASK
@@ -193,23 +249,32 @@ class ReferenceBackend:
             content = (prefix + _tree_sum(torch.ones_like(index), parent) - 1) << 32 | token
             gain = _tree_sum(mix(content), parent)
         head = content | blank_head(State.LIVE)
-        chain = _extended(self._seeds(batch, plan), 0)[request] + gain
+        chain = _extended(self._seeds(plan, digests), 0)[request] + gain
 
         row, slot = plan.rows[request], batch.out_cache_loc.long()
         stored = (row >= 0) & self._writable(slot)
         writer = (self._totals["steps"] & records.STEP_MASK) << records.ROW_BITS | (row + 1).clamp(max=records.ROW_MASK)
+        writer |= records.SAMPLED * isinstance(batch, StateBatch)
+        if (carried := batch.carried_digests) is not None:
+            own = _extended(self._carried_rows(batch, plan, len(carried)), -1)[request]
+            owned = _extended(plan.token_offsets.diff(), 0)[request]
+            kept, column = (own >= 0) & (owned - index <= carried.shape[1]), prefix + index
+            # In a tree, a column does not say which path is accepted, so nothing is carried.
+            pairs = torch.stack([(column + 1) * (batch.parents is None), chain], 1)
+            with torch.inference_mode():
+                carried[own[kept], column[kept] % carried.shape[1]] = pairs[kept]
         self._store(slot[stored], torch.stack([head, chain, torch.zeros_like(head), writer], 1)[stored])
         self._totals["tokens_written"] += int((row >= 0).sum())
         return _Tokens(request, index, head, chain, stored)
 
-    def _seeds(self, batch: Batch, plan: _Plan) -> Tensor:
+    def _seeds(self, plan: _Plan, digests: Tensor) -> Tensor:
         """The chain before each request's new tokens: its digest, else what its last prefix slot holds."""
-        last_slot = self._look_up(batch, plan.rows[:-1].masked_fill(plan.entries == 0, -1), plan.prefix - 1)[2]
+        requests = torch.arange(len(digests), device=digests.device)
+        last_slot = self._look_up(plan, requests, plan.prefix - 1, plan.entries > 0)[2]
         seeds = self._read(self._pool.hot, last_slot)[:, 1].masked_fill(plan.prefix == 0, anchor(None))
-        digests = batch.prefix_digests
-        return seeds if digests is None else torch.where(digests != 0, digests, seeds)
+        return torch.where(digests != 0, digests, seeds)
 
-    def _check_tokens(self, batch: Batch, plan: _Plan, tokens: _Tokens) -> None:
+    def _check_tokens(self, batch: Batch | StateBatch, plan: _Plan, tokens: _Tokens, early: bool) -> None:
         pool, slot, row = self._pool, batch.out_cache_loc.long(), plan.rows[tokens.request]
         real, position = row >= 0, _position(tokens.head)
         head, chain = self._read(pool.hot, slot).unbind(1)
@@ -218,9 +283,9 @@ class ReferenceBackend:
             (Reason.BAD_WRITE_SLOT, (row != BAD_REQUEST) & (slot >= self._num_slots), self._num_slots, slot),
             (Reason.PADDING_WRITE, (row == PADDING_REQUEST) & ~dummy, UNKNOWN, UNKNOWN),
         ]
-        if not batch.ring:
+        if not plan.table.ring:
             column = _extended(plan.prefix, 0)[tokens.request] + tokens.offset
-            entry, named, valid = self._look_up(batch, row, column)
+            entry, named, valid = self._look_up(plan, tokens.request, column, real)
             named_dummy = (entry < 0) | (_state(self._read(pool.hot, valid)[:, 0]) == State.RESERVED)
             agree = torch.where(dummy, named_dummy, valid == slot)
             rules.append((Reason.WRITE_SLOT_MISMATCH, real & ~agree, named, slot))
@@ -236,36 +301,36 @@ class ReferenceBackend:
         if (expected := batch.expected_tokens) is not None:
             differs = (expected != -1) & ((expected.long() ^ batch.input_ids) & TOKEN_MASK != 0)
             rules.append((Reason.WRONG_TOKEN, real & differs, expected, batch.input_ids))
-        if pool.kv:
-            fresh, *flags = _inspect(pool.kv, slot[tokens.stored], pool.check_finite, pool.poison)
+        if pool.kv and not early:
+            sampled = isinstance(batch, StateBatch)
+            fresh, *flags = _inspect(pool.kv, slot[tokens.stored], pool.check_finite, pool.poison, sampled)
             pool.cold[slot[tokens.stored], 0] = fresh
             for reason, flag in zip((Reason.NON_FINITE, Reason.KV_NOT_WRITTEN), flags, strict=True):
                 rules.append((reason, tokens.stored.masked_scatter(tokens.stored, flag), UNKNOWN, UNKNOWN))
         rows = _extended(batch.req_pool_indices, UNKNOWN)[tokens.request]
         self._report(rules, tokens.request, row=rows, position=position.masked_fill(~real, UNKNOWN), slot=slot)
 
-    def _verify(self, batch: Batch, plan: _Plan) -> None:
+    def _verify(self, plan: _Plan, digests: Tensor) -> None:
         offsets = _offsets(plan.entries)
-        total, undigested = int(offsets[-1]), True if batch.prefix_digests is None else batch.prefix_digests == 0
+        total = int(offsets[-1])
         self._totals.update(
-            identity_unchecked=int(((plan.entries > 0) & undigested).sum()),
+            identity_unchecked=int(((plan.entries > 0) & (digests == 0)).sum()),
             overflow_steps=int(total > self._pool.verify_budget),
         )
         marks = torch.arange(0, total, _CHUNK_ENTRIES, device=offsets.device)
         cuts = offsets[torch.searchsorted(offsets, marks)].tolist()
         for begin, end in pairwise(dict.fromkeys([*cuts, total])):
-            self._verify_requests(batch, plan, torch.arange(begin, end, device=offsets.device), offsets)
+            self._verify_requests(plan, digests, torch.arange(begin, end, device=offsets.device), offsets)
 
-    def _verify_requests(self, batch: Batch, plan: _Plan, entries: Tensor, offsets: Tensor) -> None:
+    def _verify_requests(self, plan: _Plan, digests: Tensor, entries: Tensor, offsets: Tensor) -> None:
         """`entries` number all that some requests read, among those of the batch."""
         pool, step, total = self._pool, self._totals["steps"], int(offsets[-1])
         request, index = _spread(offsets, entries)
         row, prefix = plan.rows[request], plan.prefix[request]
         position = prefix - plan.entries[request] + index
-        entry, named, slot = self._look_up(batch, row, position)
+        entry, named, slot = self._look_up(plan, request, position, row >= 0)
         head, chain = self._read(pool.hot, slot).unbind(1)
         state, link = _state(head), mix(head & CONTENT_MASK)
-        digests = torch.zeros_like(plan.prefix) if batch.prefix_digests is None else batch.prefix_digests
         digest = digests[request]
 
         sound = (state == State.LIVE) & (_position(head) == position)
@@ -296,7 +361,7 @@ class ReferenceBackend:
         suspect = count(alarm) > 0
         where = {"row": row, "position": position, "slot": named}
         rules: list[_Rule] = [
-            (Reason.BAD_SLOT, slot < 0, -(-self._num_slots // batch.page_size), entry),
+            (Reason.BAD_SLOT, slot < 0, -(-self._num_slots // plan.table.page_size), entry),
             (Reason.RESERVED_SLOT, state == State.RESERVED, UNKNOWN, UNKNOWN),
             (Reason.UNWRITTEN, state == State.UNWRITTEN, UNKNOWN, UNKNOWN),
             (Reason.FREED, state == State.FREE, UNKNOWN, UNKNOWN),
@@ -316,6 +381,74 @@ class ReferenceBackend:
         before_last = (breaks & (rank == num_breaks) & ~accused).roll(-1) & ~after_first
         for blamed, expected in ((after_first, chain.roll(1) + link), (before_last, (chain - link).roll(-1))):
             self._report([(Reason.BROKEN_CHAIN, blamed, expected, chain)], request, **where)
+
+    def _verify_states(self, batch: StateBatch, plan: _Plan, digests: Tensor) -> None:
+        """No budget limits this: the forward rewrites each state, and would approve any damage for good."""
+        pool, prefix, rows, slot = self._pool, plan.prefix, plan.rows[:-1], batch.state_slots.long()
+        reads = prefix > 0
+        starts = (rows >= 0) & ~reads & (slot >= 0) & (batch.extend_seq_lens > 0)
+        head, chain = self._read(pool.hot, slot).unbind(1)
+        state, recorded = _state(head), self._read(pool.cold, slot)[:, 0]
+        fresh, loaded = torch.full_like(slot, records.FINGERPRINT_BASE), (reads | starts) & self._inside(slot)
+        fresh[loaded] = _inspect(pool.kv, slot[loaded], False, False, sampled=True)[0]
+        rules: list[_Rule] = [
+            (Reason.BAD_SLOT, (reads | starts) & (slot >= self._num_slots), self._num_slots, slot),
+            (Reason.STALE_STATE, starts & (fresh != records.FINGERPRINT_BASE), UNKNOWN, UNKNOWN),
+            (Reason.STATE_NOT_LOADED, reads & (slot < 0), UNKNOWN, UNKNOWN),
+            (Reason.RESERVED_SLOT, reads & (state == State.RESERVED), UNKNOWN, UNKNOWN),
+            (Reason.UNWRITTEN, reads & (state == State.UNWRITTEN), UNKNOWN, UNKNOWN),
+            (Reason.FREED, reads & (state == State.FREE), UNKNOWN, UNKNOWN),
+            (Reason.MISPLACED, reads & (_position(head) != prefix - 1), prefix - 1, _position(head)),
+            (Reason.WRONG_PREFIX, reads & (digests != 0) & (chain != digests), digests, chain),
+            (Reason.KV_CHANGED, reads & (recorded != 0) & (fresh != recorded) & bool(pool.kv), recorded, fresh),
+        ]
+        where = {"row": rows, "position": (prefix - 1).clamp(min=0), "slot": slot.masked_fill(slot < 0, UNKNOWN)}
+        self._report(rules, torch.arange(len(slot), device=slot.device), **where)
+        self._totals.update(
+            {
+                "entries_verified": int(reads.sum()),
+                "entries_audited" if pool.kv else "entries_unaudited": int(reads.sum()),
+            },
+            digests_checked=int((reads & (digests != 0)).sum()),
+            identity_unchecked=int((reads & (digests == 0) | starts & (not pool.kv)).sum()),
+        )
+
+    def _check_unowned(self, plan: _Plan) -> None:
+        """Attention loads whole pages, and dummy ones, and NaN survives being masked by multiplication."""
+        pool, size, device = self._pool, plan.table.page_size, plan.rows.device
+        slots = [plan.rows[:0]]
+        if pool.reserved is not None:
+            count, budget = len(pool.reserved), max(pool.audit_budget, records.RESERVED_SLOTS)
+            slots.append(
+                pool.reserved[_in_run(torch.arange(count, device=device), count, budget, self._totals["steps"])]
+            )
+        if not plan.table.ring and size <= records.MAX_TAIL_PAGE:
+            end = (plan.prefix + plan.token_offsets.diff())[:, None]
+            request, past = (-end % size > torch.arange(size - 1, device=device)).nonzero().unbind(1)
+            read = (plan.rows[request] >= 0) & (end[request, 0] > (plan.prefix - plan.entries)[request])
+            slots.append(self._look_up(plan, request, end[request, 0] + past, read)[2])
+        searched = (listed := torch.cat(slots))[listed >= 0]
+        self._report_slots(Reason.NON_FINITE, searched[_inspect(pool.kv, searched, True, False)[1]])
+
+    def remember_constants(self) -> None:
+        self._constants = [self._bytes_of(view) for view in self._pool.constants]
+
+    def _bytes_of(self, constant: KVView) -> Tensor:
+        return constant.read(self._pool.hot.new_zeros(1)).flatten().view(torch.uint8)
+
+    def _check_constants(self, budget: int | None = None) -> None:
+        """In pieces, of which `budget` are due. One violation names the first constant, and counts the pieces."""
+        changed: list[int | None] = []
+        for number, (view, before) in enumerate(zip(self._pool.constants, self._constants, strict=True)):
+            pieces = (self._bytes_of(view) != before).split(4 * records.PIECE_WORDS) if len(before) else ()
+            changed += [number if piece.any() else None for piece in pieces]
+        count = len(changed)
+        due = _in_run(torch.arange(count, device="cpu"), count, budget or count, self._totals["steps"]).tolist()
+        if found := [number for number, is_due in zip(changed, due, strict=True) if is_due and number is not None]:
+            self._found.append(
+                Violation(Reason.CONSTANT_CHANGED, self._totals["steps"], found=found[0], count=len(found))
+            )
+            self._totals["violations_found"] += 1
 
     def mark(self, slots: Tensor, mark: Mark) -> None:
         pool = self._pool
@@ -355,13 +488,13 @@ class ReferenceBackend:
 
     def restore(self, slots: Tensor, saved: Tensor, check_bytes: bool) -> None:
         self._check_range(slots)
-        slots, version = slots.long(), (saved[:, 3] >> records.VERSION_SHIFT) & 15
+        slots, version = slots.long(), (saved[:, 3] >> records.VERSION_SHIFT) & 7
         live, writable = _state(saved[:, 0]) == State.LIVE, self._writable(slots)
         self._report_slots(Reason.WRITE_TO_FREE, slots[live & self._usable(slots) & ~writable])
         # The record of a slot that was not live is all zeros.
         readable = torch.where(live, version == records.FORMAT_VERSION, (saved == 0).all(1))
         restored = saved.masked_fill(~(live & readable)[:, None], 0)
-        restored[:, 3] &= records.WRITER_MASK
+        restored[:, 3] &= records.WRITER_MASK | records.SAMPLED
         if not check_bytes:
             restored[:, 2] = 0
         self._store(slots[writable], restored[writable])
@@ -369,8 +502,13 @@ class ReferenceBackend:
         self._report_slots(Reason.BAD_RECORD, slots[bad], records.FORMAT_VERSION, version[bad])
         self._check_bytes(slots[writable])
 
-    def sweep(self) -> None:
-        self._check_bytes(torch.arange(self._num_slots, device=self._pool.hot.device))
+    def sweep(self, slots: Tensor | None = None) -> None:
+        if slots is None:
+            self._check_constants()
+            self._check_bytes(torch.arange(self._num_slots, device=self._pool.hot.device), reserved=True)
+        elif self._pool.kv:
+            self._check_range(slots)
+            self._check_bytes(slots[self._inside(slots)].long())
 
     def find_leaks(self) -> None:
         state = _state(self._pool.hot[:, 0])
@@ -384,17 +522,23 @@ class ReferenceBackend:
     def counters(self) -> Counters:
         return Counters(**self._totals)
 
+    recent_counters = counters
+
     def reset(self, counters: Counters) -> None:
         self._totals = Counter(counters._asdict())
         self._found = []
 
-    def _look_up(self, batch: Batch, row: Tensor, position: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The table's entry, the slot that it names, and that slot if it is in the pool, else -1."""
-        column = position % (batch.sliding_window or MAX_POSITIONS) if batch.ring else position
-        entry = torch.full_like(column, -1)
-        real = row >= 0
-        entry[real] = batch.req_to_token[row[real], column[real] // batch.page_size].long()
-        named = entry * batch.page_size + column % batch.page_size
+    def _look_up(self, plan: _Plan, request: Tensor, position: Tensor, real: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Where `real`: the table's entry, the slot that it names, and that slot if it is in the pool. Else -1."""
+        table, size, request = plan.table, plan.table.page_size, request[real]
+        column, entry = position.clone(), torch.full_like(position, -1)
+        if table.ring:
+            origin = plan.origin[request]
+            column[real] = torch.minimum(position[real], origin + (position[real] - origin) % table.ring)
+        page = column[real] // size
+        place = (plan.rows[request], page) if table.rows is Rows.BY_ROW else plan.base[request] + page
+        entry[real] = table.table[place].long()
+        named = entry * size + column % size
         return entry, named, named.masked_fill(~self._inside(entry) | ~self._inside(named), -1)
 
     def _inside(self, slots: Tensor) -> Tensor:
@@ -426,18 +570,27 @@ class ReferenceBackend:
         fresh = recorded.masked_scatter(due, fingerprint(self._pool.kv, slots[due])) if self._pool.kv else recorded
         return fresh != recorded, recorded, fresh
 
-    def _check_bytes(self, slots: Tensor) -> None:
+    def _check_bytes(self, slots: Tensor, reserved: bool = False) -> None:
         """Audit live slots; one with no fingerprint gets one. Adopted bytes never met the checks on a write."""
         pool = self._pool
-        if pool.kv:
-            slots = slots[_state(pool.hot[slots, 0]) == State.LIVE]
-            recorded = pool.cold[slots, 0]
-            fresh, non_finite, poisoned = _inspect(pool.kv, slots, pool.check_finite, pool.poison)
-            changed = (recorded != 0) & (fresh != recorded)
-            self._report_slots(Reason.KV_CHANGED, slots[changed], recorded[changed], fresh[changed])
-            self._report_slots(Reason.NON_FINITE, slots[~changed & non_finite])
-            self._report_slots(Reason.KV_NOT_WRITTEN, slots[~changed & ~non_finite & poisoned])
-            pool.cold[slots, 0] = torch.where(recorded == 0, fresh, recorded)
+        if not pool.kv:
+            return
+        state = _state(pool.hot[slots, 0])
+        slots = slots[(state == State.LIVE) | (state == State.RESERVED) & (reserved and pool.check_finite)]
+        (recorded, writer), live = pool.cold[slots].unbind(1), _state(pool.hot[slots, 0]) == State.LIVE
+        fresh, (non_finite, poisoned) = (
+            torch.zeros_like(slots),
+            torch.zeros((2, *live.shape), dtype=torch.bool, device=live.device),
+        )
+        for sampled in (False, True):
+            part = (writer < 0) == sampled
+            found = _inspect(pool.kv, slots[part], pool.check_finite, pool.poison, sampled)
+            fresh[part], non_finite[part], poisoned[part] = found
+        changed = live & (recorded != 0) & (fresh != recorded)
+        self._report_slots(Reason.KV_CHANGED, slots[changed], recorded[changed], fresh[changed])
+        self._report_slots(Reason.NON_FINITE, slots[~changed & non_finite])
+        self._report_slots(Reason.KV_NOT_WRITTEN, slots[live & ~changed & ~non_finite & poisoned])
+        pool.cold[slots, 0] = torch.where(live & (recorded == 0), fresh, recorded)
 
     def _check_range(self, slots: Tensor) -> None:
         beyond = slots[slots >= self._num_slots].long()

@@ -2,8 +2,11 @@
 
 import operator
 from collections.abc import Collection, Mapping
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -74,6 +77,12 @@ def instance(name: str, value: object, kind: type) -> None:
         raise error(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
 
 
+def optional_callable(name: str, value: T) -> T:
+    if value is not None and not callable(value):
+        raise error(f"{name} must be callable, got {type(value).__name__}")
+    return value
+
+
 def index_tensor(name: str, tensor: torch.Tensor, ndim: int = 1) -> None:
     """Require an int32 or int64 tensor whose rows are contiguous."""
     instance(name, tensor, torch.Tensor)
@@ -103,7 +112,7 @@ def in_memory(name: str, tensor: torch.Tensor) -> None:
         held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
     except RuntimeError:  # as inside vmap
         held = 0
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    last = sum(map(operator.mul, tensor.shape, strides := tensor.stride())) - sum(strides)
     if held < (needed := (int(tensor.storage_offset()) + last + 1) * tensor.element_size()):
         raise error(f"{name} must hold its data: it needs {needed} bytes of storage, and has {held}")
 
@@ -134,19 +143,24 @@ def batch_tensors(
     table: torch.Tensor,
     per_token: Mapping[str, torch.Tensor],
     offsets: Mapping[str, torch.Tensor],
+    *,
+    rank: int = 2,
+    exact: bool = False,
 ) -> None:
     """Check a batch's tensors in the documented order: ranks, lengths, least lengths, devices.
 
-    The first tensor of `per_request` and of `per_token` sets the length of its kind; `offsets` hold `bs + 1` values.
+    The first tensor of `per_request` and of `per_token` sets the length of its kind. `offsets` hold `bs + 1` values,
+    or more unless `exact`. A `rank` of 0 is for a batch with no table.
     """
-    vectors = {**per_request, **per_token, **offsets}
+    vectors, tables = {**per_request, **per_token, **offsets}, {"req_to_token": table} if rank else {}
     for name, tensor in vectors.items():
         index_tensor(name, tensor)
-    index_tensor("req_to_token", table, 2)
+    for name, tensor in tables.items():
+        index_tensor(name, tensor, rank)
     for group in (per_request, per_token):
         for name, tensor in group.items():
-            length(name, tensor, len(next(iter(group.values()))))
-    rows = per_request["req_pool_indices"]
+            length(name, tensor, next(iter(group.values())).numel())
+    first, rows = next(iter(per_request.items()))
     for name, tensor in offsets.items():
-        min_length(name, tensor, rows.numel() + 1)
-    on_device({**per_request, "req_to_token": table, **vectors}, "req_pool_indices", rows.device)
+        (length if exact else min_length)(name, tensor, rows.numel() + 1)
+    on_device({**per_request, **tables, **vectors}, first, rows.device)

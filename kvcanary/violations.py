@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from enum import IntEnum
 from typing import Any
 
-from .records import ROW_BITS, ROW_MASK
+from .records import ROW_BITS, ROW_MASK, WRITER_MASK
 
 # Stands for None in int64 tensors.
 UNKNOWN = -(1 << 63)
@@ -42,6 +42,12 @@ class Reason(IntEnum):
     DOUBLE_ALLOCATION = 22
     LEAK = 23
     BAD_RECORD = 24
+    # A request's flat list, or its recurrent state
+    BAD_LIST = 25
+    STATE_NOT_LOADED = 26
+    STALE_STATE = 27
+    # Memory that no request owns
+    CONSTANT_CHANGED = 28
 
 
 # What is wrong with something that a request read. Within a step these are effects, and other reasons causes.
@@ -126,7 +132,7 @@ _WORDING = {
     ),
     Reason.NON_FINITE: (
         "expected finite KV, found NaN or infinity",
-        "an overflow in the model or a bad quantisation scale",
+        "an overflow in the model, a bad quantisation scale, or leftover bytes in a dummy slot or the rest of a page",
     ),
     Reason.KV_NOT_WRITTEN: (
         "expected fresh KV, found the poison left when the slot was freed",
@@ -148,6 +154,22 @@ _WORDING = {
         "expected a saved record of format version {expected}, found version {found}",
         "a tensor that did not come from save, or came from a newer kvcanary",
     ),
+    Reason.BAD_LIST: (
+        "expected a list of {expected} pages inside kv_indices, found {found}",
+        "a kv_indptr left from another batch, a window that is off by one, or a list that outgrew its buffer",
+    ),
+    Reason.STATE_NOT_LOADED: (
+        "expected the state after the request's prefix to be loaded, found none",
+        "a continued request that is flagged as new, or a cache hit with no state to go with it",
+    ),
+    Reason.STALE_STATE: (
+        "expected a request with no prefix to start from nothing, found a state that is not zero",
+        "a first token that is run as a decode, or a slot that was not cleared for its new owner",
+    ),
+    Reason.CONSTANT_CHANGED: (
+        "expected constants[{found}] to stay as it was, found other bytes",
+        "a scale that was reset on waking or reloading, or a stray write",
+    ),
 }
 
 
@@ -164,6 +186,7 @@ class Violation:
         expected, found: What should have been there, and what was. `str()` says what they are for each reason.
         writer_step, writer_row: The step and the row that last wrote the slot.
         count: How many like it the request had in this step. The other fields are about the first.
+        request_id: The engine's own name for the request.
     """
 
     reason: Reason
@@ -176,6 +199,7 @@ class Violation:
     writer_step: int | None = None
     writer_row: int | None = None
     count: int = 1
+    request_id: str | int | None = None
 
     def __str__(self) -> str:
         finding, cause = _WORDING[self.reason]
@@ -199,7 +223,8 @@ class Violation:
         in_step = self.row is not None or padding or self.reason is Reason.BAD_WRITE_SLOT
         where = {
             "in step" if in_step else "before step": self.step,
-            "padding row" if padding else "request row": self.row,
+            "request": None if self.request_id is None else repr(self.request_id),
+            "padding row" if padding else "request row" if self.request_id is None else "row": self.row,
             "position": self.position,
             "slot": self.slot,
         }
@@ -221,7 +246,7 @@ def decode(words: Sequence[int]) -> Violation:
     reason, step, *known, writer, count = words
     row, position, slot, expected, found = (None if word == UNKNOWN else word for word in known)
     row_field = writer & ROW_MASK
-    writer_step = writer >> ROW_BITS if row_field else None
+    writer_step = (writer & WRITER_MASK) >> ROW_BITS if row_field else None
     writer_row = row_field - 1 if 0 < row_field < ROW_MASK else None
     return Violation(Reason(reason), step, row, position, slot, expected, found, writer_step, writer_row, count)
 

@@ -4,9 +4,9 @@ from typing import Annotated, Any, NamedTuple
 
 import torch
 
-from ..batch import Batch, longest_sequence
+from ..addressing import Addressing, Rows
+from ..batch import Batch, StateBatch
 from ..plans import PlanInputs
-from ..records import MAX_POSITIONS
 
 # An int on the host and a tensor in a kernel. The metadata is its type in the compiled kernel's signature.
 I32 = Annotated[Any, "i32"]
@@ -21,9 +21,10 @@ def indices(tensor: torch.Tensor | None) -> int:
 
 
 class RequestArgs(NamedTuple):
-    rows: Indices
+    rows: Indices  # if none, request i is row i
     prefix_lens: Indices
     extend_lens: Indices
+    cumulative: I32  # those two are seq_lens and query_start_loc
     size: I32
     num_tokens: I32
     mean_tokens: I32  # a request, rounded down, and at least 1
@@ -31,15 +32,23 @@ class RequestArgs(NamedTuple):
     longest: I32
     reach: I32  # the most prefix entries that a request reads
     padding_row: I64
+    read_from: Indices
+    pinned_lens: Indices
+    list_bounds: Indices
+    page_size: I32
+    ring: I32
+    columns: I32
+    pinned_part: I32  # only the pinned positions that a gap parts from the rest
 
 
 class TableArgs(NamedTuple):
     entries: Indices
     row_stride: I64
+    by_request: I32  # a request's row is its place in the batch
     page_size: I32
     page_multiplier: I64
     page_shift: I32
-    ring: I32  # the window of a ring; 0 for a plain table
+    ring: I32  # the size of a ring; 0 for a plain table
     num_slots: I32
     num_pages: I32
 
@@ -50,6 +59,30 @@ class TokenArgs(NamedTuple):
     positions: Indices
     expected: Indices
     parents: Indices
+
+
+class DigestArgs(NamedTuple):
+    given: Indices
+    carried: Words  # (length, digest) pairs
+    rows: Indices
+    height: I64
+    depth: I32
+
+
+class UnownedArgs(NamedTuple):
+    """What is searched for NaN besides new tokens."""
+
+    reserved: Indices
+    num_reserved: I32
+    due: I32  # of those, in this step
+    tail: I32  # the most unwritten slots in a request's last page
+
+
+class ConstantArgs(NamedTuple):
+    pieces: Words
+    num_pieces: I64
+    offsets: Words
+    fingerprints: Words
 
 
 class PlanArgs(NamedTuple):
@@ -94,33 +127,51 @@ class KVArgs(NamedTuple):
     offsets: Words
 
 
-def request_args(batch: Batch | PlanInputs, num_tokens: int, padding_row: int) -> RequestArgs:
-    height, width = batch.req_to_token.shape
-    size, window = batch.req_pool_indices.numel(), batch.sliding_window
+def request_args(
+    batch: Batch | StateBatch | PlanInputs, table: Addressing, num_tokens: int, padding_row: int
+) -> RequestArgs:
+    rows, lengths, ranged = batch.req_pool_indices, batch.seq_lens, not isinstance(batch, StateBatch)
+    size = (batch.prefix_lens if lengths is None else lengths).numel()
     return RequestArgs(
-        indices(batch.req_pool_indices),
-        indices(batch.prefix_lens),
-        indices(batch.extend_seq_lens),
+        indices(rows),
+        indices(batch.prefix_lens if lengths is None else lengths),
+        indices(batch.extend_seq_lens if lengths is None else batch.query_start_loc),
+        int(lengths is not None),
         size,
         num_tokens,
         num_tokens // (size or 1) or 1,
-        height,
-        longest_sequence(width, batch.page_size, window, batch.ring),
-        MAX_POSITIONS if window is None else window - 1,
-        padding_row,
+        table.height,
+        table.longest,
+        table.reach,
+        -1 if rows is None else padding_row,
+        *((indices(batch.read_from), indices(batch.pinned_lens), indices(batch.kv_indptr)) if ranged else (0, 0, 0)),  # type: ignore[union-attr]
+        table.page_size,
+        table.ring,
+        table.columns,
+        0,
     )
 
 
-def table_args(batch: Batch, num_slots: int) -> TableArgs:
+def table_args(table: Addressing, num_slots: int) -> TableArgs:
     # column // page_size as a multiplication, exact for columns below 2^30 (Granlund and Montgomery, 1994).
-    shift = 30 + (batch.page_size - 1).bit_length()
-    multiplier = -(-(1 << shift) // batch.page_size)
-    table, pages = batch.req_to_token, -(-num_slots // batch.page_size)
-    ring = batch.sliding_window if batch.ring and batch.sliding_window else 0
-    return TableArgs(indices(table), table.stride(0), batch.page_size, multiplier, shift, ring, num_slots, pages)
+    size = table.page_size
+    shift = 30 + (size - 1).bit_length()
+    multiplier, pages, by_request = -(-(1 << shift) // size), -(-num_slots // size), int(table.rows is Rows.BY_REQUEST)
+    entries = table.table
+    return TableArgs(
+        indices(entries), entries.stride(0), by_request, size, multiplier, shift, table.ring, num_slots, pages
+    )
 
 
-def token_args(batch: Batch) -> TokenArgs:
+def digest_args(batch: Batch | StateBatch) -> DigestArgs:
+    if (carried := batch.carried_digests) is None:
+        return DigestArgs(indices(batch.prefix_digests), 0, 0, 0, 0)
+    return DigestArgs(
+        indices(batch.prefix_digests), carried.data_ptr(), indices(batch.carried_rows), *carried.shape[:2]
+    )
+
+
+def token_args(batch: Batch | StateBatch) -> TokenArgs:
     return TokenArgs(
         indices(batch.input_ids),
         indices(batch.out_cache_loc),

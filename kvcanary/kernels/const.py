@@ -33,6 +33,9 @@ ROW_MASK = constexpr(records.ROW_MASK)
 STEP_MASK = constexpr(records.STEP_MASK)
 VERSION_SHIFT = constexpr(records.VERSION_SHIFT)
 WRITER_MASK = constexpr(records.WRITER_MASK)
+SAMPLED = constexpr(records.SAMPLED)
+MAX_POSITIONS = constexpr(records.MAX_POSITIONS)
+PIECE_BYTES = constexpr(4 * records.PIECE_WORDS)
 RECORD_WORDS = constexpr(records.RECORD_WORDS)
 FORMAT_VERSION = constexpr(records.FORMAT_VERSION)
 WRITER_GROUPS = constexpr(records.WRITER_GROUPS)
@@ -64,6 +67,14 @@ if TYPE_CHECKING:
 WRITE = constexpr(1)
 VERIFY = constexpr(2)
 ADVANCE = constexpr(4)
+FINGERPRINT = constexpr(8)  # of the new tokens
+FLUSH = constexpr(16)  # what was found in memory that no request owns
+
+# Bits of `audit_slots_kernel`'s `kinds`: the slots that it takes.
+WHOLE_SLOTS = constexpr(1)
+SAMPLED_SLOTS = constexpr(2)
+RESERVED_SLOTS = constexpr(4)
+OUTSIDE_SLOTS = constexpr(8)  # to report
 
 # PoolArgs.counters, in the order of `Counters`.
 (
@@ -83,7 +94,9 @@ ADVANCE = constexpr(4)
 TALLY_COUNT, TALLY_KEY, TALLY_LOW, TALLY_HIGH, TALLY_WORDS = _numbered(5)
 
 # The rows of WorkArgs.requests. A program sets a bit of CLAIMS to take on the request's diagnosis.
-SEED, PREFIX, DIGEST, CLAIMS, NEXT_SUSPECT, AUDIT_TALLY = _numbered(6)
+# OLDEST is the first position read, BASE where page 0's entry lies in the table, ORIGIN where a ring's wrapping part
+# begins, and CARRIED where the request's carried digests lie, or -1.
+SEED, PREFIX, OLDEST, BASE, ORIGIN, DIGEST, CARRIED, CLAIMS, NEXT_SUSPECT, AUDIT_TALLY = _numbered(10)
 REQUEST_WORDS = constexpr(AUDIT_TALLY.value + TALLY_WORDS.value)
 CLAIM_PREFIX = constexpr(1)
 CLAIM_TOKENS = constexpr(2)
@@ -92,7 +105,7 @@ CLAIM_TOKENS = constexpr(2)
 TOKEN_SLOT, TOKEN_HEAD, TOKEN_CHAIN, TOKEN_KV_REASON, TOKEN_WORDS = _numbered(5)
 
 # PoolArgs.tallies has WRITER_GROUPS tallies of each of these kinds.
-KIND_RANGE, KIND_STATE, KIND_FORMAT, KIND_BYTES, KIND_NON_FINITE, KIND_POISON, KINDS = _numbered(7)
+KIND_RANGE, KIND_STATE, KIND_FORMAT, KIND_BYTES, KIND_NON_FINITE, KIND_POISON, KIND_CONSTANT, KINDS = _numbered(8)
 
 # PoolArgs.mailbox: these words, then one for each bucket of the log, saying how many tickets the host has read.
 MAIL_FLAG, MAIL_OVERFLOWS, MAIL_HEARTBEAT, MAIL_READ = _numbered(4)
@@ -111,6 +124,8 @@ LOG_WORDS = constexpr(LOG_FIELDS.value + 2)  # then the ticket, from 1, and a ch
     PAGE_SIZE,
     PAGE_STRIDE,
     TOKEN_STRIDE,
+    INNER_SIZE,  # of a token dimension that is split
+    OUTER_JUMP,  # how much further each outer step goes than TOKEN_STRIDE says
     OFFSETS_START,
     UNIT,  # 16, 4 or 1: how many bytes lie together, aligned
     UNITS,
@@ -121,4 +136,7 @@ LOG_WORDS = constexpr(LOG_FIELDS.value + 2)  # then the ticket, from 1, and a ch
     FINITE_ANY_SIGN,
     FINITE_TOP,
     FAMILY_WORDS,
-) = _numbered(15)
+) = _numbered(17)
+
+# A row of ConstantArgs.pieces.
+PIECE_ADDRESS, PIECE_OFFSETS, PIECE_SIZE, PIECE_OWNER, PIECE_FIELDS = _numbered(5)

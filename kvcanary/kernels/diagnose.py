@@ -6,14 +6,12 @@ from . import const
 from .arguments import PoolArgs, TableArgs, WorkArgs
 from .findings import claim, count_reasons, emit, read_tally
 from .launch import jit
-from .primitives import entry_as_given, holds, load_word, look_up, mix, position_of, state_of
-from .workspace import StepArgs, request_field
+from .primitives import Row, entry_as_given, holds, load_word, look_up, mix, position_of, state_of
+from .workspace import StepArgs, request_field, request_number, table_row
 
 
 @jit
-def _fetch(
-    table: TableArgs, pool: PoolArgs, row: tl.tensor, position: tl.tensor, mask: tl.tensor
-) -> tuple[tl.tensor, ...]:
+def _fetch(table: TableArgs, pool: PoolArgs, row: Row, position: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
     """The head, chain and slot of each position."""
     slot = look_up(table, row, position, mask)
     return load_word(pool, pool.hot, slot, mask), load_word(pool, pool.hot + 1, slot, mask), slot
@@ -42,13 +40,9 @@ def diagnose_suspects(args: StepArgs, suspects: tl.tensor, TILE: tl.constexpr) -
 @jit
 def _diagnose(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
     """Walk all that the request reads, whatever the budget, and report the first entry for each reason."""
-    batch, table, plan, work, pool = args
-    row = tl.load(plan.rows + request)
-    prefix, digest = (
-        tl.load(request_field(work, const.PREFIX, request)).to(tl.int32),
-        tl.load(request_field(work, const.DIGEST, request)),
-    )
-    oldest = prefix - tl.minimum(prefix, batch.reach)
+    _batch, table, plan, work, pool = args
+    row, digest = table_row(work, request), tl.load(request_field(work, const.DIGEST, request))
+    prefix, oldest = request_number(work, const.PREFIX, request), request_number(work, const.OLDEST, request)
 
     first = tl.full([const.REASON_LANES], const.NOWHERE, tl.int32)
     count = tl.zeros([const.REASON_LANES], tl.int32)
@@ -111,6 +105,6 @@ def _diagnose(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
         pool,
         count > 0,
         request,
-        (reason, tl.load(work.step), row, position, named, expected, found),
+        (reason, tl.load(work.step), tl.load(plan.rows + request), position, named, expected, found),
         count,
     )

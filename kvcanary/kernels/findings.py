@@ -6,13 +6,29 @@ from . import const
 from .arguments import PoolArgs, WorkArgs
 from .launch import jit
 from .primitives import load_word
-from .workspace import request_field
+from .workspace import clear_tally, request_field
 
 
 @jit
 def claim(work: WorkArgs, request: tl.tensor, bit: tl.constexpr) -> tl.tensor:
     """True for the first program to ask. It diagnoses the whole request, so the report does not depend on a race."""
     return (tl.atomic_or(request_field(work, const.CLAIMS, request), bit, sem="relaxed") & bit) == 0
+
+
+@jit
+def overrule(
+    verdict: tuple[tl.tensor, ...], broken: tl.tensor, reason: tl.constexpr, expected: tl.tensor, found: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    return (
+        tl.where(broken, reason, verdict[0]),
+        tl.where(broken, expected, verdict[1]),
+        tl.where(broken, found, verdict[2]),
+    )
+
+
+@jit
+def add_to_counter(pool: PoolArgs, counter: tl.constexpr, amount: tl.tensor) -> tl.tensor:
+    return tl.atomic_add(pool.counters + counter, amount.to(tl.int64), sem="relaxed")
 
 
 @jit
@@ -92,3 +108,27 @@ def emit(pool: PoolArgs, mask: tl.tensor, bucket: tl.tensor, finding: tuple[tl.t
     tl.debug_barrier()
     tl.atomic_add(pool.counters + const.VIOLATIONS_FOUND, tl.sum(mask.to(tl.int64)), sem="acq_rel", scope="sys")
     tl.store(pool.mailbox + const.MAIL_FLAG, 1)
+
+
+@jit
+def flush_tallies(pool: PoolArgs, kind: tl.tensor, state_reason: tl.tensor) -> None:
+    """Report and clear the tallies of one kind. `state_reason` says what KIND_STATE means for this call."""
+    group = tl.arange(0, const.WRITER_GROUPS)
+    tally = pool.tallies + (kind * const.WRITER_GROUPS + group) * const.TALLY_WORDS
+    count, slot, value = read_tally(tally, 1)
+    if tl.max(count) != 0:
+        reason, expected, found = kind * 0 + state_reason, tl.zeros_like(slot) + const.UNKNOWN, value
+        if kind == const.KIND_RANGE:
+            reason, expected, found = const.BAD_SLOT, tl.zeros_like(slot) + pool.num_slots, slot
+        elif kind == const.KIND_FORMAT:
+            reason, expected = const.BAD_RECORD, tl.zeros_like(slot) + const.FORMAT_VERSION
+        elif kind == const.KIND_BYTES:
+            reason, expected = const.KV_CHANGED, load_word(pool, pool.cold, slot, count != 0)
+        elif kind == const.KIND_CONSTANT:
+            reason, slot = const.CONSTANT_CHANGED, expected
+        else:
+            reason = tl.where(kind == const.KIND_NON_FINITE, const.NON_FINITE, reason)
+            reason, found = tl.where(kind == const.KIND_POISON, const.KV_NOT_WRITTEN, reason), expected
+        step = tl.load(pool.counters + const.STEPS)
+        emit(pool, count != 0, group, (reason, step, const.UNKNOWN, const.UNKNOWN, slot, expected, found), count)
+        clear_tally(tally, 1, count != 0)

@@ -3,14 +3,43 @@
 import triton.language as tl
 
 from . import const
-from .arguments import I32, I64, BudgetArgs, Indices, KVArgs, PlanArgs, PoolArgs, RequestArgs, TableArgs, WorkArgs
+from .arguments import (
+    I32,
+    I64,
+    BudgetArgs,
+    Indices,
+    KVArgs,
+    PlanArgs,
+    PoolArgs,
+    RequestArgs,
+    TableArgs,
+    UnownedArgs,
+    WorkArgs,
+)
 from .findings import add_to_tally, tally_slots
 from .kv_walk import fill_with_poison, inspect
-from .launch import Kernel
+from .launch import Kernel, jit
 from .lifetimes import listed_slots
 from .overlap import await_previous
-from .primitives import in_pool, load_word, look_up, state_of
-from .workspace import find_owners, request_field, run_start, token_field
+from .primitives import in_pool, load_index, load_word, look_up, state_of
+from .workspace import StepArgs, find_owners, request_field, request_number, run_start, table_row, token_field
+
+
+@jit
+def _unowned_slots(args: StepArgs, unowned: UnownedArgs, index: tl.tensor) -> tl.tensor:
+    """This step's run of reserved slots, and then the rest of each request's last page; -1 where there is none."""
+    batch, table, plan, work, _pool = args
+    count = tl.maximum(unowned.num_reserved, 1).to(tl.int64)
+    reserved = load_index(unowned.reserved, (run_start(work, count) + index) % count, index < unowned.due)
+    rest, tail = tl.maximum(index - unowned.due, 0), tl.maximum(unowned.tail, 1)
+    listed = (index >= unowned.due) & (rest < batch.size.to(tl.int64) * unowned.tail)
+    request, past = tl.where(listed, rest // tail, 0).to(tl.int32), (rest % tail).to(tl.int32)
+    new = tl.load(plan.token_offsets + request + 1, listed, other=0) - tl.load(plan.token_offsets + request)
+    end = request_number(work, const.PREFIX, request) + new.to(tl.int32)
+    read = listed & (tl.load(plan.rows + request) >= 0) & (end > request_number(work, const.OLDEST, request))
+    unwritten = read & ((end - 1) % table.page_size + past + 1 < table.page_size)
+    slot = look_up(table, table_row(work, request), end + past, unwritten)
+    return tl.where(index < unowned.due, reserved.to(tl.int32), slot)
 
 
 @Kernel
@@ -22,6 +51,7 @@ def fingerprint_kernel(
     pool: PoolArgs,
     kv: KVArgs,
     budget: BudgetArgs,
+    unowned: UnownedArgs,
     tasks: I32,
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -30,16 +60,19 @@ def fingerprint_kernel(
 ) -> None:
     """Findings wait in the workspace for the verify launch, which groups and reports them."""
     await_previous(OVERLAP)
-    new_items = tl.where((tasks & const.WRITE) != 0, tl.cdiv(batch.num_tokens, SLOTS), 0)
+    new_items = tl.where((tasks & const.FINGERPRINT) != 0, tl.cdiv(batch.num_tokens, SLOTS), 0)
     total = tl.load(plan.entry_offsets + batch.size)
     audited = tl.where((tasks & const.VERIFY) != 0, tl.minimum(total, budget.audit), 0)
     lane = tl.arange(0, SLOTS)
     item = tl.program_id(0).to(tl.int64)
-    while (item - new_items) * SLOTS < audited:
+    owned_items = new_items + tl.cdiv(audited, SLOTS)
+    while (item - owned_items) * SLOTS < unowned.due + batch.size.to(tl.int64) * unowned.tail:
         token = item * SLOTS + lane
         request, position, recorded = tl.zeros_like(lane), tl.zeros_like(lane), tl.zeros_like(token)
         if item < new_items:
             slot = tl.load(token_field(work, const.TOKEN_SLOT, token), token < batch.num_tokens, other=-1).to(tl.int32)
+        elif item >= owned_items:
+            slot = _unowned_slots((batch, table, plan, work, pool), unowned, (item - owned_items) * SLOTS + lane)
         else:
             index = (item - new_items) * SLOTS + lane
             entry = run_start(work, total) + index
@@ -47,7 +80,7 @@ def fingerprint_kernel(
             request = find_owners(plan.entry_offsets, batch.size, entry)
             prefix = tl.load(request_field(work, const.PREFIX, request))
             position = (prefix - (tl.load(plan.entry_offsets + request + 1) - entry)).to(tl.int32)
-            slot = look_up(table, tl.load(plan.rows + request), position, index < audited)
+            slot = look_up(table, table_row(work, request), position, index < audited)
             recorded = load_word(pool, pool.cold, slot, slot >= 0)
             live = state_of(load_word(pool, pool.hot, slot, slot >= 0)) == const.STATE_LIVE
             recorded = tl.where(live, recorded, 0)
@@ -55,6 +88,8 @@ def fingerprint_kernel(
         if item < new_items:
             tl.store(pool.cold + slot.to(tl.int64) * 2, fresh, slot >= 0)
             tl.store(token_field(work, const.TOKEN_KV_REASON, token), reason, slot >= 0)
+        elif item >= owned_items:
+            tally_slots(pool, const.KIND_NON_FINITE, reason == const.NON_FINITE, slot, slot.to(tl.int64))
         else:
             changed = (recorded != 0) & (fresh != recorded)
             add_to_tally(
@@ -65,21 +100,33 @@ def fingerprint_kernel(
 
 @Kernel
 def audit_slots_kernel(
-    pool: PoolArgs, kv: KVArgs, slots: Indices, size: I64, SLOTS: tl.constexpr, WIDTH: tl.constexpr, BATCH: tl.constexpr
+    pool: PoolArgs,
+    kv: KVArgs,
+    slots: Indices,
+    size: I64,
+    kinds: I32,
+    SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BATCH: tl.constexpr,
 ) -> None:
-    """Check the bytes of the live ones among `slots`, or among all. One that has no fingerprint gets one."""
+    """Check the bytes of those `kinds` among `slots`, or among all. A live one that has no fingerprint gets one."""
     start = tl.program_id(0).to(tl.int64) * SLOTS
     while start < size:
         slot = listed_slots(slots, start + tl.arange(0, SLOTS), size)
-        live = state_of(load_word(pool, pool.hot, slot, slot >= 0)) == const.STATE_LIVE
-        if tl.max(live.to(tl.int32)) != 0:
+        state = state_of(load_word(pool, pool.hot, slot, slot >= 0))
+        kind = tl.where(load_word(pool, pool.cold + 1, slot, slot >= 0) < 0, const.SAMPLED_SLOTS, const.WHOLE_SLOTS)
+        live = (state == const.STATE_LIVE) & ((kind & kinds) != 0)
+        read = live | ((state == const.STATE_RESERVED) & ((kinds & const.RESERVED_SLOTS) != 0))
+        if (kinds & const.OUTSIDE_SLOTS) != 0:
+            tally_slots(pool, const.KIND_RANGE, slot >= pool.num_slots, slot, slot)
+        if tl.max(read.to(tl.int32)) != 0:
             recorded = load_word(pool, pool.cold, slot, live)
-            fresh, reason = inspect(kv, tl.where(live, slot, -1).to(tl.int32), WIDTH, BATCH)
+            fresh, reason = inspect(kv, tl.where(read, slot, -1).to(tl.int32), WIDTH, BATCH)
             changed = (recorded != 0) & (fresh != recorded)
             tl.store(pool.cold + slot * 2, fresh, live & (recorded == 0))
             tally_slots(pool, const.KIND_BYTES, changed, slot, fresh)
             tally_slots(pool, const.KIND_NON_FINITE, ~changed & (reason == const.NON_FINITE), slot, slot)
-            tally_slots(pool, const.KIND_POISON, ~changed & (reason == const.KV_NOT_WRITTEN), slot, slot)
+            tally_slots(pool, const.KIND_POISON, live & ~changed & (reason == const.KV_NOT_WRITTEN), slot, slot)
         start += tl.num_programs(0) * SLOTS
 
 

@@ -13,9 +13,11 @@ import torch
 from .. import records
 from ..backend import Pool
 from ..kv_view import KVView
+from ..sampling import sampled_elements
 from .arguments import KVArgs
 
 _PIECE_BYTES = 4 * records.PIECE_WORDS
+_PLAIN = np.arange(_PIECE_BYTES, dtype=np.int64).tobytes()  # the pattern of a whole piece in one stretch
 
 # (flip, mask, any sign) of one element, which is NaN or infinite when (bits ^ flip) has all of `mask` set, and its
 # sign bit is set or does not matter.
@@ -49,17 +51,38 @@ def _finite_test(dtype: torch.dtype | None) -> tuple[int, ...]:
     return tuple(value * everywhere for value in (flip, mask, mask & -mask, top * any_sign, top))
 
 
+def cut_row(view: KVView, sampled: bool = False) -> list[tuple[int, int, bytes]]:
+    """For each piece of a row or of its sample: its first byte's offset, its unit, and its bytes' offsets from that."""
+    strides = view.byte_strides[len(view.byte_strides) - len(view.row_shape) :]
+    return _cut((*view.row_shape, view.element_bytes), (*strides, 1), sampled)
+
+
 @functools.lru_cache(maxsize=16)
-def _cut(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int, bytes]]:
-    """For each piece of a row: its first byte's offset, its unit, and its bytes' offsets from the first."""
-    offsets = np.zeros(1, dtype=np.int64)
-    for size, stride in zip(shape, strides, strict=True):
-        offsets = (offsets[:, None] + np.arange(size, dtype=np.int64) * stride).ravel()
-    pieces = []
-    for start in range(0, len(offsets), _PIECE_BYTES):
-        relative = offsets[start : start + _PIECE_BYTES] - offsets[start]
-        unit = next(unit for unit in (16, 4, 1) if _in_units(relative, unit))
-        pieces.append((int(offsets[start]), unit, relative.tobytes()))
+def _cut(shape: tuple[int, ...], strides: tuple[int, ...], sampled: bool) -> list[tuple[int, int, bytes]]:
+    size, sample = math.prod(shape), sampled_elements(math.prod(shape), 1) if sampled else None
+
+    def offsets_of(numbers: np.ndarray) -> np.ndarray:
+        return np.array(strides, dtype=np.int64) @ np.stack(np.unravel_index(numbers, shape))
+
+    # A state can have tens of thousands of pieces, nearly all of which lie in one stretch of memory.
+    together = 1
+    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if extent > 1 and stride != together:
+            break
+        together *= extent
+    starts = np.arange(0, size if sample is None else len(sample), _PIECE_BYTES)
+    firsts = offsets_of(starts if sample is None else sample.numpy()[starts]).tolist()
+    pieces, patterns = [], {_PLAIN: (16, _PLAIN)}
+    for start, first in zip(starts.tolist(), firsts, strict=True):
+        pattern = _PLAIN
+        if sample is not None or start % together + _PIECE_BYTES > together:
+            end = start + _PIECE_BYTES
+            relative = (
+                offsets_of(np.arange(start, min(end, size)) if sample is None else sample.numpy()[start:end]) - first
+            )
+            if (pattern := relative.astype(np.int64).tobytes()) not in patterns:
+                patterns[pattern] = (next(unit for unit in (16, 4, 1) if _in_units(relative, unit)), pattern)
+        pieces.append((first, *patterns[pattern]))
     return pieces
 
 
@@ -70,32 +93,50 @@ def _in_units(offsets: np.ndarray, unit: int) -> bool:
     return bool((groups == groups[:, :1] // unit * unit + np.arange(unit)).all())
 
 
-def _families(views: tuple[KVView, ...], finite: bool, poison: bool) -> dict[tuple, list[tuple[int, int]]]:
+def _families(
+    views: tuple[KVView, ...], finite: bool, poison: bool, sampled: bool
+) -> dict[tuple, list[tuple[int, int]]]:
     families: dict[tuple, list[tuple[int, int]]] = {}
     for number, view in enumerate(views):
-        page_stride, token_stride, *row_strides = view.byte_strides
-        pieces = _cut((*view.row_shape, view.element_bytes), (*row_strides, 1))
+        page_stride, *token_strides = view.byte_strides[: 2 + isinstance(view.token_dim, tuple)]
+        token_stride, pieces, first = token_strides[-1], cut_row(view, sampled), view.tensor.data_ptr()
+        jump = token_strides[0] - view.inner_size * token_stride if view.inner_size < view.page_size else 0
+        geometry = (view.page_size, page_stride, token_stride, view.inner_size, jump)
+        finite_test = _finite_test(view.dtype if finite else None)
         keys = records.piece_keys(number, torch.arange(len(pieces), device="cpu")).tolist()
-        searched = records.poison_words(view.row_bytes) if poison else 0
+        searched = records.poison_words(sum(len(pattern) for _, _, pattern in pieces) // 8) if poison else 0
         for index, (offset, unit, pattern) in enumerate(pieces):
-            address = view.tensor.data_ptr() + offset
-            alignment = math.gcd(unit, address, page_stride, token_stride)
+            address = first + offset
+            alignment = math.gcd(unit, address, page_stride, token_stride, jump)
             unit = max(fit for fit in (16, 4, 1) if alignment % fit == 0)
             poison_words = min(max(searched - index * records.PIECE_WORDS, 0), records.PIECE_WORDS)
-            geometry = (view.page_size, page_stride, token_stride)
-            checks = (poison_words, *_finite_test(view.tensor.dtype if finite else None))
+            checks = (poison_words, *finite_test)
             families.setdefault((geometry, unit, pattern, checks), []).append((address, keys[index]))
     return families
 
 
-class KVTable:
-    def __init__(self, pool: Pool, batch: int) -> None:
+class Moorings:
+    """Where some tensors lay when a table of their addresses was made."""
+
+    def __init__(self, views: tuple[KVView, ...]) -> None:
+        self._watched = [view.tensor for view in views]
+        self._addresses = [tensor.data_ptr() for tensor in self._watched]
+        self._numbers = list(range(len(views)))
+        self._storages = [tensor.untyped_storage() for tensor in self._watched]  # kept, should a tensor be rebound
+
+    def is_current(self) -> bool:
+        return _lie_at(self._watched, self._addresses, self._numbers)
+
+
+class KVTable(Moorings):
+    def __init__(self, pool: Pool, batch: int, sampled: bool = False) -> None:
         """`batch` is how many pieces the kernel takes at a time: it reads that far past the last."""
+        super().__init__(pool.kv)
         rows: list[tuple[int, ...]] = []
         pieces: list[tuple[int, int]] = []
         offsets: list[int] = []
         self.widest = 0  # words in a piece
-        for family, members in _families(pool.kv, pool.check_finite, pool.poison).items():
+        for family, members in _families(pool.kv, pool.check_finite, pool.poison, sampled).items():
             geometry, unit, pattern, checks = family
             units = np.frombuffer(pattern, dtype=np.int64)[::unit]
             rows.append((len(pieces), len(pieces) + len(members), *geometry, len(offsets), unit, len(units), *checks))
@@ -103,16 +144,8 @@ class KVTable:
             offsets += units.tolist()
             self.widest = max(self.widest, -(-len(units) * unit // 4))
         pieces += [(0, 0)] * batch
-        self._watched = [view.tensor for view in pool.kv]
-        self._addresses = [tensor.data_ptr() for tensor in self._watched]
-        self._numbers = list(range(len(pool.kv)))
-        self._storages = [tensor.untyped_storage() for tensor in self._watched]  # kept, should a tensor be rebound
         self._tensors = [
             torch.tensor(table, dtype=torch.int64, device=pool.hot.device) for table in (rows, pieces, offsets)
         ]
         families, piece_table, offset_table = (tensor.data_ptr() for tensor in self._tensors)
         self.args = KVArgs(families, len(rows), piece_table, offset_table)
-
-    def is_current(self) -> bool:
-        """Whether every tensor still lies where the tables say."""
-        return _lie_at(self._watched, self._addresses, self._numbers)

@@ -4,11 +4,10 @@ import triton.language as tl
 
 from . import const
 from .arguments import I32, I64, Indices, KVArgs, PoolArgs, Words
-from .findings import emit, read_tally, tally_slots
+from .findings import flush_tallies, tally_slots
 from .kv_walk import fill_with_poison
 from .launch import Kernel, jit
 from .primitives import in_pool, load_index, load_pair, load_word, state_of, store_pair, writable_slot
-from .workspace import clear_tally
 
 
 @jit
@@ -74,7 +73,7 @@ def restore_kernel(
     chain = tl.load(saved + index * const.RECORD_WORDS + 1, index < size, other=0)
     fingerprint = tl.load(saved + index * const.RECORD_WORDS + 2, index < size, other=0)
     writer = tl.load(saved + index * const.RECORD_WORDS + 3, index < size, other=0)
-    live, version = state_of(head) == const.STATE_LIVE, (writer >> const.VERSION_SHIFT) & 15
+    live, version = state_of(head) == const.STATE_LIVE, (writer >> const.VERSION_SHIFT) & 7
     readable = tl.where(live, version == const.FORMAT_VERSION, (head | chain | fingerprint | writer) == 0)
     target = writable_slot(pool, slot, slot >= 0)
     tally_slots(pool, const.KIND_RANGE, slot >= pool.num_slots, slot, slot)
@@ -82,7 +81,7 @@ def restore_kernel(
     kept = live & readable
     store_pair(pool.hot, target, tl.where(kept, head, 0), tl.where(kept, chain, 0))
     fingerprint = tl.where(kept & (check_bytes != 0), fingerprint, 0)
-    store_pair(pool.cold, target, fingerprint, tl.where(kept, writer & const.WRITER_MASK, 0))
+    store_pair(pool.cold, target, fingerprint, tl.where(kept, writer & (const.WRITER_MASK | const.SAMPLED), 0))
     tl.debug_barrier()  # the tally reads the writers just stored
     tally_slots(pool, const.KIND_FORMAT, (target >= 0) & ~readable, slot, version)
 
@@ -97,21 +96,4 @@ def leaks_kernel(pool: PoolArgs, slots: Indices, size: I64, TILE: tl.constexpr) 
 
 @Kernel
 def flush_kernel(pool: PoolArgs, state_reason: I32) -> None:
-    """Report and clear the tallies of kind `program_id`. `state_reason` says what KIND_STATE means for this call."""
-    kind, group = tl.program_id(0), tl.arange(0, const.WRITER_GROUPS)
-    tally = pool.tallies + (kind * const.WRITER_GROUPS + group) * const.TALLY_WORDS
-    count, slot, value = read_tally(tally, 1)
-    if tl.max(count) != 0:
-        reason, expected, found = state_reason, tl.zeros_like(slot) + const.UNKNOWN, value
-        if kind == const.KIND_RANGE:
-            reason, expected, found = const.BAD_SLOT, tl.zeros_like(slot) + pool.num_slots, slot
-        elif kind == const.KIND_FORMAT:
-            reason, expected = const.BAD_RECORD, tl.zeros_like(slot) + const.FORMAT_VERSION
-        elif kind == const.KIND_BYTES:
-            reason, expected = const.KV_CHANGED, load_word(pool, pool.cold, slot, count != 0)
-        else:
-            reason = tl.where(kind == const.KIND_NON_FINITE, const.NON_FINITE, reason)
-            reason, found = tl.where(kind == const.KIND_POISON, const.KV_NOT_WRITTEN, reason), expected
-        step = tl.load(pool.counters + const.STEPS)
-        emit(pool, count != 0, group, (reason, step, const.UNKNOWN, const.UNKNOWN, slot, expected, found), count)
-        clear_tally(tally, 1, count != 0)
+    flush_tallies(pool, tl.program_id(0), state_reason)

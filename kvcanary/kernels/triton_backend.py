@@ -5,27 +5,49 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..addressing import addressing_of
 from ..backend import Counters, Job, Mark, News, Pool, allocate_words
-from ..records import RECORD_WORDS
+from ..batch import StateBatch
+from ..records import CONSTANT_PIECES, MAX_TAIL_PAGE, RECORD_WORDS, RESERVED_SLOTS, SAMPLED
+from ..sampling import WHOLE_ROW_BYTES
 from ..violations import Reason
 from . import const, launch
-from .arguments import BudgetArgs, KVArgs, PlanArgs, PoolArgs, WorkArgs, indices, request_args, table_args, token_args
+from .arguments import (
+    BudgetArgs,
+    DigestArgs,
+    KVArgs,
+    PlanArgs,
+    PoolArgs,
+    RequestArgs,
+    TableArgs,
+    UnownedArgs,
+    WorkArgs,
+    digest_args,
+    indices,
+    request_args,
+    table_args,
+    token_args,
+)
+from .constants import ConstantTable, constants_kernel
 from .fingerprint import audit_slots_kernel, fingerprint_kernel, poison_untouched_kernel
 from .host_log import HostLog
 from .kv_table import KVTable
 from .launch import Variant
 from .lifetimes import flush_kernel, leaks_kernel, mark_kernel, poison_kernel, restore_kernel, save_kernel
 from .plan import begin_kernel
+from .states import states_kernel
 from .tuning import Tuning, current_tuning
 from .verify import verify_kernel
 from .write import write_kernel
 
 _WRITE, _VERIFY, _ADVANCE = const.WRITE.value, const.VERIFY.value, const.ADVANCE.value
+_FINGERPRINT, _FLUSH = const.FINGERPRINT.value, const.FLUSH.value
+_NO_KV, _NO_DIGESTS, _ALL_OWNED = KVArgs(0, 0, 0, 0), DigestArgs(0, 0, 0, 0, 0), UnownedArgs(0, 0, 0, 0)
 # A workspace starts at the capacities, or at these if they are smaller, and doubles when a batch needs more.
 _FIRST_REQUESTS, _FIRST_TOKENS = 4096, 32768
 
 
-def variants(tuning: Tuning, kv_width: int | None, poison: bool = True) -> dict[str, Variant]:
+def variants(tuning: Tuning, kv_width: int | None, poison: bool = True, constants: bool = True) -> dict[str, Variant]:
     """Every kernel that a canary can launch. `kv_width` is one of `tuning.kv_widths`, or None with no KV."""
     found = {
         "write": write_kernel.variant(
@@ -44,7 +66,12 @@ def variants(tuning: Tuning, kv_width: int | None, poison: bool = True) -> dict[
         "restore": restore_kernel.variant(TILE=tuning.slots_tile),
         "leaks": leaks_kernel.variant(TILE=tuning.slots_tile),
         "flush": flush_kernel.variant(),
+        "states": states_kernel.variant(
+            SLOTS=_kv_slots(tuning, kv_width), WIDTH=kv_width or 0, BATCH=tuning.state_batch, num_warps=tuning.kv_warps
+        ),
     }
+    if constants:
+        found["constants"] = constants_kernel.variant(PIECES=tuning.constant_pieces)
     for block, warps in tuning.plan_blocks:
         found[f"begin_{block}"] = begin_kernel.variant(BLOCK=block, OVERLAP=tuning.overlap, num_warps=warps)
     if kv_width is not None:
@@ -62,11 +89,12 @@ def variants(tuning: Tuning, kv_width: int | None, poison: bool = True) -> dict[
 def all_variants() -> list[Variant]:
     """Those of every canary under the current tuning."""
     tuning = current_tuning()
-    return list(dict.fromkeys(each for width in tuning.kv_widths for each in variants(tuning, width).values()))
+    widths = (*tuning.kv_widths, None)
+    return list(dict.fromkeys(each for width in widths for each in variants(tuning, width).values()))
 
 
-def _kv_slots(tuning: Tuning, kv_width: int) -> int:
-    return max(1, tuning.kv_tile_words // kv_width)
+def _kv_slots(tuning: Tuning, kv_width: int | None) -> int:
+    return max(1, tuning.kv_tile_words // kv_width) if kv_width else tuning.slow_tile
 
 
 class _Workspace:
@@ -86,11 +114,12 @@ class TritonBackend:
     def __init__(self, pool: Pool) -> None:
         self._pool, self._device = pool, pool.hot.device
         self._tuning = tuning = current_tuning()
-        self._kv = KVTable(pool, tuning.kv_batch) if pool.kv else None
+        self._constants: ConstantTable | None = None
+        self._make_tables()
         width = next(width for width in tuning.kv_widths if width >= self._kv.widest) if self._kv else None
-        self._kv_slots = _kv_slots(tuning, width) if width else 0
+        self._kv_slots = _kv_slots(tuning, width)
         self._captured = False
-        wanted = variants(tuning, width, pool.poison)
+        wanted = variants(tuning, width, pool.poison, bool(pool.constants))
         self._launch = dict(zip(wanted, launch.load(list(wanted.values()), self._device), strict=True))
         self._begin = [(block, self._launch[f"begin_{block}"]) for block, _ in tuning.plan_blocks]
         self._stream = launch.stream_getter(self._device)
@@ -100,10 +129,14 @@ class TritonBackend:
         requests = pool.capacities.per_forward_write_req_capacity
         self._log = HostLog(requests, self._device)
         self._counters = allocate_words((len(Counters._fields),), self._device)
+        self._recent = torch.zeros(len(Counters._fields), dtype=torch.int64, device="cpu", pin_memory=on_gpu)
         self._tickets = allocate_words((self._log.buckets,), self._device)
         tallies = const.KINDS.value * const.WRITER_GROUPS.value
         self._tallies = allocate_words((tallies, const.TALLY_WORDS.value), self._device)
         self._budget = BudgetArgs(pool.verify_budget, int(pool.rotate), pool.audit_budget)
+        reserved = 0 if pool.reserved is None else len(pool.reserved)
+        due = min(reserved, max(pool.audit_budget, RESERVED_SLOTS))
+        self._unowned = UnownedArgs(indices(pool.reserved), reserved, due, 0) if pool.check_finite and pool.kv else None
         self._args = PoolArgs(
             hot=pool.hot.data_ptr(),
             cold=pool.cold.data_ptr(),
@@ -125,32 +158,56 @@ class TritonBackend:
 
     def run(self, jobs: Sequence[Job], advance: bool) -> None:
         stream, pool, tuning = self._stream(), self._args, self._tuning
-        kv, planned = self._current_kv(), []
-        for number, (batch, write, verify) in enumerate(jobs):
-            requests = request_args(batch, batch.input_ids.numel(), self._pool.padding_row)
-            table, tokens = table_args(batch, pool.num_slots), token_args(batch)
-            space = self._workspace(number, requests.size, requests.num_tokens)
-            tasks = write * _WRITE | verify * _VERIFY | (advance and number == len(jobs) - 1) * _ADVANCE
-            for block, begin in self._begin:  # noqa: B007  the last stands if none fits
-                if requests.size <= block:
-                    break
-            digests = indices(batch.prefix_digests)
-            begin(-(-requests.size // block) or 1, stream, requests, table, space.plan, space.work, pool, digests)
-            new = requests.num_tokens if write else 0
-            if new:
-                programs = self._grid(new, tuning.write_tile, tuning.write_programs)
-                self._launch["write"](programs, stream, requests, tokens, space.plan, space.work, pool)
-            planned.append((requests, table, tokens, space, tasks, new))
+        self._follow_moves()
+        if flush := advance and self._pool.audits_constants:
+            self._check_constants(CONSTANT_PIECES)
+        planned: list[Any] = []
+        for number, (batch, write, verify, early) in enumerate(jobs):
+            addressing, digests, of_states = addressing_of(batch), digest_args(batch), isinstance(batch, StateBatch)
+            requests = request_args(batch, addressing, batch.input_ids.numel(), self._pool.padding_row)
+            table, tokens, kv = (
+                table_args(addressing, pool.num_slots),
+                token_args(batch),
+                self._sample if of_states else self._kv,
+            )
+            if of_states and verify:
+                if programs := -(-requests.size // self._kv_slots):
+                    self._launch["states"](
+                        programs, stream, requests, table.entries, digests, pool, kv.args if kv else _NO_KV
+                    )
+                if not (write or advance):
+                    continue
+                verify = False
+            tasks = write * _WRITE | verify * _VERIFY | (write and not early) * _FINGERPRINT
+            if advance and number == len(jobs) - 1:
+                tasks |= _ADVANCE | flush * _FLUSH
+            if verify and requests.pinned_lens:
+                pinned = requests._replace(pinned_part=1)
+                space = self._plan(len(planned), stream, pinned, table, _NO_DIGESTS)
+                planned.append((pinned, table, tokens, space, _VERIFY, 0, kv, _ALL_OWNED))
+            space = self._plan(len(planned), stream, requests, table, digests)
+            if new := requests.num_tokens if write else 0:
+                programs, rest = (
+                    self._grid(new, tuning.write_tile, tuning.write_programs),
+                    (digests, SAMPLED * of_states),
+                )
+                self._launch["write"](programs, stream, requests, tokens, space.plan, space.work, pool, *rest)
+            unowned = _ALL_OWNED
+            if verify and self._unowned is not None:
+                tail = 0 if table.ring or table.page_size > MAX_TAIL_PAGE else table.page_size - 1
+                unowned, tasks = UnownedArgs(*self._unowned[:3], tail), tasks | _FLUSH
+            planned.append((requests, table, tokens, space, tasks, new, kv, unowned))
 
-        for requests, table, tokens, space, tasks, new in planned:
+        for requests, table, tokens, space, tasks, new, kv, unowned in planned:
             # The host knows no lengths, so grids are sized for the most that the batch's shape allows.
-            longest = min(requests.longest, requests.reach) if tasks & _VERIFY else 0
+            longest = min(requests.longest, requests.reach + requests.columns * bool(requests.pinned_lens))
+            longest *= bool(tasks & _VERIFY)
             if kv is not None:
-                audited = min(requests.size * longest, self._budget.audit)
-                programs = -(-new // self._kv_slots) + self._grid(audited, self._kv_slots, tuning.audit_programs)
-                if programs:
-                    rest = (kv, self._budget, tasks)
-                    self._launch["fingerprint"](programs, stream, requests, table, space.plan, space.work, pool, *rest)
+                old = min(requests.size * longest, self._budget.audit) + unowned.due + requests.size * unowned.tail
+                programs = self._grid(old, self._kv_slots, tuning.audit_programs)
+                if programs := programs + -(-new // self._kv_slots) * bool(tasks & _FINGERPRINT):
+                    others = (pool, kv.args, self._budget, unowned, tasks)
+                    self._launch["fingerprint"](programs, stream, requests, table, space.plan, space.work, *others)
             request_programs = -(-requests.size // tuning.slow_tile)
             token_programs = self._grid(new, tuning.slow_tile, tuning.verify_programs)
             helpers = 1 + request_programs + token_programs
@@ -160,6 +217,16 @@ class TritonBackend:
             tile_programs = min(requests.size * -(-longest // tuning.verify_tile), room)
             arguments = (requests, table, tokens, space.plan, space.work, pool, self._budget, tasks)
             self._launch["verify"](helpers + tile_programs, stream, *arguments, request_programs, token_programs)
+
+    def _plan(
+        self, number: int, stream: int, requests: RequestArgs, table: TableArgs, digests: DigestArgs
+    ) -> _Workspace:
+        space = self._workspace(number, requests.size, requests.num_tokens)
+        for block, begin in self._begin:  # noqa: B007  the last stands if none fits
+            if requests.size <= block:
+                break
+        begin(-(-requests.size // block) or 1, stream, requests, table, space.plan, space.work, self._args, digests)
+        return space
 
     def mark(self, slots: torch.Tensor, mark: Mark) -> None:
         if not (size := slots.numel()):
@@ -185,9 +252,17 @@ class TritonBackend:
             self._audit(indices(slots), len(slots))
             self._flush(Reason.WRITE_TO_FREE)
 
-    def sweep(self) -> None:
-        self._audit(0, self._args.num_slots)
+    def sweep(self, slots: torch.Tensor | None = None) -> None:
+        if slots is None:
+            self._audit(0, self._args.num_slots, const.RESERVED_SLOTS.value * self._pool.check_finite)
+            self._check_constants()
+        elif size := slots.numel():
+            self._audit(indices(slots), size, const.OUTSIDE_SLOTS.value)
         self._flush()
+
+    def remember_constants(self) -> None:
+        self._follow_moves()
+        self._check_constants(remember=True)
 
     def find_leaks(self) -> None:
         self._over_slots("leaks", 0, self._args.num_slots)
@@ -195,12 +270,16 @@ class TritonBackend:
 
     def news(self) -> News:
         if self._captured:  # a replay runs no Python, so this is the first chance to look
-            self._current_kv()
+            self._follow_moves()
         return self._log.news()
 
     def counters(self) -> Counters:
         self._wait()
         return Counters(*self._counters.tolist())
+
+    def recent_counters(self) -> Counters:
+        self._recent.copy_(self._counters, non_blocking=True)
+        return Counters(*self._recent.tolist())
 
     def reset(self, counters: Counters) -> None:
         self._counters.copy_(torch.tensor(counters, device="cpu"))
@@ -208,6 +287,7 @@ class TritonBackend:
         self._tallies.fill_(const.NEVER.value)[:, const.TALLY_COUNT.value] = 0
         self._wait()
         self._log.clear()
+        self._recent.zero_()
 
     def _wait(self) -> None:
         if self._device.type == "cuda":
@@ -232,27 +312,49 @@ class TritonBackend:
     def _over_slots(self, kernel: str, slots: int, size: int, *arguments: Any) -> None:
         self._launch[kernel](-(-size // self._tuning.slots_tile), self._stream(), self._args, slots, size, *arguments)
 
-    def _audit(self, slots: int, size: int) -> None:
-        if (kv := self._current_kv()) is not None:
-            programs = self._grid(size, self._kv_slots, self._tuning.audit_programs)
-            self._launch["audit_slots"](programs, self._stream(), self._args, kv, slots, size)
+    def _audit(self, slots: int, size: int, also: int = 0) -> None:
+        self._follow_moves()
+        if self._kv is None or self._sample is None:
+            return
+        whole, sampled = const.WHOLE_SLOTS.value | also, const.SAMPLED_SLOTS.value
+        tables = {self._kv: whole | sampled} if self._sample is self._kv else {self._kv: whole, self._sample: sampled}
+        programs = self._grid(size, self._kv_slots, self._tuning.audit_programs)
+        for table, kinds in tables.items():
+            self._launch["audit_slots"](programs, self._stream(), self._args, table.args, slots, size, kinds)
 
     def _poison(self, kernel: str, slots: torch.Tensor) -> None:
-        if (kv := self._current_kv()) is not None and (size := slots.numel()):
-            self._launch[kernel](-(-size // self._kv_slots), self._stream(), self._args, kv, indices(slots), size)
+        self._follow_moves()
+        if self._kv is not None and (size := slots.numel()):
+            programs = -(-size // self._kv_slots)
+            self._launch[kernel](programs, self._stream(), self._args, self._kv.args, indices(slots), size)
 
-    def _current_kv(self) -> KVArgs | None:
-        """Follows KV whose storage has moved. A captured graph cannot, since it holds the old addresses."""
-        if self._kv is None:
-            return None
-        if not self._captured and self._device.type == "cuda":
-            self._captured = torch.cuda.is_current_stream_capturing()
-        if not self._kv.is_current():
-            if self._captured:
-                raise RuntimeError("kv-canary: the KV has moved under a captured graph; build a new canary and graph")
-            self._wait()  # launches may still read the old tables
-            self._kv = KVTable(self._pool, self._tuning.kv_batch)
-        return self._kv.args
+    def _check_constants(self, budget: int | None = None, remember: bool = False) -> None:
+        if self._constants is not None and (count := self._constants.args.num_pieces):
+            due = min(budget or count, count)
+            programs = -(-due // self._tuning.constant_pieces)
+            self._launch["constants"](programs, self._stream(), self._args, self._constants.args, due, int(remember))
+
+    def _make_tables(self) -> None:
+        pool, ahead = self._pool, max(self._tuning.kv_batch, self._tuning.state_batch)
+        self._kv = self._sample = KVTable(pool, ahead) if pool.kv else None
+        if any(view.row_bytes > WHOLE_ROW_BYTES for view in pool.kv):
+            self._sample = KVTable(pool, ahead, sampled=True)
+        if pool.constants:
+            self._constants = ConstantTable(pool.constants, self._device, self._constants)
+        self._moorings = [table for table in (self._kv, self._constants) if table is not None]
+
+    def _follow_moves(self) -> None:
+        """Follows tensors whose storage has moved. A captured graph cannot, since it holds the old addresses."""
+        for table in self._moorings:
+            if not self._captured and self._device.type == "cuda":
+                self._captured = torch.cuda.is_current_stream_capturing()
+            if not table.is_current():
+                if self._captured:
+                    raise RuntimeError(
+                        "kv-canary: the KV has moved under a captured graph; build a new canary and graph"
+                    )
+                self._wait()  # launches may still read the old tables
+                return self._make_tables()
 
     def _flush(self, state_reason: int = 0) -> None:
         self._launch["flush"](const.KINDS.value, self._stream(), self._args, int(state_reason))

@@ -6,6 +6,7 @@ from . import const
 from .accounts import account_for_batch, account_for_requests
 from .arguments import I32, BudgetArgs, PlanArgs, PoolArgs, RequestArgs, TableArgs, TokenArgs, WorkArgs
 from .diagnose import diagnose_suspects
+from .findings import flush_tallies
 from .launch import Kernel
 from .overlap import await_previous, start_early
 from .prefixes import check_requests, check_tiles
@@ -48,5 +49,11 @@ def verify_kernel(
             suspects = check_requests(args, request, OVERLAP)
         account_for_requests(args, tasks, request)
     else:
+        if (tasks & const.FLUSH) != 0:
+            await_previous(OVERLAP)
+            kind = const.KIND_NON_FINITE + program
+            while kind <= const.KIND_CONSTANT:
+                flush_tallies(pool, kind, 0)
+                kind += const.KIND_CONSTANT - const.KIND_NON_FINITE
         account_for_batch(args, budget, tasks)
     diagnose_suspects(args, suspects, SLOW_TILE)

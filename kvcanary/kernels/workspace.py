@@ -5,6 +5,7 @@ import triton.language as tl
 from . import const
 from .arguments import BudgetArgs, PlanArgs, PoolArgs, RequestArgs, TableArgs, WorkArgs
 from .launch import jit
+from .primitives import Row
 
 # What most of a step's device functions need.
 StepArgs = tuple[RequestArgs, TableArgs, PlanArgs, WorkArgs, PoolArgs]
@@ -13,6 +14,17 @@ StepArgs = tuple[RequestArgs, TableArgs, PlanArgs, WorkArgs, PoolArgs]
 @jit
 def request_field(work: WorkArgs, field: tl.constexpr, request: tl.tensor) -> tl.tensor:
     return work.requests + work.request_capacity * field + request
+
+
+@jit
+def request_number(work: WorkArgs, field: tl.constexpr, request: tl.tensor) -> tl.tensor:
+    """A field that fits 32 bits."""
+    return tl.load(request_field(work, field, request).to(tl.pointer_type(tl.int32)))
+
+
+@jit
+def table_row(work: WorkArgs, request: tl.tensor) -> Row:
+    return tl.load(request_field(work, const.BASE, request)), request_number(work, const.ORIGIN, request)
 
 
 @jit
@@ -74,8 +86,13 @@ def token_owners(
 
 @jit
 def run_start(work: WorkArgs, total: tl.tensor) -> tl.tensor:
+    return rotation(tl.load(work.step), total)
+
+
+@jit
+def rotation(step: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Where this step's run of entries begins: `total` times the fractional part of step * phi, to 31 bits."""
-    fraction = ((tl.load(work.step).to(tl.uint64) * const.GOLDEN) >> 33).to(tl.int64)
+    fraction = ((step.to(tl.uint64) * const.GOLDEN) >> 33).to(tl.int64)
     return (total >> 31) * fraction + (((total & 0x7FFFFFFF) * fraction) >> 31)
 
 

@@ -1,0 +1,56 @@
+"""Validates a batch's tensors quickly, and notices when one is later resized, rebound or freed."""
+
+import torch
+
+from .validation import INDEX_DTYPES
+
+_WIDTHS = {dtype: dtype.itemsize for dtype in INDEX_DTYPES}
+
+
+class Footprint:
+    """Where some vectors and tables lay when they were validated."""
+
+    __slots__ = ("_places", "_tables", "_vectors")
+
+    def __init__(self, vectors: list[torch.Tensor], tables: list[torch.Tensor], places: list[object] | None = None):
+        self._vectors, self._tables = vectors, tables
+        self._places = places or self._look()
+
+    def holds(self) -> bool:
+        return self._places == self._look()
+
+    def _look(self) -> list[object]:
+        places: list[object] = []
+        for table in self._tables:
+            places += table.data_ptr(), table.shape, table.stride()
+        for vector in self._vectors:
+            places += vector.data_ptr(), vector.numel()
+        return places
+
+
+def if_plainly_valid(groups: list[list[torch.Tensor]], table: torch.Tensor) -> Footprint | None:
+    """One pass for the usual case, since a batch is built on every forward. The vectors of a group are equally long.
+
+    It words no error: None leaves the verdict to `validation`.
+    """
+    if type(table) is not torch.Tensor:
+        return None
+    try:
+        device, address, strides = table.device, table.data_ptr(), table.stride()
+        if len(strides) != 2 or strides[1] != 1 or not address or address % _WIDTHS[table.dtype]:
+            return None
+        places: list[object] = [address, table.shape, strides]
+        vectors: list[torch.Tensor] = []
+        for group in groups:
+            length = None
+            for vector in group:
+                if type(vector) is not torch.Tensor or vector.stride() != (1,) or vector.device != device:
+                    return None
+                address, size = vector.data_ptr(), vector.numel()
+                if not (address and size) or address % _WIDTHS[vector.dtype] or size != (length := length or size):
+                    return None
+                places += address, size
+            vectors += group
+    except (KeyError, RuntimeError):  # another dtype, or a tensor with no strides or storage
+        return None
+    return Footprint(vectors, [table], places)

@@ -1,0 +1,65 @@
+"""Checks the recurrent state that each request is about to load. No budget limits it, and it needs no plan."""
+
+import triton.language as tl
+
+from . import const
+from .arguments import DigestArgs, Indices, KVArgs, PoolArgs, RequestArgs
+from .findings import add_to_counter, emit, overrule
+from .kv_walk import inspect
+from .launch import Kernel
+from .primitives import in_pool, load_index, load_word, position_of, state_of
+from .requests import carried_digest, checked_request
+
+
+@Kernel
+def states_kernel(
+    batch: RequestArgs,
+    slots: Indices,
+    digests: DigestArgs,
+    pool: PoolArgs,
+    kv: KVArgs,
+    SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BATCH: tl.constexpr,
+) -> None:
+    """`kv` is the table of the sample. A WIDTH of 0 is for a canary with no KV."""
+    request = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
+    inside = request < batch.size
+    slot, digest = load_index(slots, request, inside), load_index(digests.given, request, inside)
+    row, prefix, extend, _oldest, _origin, _listed = checked_request(batch, request, inside)
+    if digests.depth != 0:
+        digest = carried_digest(digests, digest, load_index(digests.rows, request, inside), row, prefix)[0]
+    reads = prefix > 0
+    starts = (row >= 0) & (prefix == 0) & (slot >= 0) & (extend > 0)
+    head, chain = load_word(pool, pool.hot, slot, reads), load_word(pool, pool.hot + 1, slot, reads)
+    state, unknown = state_of(head), tl.zeros_like(slot) + const.UNKNOWN
+
+    # From the last reason to the first, so that the first wins.
+    verdict = (tl.zeros_like(request), unknown, unknown)
+    if WIDTH:
+        recorded = load_word(pool, pool.cold, slot, reads)
+        fresh = inspect(kv, tl.where((reads | starts) & in_pool(pool, slot), slot, -1).to(tl.int32), WIDTH, BATCH)[0]
+        verdict = overrule(verdict, (recorded != 0) & (fresh != recorded), const.KV_CHANGED, recorded, fresh)
+        verdict = overrule(verdict, starts & (fresh != const.FINGERPRINT_BASE), const.STALE_STATE, unknown, unknown)
+    verdict = overrule(verdict, reads & (digest != 0) & (chain != digest), const.WRONG_PREFIX, digest, chain)
+    misplaced = reads & (position_of(head) != prefix - 1)
+    verdict = overrule(verdict, misplaced, const.MISPLACED, prefix - 1, position_of(head))
+    verdict = overrule(verdict, reads & (state == const.STATE_FREE), const.FREED, unknown, unknown)
+    verdict = overrule(verdict, reads & (state == const.STATE_UNWRITTEN), const.UNWRITTEN, unknown, unknown)
+    verdict = overrule(verdict, reads & (state == const.STATE_RESERVED), const.RESERVED_SLOT, unknown, unknown)
+    verdict = overrule(verdict, reads & (slot < 0), const.STATE_NOT_LOADED, unknown, unknown)
+    verdict = overrule(verdict, (reads | starts) & (slot >= pool.num_slots), const.BAD_SLOT, pool.num_slots, slot)
+
+    checked, unvouched = tl.sum(reads.to(tl.int32)), reads & (digest == 0)
+    add_to_counter(pool, const.ENTRIES_VERIFIED, checked)
+    add_to_counter(pool, const.DIGESTS_CHECKED, checked - tl.sum(unvouched.to(tl.int32)))
+    if WIDTH:
+        add_to_counter(pool, const.ENTRIES_AUDITED, checked)
+    else:
+        add_to_counter(pool, const.ENTRIES_UNAUDITED, checked)
+        unvouched |= starts
+    add_to_counter(pool, const.IDENTITY_UNCHECKED, tl.sum(unvouched.to(tl.int32)))
+    if tl.max(verdict[0]) != 0:
+        step, named = tl.load(pool.counters + const.STEPS), tl.where(slot < 0, unknown, slot)
+        finding = (verdict[0], step, row, tl.maximum(prefix - 1, 0), named, verdict[1], verdict[2])
+        emit(pool, verdict[0] != 0, request, finding, 1)
