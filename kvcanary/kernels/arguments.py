@@ -97,7 +97,6 @@ class WorkArgs(NamedTuple):
     step: Words
     requests: Words
     tokens: Words
-    request_capacity: I64
     token_capacity: I64
 
 

@@ -93,7 +93,7 @@ OUTSIDE_SLOTS = constexpr(8)  # to report
 # A tally: how many findings, the lowest key among them, and that one's 64-bit value as two words of key << 32 | half.
 TALLY_COUNT, TALLY_KEY, TALLY_LOW, TALLY_HIGH, TALLY_WORDS = _numbered(5)
 
-# The rows of WorkArgs.requests. A program sets a bit of CLAIMS to take on the request's diagnosis.
+# A request's words in WorkArgs.requests. A program sets a bit of CLAIMS to take on the request's diagnosis.
 # OLDEST is the first position read, BASE where page 0's entry lies in the table, ORIGIN where a ring's wrapping part
 # begins, and CARRIED where the request's carried digests lie, or -1.
 SEED, PREFIX, OLDEST, BASE, ORIGIN, DIGEST, CARRIED, CLAIMS, NEXT_SUSPECT, AUDIT_TALLY = _numbered(10)

@@ -56,6 +56,7 @@ def fingerprint_kernel(
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BATCH: tl.constexpr,
+    UNOWNED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Findings wait in the workspace for the verify launch, which groups and reports them."""
@@ -66,13 +67,11 @@ def fingerprint_kernel(
     lane = tl.arange(0, SLOTS)
     item = tl.program_id(0).to(tl.int64)
     owned_items = new_items + tl.cdiv(audited, SLOTS)
-    while (item - owned_items) * SLOTS < unowned.due + batch.size.to(tl.int64) * unowned.tail:
+    while item < owned_items:
         token = item * SLOTS + lane
         request, position, recorded = tl.zeros_like(lane), tl.zeros_like(lane), tl.zeros_like(token)
         if item < new_items:
             slot = tl.load(token_field(work, const.TOKEN_SLOT, token), token < batch.num_tokens, other=-1).to(tl.int32)
-        elif item >= owned_items:
-            slot = _unowned_slots((batch, table, plan, work, pool), unowned, (item - owned_items) * SLOTS + lane)
         else:
             index = (item - new_items) * SLOTS + lane
             entry = run_start(work, total) + index
@@ -88,14 +87,17 @@ def fingerprint_kernel(
         if item < new_items:
             tl.store(pool.cold + slot.to(tl.int64) * 2, fresh, slot >= 0)
             tl.store(token_field(work, const.TOKEN_KV_REASON, token), reason, slot >= 0)
-        elif item >= owned_items:
-            tally_slots(pool, const.KIND_NON_FINITE, reason == const.NON_FINITE, slot, slot.to(tl.int64))
         else:
             changed = (recorded != 0) & (fresh != recorded)
-            add_to_tally(
-                request_field(work, const.AUDIT_TALLY, request), work.request_capacity, changed, position, fresh
-            )
+            add_to_tally(request_field(work, const.AUDIT_TALLY, request), changed, position, fresh)
         item += tl.num_programs(0)
+    if UNOWNED:  # a loop of its own, which takes no registers from the one above
+        while (item - owned_items) * SLOTS < unowned.due + batch.size.to(tl.int64) * unowned.tail:
+            spare = _unowned_slots((batch, table, plan, work, pool), unowned, (item - owned_items) * SLOTS + lane)
+            if tl.max(spare) >= 0:
+                spoilt = inspect(kv, spare, WIDTH, BATCH)[1] == const.NON_FINITE
+                tally_slots(pool, const.KIND_NON_FINITE, spoilt, spare, spare.to(tl.int64))
+            item += tl.num_programs(0)
 
 
 @Kernel

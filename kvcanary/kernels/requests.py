@@ -9,6 +9,32 @@ from .primitives import load_index
 
 
 @jit
+def without_ranges(batch: RequestArgs) -> RequestArgs:
+    """The same batch, if it has no ranges or lists, in a way that lets the compiler leave their code out."""
+    none, zero = batch.read_from * 0, batch.size * 0
+    return RequestArgs(
+        batch.rows,
+        batch.prefix_lens,
+        batch.extend_lens,
+        batch.cumulative,
+        batch.size,
+        batch.num_tokens,
+        batch.mean_tokens,
+        batch.height,
+        batch.longest,
+        batch.reach,
+        batch.padding_row,
+        none,
+        none,
+        none,
+        zero,
+        zero,
+        zero,
+        zero,
+    )
+
+
+@jit
 def given_lengths(batch: RequestArgs, request: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
     """The row, prefix length and extend length, unchecked."""
     row = tl.where(batch.rows != 0, load_index(batch.rows, request, mask), request)

@@ -47,7 +47,9 @@ _NO_KV, _NO_DIGESTS, _ALL_OWNED = KVArgs(0, 0, 0, 0), DigestArgs(0, 0, 0, 0, 0),
 _FIRST_REQUESTS, _FIRST_TOKENS = 4096, 32768
 
 
-def variants(tuning: Tuning, kv_width: int | None, poison: bool = True, constants: bool = True) -> dict[str, Variant]:
+def variants(
+    tuning: Tuning, kv_width: int | None, poison: bool = True, constants: bool = True, finite: bool = True
+) -> dict[str, Variant]:
     """Every kernel that a canary can launch. `kv_width` is one of `tuning.kv_widths`, or None with no KV."""
     found = {
         "write": write_kernel.variant(
@@ -73,11 +75,12 @@ def variants(tuning: Tuning, kv_width: int | None, poison: bool = True, constant
     if constants:
         found["constants"] = constants_kernel.variant(PIECES=tuning.constant_pieces)
     for block, warps in tuning.plan_blocks:
-        found[f"begin_{block}"] = begin_kernel.variant(BLOCK=block, OVERLAP=tuning.overlap, num_warps=warps)
+        for name, ranged in ((f"begin_{block}", False), (f"begin_{block}_ranged", True)):
+            found[name] = begin_kernel.variant(BLOCK=block, RANGED=ranged, OVERLAP=tuning.overlap, num_warps=warps)
     if kv_width is not None:
         shape = {"SLOTS": _kv_slots(tuning, kv_width), "WIDTH": kv_width, "num_warps": tuning.kv_warps}
         found["fingerprint"] = fingerprint_kernel.variant(
-            max_registers=tuning.kv_registers, OVERLAP=tuning.overlap, BATCH=tuning.kv_batch, **shape
+            max_registers=tuning.kv_registers, OVERLAP=tuning.overlap, BATCH=tuning.kv_batch, UNOWNED=finite, **shape
         )
         found["audit_slots"] = audit_slots_kernel.variant(BATCH=tuning.kv_batch, **shape)
         if poison:
@@ -90,7 +93,8 @@ def all_variants() -> list[Variant]:
     """Those of every canary under the current tuning."""
     tuning = current_tuning()
     widths = (*tuning.kv_widths, None)
-    return list(dict.fromkeys(each for width in widths for each in variants(tuning, width).values()))
+    every = (variants(tuning, width, finite=finite) for width in widths for finite in (False, True))
+    return list(dict.fromkeys(each for found in every for each in found.values()))
 
 
 def _kv_slots(tuning: Tuning, kv_width: int | None) -> int:
@@ -107,7 +111,7 @@ class _Workspace:
         self._buffers = [allocate_words((size,), device) for size in sizes]
         addresses = [buffer.data_ptr() for buffer in self._buffers]
         self.plan = PlanArgs._make([*addresses[:4], tile.bit_length() - 1])
-        self.work = WorkArgs._make([*addresses[4:], rows, tokens])
+        self.work = WorkArgs._make([*addresses[4:], tokens])
 
 
 class TritonBackend:
@@ -119,9 +123,12 @@ class TritonBackend:
         width = next(width for width in tuning.kv_widths if width >= self._kv.widest) if self._kv else None
         self._kv_slots = _kv_slots(tuning, width)
         self._captured = False
-        wanted = variants(tuning, width, pool.poison, bool(pool.constants))
+        wanted = variants(tuning, width, pool.poison, bool(pool.constants), pool.check_finite)
         self._launch = dict(zip(wanted, launch.load(list(wanted.values()), self._device), strict=True))
-        self._begin = [(block, self._launch[f"begin_{block}"]) for block, _ in tuning.plan_blocks]
+        self._begin = [
+            [(block, self._launch[f"begin_{block}{kind}"]) for block, _ in tuning.plan_blocks]
+            for kind in ("", "_ranged")
+        ]
         self._stream = launch.stream_getter(self._device)
         on_gpu = self._device.type == "cuda"
         self._processors = torch.cuda.get_device_properties(self._device).multi_processor_count if on_gpu else 1
@@ -222,7 +229,8 @@ class TritonBackend:
         self, number: int, stream: int, requests: RequestArgs, table: TableArgs, digests: DigestArgs
     ) -> _Workspace:
         space = self._workspace(number, requests.size, requests.num_tokens)
-        for block, begin in self._begin:  # noqa: B007  the last stands if none fits
+        ranged = bool(requests.read_from or requests.pinned_lens or requests.list_bounds)
+        for block, begin in self._begin[ranged]:  # noqa: B007  the last stands if none fits
             if requests.size <= block:
                 break
         begin(-(-requests.size // block) or 1, stream, requests, table, space.plan, space.work, self._args, digests)

@@ -13,7 +13,8 @@ StepArgs = tuple[RequestArgs, TableArgs, PlanArgs, WorkArgs, PoolArgs]
 
 @jit
 def request_field(work: WorkArgs, field: tl.constexpr, request: tl.tensor) -> tl.tensor:
-    return work.requests + work.request_capacity * field + request
+    """A request's fields lie together, so that verify's hot loop needs one address for them all."""
+    return work.requests + (request.to(tl.int64) * const.REQUEST_WORDS + field)
 
 
 @jit
@@ -24,7 +25,8 @@ def request_number(work: WorkArgs, field: tl.constexpr, request: tl.tensor) -> t
 
 @jit
 def table_row(work: WorkArgs, request: tl.tensor) -> Row:
-    return tl.load(request_field(work, const.BASE, request)), request_number(work, const.ORIGIN, request)
+    origin = request_field(work, const.ORIGIN, request).to(tl.pointer_type(tl.int32))
+    return tl.load(request_field(work, const.BASE, request)), origin
 
 
 @jit
@@ -33,10 +35,10 @@ def token_field(work: WorkArgs, field: tl.constexpr, token: tl.tensor) -> tl.ten
 
 
 @jit
-def clear_tally(tally: tl.tensor, stride: tl.tensor, mask: tl.tensor) -> None:
+def clear_tally(tally: tl.tensor, mask: tl.tensor) -> None:
     tl.store(tally, 0, mask)
     for word in tl.static_range(const.TALLY_KEY, const.TALLY_WORDS):
-        tl.store(tally + stride * word, const.NEVER, mask)
+        tl.store(tally + word, const.NEVER, mask)
 
 
 @jit

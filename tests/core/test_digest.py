@@ -1,4 +1,5 @@
 import copy
+from array import array
 
 import numpy as np
 import pytest
@@ -86,3 +87,31 @@ def test_a_copy_is_a_fork():
     fork = copy.copy(parent)
     fork.append(1)
     assert (parent.digest, fork.digest) == (prefix_digest([], "salt"), prefix_digest([1], "salt"))
+
+
+@pytest.mark.parametrize("odd", [True, 1.0, torch.tensor(1), "1", None])
+def test_a_long_list_is_held_to_integers_as_a_short_one_is(odd):
+    for length in (2, 200):
+        with pytest.raises(ValueError, match="must be an integer"):
+            prefix_digest([*range(length), odd])
+
+
+def test_every_spelling_of_tokens_gives_one_digest():
+    tokens = [5, -1, 2**31 - 1, *range(40)]
+    wide = [token + 2**32 * number for number, token in enumerate(tokens)]
+    spellings = [tuple(tokens), iter(tokens), wide, array("q", wide), np.array(wide), torch.tensor(tokens).int()]
+    assert {prefix_digest(each) for each in spellings} == {
+        prefix_digest([*map(np.int64, tokens)]),
+        prefix_digest(tokens),
+    }
+    assert prefix_digest(tokens) % 2**64 == chain(tokens, None)
+
+
+def test_many_trackers_take_a_token_each():
+    trackers = [PrefixTracker(salt) for salt in range(3)]
+    trackers[1].extend([7, 8])
+    digests = PrefixTracker.append_each(trackers, [4, -5, 6]).tolist()
+    assert digests == [prefix_digest([4], 0), prefix_digest([7, 8, -5], 1), prefix_digest([6], 2)]
+    assert digests == [tracker.digest for tracker in trackers]
+    with pytest.raises(ValueError, match="tokens length must be 3, got 1"):
+        PrefixTracker.append_each(trackers, [1])

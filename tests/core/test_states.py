@@ -1,0 +1,93 @@
+"""Recurrent states, with the right answers spelled out."""
+
+import pytest
+import torch
+from toy import tokens_of
+
+from kvcanary import Reason, StateBatch, prefix_digest
+
+
+def forward(toy, *requests, **changes):
+    """Each request is (row, prefix length, the slot loaded, the slot that each new token leaves a state in)."""
+    batch = StateBatch(
+        **{
+            "req_pool_indices": toy.ints(*(each[0] for each in requests)),
+            "prefix_lens": toy.ints(*(each[1] for each in requests)),
+            "extend_seq_lens": toy.ints(*(len(each[3]) for each in requests)),
+            "state_slots": toy.ints(*(each[2] for each in requests)),
+            "input_ids": toy.ints(*(100 * row + old + i for row, old, _, new in requests for i in range(len(new)))),
+            "out_cache_loc": toy.ints(*(slot for each in requests for slot in each[3])),
+            "prefix_digests": toy.ints(*(prefix_digest(tokens_of(row, old)) for row, old, _, _ in requests)),
+        }
+        | changes
+    )
+    with toy.canary.step(batch):
+        for view in toy.canary.kv:
+            view.tensor[[slot for each in requests for slot in each[3] if slot >= 0]] += 1
+
+
+@pytest.fixture
+def running(toy):
+    """Requests 0 and 1 have run four tokens, into slots 1 and 2. Request 0 left a checkpoint after two, in slot 3."""
+    toy = toy(layers=2, reserved_slots=[0], kv_audit_bytes=0)
+    forward(toy, (0, 0, -1, [-1, 3, -1, 1]), (1, 0, -1, [-1, -1, -1, 2]))
+    return toy
+
+
+def test_decodes_checkpoints_forks_drafts_offload_and_padding_are_clean(running):
+    toy = running
+    forward(toy, (0, 4, 1, [1]), (-1, 9, 0, [0]), (1, 4, 2, [2, 4, 5]))
+    for layer in toy.kv:
+        layer[6], layer[7], layer[8] = layer[3], layer[1], 0
+    toy.canary.copy(toy.ints(3), toy.ints(6))
+    toy.canary.restore(toy.ints(7), toy.canary.save(toy.ints(1)).cpu())
+    forward(toy, (0, 2, 6, [6]), (0, 5, 7, [7]), (1, 6, 4, [2]), (2, 0, 8, [8]), prefix_digests=None)
+    forward(toy, (0, 3, 6, [6]), (1, 7, 2, [2]), (2, 1, 8, [8]))
+    toy.canary.sweep()
+    report = toy.canary.report()
+    assert (report.violations, report.steps, report.entries_audited, report.digests_checked) == ((), 4, 8, 5)
+
+
+@pytest.mark.parametrize(
+    ("request_", "found"),
+    [
+        ((0, 4, -1), (Reason.STATE_NOT_LOADED, 0, 3, None)),
+        ((2, 0, 1), (Reason.STALE_STATE, 2, 0, 1)),
+        ((0, 4, 3), (Reason.MISPLACED, 0, 3, 3)),
+        ((0, 4, 2), (Reason.WRONG_PREFIX, 0, 3, 2)),
+        ((0, 4, 0), (Reason.RESERVED_SLOT, 0, 3, 0)),
+        ((0, 4, 9), (Reason.UNWRITTEN, 0, 3, 9)),
+        ((0, 4, 32), (Reason.BAD_SLOT, 0, 3, 32)),
+        ((0, -1, 1), (Reason.BAD_LENGTH, 0, None, None)),
+    ],
+)
+def test_a_wrong_state_is_reported_before_the_forward(running, request_, found):
+    forward(running, (*request_, [10]))
+    assert running.found() == [found]
+
+
+def test_two_requests_that_leave_their_states_in_one_slot(running):
+    forward(running, (0, 4, 1, [1]), (1, 4, 2, [1]))
+    assert [found[::3] for found in running.found()] == [(Reason.WRITE_CONFLICT, 1)]
+
+
+@pytest.mark.parametrize("layer", [0, 17, 35])
+def test_a_stale_layer_of_a_large_state_is_seen_whatever_the_budget(toy, kvcanary_device, layer):
+    pool = torch.randn(36, 32, 1024, device=kvcanary_device).transpose(0, 1)  # all layers in one view
+    toy = toy(kv=[pool], kv_audit_bytes=1)
+    forward(toy, (0, 0, -1, [1]), (1, 0, -1, [2]))
+    toy.canary.sweep()
+    pool[2, layer] = pool[3, layer]
+    forward(toy, (0, 1, 1, [1]), (1, 1, 2, [2]))
+    assert toy.found() == [(Reason.KV_CHANGED, 1, 0, 2)]
+
+
+def test_a_large_state_is_checked_on_arrival_by_a_canary_that_has_run_no_step(toy, kvcanary_device):
+    sender, receiver = (toy(kv=[torch.randn(32, 8192, device=kvcanary_device) for _ in range(2)]) for _ in range(2))
+    forward(sender, (0, 0, -1, [1, 2]))
+    for source, target in zip(sender.canary.kv, receiver.canary.kv, strict=True):
+        target.tensor[5:7] = source.tensor[1:3]
+    target.tensor[6] = 0
+    receiver.canary.restore(receiver.ints(5, 6), sender.canary.save(sender.ints(1, 2)))
+    assert receiver.found() == [(Reason.KV_CHANGED, None, None, 6)]
+    assert receiver.canary.report().violations[0].writer_step == 0
