@@ -269,6 +269,11 @@ class Canary:
         if backend := self._active():
             backend.sweep(slots)
 
+    def accept_constants(self) -> None:
+        """Take the constants' present values for the right ones, as after an update of the weights."""
+        if backend := self._active():
+            backend.remember_constants()
+
     # Results
 
     def report(self) -> Report:
@@ -306,19 +311,16 @@ class Canary:
                 raise CanaryViolation(summarise(pending), pending)
             self._deliver(pending)
 
-    def reset(self, *, new_constants: bool = False) -> None:
+    def reset(self) -> None:
         """Forget all records, and start the report afresh: what it held moves to its `before_reset`.
 
-        Violations that were pending are logged. Captured graphs stay valid. With `new_constants`, the constants'
-        present values become the right ones, as after an update of the weights.
+        Violations that were pending are logged. Captured graphs stay valid.
         """
         if backend := self._active():
             earlier = merged([self.report()])
             kept, dropped = earlier.violations[:_KEPT_BY_RESET], len(earlier.violations[_KEPT_BY_RESET:])
             dropped += earlier.violations_dropped
             self._before_reset = replace(earlier, violations=kept, violations_dropped=dropped, notes=())
-            if validation.flag("new_constants", new_constants):
-                backend.remember_constants()
             self._start(backend)
 
     def close(self) -> None:

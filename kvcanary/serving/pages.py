@@ -54,3 +54,9 @@ class PageQueue:
                 self._canary.free(freed)
             if pages.allocated:
                 self._canary.allocate(allocated)
+
+
+def poison_pool(canary: Canary) -> None:
+    """For a pool that holds nothing yet: a step that follows its forward cannot poison a slot's first use."""
+    canary.allocate(slots := torch.arange(canary.num_slots, device=canary.device))
+    canary.free(slots)

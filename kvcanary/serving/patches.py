@@ -21,6 +21,9 @@ class Patches:
         self.active = True
         self._replaced: list[tuple[Any, str, Any]] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._replaced)
+
     def wrap(self, owner: Any, name: str, hook: Hook) -> None:
         original = getattr(owner, name)
         found, with_original = _arity(original), _arity(hook)
@@ -56,6 +59,11 @@ class ReportingPatches(Patches):
     def __init__(self, on_failure: Callable[[Exception], None], harmless: bool) -> None:
         super().__init__()
         self._on_failure, self._harmless = on_failure, harmless
+
+    def run(self, work: Callable[[], object]) -> None:
+        """Do work that no wrapper calls, on the same terms as a hook's."""
+        if self.active:
+            self._call(lambda original: work(), lambda: None, (), {})
 
     def _call(self, hook: Hook, original: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         results: list[Any] = []

@@ -27,6 +27,9 @@ class Release(NamedTuple):
         except PackageNotFoundError:  # a checkout on sys.path
             return "(unknown version)"
 
+    def name(self) -> str:
+        return f"{self.package} {self.installed()}"
+
     def require(self) -> None:
         if find_spec(self.package) is None:
             message = f"kv-canary: {self.package} is not installed (tested: {self.tested}); {self.recipe}"

@@ -51,10 +51,11 @@ def test_a_constant_that_changes_is_named(toy, kvcanary_device, check, changed):
     toy.step((0, 1, 1)) if check == "step" else toy.canary.sweep()
     (violation,) = toy.canary.report().violations
     assert f"CONSTANT_CHANGED before step 1: expected constants[{changed}] to stay" in str(violation)
-    for new_constants in (False, True):
-        toy.canary.reset(new_constants=new_constants)
+    toy.canary.reset()
+    for _ in range(2):  # a reset leaves it wrong, so the first sweep finds it
         toy.canary.sweep()
-        assert len(toy.found()) == (not new_constants)
+        toy.canary.accept_constants()
+    assert len(toy.found()) == 1
 
 
 def test_a_constant_is_followed_when_it_moves(toy, kvcanary_device):

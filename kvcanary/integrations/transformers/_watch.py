@@ -12,7 +12,7 @@ import torch
 from kvcanary import Canary, CanaryLaunchCapacities, CanaryViolation, Report, Violation
 from kvcanary.ledger import logger
 from kvcanary.report import merged
-from kvcanary.serving.pages import PageQueue
+from kvcanary.serving.pages import PageQueue, poison_pool
 from kvcanary.serving.patches import Hook, ReportingPatches
 from kvcanary.serving.uploads import slots_of
 from kvcanary.serving.versions import unsupported
@@ -82,9 +82,7 @@ class Watch:
                 PageQueue(*each) for each in zip(self._canaries, (pool.page_size for pool in layout.pools), strict=True)
             ]
             for canary in self._canaries if self._poisons else ():
-                # The pool holds nothing yet, and a step that follows its forward cannot poison a first use.
-                canary.allocate(slots := torch.arange(canary.num_slots, device=self._device))
-                canary.free(slots)
+                poison_pool(canary)
         self._patches.wrap(processor.model_runner, "compute_batch", self._compute)
         self._patches.wrap(processor.model_runner, "warmup", self._warm_up)
         self._patches.wrap(processor.offloading_manager, "restore_scheduled_requests", self._restore)

@@ -1,0 +1,10 @@
+"""The entry points that engines call in each of their processes. With the switch off, they change nothing."""
+
+from importlib import import_module
+
+from kvcanary.serving import settings
+
+
+def vllm() -> None:
+    if chosen := settings.from_environment():
+        import_module("kvcanary.integrations.vllm._plugin").install(chosen)

@@ -1,0 +1,57 @@
+"""Hooks vLLM's classes, once in each of its processes."""
+
+from typing import Any
+
+from kvcanary.serving import board
+from kvcanary.serving.herald import Herald
+from kvcanary.serving.metrics import Collector
+from kvcanary.serving.patches import Hook, Patches
+from kvcanary.serving.settings import Settings
+
+from ._release import VLLM
+
+_patches = Patches()
+
+
+def install(settings: Settings) -> None:
+    if _patches:
+        return
+    board.folder()  # before any worker is started, so that all inherit it
+    try:
+        with VLLM.expecting_internals():
+            _hook_classes(settings)
+    except (ImportError, ValueError) as error:
+        _patches.undo()
+        Herald(settings, VLLM.name(), "every worker").failed(str(error))
+        if settings.mode != "log":
+            raise
+
+
+def _hook_classes(settings: Settings) -> None:
+    from prometheus_client import REGISTRY, multiprocess
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    def init_scheduler(original: Hook, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        from ._scheduler import SchedulerWatch
+
+        original(scheduler, *args, **kwargs)
+        SchedulerWatch(scheduler, settings)
+
+    # Plugins are loaded inside `init_worker`, so this is the first call that has a worker.
+    def init_device(original: Hook, wrapper: Any) -> None:
+        from ._worker import WorkerWatch
+
+        original(wrapper)
+        wrapper.worker.kvcanary = WorkerWatch(wrapper.worker, settings)
+
+    # With several API servers, each builds a registry of its own around this collector.
+    def init_collector(original: Hook, collector: Any, registry: Any, *args: Any, **kwargs: Any) -> None:
+        original(collector, registry, *args, **kwargs)
+        if registry not in (None, REGISTRY):
+            registry.register(Collector(board.folder()))
+
+    _patches.wrap(Scheduler, "__init__", init_scheduler)
+    _patches.wrap(WorkerWrapperBase, "init_device", init_device)
+    _patches.wrap(multiprocess.MultiProcessCollector, "__init__", init_collector)
+    REGISTRY.register(Collector(board.folder()))

@@ -1,0 +1,83 @@
+"""What a worker knows of each request from its admission: its own tokens, its salt, and KV that was brought for it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kvcanary import Canary, prefix_digest
+from kvcanary.digest import anchor
+from kvcanary.records import signed
+from kvcanary.serving.tokens import StandIns, own_tokens
+from kvcanary.serving.uploads import upload
+
+from ._groups import Group
+from ._scheduler import Notes
+
+
+class Admitted(NamedTuple):
+    data: Any  # vLLM's NewRequestData
+    salt: tuple[Any, ...]
+    loaded: tuple[int, int] | None
+
+
+class Requests:
+    """From its first step on, a request's digest is carried on the device, and the host does nothing for it."""
+
+    def __init__(self, canaries: dict[Canary, list[Group]], num_groups: int) -> None:
+        self._canaries, self._num_groups, self._device = canaries, num_groups, next(iter(canaries)).device
+        self.admitted: dict[str, Admitted] = {}  # and not yet run
+        self.stand_ins: dict[str, StandIns] = {}
+
+    def admit(self, data: Any, notes: Notes) -> None:
+        """A request that was preempted comes this way again."""
+        name, lora = data.req_id, data.lora_request
+        salt = (lora and (lora.lora_name, lora.lora_path), notes.salts.get(name))
+        self.admitted[name] = Admitted(data, salt, notes.loaded.get(name))
+        media = [(each.mm_position.offset, each.mm_position.length, each.identifier) for each in data.mm_features or ()]
+        self.stand_ins.pop(name, None)
+        if stand_ins := StandIns.of(media, data.prompt_embeds):
+            self.stand_ins[name] = stand_ins
+
+    def forget(self, name: str) -> None:
+        self.admitted.pop(name, None)
+        self.stand_ins.pop(name, None)
+
+    def take_admitted(self, batch: Any) -> tuple[list[Admitted], tuple[torch.Tensor, ...]]:
+        """Those whose first forward this is, and each group's digests, which are 0 for all the others."""
+        firsts = {place: self.admitted.pop(name) for place, name in enumerate(batch.req_ids) if name in self.admitted}
+        digests = [[0] * batch.num_reqs for _ in range(self._num_groups)]
+        for place, (data, salt, _) in firsts.items():
+            # A salt only adds a constant to the chain.
+            links = prefix_digest(self._tokens(data, data.num_computed_tokens)) - anchor(None)
+            for group, each in enumerate(digests):
+                each[place] = signed(links + anchor((*salt, group)))
+        return list(firsts.values()), upload(digests, self._device) if firsts else ()
+
+    def adopt_loaded(self, admitted: list[Admitted]) -> None:
+        """After the forward, during which a connector's layers arrive."""
+        for data, salt, loaded in admitted:
+            if loaded and loaded[0] < (end := min(loaded[1], data.num_computed_tokens)):
+                for canary, groups in self._canaries.items():
+                    for group in groups:
+                        (pages,) = upload([data.block_ids[group.index]], self._device)
+                        tokens, own_salt = self._tokens(data, end), (*salt, group.index)
+                        canary.adopt(pages, tokens, salt=own_salt, start=loaded[0], page_size=group.page_size)
+
+    def own_ids(self, batch: Any, expected: torch.Tensor) -> torch.Tensor | None:
+        """The step's tokens with stand-ins for images and embeddings, if it has any. Those go into `expected` too."""
+        places, ids = [], []
+        for place, name in enumerate(batch.req_ids):
+            if name in self.stand_ins and batch.is_prefilling_np[place]:
+                start, first = batch.num_computed_prefill_tokens_np[place], batch.query_start_loc_np[place]
+                part = self.stand_ins[name].within(start, start + batch.query_start_loc_np[place + 1] - first)
+                places.append(part.positions - start + first)
+                ids.append(part.ids)
+        if not sum(map(len, places)):
+            return None
+        where, values = upload([np.concatenate(each).tolist() for each in (places, ids)], self._device)
+        expected[where] = values
+        return batch.input_ids[: batch.num_tokens].to(torch.int64, copy=True).index_copy_(0, where, values)
+
+    def _tokens(self, data: Any, length: int) -> Any:
+        return own_tokens(data.prefill_token_ids, length, self.stand_ins.get(data.req_id))

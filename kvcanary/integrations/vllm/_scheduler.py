@@ -1,0 +1,122 @@
+"""In the scheduler's process: tells workers what vLLM does not, and fails the victims that they name."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.request import RequestStatus
+
+from kvcanary.serving.board import Victims
+from kvcanary.serving.herald import Herald
+from kvcanary.serving.patches import Hook, ReportingPatches
+from kvcanary.serving.settings import Settings
+from kvcanary.violations import CanaryViolation
+
+from ._release import VLLM, engine_key
+
+
+class Notes(NamedTuple):
+    """Travels with each `SchedulerOutput`, as its attribute `kvcanary`."""
+
+    pages: list[tuple[bool, list[int]]]  # whether they were allocated or freed, in order
+    salts: dict[str, str]  # of the new requests that have one
+    loaded: dict[str, tuple[int, int]]  # the positions of new requests that a KV connector brought
+
+
+# Workers in the scheduler's own process, by engine: with no busy loop, nothing else tells them that it is idle.
+local_workers: dict[str, Any] = {}
+
+
+class SchedulerWatch:
+    def __init__(self, scheduler: Any, settings: Settings) -> None:
+        self._scheduler, self._settings = scheduler, settings
+        self._pages: list[tuple[bool, list[int]]] = []
+        self._held: set[int] = set()
+        self._patches = patches = ReportingPatches(self._break_down, harmless=settings.mode == "log")
+        try:
+            with VLLM.expecting_internals():
+                self._key, manager = engine_key(scheduler.vllm_config), scheduler.kv_cache_manager
+                self._victims = Victims(self._key) if settings.mode == "abort" else None
+                self._tells_frees = settings.canary.get("track_allocations") or settings.canary.get("poison")
+                patches.wrap(scheduler, "schedule", self._schedule)
+                patches.wrap(scheduler, "update_from_output", self._update)
+                patches.wrap(manager.block_pool, "get_new_blocks", self._allocate)
+                if self._tells_frees:
+                    patches.wrap(manager.block_pool, "free_blocks", self._free)
+                if scheduler.connector is not None:
+                    patches.wrap(manager, "allocate_slots", self._allocate_slots)
+        except ValueError as error:
+            patches.undo()
+            self._break_down(error)
+            if settings.mode != "log":
+                raise
+
+    def _break_down(self, error: Exception) -> None:
+        if not isinstance(error, CanaryViolation):
+            Herald(self._settings, VLLM.name(), "the scheduler").failed(str(error))
+
+    def _schedule(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
+        output = original(*args, **kwargs)
+        output.kvcanary, self._pages = Notes(self._pages, {}, {}), []
+        for new in output.scheduled_new_reqs:
+            request = self._scheduler.requests[new.req_id]
+            if request.cache_salt:
+                output.kvcanary.salts[new.req_id] = request.cache_salt
+            if loaded := vars(request).pop("kvcanary_loaded", None):
+                output.kvcanary.loaded[new.req_id] = loaded
+        return output
+
+    # vLLM keeps cached blocks in its free queue. To a canary a block is free with no reference and no hash.
+
+    def _allocate(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
+        blocks = original(*args, **kwargs)
+        ids = [block.block_id for block in blocks]
+        if self._tells_frees:
+            self._pages.append((False, [page for page in ids if page in self._held]))
+            self._held.update(ids)
+        self._pages.append((True, ids))
+        return blocks
+
+    def _free(self, original: Hook, ordered_blocks: Iterable[Any], *args: Any, **kwargs: Any) -> None:
+        blocks = [block for block in ordered_blocks if not block.is_null]
+        original(blocks, *args, **kwargs)
+        freed = [block.block_id for block in blocks if block.ref_cnt == 0 and block.block_hash is None]
+        self._held.difference_update(freed)
+        # More releases than references is a double free, even of a block that the cache had kept.
+        self._pages.append((False, freed + 2 * [block.block_id for block in blocks if block.ref_cnt < 0]))
+
+    def _allocate_slots(self, original: Hook, request: Any, *args: Any, **kwargs: Any) -> Any:
+        start = request.num_computed_tokens + kwargs.get("num_new_computed_tokens", 0)
+        blocks = original(request, *args, **kwargs)
+        if blocks is not None and (count := kwargs.get("num_external_computed_tokens")):
+            request.kvcanary_loaded = (start, start + count)
+        return blocks
+
+    def _update(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
+        failed = self._fail_victims(*self._victims.take()) if self._victims else ()
+        outputs = original(*args, **kwargs)
+        for request in failed:
+            output = EngineCoreOutput(
+                request_id=request.request_id,
+                new_token_ids=[],
+                finish_reason=request.get_finished_reason(),
+                events=request.take_events(),
+                trace_headers=request.trace_headers,
+            )
+            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(output)
+        if self._key in local_workers and not self._scheduler.has_unfinished_requests():
+            local_workers[self._key].idle()
+            if self._victims:
+                self._fail_victims(*self._victims.take())
+        return outputs
+
+    def _fail_victims(self, request_ids: set[str], pages: set[int]) -> list[Any]:
+        """Before this step's tokens are handed out. All of a victim's pages go, since what it computed is in doubt."""
+        if not (request_ids or pages):
+            return []
+        scheduler = self._scheduler
+        for name in request_ids & scheduler.requests.keys():
+            pages.update(*scheduler.kv_cache_manager.get_block_ids(name))
+        failed = scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ERROR)
+        scheduler.kv_cache_manager.block_pool.evict_blocks(pages)
+        return failed

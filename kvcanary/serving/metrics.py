@@ -1,0 +1,42 @@
+"""Prometheus counters for every worker on the board, to be served by the engine's own `/metrics`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from . import board
+
+_COUNTERS = {
+    "steps": "Forwards checked",
+    "tokens_written": "New tokens recorded",
+    "entries_verified": "Prefix entries whose bookkeeping was checked",
+    "entries_skipped": "Prefix entries beyond the verify capacity",
+    "entries_audited": "Prefix entries whose KV bytes were checked",
+    "digests_checked": "Prefixes held to their request's digest",
+    "identity_unchecked": "Prefixes with no digest",
+    "exit_audits": "Finished requests whose KV bytes were all checked",
+    "violations_found": "Violations, those that the log could not keep included",
+}
+
+
+class Collector:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def collect(self) -> Iterator[Any]:
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+        workers = board.statuses(self._folder)
+        guarded = GaugeMetricFamily("kvcanary_guarded", "1 while the worker's checks are running", labels=["worker"])
+        reasons = CounterMetricFamily("kvcanary_violations", "Violations by reason", labels=["worker", "reason"])
+        totals = {
+            name: CounterMetricFamily(f"kvcanary_{name}", text, labels=["worker"]) for name, text in _COUNTERS.items()
+        }
+        for status in workers:
+            worker = status["worker"]
+            guarded.add_metric([worker], status["attached"] and not status["failure"] and not status["closed"])
+            for reason, count in status["reasons"].items():
+                reasons.add_metric([worker, reason], count)
+            for name, family in totals.items():
+                family.add_metric([worker], status["stats"].get(name, 0))
+        yield from (guarded, reasons, *totals.values())

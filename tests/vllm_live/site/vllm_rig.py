@@ -1,0 +1,20 @@
+"""The tests' own vLLM plugins. This folder is on the path of every process that an engine starts."""
+
+import os
+
+
+def platform():
+    return "vllm_on_cpu.Interpreted" if os.environ.get("TRITON_INTERPRET") == "1" else None
+
+
+def prepare():
+    """A server cannot be handed a bug once it runs."""
+    if os.environ.get("RIG_DROPS_SALTS"):
+        from vllm.v1.core import kv_cache_utils
+
+        kv_cache_utils.generate_block_hash_extra_keys = no_extra_keys
+
+
+def no_extra_keys(request, start, end, media_index):
+    """vLLM's block hash, less the salt, the adapter and the images."""
+    return None, media_index
