@@ -1,6 +1,7 @@
 """A platform with no GPU, on which vLLM still runs its GPU model runner and its Triton kernels, interpreted."""
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -23,5 +24,23 @@ class Interpreted(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, selected, attn_selector_config, **kwargs):
+        from vllm.v1.attention.backends import triton_attn
+
+        triton_attn.unified_attention = attend
         backends = AttentionBackendEnum
         return (backends.TRITON_MLA if attn_selector_config.use_mla else backends.TRITON_ATTN).get_path()
+
+
+def attend(*, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, window_size, **others):
+    """vLLM's attention kernel, from the same tables. Interpreted, it takes a second for each layer."""
+    starts, page_size = cu_seqlens_q.tolist(), k.shape[1]
+    for pages, length, start, end in zip(block_table, seqused_k.tolist(), starts, starts[1:], strict=False):
+        read = torch.arange(length)
+        keys, values = (cache[pages[read // page_size].long(), read % page_size].to(out.dtype) for cache in (k, v))
+        behind = read[length - (end - start) :, None] - read
+        seen = (behind >= 0) & (behind <= (window_size[0] if window_size[0] >= 0 else length))
+        keys, values = (each.masked_fill(~seen.any(0)[:, None, None], 0) for each in (keys, values))
+        heads = (each.transpose(0, 1) for each in (q[start:end].to(out.dtype), keys, values))
+        out[start:end] = scaled_dot_product_attention(*heads, seen, scale=softmax_scale, enable_gqa=True).transpose(
+            0, 1
+        )

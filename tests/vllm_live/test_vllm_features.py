@@ -1,0 +1,144 @@
+"""Each feature of vLLM is clean when healthy, really used, and still checked."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+from tiny_models import tiny_model
+from vllm_live import bugs
+from vllm_live.rig import BLOCK, ON_GPU, running
+
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this on a GPU only")
+
+
+def serve_a_mix(engine, new_tokens=4):
+    """Two rounds, so that the second hits the cache. Repeats give an n-gram drafter something to find."""
+    shared = engine.text(4) * (BLOCK // 2)
+    for turn in range(2):
+        engine.generate({f"{turn}{each}": shared + engine.text(1 + each) * 2 for each in range(2)}, new_tokens)
+    assert engine.findings() == []
+    assert engine.stats()["digests_checked"] > 0
+    assert engine.stats()["identity_unchecked"] == 0
+
+
+def assert_still_checked(engine, bug=bugs.foreign_row, reason="WRONG_PREFIX"):
+    with bugs.planted(engine.runner, bug):
+        engine.generate({"neighbour": engine.text(2 * BLOCK), "victim": engine.text(2 * BLOCK)}, 4)
+    assert (reason, "victim") in engine.findings()
+
+
+def coverage(engine, kind="covered"):
+    return " ".join(engine.events("attached")[0][kind])
+
+
+def without_extra_keys():
+    from vllm_rig import no_extra_keys
+
+    return mock.patch("vllm.v1.core.kv_cache_utils.generate_block_hash_extra_keys", no_extra_keys)
+
+
+def test_sliding_and_full_groups():
+    with running(tiny_model("gemma3_text")) as engine:
+        assert "sliding-window" in coverage(engine)
+        serve_a_mix(engine)
+        assert engine.metric("prefix_cache_hits")
+        assert_still_checked(engine)
+
+
+def test_every_optional_check_with_frees_and_reuse():
+    canary = "track_allocations=1,poison=1,check_finite=1"
+    with running(tiny_model("llama"), canary=canary, num_gpu_blocks_override=6, max_model_len=64) as engine:
+        serve_a_mix(engine)
+        engine.generate({"evicting": engine.text(3 * BLOCK + 5)}, 2)
+        assert engine.findings() == []
+
+        engine.add("victim", engine.text(5), 4)
+        engine.llm.llm_engine.step()
+        manager = engine.core.scheduler.kv_cache_manager
+        manager.block_pool.free_blocks(manager.get_blocks(next(iter(engine.core.scheduler.requests))).blocks[0])
+        engine.drain()
+        assert ("FREED", "victim") in engine.findings()
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_speculation(method):
+    drafter = (
+        {"model": tiny_model("llama")} if method == "draft_model" else {"prompt_lookup_max": 2, "prompt_lookup_min": 1}
+    )
+    config = {"method": method, "num_speculative_tokens": 2, **drafter}
+    with running(tiny_model("llama"), speculative_config=config) as engine:
+        serve_a_mix(engine, 6)
+        assert engine.metric("spec_decode_num_draft_tokens")
+        assert ("draft model's KV" in coverage(engine, "not_covered")) == (method == "draft_model")
+        assert_still_checked(engine)
+
+
+def test_lora(tmp_path):
+    from safetensors.torch import save_file
+    from vllm.lora.request import LoRARequest
+
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    layer = "base_model.model.model.layers.0.self_attn.v_proj"
+    weights = {f"{layer}.lora_A.weight": torch.ones(8, 64), f"{layer}.lora_B.weight": torch.ones(128, 8)}
+    save_file(weights, tmp_path / "adapter_model.safetensors")
+
+    def base_then_tuned():
+        engine.generate({"base": (prompt := engine.text(BLOCK + 1))}, 1)
+        engine.generate({"tuned": prompt}, 2, lora_request=LoRARequest("adapter", 1, str(tmp_path)))
+        return set(engine.findings())
+
+    with running(tiny_model("llama"), enable_lora=True, max_lora_rank=8) as engine:
+        assert base_then_tuned() == set()
+        with without_extra_keys():
+            assert base_then_tuned() == {("WRONG_PREFIX", "tuned")}
+
+
+def test_a_kv_connector(tmp_path):
+    transfer = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+    transfer["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path)}
+    with running(tiny_model("llama"), kv_transfer_config=transfer) as engine:
+        computed = engine.generate({"first": (prompt := engine.text(2 * BLOCK + 4))}, 3)["first"]
+        engine.forget()
+        assert engine.generate({"second": prompt}, 3)["second"] == computed
+        assert engine.metric("external_prefix_cache_hits")
+        assert engine.findings() == []
+        assert "connector" in coverage(engine, "not_covered")
+        assert_still_checked(engine)
+
+
+def test_prompt_embeddings():
+    with running(tiny_model("llama"), enable_prompt_embeds=True) as engine:
+        dtype = engine.runner.dtype
+        first, second = torch.randn(2, 5 * BLOCK, 64).to(dtype)  # longer than a chunk
+        for name, embeds in {"first": first, "again": first, "second": second}.items():
+            engine.generate({name: {"prompt_embeds": embeds}}, 2)
+        assert engine.metric("prefix_cache_hits")
+        assert engine.findings() == []
+        with without_extra_keys():
+            for name, embeds in {"first": first, "second": second}.items():
+                engine.generate({name: {"prompt_embeds": embeds[: BLOCK + 1]}}, 1)
+        assert engine.findings() == [("WRONG_PREFIX", "second")]
+
+
+@needs_gpu
+def test_fp8_kv_and_its_scales():
+    with running(tiny_model("llama"), canary="check_finite=1", kv_cache_dtype="fp8") as engine:
+        assert "KV scales" in coverage(engine)
+        serve_a_mix(engine)
+        assert_still_checked(engine, bugs.stray_write, "KV_CHANGED")
+        layers = engine.runner.vllm_config.compilation_config.static_forward_context
+        layers[next(iter(engine.runner.kv_caches_by_layer))]._k_scale.mul_(2)
+        engine.generate({"any": engine.text(3)}, 2)
+        assert ("CONSTANT_CHANGED", None) in engine.findings()
+
+
+@needs_gpu
+def test_sleep():
+    with running(tiny_model("llama"), enable_sleep_mode=True) as engine:
+        serve_a_mix(engine)
+        engine.llm.sleep(level=1)
+        engine.llm.wake_up()
+        serve_a_mix(engine)
+        assert_still_checked(engine)

@@ -1,0 +1,92 @@
+"""What becomes of a finding, and of an engine that cannot be guarded."""
+
+from unittest import mock
+
+import pytest
+from tiny_models import tiny_model
+from vllm_live import bugs
+from vllm_live.rig import BLOCK, running
+
+from kvcanary import CanaryViolation
+
+
+def tokens(output):
+    return list(output.outputs[0].token_ids)
+
+
+@pytest.mark.parametrize("async_scheduling", [True, False])
+def test_abort_fails_the_victim_alone_and_its_retry_is_computed_afresh(async_scheduling):
+    with running(tiny_model("llama"), "abort", async_scheduling=async_scheduling) as engine:
+        prompts = {"neighbour": engine.text(BLOCK + 3), "victim": engine.text(2 * BLOCK + 1)}
+        healthy = engine.generate(prompts, 5)
+        engine.forget()
+        for name, prompt in prompts.items():
+            engine.add(name, prompt, 5)
+        with bugs.planted(engine.runner, bugs.stray_write, at_step=2):
+            outputs = engine.drain()
+        assert outputs["victim"].outputs[0].finish_reason == "error"
+        assert tokens(outputs["victim"]) == healthy["victim"][:2]  # no token of the damaged step gets out
+        assert tokens(outputs["neighbour"]) == healthy["neighbour"]
+        assert ("KV_CHANGED", "victim") in engine.findings()
+
+        engine.add("retry", prompts["victim"], 5)
+        retry = engine.drain()["retry"]
+        assert (retry.num_cached_tokens, tokens(retry)) == (0, healthy["victim"])
+        assert [name for _, name in engine.findings() if name] == []
+
+
+def test_raise_stops_the_engine_and_names_the_request():
+    with (
+        running(tiny_model("llama"), "raise") as engine,
+        bugs.planted(engine.runner, bugs.foreign_block),
+        pytest.raises(CanaryViolation, match="victim"),
+    ):
+        engine.generate({"neighbour": engine.text(2 * BLOCK), "victim": engine.text(2 * BLOCK)}, 2)
+
+
+def test_the_exit_audit_finds_what_no_step_looked_at():
+    with running(tiny_model("llama"), canary="kv_audit_bytes=0,sweep_bytes=0") as engine:
+        engine.add("neighbour", engine.text(3), 6)  # it outlives the victim
+        with bugs.planted(engine.runner, bugs.stray_write):
+            engine.generate({"victim": engine.text(2 * BLOCK)}, 2)
+        assert engine.findings() == [("KV_CHANGED", "victim")]
+
+        with bugs.planted(engine.runner, bugs.stray_write):  # and now in the last step before the engine idles
+            engine.generate({"neighbour": engine.text(3), "victim": engine.text(2 * BLOCK)}, 2)
+        assert engine.findings() == [("KV_CHANGED", "victim")]
+
+
+def test_a_fault_can_be_planted_to_prove_the_switch():
+    with running(tiny_model("llama"), canary="plant_at_step=1") as engine:
+        engine.generate({"only": engine.text(5)}, 3)
+        assert ("KV_CHANGED", "only") in engine.findings()
+
+
+def test_changed_internals_stop_the_start_up_unless_the_mode_is_log():
+    from kvcanary.serving import board
+
+    with mock.patch("kvcanary.integrations.vllm._worker.survey", side_effect=AttributeError("kv_caches_by_layer")):
+        with (
+            pytest.raises(ValueError, match=r"internals of vllm .*kv_caches_by_layer"),
+            running(tiny_model("llama"), "abort"),
+        ):
+            pass
+        with running(tiny_model("llama")) as engine:
+            assert len(engine.generate({"only": engine.text(3)}, 2)["only"]) == 2
+            assert engine.events("attached") == []
+            assert "kv_caches_by_layer" in board.statuses(board.folder())[-1]["failure"]
+
+
+def test_vllms_own_preemption_bug_changes_the_output_and_is_found():
+    """A chunk that is preempted in the step that scheduled it stays in the prefix cache, though it never ran."""
+    options = {"scheduling_policy": "priority", "long_prefill_token_threshold": 32, "max_num_batched_tokens": 48}
+    options |= {"max_num_seqs": 2, "num_gpu_blocks_override": 9, "max_model_len": 128, "async_scheduling": False}
+    with running(tiny_model("llama"), **options) as engine:
+        engine.add("long", prompt := engine.text(112), 3, priority=1)
+        engine.llm.llm_engine.step()
+        engine.add("urgent", engine.text(16), 2, priority=0)
+        disturbed = tokens(engine.drain()["long"])
+        assert ("UNWRITTEN", "long") in engine.findings()
+        engine.forget()
+        assert engine.generate({"alone": prompt}, 3)["alone"] != disturbed
+        assert [name for _, name in engine.findings() if name] == []
