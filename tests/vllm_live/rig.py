@@ -76,6 +76,7 @@ class Engine:
 
     def findings(self):
         """Those since the last call, as (reason, request). vLLM adds a suffix to the name that a request was given."""
+        assert self.events("attached")
         new = self.events("violation")[self._taken :]
         self._taken += len(new)
         return [(each["reason"], each["request_id"] and each["request_id"].rpartition("-")[0]) for each in new]

@@ -6,7 +6,7 @@ from kvcanary.serving import board
 from kvcanary.serving.herald import Herald
 from kvcanary.serving.metrics import Collector
 from kvcanary.serving.patches import Hook, Patches
-from kvcanary.serving.settings import Settings
+from kvcanary.serving.settings import Settings, from_environment
 
 from ._release import VLLM
 
@@ -19,7 +19,7 @@ def install(settings: Settings) -> None:
     board.folder()  # before any worker is started, so that all inherit it
     try:
         with VLLM.expecting_internals():
-            _hook_classes(settings)
+            _hook_classes()
     except (ImportError, ValueError) as error:
         _patches.undo()
         Herald(settings, VLLM.name(), "every worker").failed(str(error))
@@ -27,7 +27,8 @@ def install(settings: Settings) -> None:
             raise
 
 
-def _hook_classes(settings: Settings) -> None:
+def _hook_classes() -> None:
+    """vLLM loads plugins once, but a process may build many engines. Each goes by the switch as it then stands."""
     from prometheus_client import REGISTRY, multiprocess
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.worker_base import WorkerWrapperBase
@@ -36,14 +37,16 @@ def _hook_classes(settings: Settings) -> None:
         from ._scheduler import SchedulerWatch
 
         original(scheduler, *args, **kwargs)
-        SchedulerWatch(scheduler, settings)
+        if settings := from_environment():
+            SchedulerWatch(scheduler, settings)
 
     # Plugins are loaded inside `init_worker`, so this is the first call that has a worker.
     def init_device(original: Hook, wrapper: Any) -> None:
         from ._worker import WorkerWatch
 
         original(wrapper)
-        wrapper.worker.kvcanary = WorkerWatch(wrapper.worker, settings)
+        if settings := from_environment():
+            wrapper.worker.kvcanary = WorkerWatch(wrapper.worker, settings)
 
     # With several API servers, each builds a registry of its own around this collector.
     def init_collector(original: Hook, collector: Any, registry: Any, *args: Any, **kwargs: Any) -> None:
