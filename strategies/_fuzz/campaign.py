@@ -15,6 +15,7 @@ from .suite import Failure, Job, SuiteMaker
 from .workers import Child, Gateway, Worker, gateway_specs
 
 _POLL_SECONDS = 0.01
+_MAX_REASONS = 8
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Results:
     ran_on: set[str] = field(default_factory=set)
     cases: Counter[str] = field(default_factory=Counter)  # by property
     skipped: int = 0  # for lack of GPU memory
+    unchecked: Counter[str] = field(default_factory=Counter)  # cases with no verdict, by reason
     reached: Counter[str] = field(default_factory=Counter)
     goals: dict[str, None] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)  # each as far as it has been shrunk
@@ -37,7 +39,8 @@ class Results:
 
     @property
     def not_reached(self) -> list[str]:
-        return [goal for goal in self.goals if not self.reached[goal]]
+        reasons = [reason for reason, _ in self.unchecked.most_common(_MAX_REASONS)]
+        return [goal for goal in self.goals if not self.reached[goal]] + reasons
 
 
 @dataclass(eq=False)
@@ -89,7 +92,8 @@ class Campaign:
             for seat in seats:
                 self._stop(seat)
         if not self.results.cases.total():
-            cause = self.results.errors[0] if self.results.errors else "the GPU has too little free memory"
+            unchecked = [f"there were only {reason}" for reason in self.results.unchecked]
+            cause = [*self.results.errors, *unchecked, "the GPU has too little free memory"][0]
             raise validation.error(f"no case was run: {cause}")
 
     def _listen(self, seat: _Seat) -> None:
@@ -172,6 +176,12 @@ class Campaign:
         assert seat.case is not None
         self.results.cases[seat.case[0]] -= searching
         self.results.skipped += searching
+        seat.case = None
+
+    def _on_unchecked(self, seat: _Seat, searching: bool, reason: str) -> None:
+        assert seat.case is not None
+        self.results.cases[seat.case[0]] -= searching
+        self.results.unchecked.update([reason] * searching)
         seat.case = None
 
     def _on_failed(self, seat: _Seat, fields: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from kvcanary.ledger import quiet
 from .._saved.codec import encode
 from .._saved.files import decode_case
 from .shrinking import shrink
-from .suite import Failure, Job, Property, Suite, SuiteMaker
+from .suite import Failure, Job, Property, Suite, SuiteMaker, Unchecked
 
 SHRINK_SECONDS = 60
 # Hypothesis plans its search by the number of examples, and keeps a tree of them all: so run many rounds of this many.
@@ -134,6 +134,9 @@ class _Search:
             reached = tested.run(case, self._device)
         except torch.OutOfMemoryError:  # other processes hold the GPU, which says nothing about the case
             self._send("skipped", searching)
+            return None
+        except Unchecked as reason:
+            self._send("unchecked", searching, str(reason))
             return None
         except Exception as error:
             cause = tested.cause(error)

@@ -14,6 +14,10 @@ from hypothesis import strategies as st
 from .. import _journal
 
 
+class Unchecked(Exception):
+    """Raised by a check that has no verdict. The case is not counted, and the summary lists the text as not reached."""
+
+
 def cause_of(error: Exception) -> tuple[str, ...]:
     """Where it was raised and as what, then the reasons of the violations that it is about."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
