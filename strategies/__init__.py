@@ -3,6 +3,9 @@
 Every strategy can be called with no arguments, and gives frozen, plain-Python cases that build their tensors later.
 """
 
+from ._attention.batches import attention_batches
+from ._attention.checks import check_attention, check_kv_write
+from ._attention.support import supports
 from ._engines.machines import engine_machine, simulator_machine
 from ._engines.simulations import check_simulation, faulty_simulations, healthy_simulations
 from ._engines.workloads import workload_edges, workloads
@@ -33,9 +36,12 @@ __all__ = [
     "PlantedFault",
     "PoolConfig",
     "RequestCase",
+    "attention_batches",
     "batches",
     "capacity_configs",
     "check_against_reference",
+    "check_attention",
+    "check_kv_write",
     "check_simulation",
     "engine_machine",
     "faults",
@@ -50,6 +56,7 @@ __all__ = [
     "prefix_extend_lengths",
     "save_case",
     "simulator_machine",
+    "supports",
     "workload_edges",
     "workloads",
 ]

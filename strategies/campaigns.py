@@ -11,6 +11,7 @@ from ._forward.kv_layouts import KVLayout
 from ._forward.lifetimes import LifetimeCase
 from ._forward.steps import StepCase, layout_step
 from ._fuzz.campaign import Campaign, Results
+from ._fuzz.kernel_suites import attention_suite, kv_write_suite
 from ._fuzz.properties import own_suite
 from ._fuzz.suite import Failure, Job, SuiteMaker
 from ._oracles.differential import CPU

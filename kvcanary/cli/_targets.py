@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 # For each option that names a user's code: its help, the function in `campaigns` that makes its suite, and the
 # properties in that suite.
-_TARGETS: dict[str, tuple[str, str, tuple[str, ...]]] = {}
+_TARGETS: dict[str, tuple[str, str, tuple[str, ...]]] = {
+    "--attention": ("an attention kernel, as module:name", "attention_suite", ("attention",)),
+    "--kv-write": ("a kernel that stores K and V, as module:name", "kv_write_suite", ("kv writes",)),
+}
 # More processes than this only take turns on one GPU.
 _WORKERS_A_GPU = 8
 

@@ -11,6 +11,7 @@ from kvcanary import validation
 from kvcanary.engine import Workload
 from kvcanary.simulator import Simulation
 
+from .._attention.case import KernelCase
 from .._forward.batch_case import BatchCase
 from .._forward.batches import Lengths
 from .._forward.capacity_configs import CapacityConfig, InvalidCapacityConfig
@@ -43,6 +44,7 @@ CASE_TYPES: dict[type, tuple[str, ...]] = {
     InvalidPoolConfig: ("pool errors",),
     PoolConfig: (),
     Workload: (),
+    KernelCase: ("attention", "kv writes"),
 }
 
 

@@ -1,0 +1,25 @@
+"""FlashAttention 3, as vLLM bundles it. It needs a Hopper GPU. In this folder:
+
+kvcanary fuzz --attention flash_attention:attention
+"""
+
+import torch
+from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+from kvcanary.strategies import supports
+
+DTYPES = [torch.float16, torch.bfloat16, (torch.bfloat16, torch.float8_e4m3fn)]
+
+
+# Not "poison": it loads whole tiles of V and multiplies by 0, so it needs unused slots to be finite.
+@supports(dtypes=DTYPES, page_sizes=[16, 1, 256], probes=["values", "keys", "far", "reference"])
+def attention(q, k_cache, v_cache, table, starts, seq_lens, window, soft_cap=0.0):
+    return flash_attn_varlen_func(
+        *(q.to(k_cache.dtype), k_cache, v_cache, int(starts.diff().max()), starts, int(seq_lens.max())),
+        seqused_k=seq_lens,
+        block_table=table,
+        causal=True,
+        window_size=[window - 1, 0] if window else None,
+        softcap=soft_cap,
+        fa_version=3,
+    )
