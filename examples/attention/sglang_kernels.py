@@ -1,6 +1,6 @@
 """SGLang's Triton kernels. In this folder:
 
-kvcanary fuzz --attention sglang_kernels:decode      # or extend, or decode_mla
+kvcanary fuzz --attention sglang_kernels:decode      # or extend, decode_mla or decode_as_served
 kvcanary fuzz --kv-write sglang_kernels:store_kv
 """
 
@@ -9,6 +9,7 @@ from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
 from sglang.kernels.ops.attention.extend_attention import extend_attention_fwd
 from sglang.kernels.ops.attention.kv_indices import create_flashinfer_kv_indices_triton
 from sglang.kernels.ops.kvcache.cache_ops import launch_reshape_and_cache_flash
+from sglang_window_bug import backend_indices
 from torch.nn.functional import pad
 
 from kvcanary.strategies import supports
@@ -29,11 +30,11 @@ def kv_indices(table, page_size, ends, most):
 
 
 @supports(dtypes=DTYPES, max_extend_len=1)
-def decode(q, k_cache, v_cache, table, starts, seq_lens, window, sinks=None, soft_cap=0.0):
+def decode(q, k_cache, v_cache, table, starts, seq_lens, window, sinks=None, soft_cap=0.0, gather=kv_indices):
     (_, size, _, dim), q = v_cache.shape, q[: int(starts[-1])]
     out, logits = q.new_empty(*q.shape[:2], dim), torch.empty(*q.shape[:2], SPLITS, dim, device=q.device)
     decode_attention_fwd(
-        *(q, k_cache.flatten(0, 1), v_cache.flatten(0, 1), out, *kv_indices(table, size, seq_lens, window)),
+        *(q, k_cache.flatten(0, 1), v_cache.flatten(0, 1), out, *gather(table, size, seq_lens, window)),
         *(logits, logits.new_empty(logits.shape[:3]), torch.full_like(seq_lens, SPLITS), SPLITS),
         *(q.shape[2] ** -0.5, 1.0, 1.0, soft_cap, sinks),
         has_mla=dim < q.shape[2],
@@ -45,6 +46,12 @@ def decode(q, k_cache, v_cache, table, starts, seq_lens, window, sinks=None, sof
 @supports(dtypes=[torch.bfloat16], shapes=[(16, 1, 576, 512)], max_extend_len=1, windows=False)
 def decode_mla(*arguments):
     return decode(*arguments)
+
+
+@supports(max_extend_len=1)
+def decode_as_served(*arguments):
+    """With the slots that SGLang's own backend gathers for a window. In 1.0.1 this fails."""
+    return decode(*arguments, gather=backend_indices if arguments[-1] else kv_indices)
 
 
 @supports(dtypes=DTYPES)

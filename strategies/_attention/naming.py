@@ -33,6 +33,7 @@ class Suspect:
         self._query = token - reader.first_token
         self._columns = reader.start + np.flatnonzero(bench.block(reader, self._query, 1).visible[0].cpu().numpy())
         self._all_cells = np.arange(bench.num_slots * self._kv_heads)
+        self._gave_up_some = False  # of the cells that a search found too many
 
     def __str__(self) -> str:
         reader = self._reader
@@ -54,7 +55,7 @@ class Suspect:
             times = weights.max() / weights[read].min()
             findings.append(f"gave up to {times:.2g} times the weight to {self._describe(own[heavy])}")
         if len(others):
-            findings.append(f"read {self._describe(others)}")
+            findings.append(f"read {self._describe(others)}" + ", and perhaps more" * self._gave_up_some)
         if not findings and not untraced:
             findings.append("it read just those values, so it counts a masked or unused key too, or sums wrongly")
         return "; ".join(findings + untraced)
@@ -102,7 +103,8 @@ class Suspect:
             lit = cells[~(np.abs(self._weights(q, k, cells, value, far)) <= _NO_WEIGHT)]
             if len(cells) <= self._bench.case.value_dim:
                 return lit
-            cells = lit if len(lit) <= len(cells) // 2 else lit[: len(cells) // 2]
+            self._gave_up_some |= len(lit) > len(cells) // 2
+            cells = lit[: len(cells) // 2]
         return cells
 
     def _describe(self, cells: np.ndarray) -> str:

@@ -1,8 +1,10 @@
 """Right kernels pass, and each kind of wrong one is found, shrunk and named."""
 
 import re
+import runpy
 import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -259,3 +261,10 @@ def test_a_kernel_gets_what_the_docs_say():
     assert table[0, :2].tolist() == [0, 0]  # given up, since they are out of the window
     assert int(table[0, 2]) > 2**16
     assert int(table[0, 2]) * cache.stride(0) > 2**32
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_example_for_flex_attention_passes():
+    kernel = runpy.run_path(str(Path(__file__).parents[3] / "examples/attention/flex.py"))["attention"]
+    case = BatchCase((RequestCase(40, 3), RequestCase(9, 1)), 16, sliding_window=7, trailing_padding=1)
+    check_attention(kernel, case, dtype=torch.bfloat16, device=DEVICE)
