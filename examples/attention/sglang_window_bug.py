@@ -49,7 +49,7 @@ def backend_indices(table, page_size, lengths, model_window):
 if __name__ == "__main__":
     torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
     table, length = torch.arange(256, dtype=torch.int32)[None], torch.tensor([201], dtype=torch.int32)
-    q, k, v = torch.zeros(1, 2, 64), torch.zeros(256, 1, 64), torch.zeros(256, 1, 64)
+    q, k, v = torch.zeros(1, 2, 64).half(), torch.zeros(256, 1, 64).half(), torch.zeros(256, 1, 64).half()
     v[73] = 128  # the oldest key that position 200 must read. All 128 keys weigh the same, so the output must be 1
     extended, decoded, starts = torch.zeros_like(q), torch.zeros_like(q), torch.tensor([0, 1], dtype=torch.int32)
     extend_attention_fwd(

@@ -21,7 +21,8 @@ _NO_SINK, _HIGH_CAP = -1e4, 50.0
 
 def lay_out(batch: BatchCase) -> tuple[BatchTensors, dict[str, torch.Tensor], int]:
     """On the CPU: the batch, its tensors by vLLM's names, and the number of pages. The first and last are nobody's."""
-    batch = replace(batch, convention="vllm", ring=False, positions=True)
+    requests = tuple(replace(request, digest=False) for request in batch.requests)  # which would take most of the time
+    batch = replace(batch, requests=requests, convention="vllm", ring=False, positions=True)
     built = batch.build()
     return built, vllm_tensors(batch, built.batch), built.num_slots // batch.page_size + 1
 
@@ -88,11 +89,12 @@ class Bench:
         # As an engine's, the table is wider than it need be. Its stride is then no cause for Triton to compile again.
         table, unit = tensors["block_table"], 128 if batch.page_size < 8 else 16
         table = torch.nn.functional.pad(table, (0, -table.shape[1] % unit))
-        self._indices = [each.to(device) for each in (table, tensors["query_start_loc"], tensors["seq_lens"])]
+        self._indices = [self.tensor(each.numpy()) for each in (table, tensors["query_start_loc"], tensors["seq_lens"])]
         self._parents = {"parents": self.tensor(parents)} if has_trees(batch) else {}
 
     def tensor(self, values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(np.ascontiguousarray(values)).to(self.device)
+        """Without waiting for the GPU, which other workers may hold. CUDA has its own copy when this returns."""
+        return torch.from_numpy(np.ascontiguousarray(values)).to(self.device, non_blocking=True)
 
     def block(self, reader: Reader, first: int, count: int) -> Block:
         positions = self.tensor(reader.positions[reader.start :])

@@ -42,6 +42,8 @@ def random_bits(bench: Bench, rng: np.random.Generator, *shape: int) -> torch.Te
 
 def _earlier_slots(reader: Reader, colours: np.ndarray, count: int) -> np.ndarray:
     """For each column and KV head, the slot of the nearest token before it that has its colour; or -1."""
+    if count == 1 and not reader.parents:
+        return np.append(-1, reader.slots[:-1])[:, None]
     own, prefix = colours[reader.slots], reader.prefix
     marked = np.where(own == np.arange(count)[:, None, None], np.arange(len(own), dtype=np.int32)[:, None], -1)
     # [colour, column + 1, head]: the last column of that colour, up to this one

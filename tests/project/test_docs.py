@@ -18,7 +18,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", ["docs/canary.md", "docs/strategies.md", "docs/faults.md"])
+@pytest.mark.parametrize("page", ["docs/attention.md", "docs/canary.md", "docs/strategies.md", "docs/faults.md"])
 def test_the_examples_run(page, tmp_path):
     assert blocks(page, "python")
     for number, block in enumerate(blocks(page, "python")):

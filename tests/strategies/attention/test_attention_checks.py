@@ -1,5 +1,7 @@
 """Right kernels pass, and each kind of wrong one is found, shrunk and named."""
 
+import hashlib
+import json
 import re
 import runpy
 import sys
@@ -24,6 +26,7 @@ from kvcanary.strategies import (
 )
 from kvcanary.strategies._attention.naming import Suspect
 from kvcanary.strategies._fuzz.shrinking import shrink
+from kvcanary.strategies._saved.files import loads
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the probe far needs Linux"),
@@ -268,3 +271,22 @@ def test_the_example_for_flex_attention_passes():
     kernel = runpy.run_path(str(Path(__file__).parents[3] / "examples/attention/flex.py"))["attention"]
     case = BatchCase((RequestCase(40, 3), RequestCase(9, 1)), 16, sliding_window=7, trailing_padding=1)
     check_attention(kernel, case, dtype=torch.bfloat16, device=DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("check", "kernel", "digest"),
+    [(check_attention, attention_with(), "5a09f3c8c9d6"), (check_kv_write, store_with(), "d8f3e47f145f")],
+)
+def test_a_saved_case_gives_a_kernel_what_it_always_did(check, kernel, digest):
+    documents = json.loads((Path(__file__).parents[2] / "samples/every-case-v1.json").read_text())
+    case, _ = loads(json.dumps(next(each for each in documents if each["property"] == "attention")).encode())
+    given = hashlib.sha256()
+
+    def spy(*arguments, parents=None, sinks=None):
+        for tensor in filter(torch.is_tensor, (*arguments, parents, sinks)):
+            values = tensor[-8:] if tensor.ndim == 4 else tensor  # a far cache's last pages
+            given.update(values.float().nan_to_num(0.1).add(0).cpu().numpy().tobytes())
+        return kernel(*arguments, **{"parents": parents, "sinks": sinks} if sinks is not None else {})
+
+    check(spy, case, device=DEVICE)
+    assert given.hexdigest()[:12] == digest
