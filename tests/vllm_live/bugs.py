@@ -32,9 +32,34 @@ def wrong_position(runner, batch, own, other):
     batch.positions[own] += 1
 
 
+def _states(runner):
+    """Of the first recurrent layer, with its group's table."""
+    groups = runner.kv_cache_config.kv_cache_groups
+    index = next(index for index, group in enumerate(groups) if "Mamba" in type(group.distinct_specs[0]).__name__)
+    layer = runner.vllm_config.compilation_config.static_forward_context[groups[index].layer_names[0]]
+    return layer.kv_cache[-1], runner.block_tables.input_block_tables[index], groups[index].block_size
+
+
+def foreign_state(runner, batch, own, other):
+    _, table, _ = _states(runner)
+    table[own] = table[other]
+
+
+def stale_state():
+    """Plant it at two steps running: the second puts back the state that the first one found."""
+    kept = []
+
+    def bug(runner, batch, own, other):
+        states, table, block_size = _states(runner)
+        state = states[int(table[own, (int(batch.positions[own]) - 1) // block_size])]
+        state.copy_(kept[0]) if kept else kept.append(state.clone())
+
+    return bug
+
+
 @contextmanager
-def planted(runner, bug, at_step=1):
-    """It strikes at this decode step of those that the victim shares with another request."""
+def planted(runner, bug, at_steps=(1,)):
+    """It strikes at these decode steps, of those that the victim shares with another request."""
     original, steps = runner.prepare_attn, []
 
     def prepare_attn(batch):
@@ -42,10 +67,10 @@ def planted(runner, bug, at_step=1):
         victims = [place for place, name in enumerate(batch.req_ids) if name.startswith("victim")]
         if victims and batch.num_reqs > 1 and not batch.has_prefill:
             steps.append(batch)
-            if len(steps) == at_step:
+            if len(steps) in at_steps:
                 bug(runner, batch, victims[0], int(victims[0] == 0))
         return result
 
     with mock.patch.object(runner, "prepare_attn", prepare_attn):
         yield
-    assert len(steps) >= at_step, "the bug never struck"
+    assert len(steps) >= max(at_steps), "the bug never struck"

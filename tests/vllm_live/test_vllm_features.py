@@ -1,11 +1,12 @@
 """Each feature of vLLM is clean when healthy, really used, and still checked."""
 
 import json
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
 import torch
-from tiny_models import tiny_model
+from tiny_models import tiny_model, tiny_vision_model
 from vllm_live import bugs
 from vllm_live.rig import BLOCK, ON_GPU, running
 
@@ -86,7 +87,7 @@ def test_lora(tmp_path):
 
     def base_then_tuned():
         engine.generate({"base": (prompt := engine.text(BLOCK + 1))}, 1)
-        engine.generate({"tuned": prompt}, 2, lora_request=LoRARequest("adapter", 1, str(tmp_path)))
+        engine.generate({"tuned": prompt}, 1, lora_request=LoRARequest("adapter", 1, str(tmp_path)))
         return set(engine.findings())
 
     with running(tiny_model("llama"), enable_lora=True, max_lora_rank=8) as engine:
@@ -120,6 +121,61 @@ def test_prompt_embeddings():
             for name, embeds in {"first": first, "second": second}.items():
                 engine.generate({name: {"prompt_embeds": embeds[: BLOCK + 1]}}, 1)
         assert engine.findings() == [("WRONG_PREFIX", "second")]
+
+
+def test_chunked_local_groups():
+    with running(tiny_model("llama4_text")) as engine:
+        assert "chunked-local" in coverage(engine)
+        serve_a_mix(engine)
+        with bugs.planted(engine.runner, bugs.foreign_block):
+            engine.generate({"neighbour": engine.text(BLOCK + 3), "victim": engine.text(BLOCK + 3)}, 2)
+        assert "victim" in {name for _, name in engine.findings()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "caching"), [("lfm2", True), ("lfm2", False), pytest.param("qwen3_5_text", True, marks=needs_gpu)]
+)
+def test_recurrent_state(kind, caching):
+    options = {"enable_prefix_caching": caching, "additional_config": {"gdn_prefill_backend": "triton"}}
+    with running(tiny_model(kind), **options) as engine:
+        assert "recurrent state" in coverage(engine)
+        serve_a_mix(engine)
+        assert bool(engine.metric("prefix_cache_hits")) == caching
+        for bug, steps, reason in [
+            (bugs.stale_state(), [1, 2], "KV_CHANGED"),
+            (bugs.foreign_state, [1], "WRONG_PREFIX"),
+        ]:
+            with bugs.planted(engine.runner, bug, steps):
+                engine.generate({"neighbour": engine.text(3), "victim": engine.text(3)}, 3)
+            assert (reason, "victim") in engine.findings()
+
+
+@pytest.mark.skipif(not find_spec("torchvision"), reason="the model needs torchvision, which PyPI builds for CUDA only")
+def test_images_under_mrope():
+    from PIL import Image
+
+    def ask(name, colour):
+        prompt = {"prompt": "w9 <|vision_start|><|image_pad|><|vision_end|>" + " w10" * 5}
+        engine.generate({name: prompt | {"multi_modal_data": {"image": Image.new("RGB", (280, 224), colour)}}}, 2)
+
+    with running(tiny_vision_model(), skip_tokenizer_init=False, mm_encoder_attn_backend="TORCH_SDPA") as engine:
+        assert "M-RoPE" in coverage(engine, "not_covered")
+        for name, colour in {"red": "red", "again": "red", "blue": "blue"}.items():
+            ask(name, colour)
+        assert engine.metric("prefix_cache_hits")
+        assert engine.findings() == []
+        with without_extra_keys():
+            ask("green", "green")
+            ask("white", "white")
+        assert ("WRONG_PREFIX", "white") in engine.findings()
+
+
+@needs_gpu
+def test_mla():
+    with running(tiny_model("deepseek_v3"), attention_backend="TRITON_MLA") as engine:
+        serve_a_mix(engine)
+        assert_still_checked(engine, bugs.stray_write, "KV_CHANGED")
+        assert_still_checked(engine)
 
 
 @needs_gpu

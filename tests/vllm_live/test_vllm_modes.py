@@ -22,10 +22,11 @@ def test_abort_fails_the_victim_alone_and_its_retry_is_computed_afresh(async_sch
         engine.forget()
         for name, prompt in prompts.items():
             engine.add(name, prompt, 5)
-        with bugs.planted(engine.runner, bugs.stray_write, at_step=2):
+        with bugs.planted(engine.runner, bugs.stray_write, at_steps=[2]):
             outputs = engine.drain()
         assert outputs["victim"].outputs[0].finish_reason == "error"
-        assert tokens(outputs["victim"]) == healthy["victim"][:2]  # no token of the damaged step gets out
+        # No token of the damaged step gets out. Nor does that of the step before, if it is still in flight.
+        assert tokens(outputs["victim"]) in (healthy["victim"][:2], healthy["victim"][: 2 - async_scheduling])
         assert tokens(outputs["neighbour"]) == healthy["neighbour"]
         assert ("KV_CHANGED", "victim") in engine.findings()
 

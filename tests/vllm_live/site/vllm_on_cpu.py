@@ -3,6 +3,7 @@
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 
@@ -12,6 +13,11 @@ class Interpreted(CpuPlatform):
         """PyPI's wheel has no CPU extension, and the KV write asks for a GPU's generation to choose its tile."""
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
         torch.cuda.get_device_capability = lambda device=None: (9, 0)
+
+    @classmethod
+    def get_cpu_architecture(cls):
+        """For which vLLM has a convolution in plain torch."""
+        return CpuArchEnum.ARM
 
     @classmethod
     def register_triton_kernel_overrides(cls):
