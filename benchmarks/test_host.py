@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from random import Random
 
 import peer
 import pytest
@@ -11,6 +12,7 @@ from shapes import SHAPES, Shape, Workbench
 from timing import HOST_TOLERANCE, host_times, microseconds, step
 
 from kvcanary import Batch, Canary, CanaryLaunchCapacities
+from kvcanary.strategies._forward.swarms import swarm
 from kvcanary.strategies._fuzz.properties import PROPERTIES
 
 
@@ -73,3 +75,15 @@ def test_harness_case(name, measure, tiny, kvcanary_device):
     run()
     samples = [after - before for before, after in itertools.pairwise(stamps)]
     measure(samples, tolerance=2 * HOST_TOLERANCE, cases_per_second=1e6 / microseconds(samples))
+
+
+def test_harness_victims(measure, tiny, kvcanary_device):
+    """Wide cases as a campaign draws them, in one process. Each sample is one pass over the same cases."""
+    members = 12 if tiny else 2000 if kvcanary_device.type == "cuda" else 150
+    samples, planted = [], 0
+    for _ in range(2 if tiny else 3):
+        began = time.perf_counter()
+        cases = (swarm(members, Random(seed)) for seed in range(2 if tiny else 10))
+        planted = sum(PROPERTIES["wide batches"].run(case, kvcanary_device)["planted faults"] for case in cases)
+        samples.append(time.perf_counter() - began)
+    measure(samples, tolerance=2 * HOST_TOLERANCE, planted_faults_per_second=planted * 1e6 / microseconds(samples))

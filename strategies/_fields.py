@@ -33,6 +33,11 @@ def at_most(count: int, default: Any = MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"most": count})
 
 
+def added(default: Any) -> Any:
+    """A field that a released case lacked. A file leaves it out at its default, and so still opens in that release."""
+    return dataclasses.field(default=default, metadata={"added": True})
+
+
 def check_types(case: Any) -> None:
     """For cases written by hand: one that holds a list or a NumPy integer could not be hashed or saved."""
     try:

@@ -9,7 +9,9 @@ from ._forward.batch_case import BatchCase
 from ._forward.faults import FaultCase
 from ._forward.kv_layouts import KVLayout
 from ._forward.lifetimes import LifetimeCase
+from ._forward.memory import Guards
 from ._forward.steps import StepCase, layout_step
+from ._forward.wide import Calls, WideCase
 from ._fuzz.campaign import Campaign, Results
 from ._fuzz.kernel_suites import attention_suite, kv_write_suite
 from ._fuzz.properties import own_suite
@@ -23,6 +25,11 @@ def damaged_batch(case: Any) -> Batch | None:
     """The batch that a case steps with, to be drawn; None if it has none."""
     if isinstance(case, FaultCase):
         return case.build(backend="reference").batch
+    if isinstance(case, WideCase):
+        stage = case.stage(CPU)
+        with Guards(lambda start, end: None).in_use():  # which leave a far pool's records untouched
+            case.plant(stage, Calls(Canary(**stage.options, backend="reference")))
+        return stage.batch
     if isinstance(case, KVLayout):
         case = layout_step(case)
     if isinstance(case, StepCase):
@@ -33,5 +40,5 @@ def damaged_batch(case: Any) -> Batch | None:
             garbage.apply(stage, canary)
         return stage.batch
     if isinstance(case, LifetimeCase):
-        case = case.batch
+        return case.stage(CPU).batch
     return case.build().batch if isinstance(case, BatchCase) else None

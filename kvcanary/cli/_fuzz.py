@@ -90,6 +90,8 @@ def run(options: argparse.Namespace) -> int:
     print(f"\nRan on: {printable('; '.join(sorted(results.ran_on)))}\n\nCases per property:")
     for name, cases in results.cases.items():
         print(f"  {name:<20}{cases:>10,}")
+    if planted := results.reached["planted faults"]:
+        print(f"\n{planted:,} planted faults were each reported in the right place.")
     findings.show([option, target] if option and target else [])
     return _conclude(results, interrupt)
 
@@ -102,6 +104,7 @@ def _conclude(results: Results, interrupt: KeyboardInterrupt | None) -> int:
         print(f"\n{found} finding{'s' * (found > 1)} in {cases}.")
     else:
         print(f"\n{'Interrupted' if interrupt else 'Incomplete' if results.errors else 'Clean'}: {cases}, no finding.")
-    skipped = [f"{results.skipped} cases that the GPU had no room for"] * bool(results.skipped)
+    skipped = [f"{results.skipped} cases that the device had no room for"] * bool(results.skipped)
+    skipped += [f"{results.unrun} planned cases that there was no time for"] * bool(results.unrun)
     print(printable(f"Not reached: {', '.join(results.not_reached + skipped) or 'nothing'}."))
     return 1 if found or results.errors else Interrupted.status(interrupt) if interrupt else 0

@@ -1,9 +1,10 @@
 """A healthy batch with one fault planted in it, and where that fault must be reported."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from hypothesis import strategies as st
 
@@ -17,11 +18,22 @@ from .._fields import check_types
 from .batch_case import BatchCase, sglang_tensors, vllm_tensors
 from .batch_fields import MAX_LENGTH, RequestCase
 from .batches import TILE_EDGES, batch_edges, batches
-from .damage import DAMAGE, Blame, Scene
+from .damage import DAMAGE
 from .kv_layouts import DTYPES, KVLayout, LayerCase, kv_layouts, layout_edges
+from .scene import Blame, Need, Scene
+from .stage import Stage
 
-# In a ring, these show a step later or are no fault.
-_NEED_PLAIN_TABLE = ("stolen_slot", "write_slot_mismatch")
+
+class _SeededDice:
+    def __init__(self, seed: int) -> None:
+        self._rng = np.random.default_rng(seed)
+
+    def pick(self, what: str, options: range) -> int:
+        """The ends are where faults hide, so they get half of the draws."""
+        return int(self._rng.choice([options[0], options[-1], *self._rng.choice(options, 2)]))
+
+    def choose(self, options: Sequence[Any]) -> Any:
+        return self._rng.choice(options)
 
 
 @dataclass(frozen=True)
@@ -57,7 +69,7 @@ class FaultCase:
         batch = self.batch
         least = batch.page_size + 2  # so that the victim reads from two table entries
         victim = RequestCase(self.victim[0] + least, self.victim[1] + 1, salt=0)
-        if self.kind == "bad_parent":
+        if Need.TREE in DAMAGE[self.kind].needs:
             victim = replace(victim, parents=tuple(range(-1, victim.extend_len - 1)))
         index = self.where % (len(batch.requests) + 1)
         cast = (victim, replace(victim, salt=1), RequestCase(padding=True))
@@ -65,7 +77,7 @@ class FaultCase:
             batch,
             requests=(*batch.requests[:index], *cast, *batch.requests[index:]),
             sliding_window=batch.sliding_window and max(batch.sliding_window, least + 1),
-            ring=batch.ring and self.kind not in _NEED_PLAIN_TABLE,
+            ring=batch.ring and Need.PLAIN_TABLE not in DAMAGE[self.kind].needs,
             positions=True,
             expected_tokens=True,
         )
@@ -79,16 +91,24 @@ class FaultCase:
 
     def build(self, device: torch.device | str = "cpu", **options: Any) -> "PlantedFault":
         """A canary on `device` that knows the healthy past, and the faulty batch. `options` are `Canary`'s."""
-        scene = self._scene(torch.device(device))
-        canary = Canary(**scene.options | options)
-        scene.adopt(canary)
-        blame = DAMAGE[self.kind](scene, canary)
+        stage = self._stage(torch.device(device))
+        canary = Canary(**stage.options | options)
+        stage.adopt(canary)
+        blame = self._plant(stage, canary)
         _journal.note(self)
-        return PlantedFault(canary, scene.tensors.batch, scene, blame)
+        return PlantedFault(canary, stage.batch, stage, blame)
 
-    def _scene(self, device: torch.device) -> Scene:
-        healthy, index = self._healthy()
-        return Scene(healthy, self._layout(), index, self.where, device)
+    def _stage(self, device: torch.device) -> Stage:
+        stage = Stage(self._healthy()[0], self._layout(), device)
+        stage.options |= {"track_allocations": True, "check_finite": True, "poison": True, "kv_audit_bytes": 1 << 40}
+        return stage
+
+    def _plant(self, stage: Stage, canary: Canary) -> Blame:
+        index = self._healthy()[1]
+        scene = Scene(stage, index, index + 1, _SeededDice(self.where))
+        blame = DAMAGE[self.kind](scene, canary)
+        stage.edit(scene.edits)
+        return blame
 
     def to_sglang(self, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
         """As `BatchCase.to_sglang` gives on `device`, with the damage that shows in these tensors."""
@@ -109,7 +129,7 @@ class PlantedFault:
 
     canary: Canary
     batch: Batch
-    _scene: Scene
+    _stage: Stage
     _blame: Blame
 
     @property
@@ -124,7 +144,7 @@ class PlantedFault:
     def step(self) -> Report:
         """Run the faulty forward under the canary, and return its report."""
         with self.canary.step(self.batch):
-            self._scene.forward()
+            self._stage.forward()
         return self.canary.report()
 
 

@@ -16,6 +16,7 @@ from .. import _journal
 from .._bounds import SEEDS, as_invalid_argument, check_bound, check_bounds, check_subset, sizes
 from .._fields import at_most, check_types
 from .batch_fields import MAX_PAGE_SIZE
+from .memory import placed, vast
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FINITE_DTYPES, torch.uint8, torch.int64)}
 _MAX_LAYERS = _MAX_HEADS = 1024
@@ -55,6 +56,10 @@ class LayerCase:
         bounded_field("heads times head_dim", self.heads * self.head_dim, 1, _MAX_ROW)
         bounded_field("gap", self.gap, 0, 64)
         bounded_field("offset", self.offset, 0, 64)
+
+    @property
+    def _row_bytes(self) -> int:
+        return self.heads * self.head_dim * DTYPES[self.dtype].itemsize
 
 
 def random_values(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
@@ -98,17 +103,30 @@ class KVLayout:
 
     def build(self, num_slots: int, device: torch.device | str = "cpu") -> list[KVView]:
         """A view of `num_slots` slots on `device` for each layer, shaped [pages, tokens, heads, head_dim]."""
-        self._check_size(validation.positive("num_slots", num_slots))
-        generator, views = torch.Generator().manual_seed(self.seed), []
+        slots = range(validation.positive("num_slots", num_slots))
+        return self._fill(self._allocate(slots, torch.device(device)), torch.arange(len(slots)))
+
+    def _allocate(self, used: range, device: torch.device) -> list[KVView]:
+        """A pool that ends in the slots `used`."""
+        self._check_size(len(used))
+        views = []
         for layer in self.layers:
-            shape, physical = self._shapes(layer, num_slots)
+            shape, physical = self._shapes(layer, used.stop)
             dtype = DTYPES[layer.dtype]
-            memory = torch.full(((layer.offset + math.prod(physical)) * dtype.itemsize,), 3, dtype=torch.uint8)
-            tensor = memory.to(device).view(dtype)[layer.offset :].view(physical)[..., : shape[layer.order[-1]]]
-            view = KVView(tensor.permute([layer.order.index(axis) for axis in "pthd"]), page_dim=0, token_dim=1)
-            values = random_values((num_slots, layer.heads, layer.head_dim), dtype, generator)
-            view.write(torch.arange(num_slots, device=device), values.to(device))
-            views.append(view)
+            size = ((layer.offset + math.prod(physical)) * dtype.itemsize,)
+            if used.start:
+                memory = vast(size, torch.uint8, device)
+            else:
+                memory = placed(torch.full(size, 3, dtype=torch.uint8), device)
+            tensor = memory.view(dtype)[layer.offset :].view(physical)[..., : shape[layer.order[-1]]]
+            views.append(KVView(tensor.permute([layer.order.index(axis) for axis in "pthd"]), page_dim=0, token_dim=1))
+        return views
+
+    def _fill(self, views: list[KVView], slots: torch.Tensor) -> list[KVView]:
+        generator = torch.Generator().manual_seed(self.seed)
+        for layer, view in zip(self.layers, views, strict=True):
+            values = random_values((len(slots), layer.heads, layer.head_dim), DTYPES[layer.dtype], generator)
+            view.write(slots.to(view.tensor.device), values.to(view.tensor.device))
         _journal.note(self)
         return views
 
@@ -175,7 +193,7 @@ def kv_layouts(
 def layout_edges(layout: KVLayout) -> set[str]:
     edges = {"mixed layers"} if len(set(layout.layers)) > 1 else set()
     for layer in layout.layers:
-        row_bytes = layer.heads * layer.head_dim * DTYPES[layer.dtype].itemsize
+        row_bytes = layer._row_bytes
         reached = {
             {"pthd": "NHD", "phtd": "HND"}.get(layer.order, "other order"): True,
             "fp8": layer.dtype.startswith("float8"),

@@ -2,31 +2,44 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, get_args
 
+import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from kvcanary import Canary, CanaryViolation
+from kvcanary import Canary, CanaryViolation, KVView
+from kvcanary.records import POISON_WORD, RECORD_WORDS, signed
 from kvcanary.validation import bounded_field
 
 from .._bounds import sizes
-from .._fields import at_most
+from .._fields import added, at_most
 from .batch_case import BatchCase
 from .batches import batches
-from .kv_layouts import KVLayout, kv_layouts, layout_edges
+from .kv_layouts import KVLayout, kv_layouts
+from .origin import NEAR, Origin
 from .stage import Stage
 
-Kind = Literal["free", "allocate", "copy", "skip_copy", "restore", "adopt", "garble", "sweep", "assert_empty", "fail"]
+Kind = Literal[
+    "free", "allocate", "copy", "skip_copy", "restore", "adopt", "garble", "smudge", "sweep", "assert_empty", "fail",
+    "flip", "spoil", "move", "sweep_slots", "verify", "change_constant", "move_constant",
+]  # fmt: skip
+
+
+def _rehouse(tensor: torch.Tensor) -> None:
+    tensor.set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 @dataclass(frozen=True)
 class Call:
     """`slots` from 0 to 999 are taken modulo the pool's size; 1000 is the first past it. Others stand as they are.
 
-    The kinds from "copy" to "garble" move them to the slots `shift` further on: "skip_copy" leaves the last layer
-    behind, "adopt" restores without checking bytes, "garble" restores records of another format version. "fail" is
-    a forward that raises.
+    The kinds from "copy" to "smudge" move them to the slots `shift` further on: "skip_copy" leaves the last layer
+    behind, "adopt" restores without checking bytes, "garble" restores records of another format version, and
+    "smudge" records with one bit changed. "fail" is a forward that raises. In layer `shift`, "flip" changes a bit of
+    each slot, "spoil" fills them with NaN or poison, and "move" gives the tensor other memory. "change_constant"
+    flips the bytes of constant `shift` that `slots` number.
     """
 
     kind: Kind
@@ -39,10 +52,10 @@ class Call:
             bounded_field("slots and shift", value, -(2**62), 2**62 - 1)
 
     def places(self, stage: Stage, shift: int = 0) -> torch.Tensor:
-        size = stage.tensors.num_slots
-        slots = [(slot + shift) % size if 0 <= slot < 1000 else size if slot == 1000 else slot for slot in self.slots]
+        used = stage.used
+        slots = [used[(x + shift) % len(used)] if 0 <= x < 1000 else used.stop if x == 1000 else x for x in self.slots]
         narrow = stage.case.int32 and all(abs(slot) < 2**31 for slot in slots)
-        return torch.tensor(slots, dtype=torch.int32 if narrow else torch.int64, device=stage.device)
+        return stage.slots(slots, torch.int32 if narrow else torch.int64)
 
     def apply(self, stage: Stage, canary: Canary) -> torch.Tensor | None:
         source, target = self.places(stage), self.places(stage, self.shift)
@@ -50,13 +63,49 @@ class Call:
             getattr(canary, self.kind)(source)
         elif self.kind in ("sweep", "assert_empty"):
             with suppress(CanaryViolation):
-                getattr(canary, self.kind)()
+                if stage.origin.can_be_swept(stage.case):
+                    getattr(canary, self.kind)()
+        elif self.kind in ("flip", "spoil", "move"):
+            if stage.kv:
+                self._harm(stage, self.shift % len(stage.kv), source)
+        elif self.kind == "sweep_slots":
+            canary.sweep(source)
+        elif self.kind == "verify":
+            canary.verify(stage.batch)
+        elif self.kind in ("change_constant", "move_constant"):
+            if constants := stage.options.get("constants"):
+                self._harm_constant(constants[self.shift % len(constants)])
         elif self.kind == "fail":
             with suppress(ZeroDivisionError), canary.step(stage.batch):
                 raise ZeroDivisionError
         else:
             return self._move(stage, canary, source, target)
         return None
+
+    def _harm(self, stage: Stage, layer: int, slots: torch.Tensor) -> None:
+        tensor, size = stage.kv[layer].tensor, stage.kv[layer].row_bytes
+        if self.kind == "move":
+            if not stage.origin:
+                _rehouse(tensor)
+            return
+        poison = np.resize(np.array([POISON_WORD], dtype=np.uint32).view(np.uint8), size)
+
+        def change(slot: int, row: np.ndarray) -> None:
+            if self.kind == "flip":
+                row[slot % size] ^= 1
+            else:  # poison, NaN in most types, or both
+                row[:] = poison
+                row[(size, 0, size - tensor.element_size())[slot % 3] :] = 0xFF
+
+        stage.edit([(layer, slot, partial(change, slot)) for slot in set(slots.tolist()) if slot in stage.used])
+
+    def _harm_constant(self, tensor: torch.Tensor) -> None:
+        if self.kind == "move_constant":
+            return _rehouse(tensor)
+        view, first = KVView(tensor[None]), torch.zeros(1, dtype=torch.int64, device=tensor.device)
+        row = view.read(first).cpu()
+        row.view(-1).view(torch.uint8)[[place % view.row_bytes for place in self.slots]] ^= 0x80
+        view.write(first, row.to(tensor.device))
 
     def _move(self, stage: Stage, canary: Canary, source: torch.Tensor, target: torch.Tensor) -> torch.Tensor | None:
         inside = (source >= 0) & (source < stage.tensors.num_slots)
@@ -69,6 +118,9 @@ class Call:
         sent = saved.clone()
         if self.kind == "garble":
             sent[:, 3] ^= (self.shift % 7 + 1) << 60
+        elif self.kind == "smudge":
+            for words, slot in zip(sent, source.tolist(), strict=True):
+                words[slot % RECORD_WORDS] ^= signed(1 << (0, 33, 62, 63, 59)[slot % 5])
         canary.restore(target, sent, check_bytes=self.kind != "adopt")
         return saved
 
@@ -81,14 +133,22 @@ class LifetimeCase:
     track_allocations: bool = False
     poison: bool = False
     small_tiles: bool = False
+    check_finite: bool = added(False)
+    origin: Origin = added(NEAR)
+    constants: KVLayout = added(KVLayout(()))  # each is a layer's first page
+    step: int = added(3)  # how many came before
 
     def __post_init__(self) -> None:
         bounded_field("the number of calls", len(self.calls), 0, 1024)
         self.kv._check_size(self.batch._most_slots)
+        self.origin.check(self.batch)
+        bounded_field("step", self.step, 0, 2**62)
 
     def stage(self, device: torch.device) -> Stage:
-        stage = Stage(self.batch, self.kv, device)
-        stage.options |= {"track_allocations": self.track_allocations, "poison": self.poison}
+        stage = Stage(self.batch, self.kv, device, self.origin)
+        stage.options |= {"poison": self.poison, "check_finite": self.check_finite}
+        stage.options["track_allocations"] = self.track_allocations and self.origin.can_be_swept(self.batch)
+        stage.options["constants"] = [view.tensor[0] for view in self.constants.build(self.constants.page_size, device)]
         return stage
 
 
@@ -104,9 +164,6 @@ def lifetimes() -> st.SearchStrategy[LifetimeCase]:
         track_allocations=st.booleans(),
         poison=st.booleans(),
         small_tiles=st.booleans(),
+        check_finite=st.booleans(),
+        constants=kv_layouts(min_layers=0, max_layers=2, max_heads=4, max_head_dim=80),
     )
-
-
-def lifetime_edges(case: LifetimeCase) -> set[str]:
-    wild = any(not 0 <= slot < 1000 for call in case.calls for slot in call.slots)
-    return layout_edges(case.kv) | ({"slot outside the pool"} if wild else set())

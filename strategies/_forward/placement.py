@@ -9,6 +9,7 @@ import torch
 from kvcanary import Batch, Canary, CanaryLaunchCapacities, prefix_digest
 
 from .batch_fields import BatchFields, RequestCase
+from .memory import placed
 
 _SPARE_PAGES = 2
 
@@ -154,7 +155,8 @@ def lay_out(case: BatchFields, device: torch.device) -> BatchTensors:
             old_slots[-1][: -case.sliding_window] = -1
 
     def tensor(values: Any, int32: bool = case.int32) -> torch.Tensor:
-        return torch.from_numpy(np.asarray(values, dtype=np.int64).astype(np.int32 if int32 else np.int64)).to(device)
+        array = np.asarray(values, dtype=np.int64).astype(np.int32 if int32 else np.int64)
+        return placed(torch.from_numpy(array), device)
 
     table = _table(case, sequences, height, null_pages - 1)
     # A slice of a wider buffer, as engines often pass it.

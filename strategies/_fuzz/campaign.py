@@ -22,8 +22,9 @@ _MAX_REASONS = 8
 class Results:
     ran_on: set[str] = field(default_factory=set)
     cases: Counter[str] = field(default_factory=Counter)  # by property
-    skipped: int = 0  # for lack of GPU memory
     unchecked: Counter[str] = field(default_factory=Counter)  # cases with no verdict, by reason
+    skipped: int = 0  # for lack of memory
+    unrun: int = 0  # planned cases, for lack of time
     reached: Counter[str] = field(default_factory=Counter)
     goals: dict[str, None] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)  # each as far as it has been shrunk
@@ -183,6 +184,9 @@ class Campaign:
         self.results.cases[seat.case[0]] -= searching
         self.results.unchecked.update([reason] * searching)
         seat.case = None
+
+    def _on_cut_short(self, seat: _Seat, left: int) -> None:
+        self.results.unrun += left
 
     def _on_failed(self, seat: _Seat, fields: dict[str, Any]) -> None:
         if seat.failure is None:

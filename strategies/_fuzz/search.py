@@ -58,7 +58,9 @@ class _Search:
             self._draw(tested, until=self._end - (self._end - time.monotonic()) * (1 - share))
 
     def run_given(self, name: str, encoded: Any) -> None:
-        tested, case = {each.name: each for each in self._suite.properties}[name], decode_case(encoded)
+        if (tested := {each.name: each for each in self._suite.properties}.get(name)) is None:
+            return self._send("broke", f"a case of {name!r} cannot run on {self._suite.ran_on}")
+        case = decode_case(encoded)
         if self._job.shrink:
             self._shrink(tested, case, lambda failure: True)
         elif failure := self._attempt(tested, case):
@@ -72,12 +74,18 @@ class _Search:
             for tested in self._suite.properties
             if not job.restarts
         ]
-        for tested, case in [pair for turn in zip_longest(*plans) for pair in turn if pair][job.index :: job.count]:
-            if self._is_over() or time.monotonic() > self._end:
+        share = [pair for turn in zip_longest(*plans) for pair in turn if pair][job.index :: job.count]
+        for done, (tested, case) in enumerate(share):
+            if self._is_over():
                 return
-            if (failure := self._attempt(tested, case)) and self._keep(failure):
-                self._shrink(tested, case, lambda other, first=failure: other.cause[0] == first.cause[0])  # type: ignore[misc]
-                self._settle()
+            if time.monotonic() > self._end:
+                return self._send("cut_short", len(share) - done)
+            self._try_and_shrink(tested, case)
+            self._settle()
+
+    def _try_and_shrink(self, tested: Property, case: Any) -> None:
+        if (failure := self._attempt(tested, case)) and self._keep(failure):
+            self._shrink(tested, case, lambda other: other.cause[0] == failure.cause[0])
 
     def _shrink(self, tested: Property, case: Any, same: Callable[[Failure], bool]) -> None:
         def fails(candidate: Any) -> bool:
@@ -98,6 +106,11 @@ class _Search:
             deadline = self._shrinking_since + SHRINK_SECONDS if self._failure else until
             if next(tried) and time.monotonic() > deadline:
                 raise _Stop
+            if tested.seeded:
+                self._try_and_shrink(tested, case)
+                if self._failure:
+                    raise _Stop
+                return
             failure, first = self._attempt(tested, case), self._failure
             # The shrinker tries only simpler cases, so the latest failure is the simplest.
             if failure and (first is None or failure.cause[0] == first.cause[0]) and self._keep(failure):

@@ -1,5 +1,6 @@
 """What a campaign searches, and what its workers are told and tell. All that passes between them is plain JSON."""
 
+import gc
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,9 @@ import torch
 from hypothesis import strategies as st
 
 from .. import _journal
+
+# A worker gives back GPU memory past this, since others share the GPU.
+_KEPT_BYTES = 1 << 30
 
 
 class Unchecked(Exception):
@@ -37,12 +41,18 @@ class Property:
     planned: Callable[[Random, torch.device], Iterable[Any]] = lambda random, device: ()
     # Equal for failures that are probably one bug. Shrinking keeps to its first item.
     cause: Callable[[Exception], tuple[str, ...]] = cause_of
+    # Its cases are made from a seed, which Hypothesis cannot shrink. They shrink as planned ones do.
+    seeded: bool = False
 
     def run(self, case: Any, device: torch.device) -> Counter[str]:
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # so that a lost context is blamed on the case that lost it
         with _journal.pinned(case):
-            return Counter(self.check(case, device))
+            reached = Counter(self.check(case, device))
+        if device.type == "cuda" and torch.cuda.memory_reserved(device) > _KEPT_BYTES:
+            gc.collect()
+            torch.cuda.empty_cache()
+        return reached
 
 
 @dataclass(frozen=True)

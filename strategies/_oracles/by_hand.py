@@ -28,6 +28,11 @@ def chain(tokens: list[int], salt: int | None) -> int:
     ) % _MODULUS
 
 
+def run_start(step: int, total: int) -> int:
+    """The first of `total` entries that a step checks under a budget."""
+    return total * (step * 0x9E3779B97F4A7C15 % _MODULUS // 2**33) // 2**31
+
+
 def fingerprint(kv: list[KVView], slot: int) -> int:
     total = 0x9E3779B97F4A7C15
     for number, view in enumerate(kv):

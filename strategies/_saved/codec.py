@@ -14,9 +14,8 @@ _NAMES = {NoneType: "null", bool: "true or false", int: "an integer", float: "a 
 
 def encode(value: Any) -> Any:
     if is_dataclass(value):
-        return {_TAG: type(value).__name__} | {
-            field.name: encode(getattr(value, field.name)) for field in fields(value)
-        }
+        kept = [x.name for x in fields(value) if "added" not in x.metadata or getattr(value, x.name) != x.default]
+        return {_TAG: type(value).__name__} | {name: encode(getattr(value, name)) for name in kept}
     return [encode(item) for item in value] if isinstance(value, tuple | list) else value
 
 

@@ -19,7 +19,9 @@ from .._forward.faults import FaultCase
 from .._forward.invalid_batches import InvalidBatch
 from .._forward.kv_layouts import KVLayout
 from .._forward.lifetimes import LifetimeCase
+from .._forward.limits import LogCase, LongCase, PlanCase, TokenCase
 from .._forward.steps import StepCase
+from .._forward.wide import WideCase
 from .._transport.model import PoolConfig
 from .._transport.pools import InvalidPoolConfig, PoolCase
 from .codec import decode, encode, shown
@@ -33,6 +35,11 @@ CASE_TYPES: dict[type, tuple[str, ...]] = {
     StepCase: ("healthy steps", "garbage indices"),
     BatchCase: ("healthy steps",),
     FaultCase: ("planted faults",),
+    WideCase: ("wide batches",),
+    LongCase: ("long batches",),
+    PlanCase: ("large plans",),
+    TokenCase: ("token tables",),
+    LogCase: ("violation log",),
     LifetimeCase: ("slot lifetimes",),
     KVLayout: ("kv layouts",),
     Lengths: ("plans",),

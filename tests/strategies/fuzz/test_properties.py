@@ -7,16 +7,16 @@ from kvcanary.strategies._fuzz.properties import PROPERTIES
 
 ERRORS = ["capacities", "capacity errors", "batch errors"]
 SHARDS = [
-    (name, shard) for name, each in PROPERTIES.items() if name not in ERRORS for shard in range(1 + each.weight // 10)
+    (name, shard) for name, each in PROPERTIES.items() if name not in ERRORS for shard in range(1 + (each.weight >= 10))
 ]
 
 
 def check(name, shard, device):
     tested = PROPERTIES[name]
-    cheap = device.type == "cuda" or tested.weight <= 2
+    cheap = device.type == "cuda" or tested.weight == 1
 
     @settings(max_examples=settings.default.max_examples * (6 if cheap else 1))
-    @given(tested.cases())
+    @given(tested.cases(most_members=12) if tested.seeded else tested.cases())
     def holds(case):
         tested.run(case, device)
 

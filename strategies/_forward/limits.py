@@ -1,0 +1,174 @@
+"""Cases at limits that no batch small enough to lay out can reach."""
+
+from dataclasses import dataclass
+
+from hypothesis import strategies as st
+
+from kvcanary.batch import checked_addressing
+from kvcanary.plans import MAX_TOKENS
+from kvcanary.records import MAX_POSITIONS
+from kvcanary.validation import bounded_field
+
+from .._bounds import sizes
+from .._fields import at_most, check_types
+from .batch_fields import MAX_LENGTH, MAX_REQUESTS
+from .batches import TILE_EDGES
+
+STEPS = st.integers(0, 100) | st.integers(0, 2**41)
+
+
+@dataclass(frozen=True)
+class LongCase:
+    """Requests that all read one prefix, which has one bad entry. Together they can read billions.
+
+    Args:
+        requests, prefix_len: How many, and how long.
+        step: How many came before, which decides where this step's run of entries begins.
+        budget: The length of that run.
+        offset: The bad entry is the one that lies this far after the entry before the run.
+        audit: Whether the entry's bytes are bad and the budget is the audit's. Otherwise its slot is free.
+    """
+
+    requests: int
+    prefix_len: int
+    step: int = 0
+    budget: int = 1
+    offset: int = 1
+    audit: bool = False
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        bounded_field("requests", self.requests, 2, MAX_REQUESTS)
+        bounded_field("prefix_len", self.prefix_len, 1, MAX_LENGTH)
+        bounded_field("step", self.step, 0, 2**62)
+        bounded_field("budget", self.budget, 1, self.prefix_len)
+        bounded_field("offset", self.offset, 0, self.budget + 1)
+
+
+@st.composite
+def long_cases(draw: st.DrawFn) -> LongCase:
+    prefix_len = draw(sizes(1, 1 << 17, TILE_EDGES))
+    budget = draw(sizes(1, min(prefix_len, 2000), TILE_EDGES))
+    offset = draw(st.sampled_from([0, 1, budget, budget + 1]))
+    return LongCase(draw(sizes(2, 70_000, TILE_EDGES)), prefix_len, draw(STEPS), budget, offset, draw(st.booleans()))
+
+
+@dataclass(frozen=True)
+class LogCase:
+    """Steps that overflow their budget, and in which every request is reported.
+
+    Args:
+        bursts: How many steps pass before each look at the log. 0 resets the log instead.
+        requests: In each step.
+        step: How many came before.
+    """
+
+    bursts: tuple[int, ...] = at_most(64)
+    requests: int = 1
+    step: int = 0
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        bounded_field("the number of bursts", len(self.bursts), 0, 64)
+        for burst in self.bursts:
+            bounded_field("each burst", burst, 0, 256)
+        bounded_field("requests", self.requests, 1, 1024)
+        bounded_field("step", self.step, 0, 2**62)
+
+
+def log_cases() -> st.SearchStrategy[LogCase]:
+    return st.builds(LogCase, st.lists(sizes(0, 30, (8, 12)), min_size=1, max_size=3).map(tuple), sizes(1, 300), STEPS)
+
+
+@dataclass(frozen=True)
+class PlanRows:
+    """`count` requests with these values, which may be any."""
+
+    row: int = 0
+    prefix_len: int = 0
+    extend_len: int = 0
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        for name in ("row", "prefix_len", "extend_len"):
+            bounded_field(name, getattr(self, name), -(2**63), 2**63 - 1)
+        bounded_field("count", self.count, 1, MAX_REQUESTS)
+
+
+@dataclass(frozen=True)
+class PlanCase:
+    """The arguments of `launch_plan_offsets_kernel`, for a table of `HEIGHT` rows and one column."""
+
+    HEIGHT = 5
+
+    rows: tuple[PlanRows, ...] = at_most(MAX_REQUESTS)
+    num_tokens: int = 0
+    page_size: int = MAX_POSITIONS
+    sliding_window: int | None = None
+    ring: bool = False
+    padding_row: int | None = None
+    tile_shift: int = 0
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        bounded_field("the number of requests", sum(each.count for each in self.rows), 0, MAX_REQUESTS)
+        bounded_field("num_tokens", self.num_tokens, 0, MAX_TOKENS)
+        bounded_field("padding_row", self.padding_row or 0, 0, 2**63 - 1)
+        bounded_field("tile_shift", self.tile_shift, 0, 29)
+        checked_addressing(self.page_size, self.sliding_window, self.ring)
+
+
+@st.composite
+def plan_cases(draw: st.DrawFn) -> PlanCase:
+    large = st.sampled_from([MAX_POSITIONS, MAX_POSITIONS - 1, 1 << 16]) | st.integers(1, MAX_POSITIONS)
+    value = st.integers(-2, PlanCase.HEIGHT + 1) | large | st.sampled_from([2**31, 2**32 + 1, 1 - 2**32, 2**63 - 1])
+    rows = st.builds(PlanRows, st.integers(0, 2) | value, value, value, sizes(1, 1100, TILE_EDGES))
+    window = draw(st.none() | large)
+    return PlanCase(
+        rows=tuple(draw(st.lists(rows, max_size=6))),
+        num_tokens=draw(sizes(0, MAX_TOKENS)),
+        page_size=draw(large),
+        sliding_window=window,
+        ring=window is not None and draw(st.booleans()),
+        padding_row=draw(st.sampled_from([None, 0, 2**32 + 1])),
+        tile_shift=draw(st.integers(0, 12)),
+    )
+
+
+@dataclass(frozen=True)
+class TokenCase:
+    """Requests whose expected tokens are read from an engine's own table. Its rows are theirs, in reverse order.
+
+    Args:
+        requests: For each: its length with its new tokens, how many are new, and how many the table is said to hold.
+        width: Of the table.
+        room: How many tokens the output has beyond the batch's. If negative, it cuts the batch short.
+        first_row, row_stride: Rows that come before theirs, and the least distance between rows.
+        int32: The width of the tensors that are read.
+    """
+
+    requests: tuple[tuple[int, int, int], ...] = at_most(1024)
+    width: int = 1
+    room: int = 0
+    first_row: int = 0
+    row_stride: int = 0
+    int32: bool = False
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        bounded_field("the number of requests", len(self.requests), 1, 1024)
+        for length, new, known in self.requests:
+            bounded_field("each length", length, 0, MAX_LENGTH)
+            bounded_field("each number of new tokens", new, 0, 1 << 17)
+            bounded_field("each number of known tokens", known, 0, 2**31 - 1 if self.int32 else 2**63 - 1)
+        bounded_field("width", self.width, 1, (1 << 24) // len(self.requests))
+        bounded_field("room", self.room, -MAX_LENGTH, MAX_LENGTH)
+        for name in ("first_row", "row_stride"):
+            bounded_field(name, getattr(self, name), 0, 1 << 17)
+
+
+def token_cases() -> st.SearchStrategy[TokenCase]:
+    length = sizes(0, 2100, (1024,))
+    requests = st.lists(st.tuples(length, length, length), min_size=1, max_size=5).map(tuple)
+    return st.builds(TokenCase, requests, sizes(1, 2100, (1024,)), st.integers(-2, 2), int32=st.booleans())
