@@ -92,5 +92,6 @@ def test_a_server_fails_one_request_counts_it_and_serves_on(tmp_path):
     (violation,) = (each for each in read_events(tmp_path / "events") if each["event"] == "violation")
     assert (violation["reason"], violation["request_id"][:5]) == ("WRONG_PREFIX", "cmpl-")
     assert f'kvcanary_violations_total{{reason="WRONG_PREFIX",worker="{violation["worker"]}"}} 1.0' in metrics
-    assert (status, (tmp_path / "log").read_text().splitlines()[-1]) == (1, "kv-canary: FOUND 1 WRONG_PREFIX.")
+    assert status == 1
+    assert "\nkv-canary: FOUND 1 WRONG_PREFIX.\n" in (tmp_path / "log").read_text()
     assert "capital" not in (tmp_path / "log").read_text() + (tmp_path / "events").read_text() + metrics

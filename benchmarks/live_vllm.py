@@ -1,0 +1,129 @@
+"""What the switch costs a live vLLM: python benchmarks/live_vllm.py 8b (or 1b). It needs a GPU.
+
+One engine, with dummy weights and vLLM's defaults, takes turns with kvcanary's hooks on and off. Two engines would
+differ by more than the canary costs. A hook that is off only passes its call through.
+"""
+
+import argparse
+import gc
+import json
+import os
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+_LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "vocab_size": 128256}
+_LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 4096}
+MODELS = {
+    "8b": _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    "1b": _LLAMA
+    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+}
+LOADS = [(1, 128, 128), (64, 512, 128), (256, 128, 128)]  # requests, prompt tokens, new tokens
+
+
+class Controls:
+    """vLLM adds these methods to its worker, which shares a process with the scheduler."""
+
+    kvcanary: Any
+
+    def turn_canary(self, on: bool) -> None:
+        from kvcanary.serving.patches import ReportingPatches
+
+        if not hasattr(self, "hooks"):
+            gc.unfreeze()  # vLLM's start-up hides its objects from the collector
+            self.hooks = [each for each in gc.get_objects() if type(each) is ReportingPatches]
+            gc.freeze()
+        self.kvcanary.guard.reset()
+        for patches in self.hooks:
+            patches.active = on
+
+    def time_hooks(self) -> None:
+        """From now on, note each forward's time in hooks, less that in the engine's calls which they wrap."""
+        self.spent = spent = [0.0]
+
+        def timed(call: Any) -> Any:
+            def run(hook: Any, original: Any, args: Any, kwargs: Any) -> Any:
+                def engine(*args: Any, **kwargs: Any) -> Any:
+                    spent[-1] += time.perf_counter()
+                    result = original(*args, **kwargs)
+                    spent[-1] -= time.perf_counter()
+                    return result
+
+                spent[-1] -= time.perf_counter()
+                result = call(hook, engine, args, kwargs)
+                spent[-1] += time.perf_counter()
+                if original.__name__ == "execute_model":
+                    spent.append(0.0)
+                return result
+
+            return run
+
+        for patches in self.hooks:
+            patches._call = timed(patches._call)
+
+    def stop_timing(self) -> float:
+        for patches in self.hooks:
+            del patches._call
+        return statistics.median(self.spent) * 1e6
+
+
+def build(model: str, **options: Any) -> Any:
+    os.environ |= {"KVCANARY": "log", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    from vllm import LLM
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
+        fixed = {"load_format": "dummy", "skip_tokenizer_init": True, "worker_extension_cls": "live_vllm.Controls"}
+        return LLM(folder, max_num_seqs=256, **fixed, **options)
+
+
+def tokens_a_second(llm: Any, on: bool, requests: int, prompt_tokens: int, new_tokens: int) -> float:
+    from vllm import SamplingParams
+
+    from kvcanary.serving import board
+
+    rng = random.Random(0)
+    prompts = [{"prompt_token_ids": rng.choices(range(1000), k=prompt_tokens)} for _ in range(requests)]
+    sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
+    assert llm.reset_prefix_cache()
+    llm.collective_rpc("turn_canary", args=(on,))
+    before = board.statuses(board.folder())[-1]["stats"]
+    began = time.perf_counter()
+    llm.generate(prompts, sampling, use_tqdm=False)
+    seconds = time.perf_counter() - began
+
+    llm.collective_rpc("turn_canary", args=(on,))  # which brings the statistics up to date
+    status = board.statuses(board.folder())[-1]
+    checked = status["stats"]["steps"] - before["steps"]
+    assert (status["failure"], status["reasons"], checked >= new_tokens) == (None, {}, on), status
+    return requests * new_tokens / seconds
+
+
+def measure(llm: Any, load: tuple[int, int, int], rounds: int) -> str:
+    rates: dict[bool, list[float]] = {True: [], False: []}
+    llm.collective_rpc("turn_canary", args=(True,))
+    llm.collective_rpc("time_hooks")
+    tokens_a_second(llm, True, *load)  # also the warm-up
+    (host,) = llm.collective_rpc("stop_timing")
+    for turn in range(rounds):
+        for on in (turn % 2 == 0, turn % 2 == 1):
+            rates[on].append(tokens_a_second(llm, on, *load))
+    losses = sorted(100 * (1 - on / off) for on, off in zip(rates[True], rates[False], strict=True))
+    return (
+        f"{load[0]} x {load[1]} + {load[2]}: {statistics.median(rates[False]):,.1f} tokens a second unguarded, "
+        f"{statistics.median(losses):.2f}% lost ({losses[0]:.2f} to {losses[-1]:.2f}), {host:.0f} us of host time a step"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    engine = build(arguments.model)
+    for each in LOADS:
+        print(measure(engine, each, arguments.rounds), flush=True)
