@@ -115,7 +115,7 @@ def measure(llm: Any, load: tuple[int, int, int], rounds: int) -> str:
     losses = sorted(100 * (1 - on / off) for on, off in zip(rates[True], rates[False], strict=True))
     return (
         f"{load[0]} x {load[1]} + {load[2]}: {statistics.median(rates[False]):,.1f} tokens a second unguarded, "
-        f"{statistics.median(losses):.2f}% lost ({losses[0]:.2f} to {losses[-1]:.2f}), {host:.0f} us of host time a step"
+        f"{statistics.median(losses):.2f}% lost ({losses[0]:.2f} to {losses[-1]:.2f}), {host:.0f} host us a step"
     )
 
 

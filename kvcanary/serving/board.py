@@ -27,8 +27,9 @@ def folder() -> Path:
 
 def post(path: Path, status: dict[str, Any]) -> None:
     draft = path.with_suffix(".draft")
-    draft.write_text(json.dumps(status))
-    draft.replace(path)
+    with suppress(FileNotFoundError):  # the board's owner, and so its reader, has gone before this worker
+        draft.write_text(json.dumps(status))
+        draft.replace(path)
 
 
 def statuses(board: Path) -> list[dict[str, Any]]:
