@@ -12,6 +12,7 @@ class Interpreted(CpuPlatform):
     def import_kernels(cls):
         """PyPI's wheel has no CPU extension, and the KV write asks for a GPU's generation to choose its tile."""
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
+        torch.ops._C.gelu_quick = None  # looked up, and never called
         torch.cuda.get_device_capability = lambda device=None: (9, 0)
 
     @classmethod
