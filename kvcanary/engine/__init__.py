@@ -1,18 +1,25 @@
 """The protocol that lets the harness drive any engine, the workloads it is driven with, and the verdict."""
 
-from ._driver import Driver, EngineCrash, Patience, run_workload
+from ._coverage import GOALS, Coverage
+from ._driver import Driver, EngineCrash, Patience, diagnosis_of, run_workload
+from ._model import ToyModel, continuation
 from ._protocol import Checker, Engine
-from ._workloads import MAX_SIZE, Cancel, Request, Sizing, Step, Submit, Workload
+from ._stacks import engine_frames, is_engines, place, stack_lines, stack_of
+from ._trace import current
+from ._workloads import MAX_SIZE, Cancel, Event, Launch, Request, Sizing, Step, Submit, Workload
 
 __all__ = [
     "Cancel",
     "Checker",
+    "Coverage",
     "Engine",
     "EngineCrash",
+    "Launch",
     "Request",
     "Sizing",
     "Step",
     "Submit",
+    "ToyModel",
     "Workload",
     "run_workload",
 ]

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing, suppress
-from itertools import pairwise
+from dataclasses import replace
 from typing import TypeVar
 
+from ..backend import observer
 from ..report import Report, merged, require_clean
 from ..validation import error, instance
-from ..violations import CanaryViolation
+from ..violations import CanaryViolation, summarise
+from . import _coverage, _outputs, _trace
+from ._coverage import Coverage
+from ._history import Diagnosis, diagnose
 from ._protocol import Checker, Engine
-from ._workloads import Cancel, Request, Sizing, Step, Submit, Workload
+from ._stacks import place, stack_lines, stack_of_error
+from ._stints import Stints
+from ._workloads import Cancel, Event, Launch, Request, Sizing, Step, Submit, Workload
 
 T = TypeVar("T")
+E = TypeVar("E", bound=Exception)
+
+_UNSEEN = "the harness could not follow every forward, so more may have come up, and a dropped request may have passed"
 
 
 class EngineCrash(Exception):
@@ -33,36 +42,35 @@ class Patience:
         return EngineCrash(f"kv-canary: the engine still had work after {self.steps} more steps")
 
 
-def _shared(first: tuple[int, ...], second: tuple[int, ...]) -> int:
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+def diagnosed(failure: E, diagnosis: Diagnosis) -> E:
+    vars(failure)["_diagnosis"] = diagnosis
+    return failure
 
 
-def _require_checked(requests: Iterable[Request], report: Report) -> None:
-    """However well an engine caches, it computes each distinct prefix of its prompts at least once."""
-    require_clean(report, "is the canary attached to the forward, in 'raise' or 'log' mode?")
-    if not report.steps:
-        raise CanaryViolation("kv-canary: no step was checked; the engine calls write, but neither step nor verify")
-    prompts = sorted(request.prompt for request in requests)
-    least = sum(len(prompt) - _shared(before, prompt) for before, prompt in pairwise([(), *prompts]))
-    if report.tokens_written < least:
-        raise CanaryViolation(
-            f"kv-canary: a request was not checked: the prompts need at least {least} tokens to be computed, and the "
-            f"canary saw {report.tokens_written}. The engine dropped a request, or ran a forward without the canary"
-        )
+def diagnosis_of(failure: Exception) -> Diagnosis:
+    return vars(failure).get("_diagnosis") or Diagnosis((), (type(failure).__name__,))
+
+
+def _crash(doing: str, crash: Exception) -> EngineCrash:
+    stack = stack_of_error(crash)
+    text = "\n".join([f"kv-canary: the engine crashed {doing}: {crash!r}", *stack_lines(stack)])
+    return diagnosed(EngineCrash(text), Diagnosis((), (" at ".join([type(crash).__name__, *map(place, stack[:1])]),)))
 
 
 class Driver:
     """Feeds one engine its events one at a time, and tells a violation from a crash."""
 
-    def __init__(self, factory: Callable[[Sizing], Engine], sizing: Sizing) -> None:
+    def __init__(self, factory: Callable[[Sizing], Engine], sizing: Sizing, coverage: Coverage | None = None) -> None:
         if not callable(factory):
             raise error(f"factory must be a class or function that takes a Sizing, got {factory!r}")
+        self._sizing, self._coverage = sizing, Coverage() if coverage is None else coverage
+        instance("coverage", self._coverage, Coverage)
+        self.trace = _trace.Trace()
         try:
-            self.engine = factory(sizing)
+            self.engine = self._observed(lambda: factory(sizing))
         except Exception as crash:
-            raise EngineCrash(f"kv-canary: the engine crashed while being built for {sizing}: {crash!r}") from crash
+            raise _crash(f"while being built for {sizing}", crash) from crash
+        self._in_flight = False
         self._uncancelled: dict[int, Request] = {}
         self._patience = Patience()
         self._closing_canary: Checker | None = None  # kept because an engine may let go of it in `close`
@@ -70,7 +78,7 @@ class Driver:
         try:
             self._check_wiring()
         except Exception:
-            self._close_quietly()
+            self.close_quietly()
             raise
 
     def _check_wiring(self) -> None:
@@ -80,27 +88,39 @@ class Driver:
         if not isinstance(canary := self.engine.canary, Checker):
             raise error(f"the engine's canary must be a Canary, got {type(canary).__name__}")
 
+    def _observed(self, call: Callable[[], T]) -> T:
+        """An engine may build a canary or a model in any call."""
+        tokens = observer.set(self.trace.observe), _trace.current.set(self.trace)
+        try:
+            return call()
+        finally:
+            observer.reset(tokens[0])
+            _trace.current.reset(tokens[1])
+
     def _judged(self, doing: object, call: Callable[[], T]) -> T:
         """Corruption often ends in a crash, so whatever the canary saw first is the verdict.
 
         Every violation is raised from one place, with no context, so that Hypothesis takes them all for one bug.
         """
         try:
-            return call()
+            return self._observed(call)
         except Exception as crash:
             failure = crash
         self._raise_violations()
         if isinstance(failure, CanaryViolation):
             raise failure
-        raise EngineCrash(f"kv-canary: the engine crashed in {doing}: {failure!r}") from failure
+        raise _crash(f"in {doing}", failure) from failure
 
     def _raise_violations(self) -> None:
         canary = self._closing_canary or self.engine.canary
-        if (report := merged([canary.report()])).violations:  # a reset hides nothing here
-            require_clean(report, "")
+        if found := merged([self._observed(canary.report)]).violations:  # a reset hides nothing here
+            violations, diagnosis = diagnose(self.trace, found)
+            text = "\n".join([summarise(violations), *diagnosis.lines])
+            raise diagnosed(CanaryViolation(text, violations), diagnosis)
 
-    def apply(self, event: Submit | Cancel | Step) -> None:
+    def apply(self, event: Event) -> None:
         self._failed = True
+        self.trace.events.append(event)
         if isinstance(event, Submit):
             self._uncancelled[event.request.id] = event.request
             self._patience.allow_for(event.request)
@@ -108,12 +128,22 @@ class Driver:
         elif isinstance(event, Cancel):
             self._uncancelled.pop(event.id, None)
             self._judged(f"cancel({event.id})", lambda: self.engine.cancel(event.id))
+        elif isinstance(event, Launch):
+            self._launch()
         else:
             self._step(event.count)
         self._failed = False
 
+    def _launch(self) -> None:
+        if (launch := getattr(self.engine, "launch", None)) is None:
+            raise error(f"the workload has a Launch, and the engine, a {type(self.engine).__name__}, has no 'launch'")
+        if not self._in_flight:
+            self._in_flight = True
+            self._judged("launch()", launch)
+
     def _step(self, limit: int) -> bool:
         """Step until idle, at most `limit` times. Return whether work remains."""
+        self._in_flight = False
         for _ in range(limit):
             if (busy := self._judged("step()", self.engine.step)) is None:
                 raise error("step() must return whether any request is unfinished, got None")
@@ -123,39 +153,63 @@ class Driver:
 
     def finish(self) -> Report:
         self._failed = True
+        self.trace.events.append(Step())
         if self._step(self._patience.steps):
             self._raise_violations()
-            raise self._patience.exhausted()
+            raise diagnosed(self._patience.exhausted(), Diagnosis((), ("stuck",), [self.trace.forwards]))
         self._judged("finish()", getattr(self.engine, "finish", lambda: None))
         self._raise_violations()
-        report = self.engine.canary.report()
-        if self._uncancelled:
-            _require_checked(self._uncancelled.values(), merged([report]))
+        report, followed = self.engine.canary.report(), [Stints(self.trace, each) for each in self.trace.observers]
+        self._require_done(merged([report]), followed)
+        reached = self.trace.checks.union(*(_coverage.situations(self.trace, stints) for stints in followed))
+        self._coverage.workloads += 1
+        self._coverage.reached.update(reached)
+        notes = _coverage.notes(reached) + (_UNSEEN,) * (not _outputs.saw_everything(self.trace, merged([report])))
         self._failed = False
-        return report
+        return replace(report, notes=report.notes + notes)
+
+    def _require_done(self, report: Report, followed: list[Stints]) -> None:
+        due = list(self._uncancelled.values())
+        if due:
+            require_clean(report, "is the canary attached to the forward, in 'raise' or 'log' mode?")
+            if not report.steps:
+                raise CanaryViolation(
+                    "kv-canary: no step was checked; the engine calls write, but neither step nor verify"
+                )
+        wrong = _outputs.wrong_output(self.trace, followed, due, self._sizing.vocab_size)
+        given_up = {output.request.id for output in self.trace.outputs or () if output.aborted}
+        due = [request for request in due if request.id not in given_up]
+        if diagnosis := wrong or _outputs.unchecked(self.trace, followed, due, report):
+            raise diagnosed(CanaryViolation("kv-canary: " + "\n".join(diagnosis.lines)), diagnosis)
 
     def close(self) -> None:
         if self._failed:
-            self._close_quietly()
+            self.close_quietly()
         else:
             self._closing_canary = self.engine.canary
             self._judged("close()", getattr(self.engine, "close", lambda: None))
             self._raise_violations()
 
-    def _close_quietly(self) -> None:
+    def close_quietly(self) -> None:
         """A broken engine often fails to close too, which must not hide why it broke."""
         with suppress(Exception):
             getattr(self.engine, "close", lambda: None)()
 
 
-def run_workload(factory: Callable[[Sizing], Engine], workload: Workload) -> Report:
+def run_workload(
+    factory: Callable[[Sizing], Engine], workload: Workload, *, coverage: Coverage | None = None
+) -> Report:
     """Run `workload` to its end on a new engine, `factory(workload.sizing)`, and return its canary's clean report.
 
-    Raises `CanaryViolation` if the canary saw a violation, or did not see every request that was not cancelled. Raises
-    `EngineCrash`, which is no `AssertionError`, if the engine raised or got stuck with no violation.
+    The report's notes say which situations never came up, and which checks the engine leaves off. `coverage` gathers
+    the same over many workloads.
+
+    Raises `CanaryViolation` if the canary saw a violation, if it did not see every request that was not cancelled, or
+    if an output of a `ToyModel` is wrong. Raises `EngineCrash`, which is no `AssertionError`, if the engine raised or
+    got stuck with no violation.
     """
     instance("workload", workload, Workload)
-    with closing(Driver(factory, workload.sizing)) as driver:
+    with closing(Driver(factory, workload.sizing, coverage)) as driver:
         for event in workload.events:
             driver.apply(event)
         return driver.finish()

@@ -23,7 +23,8 @@ class Engine(Protocol):
     """A scheduler that tells its own canary, in "raise" or "log" mode, about every forward.
 
     Two more methods are called where they exist. `finish()` runs once the engine is idle for the last time: the place
-    to empty the prefix cache and call `canary.assert_empty()`. `close()` always runs last.
+    to empty the prefix cache and call `canary.assert_empty()`. `close()` always runs last. A third,
+    `launch()`, is called only for a `Launch` event: it starts a forward, whose results the next `step()` takes.
     """
 
     @property

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
+from ..capacities import CanaryLaunchCapacities
 from ..validation import bounded_field, error, instance
 
 MAX_SIZE = 1 << 20  # of any length, count or pool in a workload
@@ -20,6 +21,7 @@ class Request:
         max_new_tokens: How many tokens to continue it by.
         salt: Only requests with equal salts may share KV.
         samples: How many times over to continue it.
+        stop_after: The model ends the output with this new token, counting from 1. A scheduler must not plan with it.
     """
 
     id: int
@@ -27,6 +29,7 @@ class Request:
     max_new_tokens: int = 1
     salt: str | None = None
     samples: int = 1
+    stop_after: int | None = field(default=None, metadata={"added": True})  # not saved while it is None
 
     def __post_init__(self) -> None:
         bounded_field("id", self.id, 0, _MAX_ID)
@@ -36,6 +39,8 @@ class Request:
             bounded_field("a token of prompt", token, 0, _MAX_ID)
         bounded_field("max_new_tokens", self.max_new_tokens, 1, MAX_SIZE)
         bounded_field("samples", self.samples, 1, MAX_SIZE)
+        if self.stop_after is not None:
+            bounded_field("stop_after", self.stop_after, 1, self.max_new_tokens)
         if not isinstance(self.salt, str | None):
             raise error(f"salt must be a str or None, got {self.salt!r}")
 
@@ -69,13 +74,23 @@ class Sizing:
     vocab_size: int = 32
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            bounded_field(field.name, getattr(self, field.name), 1, MAX_SIZE)
+        for each in fields(self):
+            bounded_field(each.name, getattr(self, each.name), 1, MAX_SIZE)
         bounded_field("num_pages * page_size", self.num_slots, 1, MAX_SIZE)
 
     @property
     def num_slots(self) -> int:
         return self.num_pages * self.page_size
+
+    @property
+    def capacities(self) -> CanaryLaunchCapacities:
+        """Enough for a `Canary` to check all of any batch of `max_running` sequences."""
+        tokens = self.max_running * self.max_seq_len
+        return CanaryLaunchCapacities(
+            per_forward_verify_capacity=tokens,
+            per_forward_write_req_capacity=self.max_running,
+            per_forward_write_entry_capacity=tokens,
+        )
 
 
 @dataclass(frozen=True)
@@ -109,6 +124,14 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """Start a forward, and leave it in flight until the next step. With one in flight already, this does nothing."""
+
+
+Event = Submit | Cancel | Step | Launch
+
+
+@dataclass(frozen=True)
 class Workload:
     """What happens to one engine.
 
@@ -118,7 +141,7 @@ class Workload:
     """
 
     sizing: Sizing
-    events: tuple[Submit | Cancel | Step, ...]
+    events: tuple[Event, ...]
 
     def __post_init__(self) -> None:
         instance("sizing", self.sizing, Sizing)
@@ -131,8 +154,8 @@ class Workload:
                     raise error(f"events submit request {event.request.id} twice")
                 submitted.add(event.request.id)
                 self._check_fits(event.request)
-            elif not isinstance(event, Cancel | Step):
-                raise error(f"events must hold Submit, Cancel or Step, got {type(event).__name__}")
+            elif not isinstance(event, Event):
+                raise error(f"events must hold Submit, Cancel, Step or Launch, got {type(event).__name__}")
             elif isinstance(event, Cancel) and event.id not in submitted:
                 raise error(f"events cancel request {event.id} before it is submitted")
 

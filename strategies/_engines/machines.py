@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,39 +14,43 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from kvcanary.engine import Cancel, Driver, Engine, Request, Sizing, Step, Submit, Workload
+from kvcanary.engine import Cancel, Coverage, Driver, Engine, Launch, Request, Sizing, Step, Submit, Workload
 from kvcanary.simulator import FAULTS, Event, Inject, Run, Simulation, SimulatorConfig
 
-from .simulations import DISTURBANCES, simulator_configs
-from .workloads import Bounds, engine_settings, removable, workloads
+from .simulations import DISTURBANCES, simulator_bounds, simulator_configs
+from .sources import Source, drawn, removable
+from .workloads import Bounds, Traffic
 
 
-@st.composite
-def _engines(draw: st.DrawFn, bounds: Bounds) -> tuple[Sizing, st.SearchStrategy[Request]]:
+def _engine(bounds: Bounds, source: Source) -> tuple[Sizing, st.SearchStrategy[Request]]:
     """A sizing, and requests cut down to fit it: a machine must choose its pool before it knows them."""
-    sizing, requests = draw(engine_settings(bounds))
-    page_size = sizing.page_size
-    pages = draw(st.integers(-(-2 // page_size), bounds.most_pages(page_size)))
+    traffic = Traffic(bounds, source)
+    sizing, page_size = traffic.sizing, traffic.sizing.page_size
+    pages = source.integer(-(-2 // page_size), bounds.most_pages(page_size))
 
     def fit(request: Request) -> Request:
         prompt = request.prompt[: pages * page_size - 1]
         new_tokens = min(request.max_new_tokens, pages * page_size - len(prompt))
-        single = replace(request, prompt=prompt, max_new_tokens=new_tokens, samples=1)
+        stop_after = request.stop_after and min(request.stop_after, new_tokens)
+        single = replace(request, prompt=prompt, max_new_tokens=new_tokens, samples=1, stop_after=stop_after)
         return replace(
             single, samples=min(request.samples, sizing.max_running, pages // single.pages_needed(page_size))
         )
 
-    return replace(sizing, num_pages=pages + bounds.min_spare_pages), requests.map(fit)
+    return replace(sizing, num_pages=pages + bounds.min_spare_pages), drawn(traffic.request).map(fit)
 
 
 def _machine(options: dict[str, Any]) -> tuple[Any, st.SearchStrategy[Sizing]]:
     """A machine that submits, cancels and steps, and its sizing. Subclasses start an engine and `apply` events."""
     for name in {"min_requests", "max_spare_pages"} & options.keys():
         raise InvalidArgument(f"{name} does not apply to a state machine, which picks its pool first")
-    arguments = inspect.signature(workloads).bind(**{"min_requests": 0, "max_requests": 1 << 20, **options})
-    arguments.apply_defaults()
-    bounds = Bounds(**{**arguments.arguments, "max_spare_pages": arguments.arguments["min_spare_pages"]})
-    engines = st.shared(_engines(bounds))
+    spare = options.get("min_spare_pages", 0)
+    bounds = Bounds.of({"min_requests": 0, "max_requests": 1 << 20, "max_spare_pages": spare, **options})
+    engines = st.shared(drawn(partial(_engine, bounds)))
+
+    @st.composite
+    def next_request(draw: st.DrawFn) -> Request:
+        return replace(draw(draw(engines)[1]), id=draw(st.runner()).submitted)
 
     class Machine(RuleBasedStateMachine):
         def __init__(self) -> None:
@@ -65,16 +69,21 @@ def _machine(options: dict[str, Any]) -> tuple[Any, st.SearchStrategy[Sizing]]:
             self.healthy = True
 
         @precondition(lambda self: self.submitted < bounds.max_requests)
-        @rule(request=removable(engines.flatmap(lambda engine: engine[1])))
+        @rule(request=removable(next_request()))
         def submit(self, request: Request | None) -> None:
             if request:
                 self.submitted += 1
-                self.send(Submit(replace(request, id=self.submitted - 1)))
+                self.send(Submit(request))
 
         @precondition(lambda self: self.submitted and bounds.cancels)
         @rule(back=st.integers(0, 3))
         def cancel(self, back: int) -> None:
             self.send(Cancel(max(0, self.submitted - 1 - back)))
+
+        @precondition(lambda self: bounds.in_flight)
+        @rule()
+        def launch(self) -> None:
+            self.send(Launch())
 
         @rule(count=st.integers(1, 8))
         def step(self, count: int) -> None:
@@ -83,11 +92,14 @@ def _machine(options: dict[str, Any]) -> tuple[Any, st.SearchStrategy[Sizing]]:
     return Machine, engines.map(lambda engine: engine[0])
 
 
-def engine_machine(factory: Callable[[Sizing], Engine], **bounds: Any) -> type[RuleBasedStateMachine]:
+def engine_machine(
+    factory: Callable[[Sizing], Engine], *, coverage: Coverage | None = None, **bounds: Any
+) -> type[RuleBasedStateMachine]:
     """A state machine that drives `factory`'s engines; assign its `.TestCase` to a name that pytest collects.
 
     `bounds` are those of `workloads`, but for `min_requests` and `max_spare_pages`. A failure raises what
-    `run_workload` does, and prints a `Workload` that `run_workload` replays.
+    `run_workload` does, and prints a `Workload` that `run_workload` replays. `coverage` gathers what the clean runs
+    reached.
     """
     base, sizings = _machine(bounds)
 
@@ -96,9 +108,9 @@ def engine_machine(factory: Callable[[Sizing], Engine], **bounds: Any) -> type[R
 
         @initialize(sizing=sizings)
         def start(self, sizing: Sizing) -> None:
-            self.sizing, self.driver, self.healthy = sizing, Driver(factory, sizing), True
+            self.sizing, self.driver, self.healthy = sizing, Driver(factory, sizing, coverage), True
 
-        def apply(self, event: Submit | Cancel | Step) -> None:
+        def apply(self, event: Submit | Cancel | Step | Launch) -> None:
             assert self.driver
             self.driver.apply(event)
 
@@ -124,7 +136,7 @@ def simulator_machine(
         device: Where the engine's pool and canary lie.
         bounds: Those of `engine_machine`.
     """
-    base, sizings = _machine(bounds)
+    base, sizings = _machine(simulator_bounds(bounds))
 
     class SimulatorMachine(base):  # type: ignore[misc, valid-type]
         run: Run | None = None

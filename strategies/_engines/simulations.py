@@ -8,7 +8,7 @@ import torch
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
-from kvcanary.engine import Cancel, Sizing, Step, Workload
+from kvcanary.engine import Cancel, Launch, Sizing, Step, Workload
 from kvcanary.simulator import (
     FAULTS,
     SLOT_BYTES,
@@ -31,6 +31,13 @@ from .workloads import workloads
 DISTURBANCES: st.SearchStrategy[Event] = st.sampled_from(
     [Action("run-ahead"), Action("run-ahead"), Action("preempt"), Transfer(0), Transfer(1), Action("sweep")]
 )
+
+
+def simulator_bounds(bounds: dict[str, Any]) -> dict[str, Any]:
+    for name in ("early_stops", "in_flight"):
+        if bounds.get(name):
+            raise InvalidArgument(f"{name} does not apply to the simulator")
+    return bounds
 
 
 def simulator_configs(sizing: Sizing, *, budgets: bool) -> st.SearchStrategy[SimulatorConfig]:
@@ -71,6 +78,7 @@ def _events(draw: st.DrawFn, workload: Workload) -> list[Event]:
     events: list[Event] = []
     between = st.lists(DISTURBANCES | st.builds(Step, st.integers(1, 3)), max_size=4)
     for event in workload.events:
+        assert not isinstance(event, Launch)
         if isinstance(event, Cancel) and draw(st.booleans()):  # cancelled while its next forward is queued
             events.append(Action("run-ahead"))
         events.append(event)
@@ -92,7 +100,7 @@ def _simulations(draw: st.DrawFn, workload: st.SearchStrategy[Workload], faults:
 
 def healthy_simulations(**bounds: Any) -> st.SearchStrategy[Simulation]:
     """A healthy simulated engine with any features and budgets, under a workload within `workloads`' `bounds`."""
-    return _simulations(workloads(**bounds), [])
+    return _simulations(workloads(**simulator_bounds(bounds)), [])
 
 
 def faulty_simulations(*, fault: str | None = None, **bounds: Any) -> st.SearchStrategy[Simulation]:
@@ -106,7 +114,7 @@ def faulty_simulations(*, fault: str | None = None, **bounds: Any) -> st.SearchS
     """
     if fault is not None and fault not in list(FAULTS):
         raise InvalidArgument(f"fault must be one of {', '.join(FAULTS)}; got {fault!r}")
-    return _simulations(workloads(**bounds), [fault] if fault else list(FAULTS))
+    return _simulations(workloads(**simulator_bounds(bounds)), [fault] if fault else list(FAULTS))
 
 
 def check_simulation(case: Simulation, device: torch.device | str = "cpu") -> None:

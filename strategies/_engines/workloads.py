@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
-from typing import TypeVar
+from functools import partial
+from itertools import accumulate, combinations
+from typing import Any
 
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
-from kvcanary.engine import MAX_SIZE, Cancel, Request, Sizing, Step, Submit, Workload
+from kvcanary.engine import MAX_SIZE, Cancel, Event, Launch, Request, Sizing, Step, Submit, Workload, continuation
 from kvcanary.validation import instance
 
-from .._bounds import check_bound, check_bounds
+from .._bounds import check_bound, check_bounds, check_flags
+from .sources import Source, drawn
 
-T = TypeVar("T")
-
-_STEMS = 3  # prompts start with one of so few sequences that they often share a prefix
+_STEMS = 3  # prompts are cut from so few sequences that they often share pages
+_SMALL_PAGE = 8  # larger pages need long prompts, which take long to run, so they are drawn less often
 _Prompt = tuple[int, ...]
-
-
-@st.composite
-def removable(draw: st.DrawFn, values: st.SearchStrategy[T]) -> T | None:
-    """Nearly always a value. The shrinker deletes only short records, but can zero any; a zeroed one is None."""
-    return draw(values) if draw(st.sampled_from([False] + [True] * 7)) else None
 
 
 @dataclass(frozen=True)
@@ -34,6 +30,7 @@ class _Arrival:
     request: Request
     then_steps: int = 0
     cancel_after: int | None = None  # steps
+    in_flight: bool = False  # it is cancelled, or else arrives, during a forward
     twin: bool = False  # an equal request arrives just before it
 
 
@@ -41,34 +38,46 @@ class _Arrival:
 class Bounds:
     min_requests: int
     max_requests: int
-    max_prompt_len: int
+    max_prompt_len: int | None
     max_new_tokens: int
     max_samples: int
     min_page_size: int
     max_page_size: int
     min_chunk_size: int
-    max_chunk_size: int
+    max_chunk_size: int | None
     min_spare_pages: int
     max_spare_pages: int
     vocab_size: int
     salts: Sequence[str | None]
     cancels: bool
+    early_stops: bool
+    in_flight: bool
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Bounds:
+        """Some of `workloads`' arguments, with its defaults for the rest."""
+        defaults = {name: each.default for name, each in inspect.signature(workloads).parameters.items()}
+        for name in sorted(map(str, given.keys() - defaults.keys())):
+            raise InvalidArgument(f"{name!r} is not a bound; there are {', '.join(defaults)}")
+        return cls(**{**defaults, **given})
 
     def __post_init__(self) -> None:
-        for name, least in (("requests", 0), ("page_size", 1), ("chunk_size", 1), ("spare_pages", 0)):
+        for name, least in (("requests", 0), ("page_size", 1), ("spare_pages", 0)):
             check_bounds(name, getattr(self, f"min_{name}"), getattr(self, f"max_{name}"), least, MAX_SIZE)
-        for name in ("max_prompt_len", "max_new_tokens", "max_samples", "vocab_size"):
+        longest = MAX_SIZE if self.max_chunk_size is None else self.max_chunk_size
+        check_bounds("chunk_size", self.min_chunk_size, longest, 1, MAX_SIZE)
+        check_bound("max_prompt_len", self.longest_prompt(1), 1, MAX_SIZE)
+        for name in ("max_new_tokens", "max_samples", "vocab_size"):
             check_bound(name, getattr(self, name), 1, MAX_SIZE)
         if isinstance(self.salts, str) or not isinstance(self.salts, Sequence) or not self.salts:
             raise InvalidArgument(f"salts must be a non-empty sequence, got {self.salts!r}")
-        if not isinstance(self.cancels, bool):
-            raise InvalidArgument(f"cancels must be a bool, got {self.cancels!r}")
+        check_flags(cancels=self.cancels, early_stops=self.early_stops, in_flight=self.in_flight)
         if not self.page_sizes:
             raise InvalidArgument(f"no power of two lies between {self.min_page_size} and {self.max_page_size}")
         try:
             for size in self.page_sizes:
                 pages = self.most_pages(size) + self.max_spare_pages
-                Sizing(page_size=size, num_pages=pages, max_seq_len=self.max_seq_len)
+                Sizing(page_size=size, num_pages=pages, max_seq_len=self.max_seq_len(size))
             for salt in self.salts:
                 Request(0, (0,), salt=salt)
         except ValueError as error:
@@ -78,57 +87,125 @@ class Bounds:
     def page_sizes(self) -> list[int]:
         return [1 << bit for bit in range(self.max_page_size.bit_length()) if 1 << bit >= self.min_page_size]
 
-    @property
-    def max_seq_len(self) -> int:
-        return self.max_prompt_len + self.max_new_tokens
+    def longest_prompt(self, page_size: int) -> int:
+        return max(24, 3 * page_size + 1) if self.max_prompt_len is None else self.max_prompt_len
+
+    def chunk_sizes(self, page_size: int) -> tuple[int, int]:
+        if self.max_chunk_size is not None:
+            return self.min_chunk_size, self.max_chunk_size
+        least = max(self.min_chunk_size, page_size // _SMALL_PAGE)
+        return least, max(least, 32, 4 * page_size)
+
+    def max_seq_len(self, page_size: int) -> int:
+        return self.longest_prompt(page_size) + self.max_new_tokens
 
     def most_pages(self, page_size: int) -> int:
         """What the largest possible request needs."""
-        return self.max_samples * -(-self.max_seq_len // page_size)
+        return self.max_samples * -(-self.max_seq_len(page_size) // page_size)
 
 
-@st.composite
-def _prompts(draw: st.DrawFn, bounds: Bounds, sizing: Sizing) -> _Prompt:
-    """A prompt that leaves its stem in the last few tokens, if at all."""
-    units = (sizing.page_size, 2 * sizing.page_size, sizing.chunk_size, 2 * sizing.chunk_size)
-    edges = {1, bounds.max_prompt_len} | {unit + offset for unit in units for offset in (-1, 0, 1)}
-    edge = st.sampled_from(sorted(length for length in edges if 1 <= length <= bounds.max_prompt_len))
-    length, stem = draw(st.integers(1, bounds.max_prompt_len) | edge), draw(st.integers(0, _STEMS - 1))
-    tail = draw(st.lists(st.integers(0, sizing.vocab_size - 1), max_size=3))[:length]
-    return (*((stem * 10 + i) % sizing.vocab_size for i in range(length - len(tail))), *tail)
+class Traffic:
+    """One workload's sizing, whose pool is yet to be chosen, and the habits that its requests share.
+
+    A bug often needs several requests to do the same rare thing, so each workload leans one way. In a "rush", short
+    prompts arrive together and grow, so that they must give way to each other. In a "squeeze", such requests come
+    and go while a long prompt is being computed. In a "queue", each finds what the earlier ones left in the cache.
+    """
+
+    def __init__(self, bounds: Bounds, source: Source) -> None:
+        self._bounds = bounds
+        page = source.choice([size for size in bounds.page_sizes for _ in range(10 if size <= _SMALL_PAGE else 1)])
+        self.pace = source.choice(("mixed", "mixed", "rush", "squeeze", "queue"))
+        longest, (least, most) = bounds.longest_prompt(page), bounds.chunk_sizes(page)
+        if self.pace == "squeeze":  # a long prompt takes several chunks, each of a few pages
+            least, most = (max(least, min(most, size)) for size in sorted((2 * page + 1, longest // 3)))
+        chunk = source.integer(least, most)
+        self.sizing = Sizing(
+            page_size=page,
+            num_pages=1,
+            chunk_size=chunk,
+            max_running=source.choice((4, 1, 2, 3, 8)),
+            max_seq_len=bounds.max_seq_len(page),
+            vocab_size=bounds.vocab_size,
+        )
+        self._longest = min(longest, max(6, 2 * page + 1)) if self.pace == "rush" else longest
+        edges = {unit + offset for unit in (page, 2 * page, chunk, 2 * chunk) for offset in (-1, 0, 1)}
+        self._edges = sorted(length for length in edges | {1, self._longest} if 1 <= length <= self._longest)
+        self._favourites = [self._fresh_prompt(source), self._fresh_prompt(source)]
+
+    def _stem(self, stem: int, start: int, count: int) -> _Prompt:
+        return tuple((stem * 10 + start + i) % self.sizing.vocab_size for i in range(count))
+
+    def _fresh_prompt(self, source: Source) -> _Prompt:
+        """It leaves its stem in the last few tokens, if at all."""
+        length = source.choice(self._edges) if source.integer(0, 1) else source.integer(1, self._longest)
+        prompt = self._stem(source.integer(0, _STEMS - 1), 0, length)
+        tail = [source.integer(0, self.sizing.vocab_size - 1) for _ in range(source.choice((0, 0, 1, 2, 3)))][:length]
+        return (*prompt[: length - len(tail)], *tail)
+
+    def _prompt(self, source: Source) -> _Prompt:
+        kind = source.choice(("favourite", "favourite", "favourite", "fresh", "fresh", "spliced", "spliced", "reply"))
+        if kind == "fresh":
+            return self._fresh_prompt(source)
+        which, page = source.integer(0, 1), self.sizing.page_size
+        prompt, other = self._favourites[which], self._favourites[1 - which]
+        if kind == "spliced":  # the first pages of one, and then the other's: mostly at the places that they had
+            cut = page * source.integer(1, max(1, min(len(prompt), len(other) - 1) // page))
+            prompt = (*prompt[:cut], *other[source.choice((cut, cut, cut, 0)) :], 0)
+        elif kind == "reply":  # it holds the output of a request before it, and so hits pages that decoding filled
+            earlier = Request(0, prompt, self._bounds.max_new_tokens)
+            prompt += continuation(earlier, 0, self.sizing.vocab_size)
+        return prompt[: self._bounds.longest_prompt(page)]
+
+    def request(self, source: Source) -> Request:
+        """Its id is 0."""
+        bounds, prompt = self._bounds, self._prompt(source)
+        new_tokens = source.integer(1, bounds.max_new_tokens)
+        if self.pace == "rush" and source.integer(0, 1):
+            new_tokens = bounds.max_new_tokens
+        if self.pace == "squeeze":
+            prompt = prompt[: source.integer(1, self.sizing.page_size + 2)]
+        salt = source.choice([bounds.salts[0]] * 2 * len(bounds.salts) + list(bounds.salts))
+        samples = max(1, source.integer(1, 3 * bounds.max_samples) - 2 * bounds.max_samples)
+        samples = 1 if self.pace == "squeeze" else samples  # the pool must hold all of them, and would be roomy
+        stops = bounds.early_stops and source.choice((False, False, True))
+        return Request(0, prompt, new_tokens, salt, samples, source.integer(1, new_tokens) if stops else None)
+
+    def opening(self, source: Source) -> list[_Arrival]:
+        if self.pace != "squeeze":
+            return []
+        prompt = self._stem(0, 0, self._longest - source.integer(0, self._longest // 3))
+        return [_Arrival(Request(0, prompt, salt=self._bounds.salts[0]), then_steps=1)]
+
+    def arrival(self, source: Source) -> _Arrival:
+        bounds, idle = self._bounds, self.sizing.max_seq_len
+        waits = {
+            "mixed": (0, 0, 0, 1, 1, 2, 3, 5, 8, idle),
+            "rush": (0, 0, 1),
+            "squeeze": (0, 1, 1, 1, 2),
+            "queue": (0, idle, idle, idle),
+        }
+        return _Arrival(
+            self.request(source),
+            then_steps=source.choice(waits[self.pace]),
+            cancel_after=source.choice((None,) * 20 + (0, 0, 1, 1, 2, 3, 4, 6, 8)) if bounds.cancels else None,
+            in_flight=bounds.in_flight and source.choice((False, True)),
+            twin=source.choice((False, False, False, True)),
+        )
 
 
-@st.composite
-def engine_settings(draw: st.DrawFn, bounds: Bounds) -> tuple[Sizing, st.SearchStrategy[Request]]:
-    """A sizing whose pool is yet to be chosen, and its requests, with id 0. Many have one of two favourite prompts."""
-    sizing = Sizing(
-        page_size=draw(st.sampled_from(bounds.page_sizes)),
-        num_pages=1,
-        chunk_size=draw(st.integers(bounds.min_chunk_size, bounds.max_chunk_size)),
-        max_running=draw(st.sampled_from((4, 1, 2, 3, 8))),
-        max_seq_len=bounds.max_seq_len,
-        vocab_size=bounds.vocab_size,
-    )
-    prompts = _prompts(bounds, sizing)
-    return sizing, st.builds(
-        Request,
-        id=st.just(0),
-        prompt=st.sampled_from([draw(prompts), draw(prompts)]) | prompts,
-        max_new_tokens=st.integers(1, bounds.max_new_tokens),
-        salt=st.sampled_from([bounds.salts[0]] * len(bounds.salts) + list(bounds.salts)),
-        samples=st.integers(1, 2 * bounds.max_samples).map(lambda n: max(1, n - bounds.max_samples)),
-    )
-
-
-def _timeline(arrivals: list[_Arrival]) -> tuple[Submit | Cancel | Step, ...]:
-    timed: list[tuple[int, Submit | Cancel]] = []
+def _timeline(arrivals: list[_Arrival]) -> tuple[Event, ...]:
+    timed: list[tuple[int, Event]] = []
     now = 0
     for index, arrival in enumerate(arrivals):
-        timed.append((now, Submit(replace(arrival.request, id=index))))
+        own: list[tuple[int, Event]] = [(now, Submit(replace(arrival.request, id=index)))]
         if arrival.cancel_after is not None:
-            timed.append((now + arrival.cancel_after, Cancel(index)))
+            own.append((now + arrival.cancel_after, Cancel(index)))
+        if arrival.in_flight:
+            own.insert(-1, (own[-1][0], Launch()))
+        timed += own
         now += arrival.then_steps
-    events: list[Submit | Cancel | Step] = []
+    events: list[Event] = []
     now = 0
     for time, event in sorted(timed, key=lambda pair: pair[0]):
         events += [Step(time - now), event] if time > now else [event]
@@ -136,26 +213,28 @@ def _timeline(arrivals: list[_Arrival]) -> tuple[Submit | Cancel | Step, ...]:
     return tuple(events)
 
 
-@st.composite
-def _workloads(draw: st.DrawFn, bounds: Bounds) -> Workload:
-    sizing, requests = draw(engine_settings(bounds))
+def _spare_pages(source: Source, bounds: Bounds, traffic: Traffic, requests: list[Request], needed: int) -> int:
+    """Tight pools find bugs: mostly the least, or about what the first few prompts take before they grow."""
     least, most = bounds.min_spare_pages, bounds.max_spare_pages
-    spare = draw(st.integers(least, min(least + 1, most)) | st.integers(least, most))  # tight pools find bugs
-    arrival = st.builds(
-        _Arrival,
-        request=requests,
-        then_steps=st.sampled_from([0, 0, 0, 1, 1, 2, 3, 5, 8, bounds.max_seq_len]),
-        cancel_after=st.sampled_from([None] * 16 + [0, 1, 1, 2, 3, 4, 6, 8]) if bounds.cancels else st.none(),
-        twin=st.sampled_from([False, False, True]),
-    )
-    drawn = draw(st.lists(removable(arrival), min_size=bounds.min_requests, max_size=bounds.max_requests))
-    arrivals = [arrival for arrival in drawn if arrival]
-    arrivals += [draw(arrival) for _ in range(bounds.min_requests - len(arrivals))]
+    usual = {"mixed": "brim", "rush": "brim", "squeeze": "least", "queue": "any"}[traffic.pace]
+    kind = source.choice(("least", "brim", "any", usual, usual))
+    if kind == "brim":
+        taken = accumulate(-(-len(request.prompt) // traffic.sizing.page_size) for request in requests)
+        first = [0, *taken][: 2 + source.integer(0, 3)]
+        return max(least, min(most, first[-1] + source.integer(-1, 1) - needed))
+    return source.integer(least, most if kind == "any" else min(least + 1, most))
+
+
+def draw_workload(bounds: Bounds, source: Source) -> Workload:
+    traffic = Traffic(bounds, source)
+    arrivals = traffic.opening(source) + source.records(traffic.arrival, bounds.min_requests, bounds.max_requests)
     arrivals = [each for one in arrivals for each in [_Arrival(one.request)] * one.twin + [one]][: bounds.max_requests]
+    sizing, requests = traffic.sizing, [each.request for each in arrivals]
+    needed = max((request.pages_needed(sizing.page_size) for request in requests), default=1)
     sizing = replace(
         sizing,
-        num_pages=spare + max((each.request.pages_needed(sizing.page_size) for each in arrivals), default=1),
-        max_running=max([sizing.max_running, *(each.request.samples for each in arrivals)]),
+        num_pages=needed + _spare_pages(source, bounds, traffic, requests, needed),
+        max_running=max([sizing.max_running, *(request.samples for request in requests)]),
     )
     return Workload(sizing, _timeline(arrivals))
 
@@ -164,33 +243,38 @@ def workloads(
     *,
     min_requests: int = 1,
     max_requests: int = 8,
-    max_prompt_len: int = 24,
+    max_prompt_len: int | None = 24,
     max_new_tokens: int = 8,
     max_samples: int = 3,
     min_page_size: int = 1,
     max_page_size: int = 8,
     min_chunk_size: int = 1,
-    max_chunk_size: int = 32,
+    max_chunk_size: int | None = 32,
     min_spare_pages: int = 0,
     max_spare_pages: int = 16,
     vocab_size: int = 32,
     salts: Sequence[str | None] = (None, "a", "b"),
     cancels: bool = True,
+    early_stops: bool = False,
+    in_flight: bool = False,
 ) -> st.SearchStrategy[Workload]:
     """Workloads for `kvcanary.engine.run_workload`.
 
     Args:
         min_requests, max_requests: Bounds on the number of requests.
-        max_prompt_len, max_new_tokens: The longest prompt, and the longest output.
+        max_prompt_len, max_new_tokens: The longest prompt, and the longest output. A prompt's None is 24 tokens or
+            just over three pages, whichever is more.
         max_samples: The most outputs of one request. 1 turns forks off.
         min_page_size, max_page_size: Page sizes are the powers of two between these.
-        min_chunk_size, max_chunk_size: Bounds on the new tokens in one forward.
+        min_chunk_size, max_chunk_size: Bounds on the new tokens in one forward. None grows with the page size.
         min_spare_pages, max_spare_pages: Pages beyond those that the largest request needs, with its samples unshared.
         vocab_size: Every token of a prompt is below it.
         salts: Those to draw from. `[None]` turns salts off.
         cancels: Whether requests may be cancelled.
+        early_stops: Whether requests may have a `stop_after`.
+        in_flight: Whether requests may arrive and be cancelled after a `Launch`, which the engine needs `launch()` for.
     """
-    return _workloads(Bounds(**locals()))
+    return drawn(partial(draw_workload, Bounds(**locals())))
 
 
 def workload_edges(workload: Workload) -> set[str]:

@@ -1,16 +1,18 @@
 """`workloads` and `engine_machine`: valid values, every edge, bounds kept, and small counterexamples."""
 
+import re
 import runpy
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, find, given, settings
 from hypothesis.errors import InvalidArgument
 from hypothesis.stateful import run_state_machine_as_test
 
 from kvcanary import CanaryViolation
-from kvcanary.engine import Cancel, EngineCrash, run_workload
+from kvcanary.engine import Cancel, Coverage, EngineCrash, Launch, run_workload
 from kvcanary.simulator import SimulatedEngine, SimulatorConfig
 from kvcanary.strategies import engine_machine, workload_edges, workloads
 
@@ -88,6 +90,41 @@ def test_bounds_are_kept(workload):
     assert not any(isinstance(event, Cancel) for event in workload.events)
 
 
+@given(workloads())
+def test_an_engine_gets_nothing_by_default_that_the_first_release_did_not_give(workload):
+    assert workload.sizing.page_size <= 8
+    assert (workload.sizing.max_seq_len, workload.sizing.chunk_size <= 32) == (32, True)
+    assert Launch() not in workload.events
+    assert all(request.stop_after is None for request in workload.requests)
+
+
+def is_spliced(workload):
+    """Some prompt has one request's first page, and then the second page of another."""
+    size = workload.sizing.page_size
+    pages = {(r.prompt[:size], r.prompt[size : 2 * size]) for r in workload.requests if len(r.prompt) > 2 * size}
+    return any(a != c and b != d and (a, d) in pages for a, b in pages for c, d in pages)
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        is_spliced,
+        lambda workload: any(r.stop_after and r.stop_after < r.max_new_tokens for r in workload.requests),
+        lambda workload: any(a == Launch() and isinstance(b, Cancel) for a, b in pairwise(workload.events)),
+    ],
+    ids=["spliced", "early stop", "cancel in flight"],
+)
+def test_the_harder_workloads_come_up(wanted):
+    strategy = workloads(min_requests=4, min_page_size=4, early_stops=True, in_flight=True)
+    assert find(strategy, wanted, settings=settings(max_examples=1000, phases=[Phase.generate]))
+
+
+def test_prompts_and_chunks_can_grow_with_the_page():
+    strategy = workloads(max_requests=1, min_page_size=256, max_page_size=256, max_prompt_len=None, max_chunk_size=None)
+    large = settings(max_examples=1000, phases=[Phase.generate])
+    assert find(strategy, lambda w: min(len(w.requests[0].prompt), w.sizing.chunk_size) > 512, settings=large)
+
+
 @pytest.mark.parametrize(
     ("bounds", "message"),
     [
@@ -95,6 +132,7 @@ def test_bounds_are_kept(workload):
         ({"max_prompt_len": 0}, "max_prompt_len"),
         ({"max_samples": True}, "max_samples"),
         ({"min_page_size": 5, "max_page_size": 7}, "no power of two"),
+        ({"in_flight": 1}, "in_flight must be"),
         ({"salts": []}, "salts must be"),
         ({"salts": "ab"}, "salts must be"),
         ({"salts": [1]}, "salt must be a str or None"),
@@ -114,7 +152,9 @@ def test_healthy_engines_are_clean(workload):
 
 
 def test_the_machine_passes_a_healthy_engine():
-    run_state_machine_as_test(engine_machine(Scheduler), settings=settings(max_examples=5, stateful_step_count=8))
+    machine = engine_machine(Scheduler, coverage=(coverage := Coverage()), **Scheduler.kvcanary_bounds)
+    run_state_machine_as_test(machine, settings=settings(max_examples=10, stateful_step_count=8))
+    assert coverage.reached["output check"] == coverage.workloads >= 10
 
 
 def shrinking(**more):
@@ -145,6 +185,7 @@ def test_the_machine_shrinks_a_planted_bug_and_prints_its_workload():
         run_state_machine_as_test(machine, settings=shrinking(stateful_step_count=4))
     (note,) = (note for note in failure.value.__notes__ if note.startswith("# For run_workload: Workload("))
     assert note.count("Submit(") == 2
+    assert re.findall(r"state.submit\(request=Request\(id=(\d)", "\n".join(failure.value.__notes__)) == ["0", "1"]
 
 
 def test_the_machine_keeps_its_bounds():
