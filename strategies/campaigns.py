@@ -13,6 +13,7 @@ from ._forward.memory import Guards
 from ._forward.steps import StepCase, layout_step
 from ._forward.wide import Calls, WideCase
 from ._fuzz.campaign import Campaign, Results
+from ._fuzz.engines import engine_suite
 from ._fuzz.kernel_suites import attention_suite, kv_write_suite
 from ._fuzz.properties import own_suite
 from ._fuzz.suite import Failure, Job, SuiteMaker

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 # For each option that names a user's code: its help, the function in `campaigns` that makes its suite, and the
 # properties in that suite.
 _TARGETS: dict[str, tuple[str, str, tuple[str, ...]]] = {
+    "--engine": (
+        "a scheduler, as module:name, or vllm or sglang",
+        "engine_suite",
+        ("workloads", "vllm workloads", "sglang workloads"),
+    ),
     "--attention": ("an attention kernel, as module:name", "attention_suite", ("attention",)),
     "--kv-write": ("a kernel that stores K and V, as module:name", "kv_write_suite", ("kv writes",)),
 }

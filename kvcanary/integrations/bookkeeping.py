@@ -8,23 +8,19 @@ import torch
 
 from kvcanary.batch import Batch
 from kvcanary.canary import Canary
-from kvcanary.capacities import CanaryLaunchCapacities
 from kvcanary.digest import prefix_digest
-from kvcanary.engine import Request, Sizing
-from kvcanary.serving.uploads import slots_of
+from kvcanary.engine import Request, Sizing, ToyModel, continuation
 
 
 class Script:
     """All the tokens that one sample of a request will ever have, fixed before the engine sees it."""
 
     def __init__(self, request: Request, sample: int, vocab_size: int) -> None:
-        self.request = request
+        self.request, self.sample = request, sample
         self.name = f"{request.id}.{sample}"
         # Both engines take "" to mean no salt, and workloads tell the two apart.
         self.cache_salt = None if request.salt is None else f"salt:{request.salt}"
-        # Sample 0 counts upwards, as generated prompts do, so later prompts hit its output in the cache.
-        last, steps = request.prompt[-1], range(1, request.max_new_tokens + 1)
-        self.tokens = (*request.prompt, *((last + step * (sample + 1)) % vocab_size for step in steps))
+        self.tokens = (*request.prompt, *continuation(request, sample, vocab_size))
 
     def token(self, position: int) -> int:
         """What the model samples there. An engine that runs ahead may ask past the end, and drops the answer."""
@@ -55,14 +51,12 @@ class Watcher:
         self._sizing = sizing
         self._reached = reached
         self._scripts: dict[int, list[Script]] = {}
+        self._model = ToyModel(sizing)  # the scripts hold its tokens already; it checks those that come back
+        self.eos = self._model.eos
         num_slots = (num_pages + 1) * sizing.page_size
         self.canary = Canary(
             num_slots=num_slots,
-            capacities=CanaryLaunchCapacities(
-                per_forward_verify_capacity=sizing.max_running * sizing.max_seq_len,
-                per_forward_write_req_capacity=sizing.max_running,
-                per_forward_write_entry_capacity=sizing.max_running * sizing.max_seq_len,
-            ),
+            capacities=sizing.capacities,
             reserved_slots=range(sizing.page_size),
             track_allocations=True,
             device="cpu",
@@ -75,20 +69,20 @@ class Watcher:
     def scripts(self, request_id: int) -> list[Script]:
         return self._scripts[request_id]
 
+    def ended(self, script: Script, tokens: Sequence[int], aborted: bool = False) -> None:
+        self._model.deliver(script.request, tokens, script.sample, aborted=aborted)
+
     def count(self, situation: str, times: int = 1) -> None:
         if times:
             self._reached[situation] += times
 
     def allocated(self, pages: Sequence[int]) -> None:
         if pages:
-            self.canary.allocate(self._slots(pages))
+            self.canary.allocate(_tensor(pages), page_size=self._sizing.page_size)
 
     def freed(self, pages: Sequence[int]) -> None:
         if pages:
-            self.canary.free(self._slots(pages))
-
-    def _slots(self, pages: Sequence[int]) -> torch.Tensor:
-        return _tensor(slots_of(pages, self._sizing.page_size))
+            self.canary.free(_tensor(pages), page_size=self._sizing.page_size)
 
     def batch(self, works: Sequence[Work], group: int = 0, **addressing: Any) -> Batch:
         """Digests and expected tokens come from the scripts; everything else is the engine's word."""

@@ -1,7 +1,9 @@
 """Import an engine and try it out, or say clearly why it cannot be driven."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 from kvcanary.engine import Cancel, Engine, EngineCrash, Request, Sizing, Step, Submit, Workload, run_workload
 from kvcanary.serving.versions import Release
@@ -28,6 +30,13 @@ def refusing_mismatches(package: str, tested: str) -> AbstractContextManager[Non
     release = Release(package, tested, "docs/vllm-sglang.md has the recipe for an install without a GPU")
     release.require()
     return release.expecting_internals((Exception,))
+
+
+def with_options(factory: Any, **options: Any) -> Any:
+    """A factory like one that has been tried out, with other options that are known to be valid, and no new trial."""
+    other = copy.copy(factory)
+    vars(other).update(options)
+    return other
 
 
 def try_out(factory: Callable[[Sizing], Engine]) -> None:

@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import count, zip_longest
 from random import Random
 from typing import Any
@@ -65,6 +65,7 @@ class _Search:
             self._shrink(tested, case, lambda failure: True)
         elif failure := self._attempt(tested, case):
             self._send("failed", asdict(failure))
+            self._explain(failure)
 
     def _run_planned(self) -> None:
         """The properties take turns, so that a short run has some of each."""
@@ -96,11 +97,17 @@ class _Search:
 
         deadline = time.monotonic() + (self._job.seconds if self._job.shrink else SHRINK_SECONDS)
         with suppress(_Stop):
-            shrink(case, fails)
+            shrink(case, fails, tested.simpler)
 
     def _draw(self, tested: Property, until: float) -> None:
         """At least one case, whatever the time."""
         tried = count()
+        if tested.draw:
+            random = Random(f"{self._job.seed} {self._job.index} {self._job.restarts} {tested.name}")
+            while not self._is_over() and not (next(tried) and time.monotonic() > until):
+                self._try_and_shrink(tested, tested.draw(random))
+                until += self._settle()
+            return
 
         def holds(case: Any) -> None:
             deadline = self._shrinking_since + SHRINK_SECONDS if self._failure else until
@@ -181,10 +188,19 @@ class _Search:
         if self._failure is None:
             return 0
         self._known.add(tuple(self._failure.cause))
+        self._explain(self._failure)
         self._failure, taken = None, time.monotonic() - self._shrinking_since
         self._end += taken
         self._send("shrunk")
         return taken
+
+    def _explain(self, failure: Failure) -> None:
+        tested = next(each for each in self._suite.properties if each.name == failure.property_name)
+        if tested.explain:
+            self._send("trying", tested.name, failure.case, False)  # it runs the case again, which may hang
+            more = tested.explain(decode_case(failure.case))
+            self._send("ran", {})
+            self._send("failed", asdict(replace(failure, message=failure.message + more)))
 
     def _is_over(self) -> bool:
         return bool(self._known) and not self._suite.goes_on
@@ -192,12 +208,12 @@ class _Search:
 
 def work(make_suite: SuiteMaker, job: Job, send: Send) -> None:
     try:
-        try:
-            if (device := checked_device(job.device, ())).type == "cpu":
-                environment.interpret_kernels()
-            suite = make_suite(job, device)
-        except ValueError as error:
-            return send("refused", str(error))
+        if (device := checked_device(job.device, ())).type == "cpu":
+            environment.interpret_kernels()
+        suite = make_suite(job, device)
+    except Exception as error:
+        return send("refused", str(error)) if isinstance(error, ValueError) else send("broke", traceback.format_exc())
+    try:
         send(
             "ready", suite.ran_on, [each.name for each in suite.properties], suite.goals, suite.goes_on, suite.patience
         )

@@ -28,7 +28,7 @@ def simpler(value: Any) -> Iterator[Any]:
         yield from (value - (value >> shift) for shift in range(max(value, 0).bit_length()))
 
 
-def shrink(case: Any, fails: Callable[[Any], bool]) -> None:
+def shrink(case: Any, fails: Callable[[Any], bool], simpler: Callable[[Any], Iterator[Any]] = simpler) -> None:
     """Offer `fails` ever simpler cases, until none that is simpler than the last to fail does."""
     skipped, improved = 0, False
     while True:

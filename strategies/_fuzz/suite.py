@@ -3,7 +3,7 @@
 import gc
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -13,6 +13,7 @@ import torch
 from hypothesis import strategies as st
 
 from .. import _journal
+from . import shrinking
 
 # A worker gives back GPU memory past this, since others share the GPU.
 _KEPT_BYTES = 1 << 30
@@ -43,6 +44,11 @@ class Property:
     cause: Callable[[Exception], tuple[str, ...]] = cause_of
     # Its cases are made from a seed, which Hypothesis cannot shrink. They shrink as planned ones do.
     seeded: bool = False
+    # For cases that run faster than Hypothesis draws them: this then draws in its place, and `simpler` shrinks.
+    draw: Callable[[Random], Any] | None = None
+    simpler: Callable[[Any], Iterator[Any]] = shrinking.simpler
+    # More for a failure's message. It may be slow, since it is asked only about a case that has been shrunk.
+    explain: Callable[[Any], str] | None = None
 
     def run(self, case: Any, device: torch.device) -> Counter[str]:
         if device.type == "cuda":

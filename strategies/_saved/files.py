@@ -12,6 +12,7 @@ from kvcanary.engine import Workload
 from kvcanary.simulator import Simulation
 
 from .._attention.case import KernelCase
+from .._engines.configured import SglangWorkload, VllmWorkload
 from .._forward.batch_case import BatchCase
 from .._forward.batches import Lengths
 from .._forward.capacity_configs import CapacityConfig, InvalidCapacityConfig
@@ -50,8 +51,10 @@ CASE_TYPES: dict[type, tuple[str, ...]] = {
     PoolCase: ("transport pools",),
     InvalidPoolConfig: ("pool errors",),
     PoolConfig: (),
-    Workload: (),
     KernelCase: ("attention", "kv writes"),
+    Workload: ("workloads",),
+    VllmWorkload: ("vllm workloads",),
+    SglangWorkload: ("sglang workloads",),
 }
 
 

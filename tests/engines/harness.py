@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import Phase, find, given, settings
 
-from kvcanary import CanaryViolation, Reason
+from kvcanary import CanaryViolation, Reason, cli
 from kvcanary.engine import EngineCrash, Step, run_workload
 from kvcanary.strategies import workloads
 
@@ -23,7 +23,8 @@ def hurried(workload):
 CROWDED = workloads(
     min_requests=4, max_requests=6, max_prompt_len=8, max_new_tokens=12, max_page_size=2, max_spare_pages=4
 ).map(hurried)
-SMALL = workloads(max_requests=4, max_prompt_len=9, max_new_tokens=4, max_samples=1, max_page_size=4, max_spare_pages=4)
+_SHORT = {"max_prompt_len": 9, "max_new_tokens": 4, "max_samples": 1, "max_page_size": 4, "max_spare_pages": 4}
+SMALL, PAIRS = workloads(max_requests=4, **_SHORT), workloads(min_requests=2, max_requests=2, **_SHORT)
 
 FOREIGN_KV = {Reason.WRONG_PREFIX, Reason.BROKEN_CHAIN, Reason.MISPLACED, Reason.UNWRITTEN, Reason.FREED}
 SITUATIONS = {"cache hit", "salted cache hit", "chunked prefill", "eviction", "preemption", "cancel while running"}
@@ -59,6 +60,12 @@ def _run_new(factory, strategy, reports, total):
     run()
 
 
+def fuzz(target, folder, capsys, *, seconds):
+    """A short campaign's exit status and output."""
+    options = ["-n", "0", "--seed", "1", "--seconds", str(seconds), "--output", str(folder)]
+    return cli.main(["fuzz", "--engine", target, *options]), capsys.readouterr().out
+
+
 def reasons(factory, workload):
     try:
         run_workload(factory, workload)
@@ -69,12 +76,12 @@ def reasons(factory, workload):
     return set()
 
 
-def assert_caught(factory, plant, expected):
+def assert_caught(factory, plant, expected, among=SMALL):
     """With the bug, a workload of at most two requests fails for an expected reason. Without it, that one is clean."""
     with pytest.MonkeyPatch.context() as patch:
         plant(patch)
         shrunk = find(
-            SMALL,
+            among,
             lambda workload: bool(reasons(factory, workload) & expected),
             settings=settings(SEEDED, max_examples=1000, phases=(Phase.generate, Phase.shrink)),
         )

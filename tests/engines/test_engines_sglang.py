@@ -1,7 +1,8 @@
+import re
 from dataclasses import replace
 
 import pytest
-from engines.harness import FOREIGN_KV, assert_caught, assert_clean, hurried, needs, run_offline
+from engines.harness import FOREIGN_KV, assert_caught, assert_clean, fuzz, hurried, needs, run_offline
 
 from kvcanary import Reason
 from kvcanary.engine import Sizing, Submit
@@ -124,6 +125,16 @@ def test_changed_internals_are_refused(monkeypatch, change):
     change(monkeypatch)
     with pytest.raises(ValueError, match=r"^kv-canary: the internals of sglang .*(free_page_ids|positional argument)"):
         SglangFactory()
+
+
+def test_a_campaign_is_clean_and_names_the_line_of_a_planted_bug(tmp_path, capsys, monkeypatch):
+    status, output = fuzz("sglang", tmp_path, capsys, seconds=3)
+    assert status == 0
+    assert not {"cache hit", "early stop", "output check"} & set(re.split("[:,] ", output.splitlines()[-1]))
+    allocator_frees_twice(monkeypatch)
+    status, output = fuzz("sglang", tmp_path, capsys, seconds=1)
+    assert status == 1
+    assert re.search(r"DOUBLE_FREE(.*\n)+  freed .*\n(      .*\n)*      sglang/srt/mem_cache/\S+\.py:\d+ in ", output)
 
 
 def test_no_network_call_is_made_and_no_settings_are_published():

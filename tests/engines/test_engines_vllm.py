@@ -6,11 +6,24 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from engines.harness import FOREIGN_KV, SITUATIONS, assert_caught, assert_clean, needs, reasons, run_offline
+from engines.harness import (
+    FOREIGN_KV,
+    PAIRS,
+    SITUATIONS,
+    SMALL,
+    assert_caught,
+    assert_clean,
+    fuzz,
+    needs,
+    reasons,
+    run_offline,
+)
 
-from kvcanary import Reason
+from kvcanary import Reason, cli
 from kvcanary.engine import Request, Sizing, Step, Submit, Workload, run_workload
 from kvcanary.integrations.vllm import VllmFactory
+from kvcanary.strategies import save_case
+from kvcanary.strategies._engines.configured import VllmWorkload
 
 pytestmark = needs("vllm")
 
@@ -88,7 +101,8 @@ def window_released_a_token_early(patch):
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_a_planted_bug_is_caught_and_shrunk(plant, options, expected):
-    assert_caught(VllmFactory(**options), plant, expected)
+    # Three requests that write a block, evict it and ask for it again are a case that the shrinker cannot make smaller.
+    assert_caught(VllmFactory(**options), plant, expected, PAIRS if plant is evicted_block_stays_findable else SMALL)
 
 
 def test_vllm_caches_blocks_of_a_chunk_that_it_preempts(monkeypatch):
@@ -112,11 +126,29 @@ def test_vllm_caches_blocks_of_a_chunk_that_it_preempts(monkeypatch):
     assert run_workload(repaired, workload).entries_verified
 
 
-def test_both_vllm_bugs_show_without_kvcanary():
+def test_a_campaign_finds_the_padded_prompt_that_is_cut_short(tmp_path, capsys):
+    status, output = fuzz("vllm", tmp_path, capsys, seconds=20)
+    assert status == 1
+    assert "in schedule: assert num_new_tokens == 1 + self.num_spec_tokens" in output
+    assert output.endswith("Not reached: position check, KV byte check.\n")
+
+
+def test_the_report_of_the_preempted_chunk_names_the_preemption(tmp_path, capsys):
+    events = (Submit(Request(0, tuple(range(7)))), Step(), Submit(Request(1, (20,), max_new_tokens=2)))
+    workload = Workload(Sizing(page_size=1, num_pages=8, chunk_size=3), events)
+    save_case(VllmWorkload(workload, policy="priority", long_prefill_threshold=2), tmp_path / "case.json")
+    assert cli.main(["replay", str(tmp_path / "case.json"), "--engine", "vllm"]) == 1
+    output = capsys.readouterr().out
+    assert "UNWRITTEN in step 3, request 0," in output
+    assert "_preempt_request" in output
+
+
+def test_the_vllm_bugs_show_without_kvcanary():
     result = subprocess.run([sys.executable, Path(__file__).with_name("vllm_bugs.py")], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "a resumes at token 96, but only 80 were ever computed" in result.stdout
     assert "b is still waiting after 100 steps with nothing running" in result.stdout
+    assert "schedule() fails at: assert num_new_tokens == 1 + self.num_spec_tokens" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
-"""Two scheduling bugs in vLLM 0.35.0, shown with vLLM alone at its default block size. Run it with python."""
+"""Three scheduling bugs in vLLM 0.35.0, shown with vLLM alone at its default block size. Run it with python."""
 
 import json
 import tempfile
+import traceback
 from pathlib import Path
 
 import torch
@@ -79,8 +80,24 @@ def cached_prompt_starves():
             print(f"{name} is still waiting after 100 steps with nothing running")
 
 
+def padded_prompt_is_cut_short():
+    speculation = SpeculativeConfig(method="ngram", num_speculative_tokens=4)
+    scheduler = build(8, speculation, max_num_batched_tokens=64, long_prefill_token_threshold=4)
+    add(scheduler, "a", range(BLOCK + 1))
+    while scheduler.has_unfinished_requests():
+        step(scheduler)
+    # The threshold applies only where there is another request to make room for.
+    add(scheduler, "b", range(BLOCK + 1))
+    add(scheduler, "c", range(200, 216))
+    try:
+        step(scheduler)
+    except AssertionError as error:
+        print("schedule() fails at:", traceback.extract_tb(error.__traceback__)[-1].line)
+
+
 if __name__ == "__main__":
     ModelRegistry.register_model("Stub", StubForCausalLM)
     init_none_hash(sha256)
     preempted_chunk_stays_cached()
     cached_prompt_starves()
+    padded_prompt_is_cut_short()

@@ -107,7 +107,7 @@ class SglangEngine:
         with use_context(self._context):
             for script in self._watcher.submitted(request):
                 self._scripts[script.name] = script
-                params = SamplingParams(max_new_tokens=request.max_new_tokens)
+                params = SamplingParams(max_new_tokens=request.max_new_tokens, stop_token_ids=[self._watcher.eos])
                 params.normalize(tokenizer=None)
                 self._waiting.append(
                     Req(script.name, "", array("q", request.prompt), params, cache_salt=script.cache_salt)
@@ -198,6 +198,7 @@ class SglangEngine:
             for req in aborted:  # a chunked prompt holds the rest of the pool
                 self._watcher.count("abort for lack of memory")
                 self._retirer.abort_retracted(req, reason=req.to_finish)
+                self._watcher.ended(self._scripts[req.rid], req.output_ids, aborted=True)
             if batch.is_empty():
                 return None
         batch.prepare_for_decode()
@@ -229,6 +230,7 @@ class SglangEngine:
                 req.update_finish_state()
             if req.finished():
                 self._retirer.release(req, checkpoint=True)
+                self._watcher.ended(self._scripts[req.rid], req.output_ids)
             elif not decoding:
                 checkpoint_kv_cache(req, self._cache)
         batch.filter_batch(reqs_to_exclude=self._chunked)

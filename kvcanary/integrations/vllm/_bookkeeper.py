@@ -1,6 +1,6 @@
 """Stand where vLLM's engine core and worker do, and learn of requests only what `SchedulerOutput` tells a worker."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +38,8 @@ class VllmEngine:
         self._scripts: dict[str, Script] = {}
         self._residents: dict[str, _Resident] = {}
         self._in_flight: deque[tuple[Any, Any]] = deque()
+        self._launched = False
+        self._outputs: dict[str, list[int]] = defaultdict(list)
         self._hasher = None
         if scheduler.cache_config.enable_prefix_caching:
             hash_function = get_hash_fn_by_name(scheduler.cache_config.prefix_caching_hash_algo)
@@ -75,7 +77,9 @@ class VllmEngine:
                 VllmRequest(
                     request_id=script.name,
                     prompt_token_ids=list(request.prompt),
-                    sampling_params=SamplingParams(max_tokens=request.max_new_tokens),
+                    sampling_params=SamplingParams(
+                        max_tokens=request.max_new_tokens, stop_token_ids=[self._watcher.eos]
+                    ),
                     pooling_params=None,
                     cache_salt=script.cache_salt,
                     priority=-request.id,
@@ -89,19 +93,30 @@ class VllmEngine:
         self._watcher.count("cancel while running", sum(r.request_id in names for r in self._scheduler.running))
         self._scheduler.finish_requests(names, RequestStatus.FINISHED_ABORTED)
 
+    def launch(self) -> None:
+        """vLLM's engine core takes aborts between a forward and its results."""
+        if self._scheduler.has_requests():
+            output = self._scheduler.schedule()
+            self._in_flight.append((output, self._execute(output)))
+            self._launched = True
+
     def step(self) -> bool:
         scheduler = self._scheduler
-        depth = 1
-        if scheduler.has_requests():
-            output = scheduler.schedule()
-            self._in_flight.append((output, self._execute(output)))
-            depth = scheduler.vllm_config.max_concurrent_batches
+        if not self._launched:
+            self.launch()
+        depth, self._launched = scheduler.vllm_config.max_concurrent_batches if self._launched else 1, False
         if len(self._in_flight) >= depth:
             output, result = self._in_flight.popleft()
-            scheduler.update_from_output(output, result)
+            self._deliver(scheduler.update_from_output(output, result).values())
             if scheduler.num_spec_tokens:
                 scheduler.update_draft_token_ids(DraftTokenIds(result.req_ids, [*map(self._draft, result.req_ids)]))
         return bool(self._in_flight) or scheduler.has_unfinished_requests()
+
+    def _deliver(self, by_client: Iterable[Any]) -> None:
+        for output in (output for client in by_client for output in client.outputs):
+            self._outputs[output.request_id] += output.new_token_ids
+            if output.finished:
+                self._watcher.ended(self._scripts[output.request_id], self._outputs[output.request_id])
 
     def finish(self) -> None:
         self._pool.evict_blocks(set(range(self._pool.num_gpu_blocks)))

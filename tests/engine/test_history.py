@@ -1,0 +1,69 @@
+"""A violation comes with its slot's history: which request, and which lines of the engine."""
+
+import re
+
+import pytest
+from engine.planted import Scheduler
+
+from kvcanary import CanaryViolation
+from kvcanary.engine import EngineCrash, Request, Sizing, Step, Submit, Workload, run_workload
+
+FIRST, SECOND = Request(5, (1, 2, 3), max_new_tokens=2), Request(9, (1, 2, 4), max_new_tokens=4)
+WORKLOAD = Workload(Sizing(page_size=2, num_pages=8), (Submit(FIRST), Step(), Submit(SECOND)))
+
+
+class Hasty(Scheduler):
+    def release(self, seq):
+        super().release(seq)
+        self.evict(seq.pages)  # although another request holds one of them
+
+
+class Logging(Hasty):
+    def __init__(self, sizing):
+        super().__init__(sizing)
+        self.canary.mode = "log"
+
+
+@pytest.mark.parametrize("engine", [Hasty, Logging])
+def test_a_use_after_free_is_told_from_its_allocation_on(engine):
+    with pytest.raises(CanaryViolation) as failure:
+        run_workload(engine, WORKLOAD)
+    text = str(failure.value)
+    assert failure.value.violations[0].request_id == 9
+    assert "FREED in step 2, request 9, row 0, position 0, slot 0" in text
+    assert [line for line in text[text.index("The history") :].splitlines() if not line.startswith("    ")] == [
+        "The history of slot 0:",
+        "  allocated for request 5 before step 0",
+        "  written by request 5 in step 0, at position 0",
+        "  read by request 9 in step 1, at position 0, from the same lines",
+        "  freed after its use by request 9, before step 2",
+        "  read by request 9 in step 2, at position 0, from the same lines",
+        "The tables that hold its page, 0:",
+        "  request 5 in step 1   >0<   1",
+        "  request 9 in step 2   >0<   2",
+    ]
+    assert re.search(
+        r"  freed .*\n.* in on_discard: .*\n.* in evict: .*\n.*test_history.py:18 in release: self.ev", text
+    )
+    assert "_driver.py" not in text
+
+
+def test_requests_that_cannot_be_told_apart_are_both_named():
+    twins = Workload(WORKLOAD.sizing, tuple(Submit(Request(id, (1, 2, 3), 1 + 2 * id)) for id in (0, 1)))
+
+    class Shifted(Scheduler):
+        def kernel_arguments(self, counts):
+            return (arguments := super().kernel_arguments(counts)) | {"positions": arguments["positions"] + 1}
+
+    with pytest.raises(CanaryViolation, match="written by request 0 or 1 in step 0") as failure:
+        run_workload(Shifted, twins)
+    assert failure.value.violations[0].request_id is None
+
+
+def test_a_crash_shows_the_engines_frames():
+    class Broken(Scheduler):
+        def lock(self, pages):
+            raise KeyError
+
+    with pytest.raises(EngineCrash, match=r"KeyError\(\)\n.* in lock: raise KeyError\n.* in admit: self.lock\(hits\)"):
+        run_workload(Broken, WORKLOAD)
