@@ -28,7 +28,14 @@ class Footprint:
         return places
 
 
-def if_plainly_valid(groups: list[list[torch.Tensor]], table: torch.Tensor) -> Footprint | None:
+def holds_pairs(carried: torch.Tensor) -> bool:
+    """Whether a 3-D tensor of int64 can be read 16 bytes at a time."""
+    return carried.numel() > 0 and carried.shape[2] == 2 and carried.is_contiguous() and not carried.data_ptr() % 16
+
+
+def if_plainly_valid(
+    groups: list[list[torch.Tensor]], table: torch.Tensor, carried: torch.Tensor | None
+) -> Footprint | None:
     """One pass for the usual case, since a batch is built on every forward. The vectors of a group are equally long.
 
     It words no error: None leaves the verdict to `validation`.
@@ -40,7 +47,18 @@ def if_plainly_valid(groups: list[list[torch.Tensor]], table: torch.Tensor) -> F
         if len(strides) != 2 or strides[1] != 1 or not address or address % _WIDTHS[table.dtype]:
             return None
         places: list[object] = [address, table.shape, strides]
-        vectors: list[torch.Tensor] = []
+        tables, vectors = [table], []
+        if carried is not None:
+            if type(carried) is not torch.Tensor or (carried.ndim, carried.dtype, carried.device) != (
+                3,
+                torch.int64,
+                device,
+            ):
+                return None
+            if not (carried.data_ptr() and holds_pairs(carried)):
+                return None
+            tables.append(carried)
+            places += carried.data_ptr(), carried.shape, carried.stride()
         for group in groups:
             length = None
             for vector in group:
@@ -53,4 +71,4 @@ def if_plainly_valid(groups: list[list[torch.Tensor]], table: torch.Tensor) -> F
             vectors += group
     except (KeyError, RuntimeError):  # another dtype, or a tensor with no strides or storage
         return None
-    return Footprint(vectors, [table], places)
+    return Footprint(vectors, tables, places)

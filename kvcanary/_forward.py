@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from . import validation
-from ._footprint import Footprint
+from ._footprint import Footprint, holds_pairs, if_plainly_valid
 
 # The end of both kinds' docstrings.
 SHARED_ARGUMENTS = """    req_pool_indices: `[bs]`. Each request's row. A negative row is padding.
@@ -76,6 +76,31 @@ class Forward(_Validated):
             self._validate_tensors()
         return changed
 
+    def _is_plainly_valid(self, table: torch.Tensor, *own: torch.Tensor | None) -> bool:
+        """The usual case, quickly. `own` are the kind's optional `[bs]` tensors. False leaves it to `_validate`."""
+        digests, starts, carried = self.prefix_digests, self.query_start_loc, self.carried_digests
+        groups: list[list[torch.Tensor]]
+        if self.seq_lens is starts is None:
+            per_request, groups = [self.req_pool_indices, self.prefix_lens, self.extend_seq_lens], []
+        elif self.prefix_lens is self.extend_seq_lens is None and self.seq_lens is not None and starts is not None:
+            per_request, groups, own = [self.seq_lens], [[starts]], (*own, self.req_pool_indices)
+        else:
+            return False
+        per_token = [self.input_ids, self.out_cache_loc]
+        for tensor in (digests, self.carried_rows, *own):
+            if tensor is not None:
+                per_request.append(tensor)
+        for tensor in (self.positions, self.expected_tokens, self.parents):
+            if tensor is not None:
+                per_token.append(tensor)
+        footprint = if_plainly_valid([per_request, per_token, *groups], table, carried)
+        if not footprint or (digests is not None and digests.dtype is not torch.int64):
+            return False
+        if starts is not None and starts.numel() != self.size + 1:
+            return False
+        object.__setattr__(self, "_footprint", footprint)
+        return True
+
     def _named(self, required: Iterable[str], *optional: str) -> dict[str, torch.Tensor]:
         given = [*required, *(name for name in optional if getattr(self, name) is not None)]
         return {name: getattr(self, name) for name in given}
@@ -99,7 +124,7 @@ class Forward(_Validated):
         if (carried := self.carried_digests) is not None:
             validation.index_tensor("carried_digests", carried, 3)
             validation.int64("carried_digests", carried)
-            if not carried.numel() or carried.shape[2] != 2 or not carried.is_contiguous() or carried.data_ptr() % 16:
+            if not holds_pairs(carried):
                 raise validation.error(
                     f"carried_digests must be contiguous, aligned to 16 bytes and [rows, depth, 2], got shape "
                     f"{tuple(carried.shape)}"

@@ -7,7 +7,6 @@ from typing import Any, Self
 import torch
 
 from . import validation
-from ._footprint import if_plainly_valid
 from ._forward import SHARED_ARGUMENTS, Forward
 from .records import MAX_POSITIONS
 
@@ -118,20 +117,8 @@ class Batch(Forward):
             raise ValueError(re.sub("|".join(names), lambda match: names[match[0]], str(error))) from None
 
     def _validate_tensors(self) -> None:
-        if (
-            self.seq_lens is self.query_start_loc is self.carried_digests is self.carried_rows is None
-            and self.read_from is self.pinned_lens is self.kv_indptr is None
-        ):
-            per_request = [self.req_pool_indices, self.prefix_lens, self.extend_seq_lens]
-            per_token = [self.input_ids, self.out_cache_loc]
-            if (digests := self.prefix_digests) is not None:
-                per_request.append(digests)
-            for tensor in (self.positions, self.expected_tokens, self.parents):
-                if tensor is not None:
-                    per_token.append(tensor)
-            footprint = if_plainly_valid([per_request, per_token], self.req_to_token)
-            if footprint and (digests is None or digests.dtype is torch.int64):
-                return object.__setattr__(self, "_footprint", footprint)
+        if self.kv_indptr is None and self._is_plainly_valid(self.req_to_token, self.read_from, self.pinned_lens):
+            return
         ranges, bounds = self._named((), "read_from", "pinned_lens"), self._named((), "kv_indptr")
         self._validate(ranges, bounds, self.req_to_token, rank=1 if bounds else 2)
 
