@@ -17,6 +17,7 @@ from ..serving.herald import describe
 from ._process import printable
 
 HELP = "run an engine, or its tests, with every worker's KV cache guarded"
+_STARTUP = Path(__file__).parents[1] / "integrations" / "startup"
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
@@ -39,6 +40,7 @@ def _switch(options: argparse.Namespace) -> dict[str, str]:
     variables = {settings.MODE: options.mode or (given if given in settings.MODES else "log")}
     variables[settings.OPTIONS] = ",".join(filter(None, pairs))
     settings.parse_options(variables[settings.OPTIONS].split(","))
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     if events := options.events or os.environ.get(settings.EVENTS):
         try:
             open(events, "ab").close()

@@ -8,3 +8,9 @@ from kvcanary.serving import settings
 def vllm() -> None:
     if chosen := settings.from_environment():
         import_module("kvcanary.integrations.vllm._plugin").install(chosen)
+
+
+def transformers() -> None:
+    """It has no plugins. Under `kvcanary run`, `startup/sitecustomize.py` calls this."""
+    if chosen := settings.from_environment():
+        import_module("kvcanary.integrations.transformers._switch").install(chosen)

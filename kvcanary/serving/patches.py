@@ -19,7 +19,7 @@ class Patches:
 
     def __init__(self) -> None:
         self.active = True
-        self._replaced: list[tuple[Any, str, Any]] = []
+        self._replaced: list[tuple[Any, str, Any, Hook]] = []
 
     def __bool__(self) -> bool:
         return bool(self._replaced)
@@ -34,7 +34,7 @@ class Patches:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return self._call(hook, original, args, kwargs) if self.active else original(*args, **kwargs)
 
-        self._replaced.append((owner, name, vars(owner).get(name)))
+        self._replaced.append((owner, name, vars(owner).get(name), wrapper))
         setattr(owner, name, wrapper)
 
     def _call(self, hook: Hook, original: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -43,7 +43,9 @@ class Patches:
     def undo(self) -> None:
         self.active = False
         while self._replaced:
-            owner, name, own = self._replaced.pop()
+            owner, name, own, wrapper = self._replaced.pop()
+            if vars(owner).get(name) is not wrapper:  # somebody has wrapped it in turn, and theirs must stay
+                continue
             if own is None:
                 delattr(owner, name)
             else:

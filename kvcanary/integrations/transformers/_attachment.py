@@ -15,13 +15,14 @@ from kvcanary import Canary, CanaryLaunchCapacities, CanaryViolation, Report, Vi
 from kvcanary.configure import BACKENDS
 from kvcanary.ledger import logger
 from kvcanary.report import merged, require_clean
-from kvcanary.serving.patches import Hook, Patches
+from kvcanary.serving.patches import Hook, Patches, ReportingPatches
 from kvcanary.violations import summarise
 
 from ._caches import TRANSFORMERS
 from ._watch import Watch
 
 _attached = threading.Lock()
+is_attached = _attached.locked
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Attachment:
         self._lock = threading.RLock()
         self._engines: dict[int, _Engine] = {}  # by the id of the output router, which a manager shares with it
         self._finished = Report(notes=("mode is 'none', so nothing is checked",) if options["mode"] == "none" else ())
-        self._undelivered: list[tuple[Violation, str | None]] = []
+        self._undelivered: list[Violation] = []
         self._failure: Exception | None = None
         self._breakdown: Exception | None = None  # of a canary in "log" mode, which waits for the block's end
         self._patches = Patches()
@@ -75,7 +76,14 @@ class Attachment:
         engine = self._engines.get(id(processor.output_router))
         if engine is None or engine.processor() is not processor:
             self._watch(processor)
-        return original(processor)
+            engine = self._engines.get(id(processor.output_router))
+        anything = original(processor)
+        if engine and (watch := engine.watch):
+            watch.scheduled(anything)
+        return anything
+
+    def _new_watch(self, processor: Any) -> Watch | None:
+        return Watch(processor, self._options, ReportingPatches(self._stop_watching, harmless=not self._raises))
 
     def _watch(self, processor: Any) -> None:
         with self._lock:
@@ -86,7 +94,7 @@ class Attachment:
                 self._retire(other)
             engine = self._engines[key] = _Engine(weakref.ref(processor), None)
             try:
-                engine.watch = Watch(processor, self._options, self._stop_watching)
+                engine.watch = self._new_watch(processor)
             except Exception as error:
                 self._fail(error)
                 if self._raises:
@@ -153,9 +161,9 @@ class Attachment:
                 self._collect(watch)
             found, failure, self._undelivered, self._failure = self._undelivered, self._failure, [], None
         if found:
-            violations = [violation for violation, _ in found]
-            names = {f"\n  row {v.row} of step {v.step} is request {name!r}": None for v, name in found[:10] if name}
-            raise CanaryViolation(summarise(violations) + "".join(names), violations) from failure
+            named = (each for each in found[:10] if each.request_id and each.row is not None)
+            names = {f"\n  row {v.row} of step {v.step} is request {v.request_id!r}": None for v in named}
+            raise CanaryViolation(summarise(found) + "".join(names), found) from failure
         if failure is not None:
             raise failure
 

@@ -27,9 +27,8 @@ _REMEMBERED_STEPS = 16
 class Watch:
     """Holds the engine's pool, so it must be dropped when the engine is: the next one needs the memory."""
 
-    def __init__(self, processor: Any, options: dict[str, Any], on_failure: Callable[[Exception], None]) -> None:
-        self._lock = threading.RLock()
-        self._patches = ReportingPatches(on_failure, harmless=options["mode"] == "log")
+    def __init__(self, processor: Any, options: dict[str, Any], patches: ReportingPatches) -> None:
+        self._lock, self._patches = threading.RLock(), patches
         self._saved: dict[int, list[torch.Tensor]] = {}  # by the id of an offloaded request's state, for each group
         self._recent: deque[list[Any]] = deque(maxlen=_REMEMBERED_STEPS)
         self._steps = 0
@@ -62,7 +61,8 @@ class Watch:
         with self._exclusive():
             self._builder = BatchBuilder(layout, self._device)
             self._canaries = [
-                Canary(
+                self._canary(
+                    pool.page_size,
                     num_slots=pool.num_slots,
                     capacities=CanaryLaunchCapacities.from_args(
                         req_to_token_pool_size=processor.cb_config.max_requests_per_batch,
@@ -73,7 +73,6 @@ class Watch:
                     ),
                     kv=pool.kv,
                     reserved_slots=slots_of(pool.dummy_pages, pool.page_size),
-                    on_violation=self._found.append if options["mode"] == "raise" else None,
                     **options,
                 )
                 for pool in layout.pools
@@ -81,14 +80,22 @@ class Watch:
             self._pages = [
                 PageQueue(*each) for each in zip(self._canaries, (pool.page_size for pool in layout.pools), strict=True)
             ]
-            for canary in self._canaries if self._poisons else ():
-                poison_pool(canary)
         self._patches.wrap(processor.model_runner, "compute_batch", self._compute)
         self._patches.wrap(processor.model_runner, "warmup", self._warm_up)
         self._patches.wrap(processor.offloading_manager, "restore_scheduled_requests", self._restore)
         layout.subscribe(self._patches, processor.offloading_manager, self)
 
+    def _canary(self, page_size: int, **arguments: Any) -> Canary:
+        keeps = self._found.append if arguments["mode"] == "raise" else None
+        canary = Canary(on_violation=keeps, request_id_of=self._request_id, **arguments)
+        if self._poisons:
+            poison_pool(canary)
+        return canary
+
     # The engine's thread
+
+    def scheduled(self, anything: bool) -> None:
+        """The engine has looked for work."""
 
     def freed(self, pool: int, pages: Iterable[int]) -> None:
         self._pages[pool].free(pages)
@@ -192,19 +199,20 @@ class Watch:
             for canary in self._canaries if self._patches.active else ():
                 canary.sweep()
 
-    def undelivered(self) -> list[tuple[Violation, str | None]]:
-        """The violations since the last call, each with its request's id where that is still known."""
+    def undelivered(self) -> list[Violation]:
+        """The violations since the last call."""
         for canary in self._canaries:
             with self._exclusive(), suppress(CanaryViolation):
                 canary.wait()
         fresh, self._found[:] = self._found[:], []
-        return [(violation, self._request_id(violation)) for violation in fresh]
+        return fresh
 
     def _request_id(self, violation: Violation) -> str | None:
         age = self._steps - violation.step
         if violation.row is None or not 0 < age <= len(self._recent):
             return None
-        return self._recent[-age][violation.row].state.request_id
+        requests = self._recent[-age]
+        return requests[violation.row].state.request_id if 0 <= violation.row < len(requests) else None
 
     def find_leaks(self) -> None:
         """For an engine that has finished all its requests and will not run again."""
