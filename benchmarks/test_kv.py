@@ -1,4 +1,4 @@
-"""Steps with every check on, over Llama-3-8B's pool."""
+"""Steps with every check on, over Llama-3-8B's pool and Qwen3-Next's recurrent states."""
 
 import gc
 import time
@@ -8,7 +8,7 @@ import torch
 from shapes import Shape, Workbench
 from timing import captured, device_times, microseconds, read_peak, step
 
-from kvcanary import Batch, Reason
+from kvcanary import Batch, Canary, CanaryLaunchCapacities, Reason, StateBatch
 
 SHAPES = {"1x0+4096": Shape((0,), 4096), "1x0+16384": Shape((0,), 16384), "64x4096+1": Shape((4096,) * 64)}
 
@@ -53,3 +53,32 @@ def test_every_check_on(name, layout, measure, tiny, kvcanary_device):
         share_of_read_peak=floor / added,
         read_peak_tb_per_s=read_peak(kvcanary_device) / 1e12,
     )
+
+
+def test_state_step(measure, tiny, kvcanary_device):
+    requests, layers, heads = (2, 2, 1) if tiny else (64, 36, 32)
+    with kvcanary_device:
+        convolutions = torch.randn(layers, requests, 256 * heads, 3, dtype=torch.bfloat16)
+        temporal = torch.randn(layers, requests, heads, 128, 128)
+        slots, lengths = torch.arange(requests), torch.ones(requests, dtype=torch.int64)
+        common = {"req_pool_indices": slots, "extend_seq_lens": lengths, "input_ids": slots, "out_cache_loc": slots}
+        common["carried_digests"] = torch.zeros(requests, 1, 2, dtype=torch.int64)
+    capacities = CanaryLaunchCapacities.from_args(
+        req_to_token_pool_size=requests, max_seq_len_per_req=1, pool_slot_count=requests
+    )
+    canary = Canary(
+        num_slots=requests, capacities=capacities, kv=[*convolutions, *temporal], mode="log", backend="triton"
+    )
+    step(canary, StateBatch(prefix_lens=lengths - 1, state_slots=-lengths, **common))
+    batch = StateBatch(prefix_lens=(prefix_lens := lengths.clone()), state_slots=slots, **common)
+
+    def decode():
+        step(canary, batch)
+        prefix_lens.add_(1)  # timed too: a state is good for one step
+
+    samples = device_times(replay := captured(decode))
+    canary.assert_clean()
+    temporal[-1, -1] = temporal[-1, 0]
+    replay()
+    assert [(each.reason, each.slot) for each in canary.report().violations] == [(Reason.KV_CHANGED, requests - 1)]
+    measure(samples, state_mib=sum(view.row_bytes for view in canary.kv) / 2**20)
