@@ -1,0 +1,149 @@
+"""One worker's guard, around a toy engine."""
+
+import json
+import logging
+
+import pytest
+import torch
+from toy import Toy, capacities
+
+from kvcanary import CanaryViolation
+from kvcanary.serving import board
+from kvcanary.serving.guard import Guard
+from kvcanary.serving.metrics import Collector
+from kvcanary.serving.patches import Patches
+from kvcanary.serving.settings import Settings
+
+
+class Worker(Toy):
+    """Request "r1" has row 1 of the table, whose slots are pages 2 and 3."""
+
+    def __init__(self, device, backend, folder, mode, **options):
+        super().__init__(device, backend, layers=2)
+        self.folder, canary = folder, {"backend": backend} | options.pop("canary", {})
+        self.guard = Guard(Settings(mode, canary, str(folder / "events"), **options), "toy 1", "rank 0", "toy")
+        with self.guard.attaching():
+            self.canary = self.guard.canary(4, num_slots=32, capacities=capacities(), kv=self.kv)
+            self.guard.announce(["everything"], ["the weather"])
+
+    def forward(self, *requests, **changes):
+        self.guard.begin_step({row: f"r{row}" for row, _, _ in requests}.__getitem__)
+        self.step(*requests, **changes)
+        self.guard.saw_forward()
+
+    def events(self, kind):
+        events = map(json.loads, (self.folder / "events").read_text().splitlines())
+        return [each for each in events if each["event"] == kind]
+
+    def named(self):
+        return [(each["reason"], each["request_id"]) for each in self.events("violation")]
+
+
+@pytest.fixture
+def worker(backend, kvcanary_device, tmp_path, monkeypatch):
+    monkeypatch.setenv(board.VARIABLE, str(tmp_path))
+    built = []
+
+    def build(mode="log", **options):
+        built.append(Worker(kvcanary_device, backend, tmp_path, mode, **options))
+        built[-1].forward((1, 0, 5), (2, 0, 3))
+        return built[-1]
+
+    yield build
+    for each in built:
+        each.guard.close()
+
+
+def test_the_last_steps_violation_is_delivered_at_the_end_and_counted(worker, tmp_path):
+    toy = worker(sweep_bytes=0)
+    toy.kv[1][9] += 1
+    toy.forward((2, 3, 1), (1, 5, 1))
+    toy.guard.close()
+    assert toy.named() == [("KV_CHANGED", "r1")]
+    assert {each["version"] for kind in ("attached", "violation", "stats") for each in toy.events(kind)} == {1}
+    assert toy.events("attached")[0]["not_covered"] == ["the weather"]
+    assert (toy.events("stats")[-1]["steps"], toy.events("stats")[-1]["violations_found"]) == (2, 1)
+
+    pytest.importorskip("prometheus_client", reason="the engines bring prometheus_client")
+    samples = {each.name: each.value for family in Collector(tmp_path).collect() for each in family.samples}
+    assert [samples[f"kvcanary_{name}"] for name in ("guarded", "steps_total", "violations_total")] == [0, 2, 1]
+
+
+def test_raise_raises_once(worker):
+    toy = worker("raise", sweep_bytes=0)
+    toy.forward((1, 6, 1))
+    with pytest.raises(CanaryViolation, match="'r1'"):
+        toy.guard.idle()
+    toy.guard.idle()
+
+
+def test_abort_sends_the_victim_and_the_page(worker):
+    victims, toy = board.Victims("toy"), worker("abort", sweep_bytes=0)
+    toy.kv[0][12] += 1
+    toy.forward((1, 5, 1), (2, 3, 1))
+    toy.guard.idle()
+    assert (victims.take(), victims.take()) == (({"r1"}, {3}), (set(), set()))
+
+
+@pytest.mark.parametrize("exit_audit", [True, False])
+def test_the_exit_audit_ignores_the_budget_and_names_the_request(worker, exit_audit):
+    toy = worker(canary={"kv_audit_bytes": 0}, sweep_bytes=0, exit_audit=exit_audit)
+    toy.kv[0][17] += 1
+    toy.guard.audit_exits({toy.canary: {"r1": [toy.ints(2, 3)], "r2": [toy.ints(4)]}})
+    toy.forward((0, 0, 1))
+    toy.guard.idle()
+    assert toy.named() == [("KV_CHANGED", "r2")] * exit_audit
+    assert ("exit_audit is off" in str(toy.events("attached"))) != exit_audit
+
+
+def test_idle_prefixes_are_swept_within_the_budget(worker):
+    toy = worker(sweep_bytes=8 * 64)  # a quarter of the pool
+    toy.kv[0][16] += 1
+    for found in ([], [], [("KV_CHANGED", None)]):
+        toy.guard.idle()
+        assert toy.named() == found
+
+
+def test_checks_that_stop_running_raise_an_alarm(worker, tmp_path):
+    toy = worker(sweep_bytes=0)
+    for _ in range(320):
+        toy.guard.patches.run(toy.guard.saw_forward)
+    assert "the checks have stopped running" in board.statuses(tmp_path)[0]["failure"]
+
+
+def test_a_file_asks_for_one_fault(worker, tmp_path):
+    toy = worker(plant_on_file=str(tmp_path / "now"), sweep_bytes=0)
+    (tmp_path / "now").touch()
+    assert not toy.guard.wants_a_fault()
+    for _ in range(63):
+        toy.guard.saw_forward()
+    assert toy.guard.wants_a_fault()
+    toy.guard.plant(toy.canary, 8)
+    toy.forward((1, 5, 1))
+    toy.guard.idle()
+    assert (toy.named(), toy.guard.wants_a_fault(), (tmp_path / "now").exists()) == (
+        [("KV_CHANGED", "r1")],
+        False,
+        False,
+    )
+
+
+def test_totals_outlive_a_reset_and_an_events_file_that_cannot_be_written(worker, tmp_path, caplog):
+    toy = worker()
+    (tmp_path / "events").unlink()
+    (tmp_path / "events").mkdir()
+    toy.guard.reset()
+    toy.forward((1, 0, 1))
+    logging.getLogger("kvcanary.serving").addHandler(caplog.handler)
+    toy.guard.close()
+    logging.getLogger("kvcanary.serving").removeHandler(caplog.handler)
+    assert board.statuses(tmp_path)[0]["stats"]["tokens_written"] == 9
+    assert "cannot write" in caplog.text
+
+
+def test_undoing_a_wrapper_leaves_a_later_one_in_place():
+    module, first, second = torch.nn.Identity(), Patches(), Patches()
+    first.wrap(module, "forward", lambda original, value: original(value) + 1)
+    second.wrap(module, "forward", lambda original, value: original(value) * 10)
+    first.undo()
+    assert module.forward(2) == 20
