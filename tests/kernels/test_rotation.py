@@ -20,5 +20,5 @@ def start_kernel(work: WorkArgs, total: I64, out: Words) -> None:
 def test_the_start_is_a_golden_fraction_of_the_total(total, step, kvcanary_device):
     words = torch.tensor([step, -1], device=kvcanary_device)
     (run,) = launch.load([start_kernel.variant()], kvcanary_device)
-    run(1, launch.stream_getter(kvcanary_device)(), WorkArgs(words.data_ptr(), 0, 0, 0, 0), total, words[1:].data_ptr())
+    run(1, launch.stream_getter(kvcanary_device)(), WorkArgs(words.data_ptr(), 0, 0, 0), total, words[1:].data_ptr())
     assert int(words[1]) == total * (step * 0x9E3779B97F4A7C15 % 2**64 >> 33) >> 31

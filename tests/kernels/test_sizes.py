@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from toy import Toy, capacities
 
 from kvcanary import Batch, Canary, Reason
+from kvcanary.addressing import addressing_of
 from kvcanary.strategies import BatchCase, RequestCase
 from kvcanary.strategies._forward.steps import Garbage, StepCase
 from kvcanary.strategies._oracles.kernel_checks import check_step
@@ -85,7 +86,8 @@ def test_a_page_that_leaves_the_pool(page_size, page, first_bad, backend, kvcana
 @given(st.integers(1, 2**30), st.integers(0, 2**30 - 1))
 def test_dividing_by_multiplying_is_exact(page_size, column):
     arguments = pytest.importorskip("kvcanary.kernels.arguments", reason="Triton is not available on this platform")
-    table = arguments.table_args(Toy(torch.device("cpu"), "reference").batch((0, 0, 0), page_size=page_size), 1)
+    batch = Toy(torch.device("cpu"), "reference").batch((0, 0, 0), page_size=page_size)
+    table = arguments.table_args(addressing_of(batch), 1)
     assert table.page_multiplier < 2**32
     for value in (column, 2**30 - 1, 2**30 // page_size * page_size - 1):
         assert value * table.page_multiplier >> table.page_shift == value // page_size

@@ -26,6 +26,11 @@ def test_the_examples_run(page, tmp_path):
         runpy.run_path(str(path))
 
 
+def test_the_recipes_run_in_order(tmp_path):
+    (path := tmp_path / "recipes.py").write_text("".join(blocks("docs/caches.md", "python")))
+    assert runpy.run_path(str(path))["receiver"].report().violations
+
+
 def test_the_readme_shows_the_downstream_test_and_a_real_report(capsys):
     assert blocks("README.md", "python") == [(ROOT / "examples/downstream/test_slot_mapping.py").read_text()]
     cli.main(["faults", "no-copy-on-write", "--device", "cpu"])

@@ -1,5 +1,7 @@
 """What becomes of a finding, and of an engine that cannot be guarded."""
 
+import runpy
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -80,14 +82,9 @@ def test_changed_internals_stop_the_start_up_unless_the_mode_is_log():
 
 def test_vllms_own_preemption_bug_changes_the_output_and_is_found():
     """A chunk that is preempted in the step that scheduled it stays in the prefix cache, though it never ran."""
-    options = {"scheduling_policy": "priority", "long_prefill_token_threshold": 32, "max_num_batched_tokens": 48}
-    options |= {"max_num_seqs": 2, "num_gpu_blocks_override": 9, "max_model_len": 128, "async_scheduling": False}
-    with running(tiny_model("llama"), **options) as engine:
-        engine.add("long", prompt := engine.text(112), 3, priority=1)
-        engine.llm.llm_engine.step()
-        engine.add("urgent", engine.text(16), 2, priority=0)
-        disturbed = tokens(engine.drain()["long"])
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/vllm_preemption.py"))
+    with running(tiny_model("llama"), **example["OPTIONS"]) as engine:
+        disturbed = example["answer"](engine.llm, disturbed=True)
         assert ("UNWRITTEN", "long") in engine.findings()
-        engine.forget()
-        assert engine.generate({"alone": prompt}, 3)["alone"] != disturbed
+        assert example["answer"](engine.llm, disturbed=False) != disturbed
         assert [name for _, name in engine.findings() if name] == []
