@@ -191,6 +191,21 @@ def test_fp8_kv_and_its_scales():
 
 
 @needs_gpu
+def test_torch_compile_and_piecewise_graphs():
+    with running(tiny_model("llama"), compilation_config={}) as engine:
+        serve_a_mix(engine)
+        assert_still_checked(engine)
+
+
+@needs_gpu
+def test_a_pool_that_vllm_sizes_itself():
+    with running(tiny_model("llama"), kv_cache_memory_bytes=None, gpu_memory_utilization=0.1) as engine:
+        assert engine.runner.cache_config.enable_extensible_kv_cache
+        serve_a_mix(engine)
+        assert_still_checked(engine, bugs.stray_write, "KV_CHANGED")
+
+
+@needs_gpu
 def test_sleep():
     with running(tiny_model("llama"), enable_sleep_mode=True) as engine:
         serve_a_mix(engine)
