@@ -54,6 +54,7 @@ class Pool:
     track_allocations: bool
     check_finite: bool
     poison: bool
+    check_unowned: bool = False  # never without `check_finite` and KV
     reserved: torch.Tensor | None = None  # the slots, if they are to be searched for NaN
     constants: tuple[KVView, ...] = ()  # of one slot each
     audits_constants: bool = False  # in steps, and not only in sweeps

@@ -55,6 +55,7 @@ class Canary:
         on_violation: Called with each `Violation` as it reaches the host, before it is raised or logged.
         request_id_of: Gives the `request_id` of a `Violation`, from its step and row, or None.
         constants: Tensors that must never change, such as fp8 scales. The audit and `sweep` check them.
+        check_unowned: Whether `check_finite` also covers reserved slots and the unwritten rest of a page that is read.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Canary:
         on_violation: Callable[[Violation], object] | None = None,
         request_id_of: Callable[[Violation], str | int | None] | None = None,
         constants: Iterable[torch.Tensor] = (),
+        check_unowned: bool = True,
     ) -> None:
         self._num_slots = validation.positive("num_slots", num_slots, maximum=MAX_SLOTS)
         validation.instance("capacities", capacities, CanaryLaunchCapacities)
@@ -87,6 +89,7 @@ class Canary:
         self._mode = mode
         validation.flag("track_allocations", track_allocations)
         validation.flag("check_finite", check_finite)
+        unowned = validation.flag("check_unowned", check_unowned) and check_finite and bool(self._kv)
         if validation.flag("poison", poison):
             configure.check_poisonable(self._kv)
         audit_bytes = validation.non_negative("kv_audit_bytes", kv_audit_bytes)
@@ -121,7 +124,8 @@ class Canary:
                 track_allocations=track_allocations,
                 check_finite=check_finite,
                 poison=poison,
-                reserved=torch.tensor(self._reserved, device=self._device) if check_finite and self._reserved else None,
+                reserved=torch.tensor(self._reserved, device=self._device) if unowned and self._reserved else None,
+                check_unowned=unowned,
                 constants=constant_views,
                 audits_constants=bool(audit_bytes and constant_views),
             )

@@ -218,7 +218,7 @@ class ReferenceBackend:
                 self._check_tokens(batch, plan, tokens, job.early)
             if isinstance(batch, Batch) and job.verify:
                 self._verify(plan, digests)
-                if pool.check_finite and pool.kv:
+                if pool.check_unowned:
                     self._check_unowned(plan)
         self._totals["steps"] += advance
 
@@ -466,8 +466,9 @@ class ReferenceBackend:
             )
         new_state = State.FREE if mark is Mark.FREE else State.UNWRITTEN
         pool.hot[slots, 0] = pool.hot[slots, 0] & CONTENT_MASK | blank_head(new_state)
-        if mark is Mark.FREE and pool.poison:
+        if mark is Mark.FREE and pool.poison and pool.kv:
             self._poison(slots)
+            pool.cold[slots, 0] = 0  # or KV that equals the bytes before would pass for untouched
 
     def poison_untouched(self, slots: Tensor) -> None:
         pool, slots = self._pool, slots[self._inside(slots)].long()
@@ -576,7 +577,7 @@ class ReferenceBackend:
         if not pool.kv:
             return
         state = _state(pool.hot[slots, 0])
-        slots = slots[(state == State.LIVE) | (state == State.RESERVED) & (reserved and pool.check_finite)]
+        slots = slots[(state == State.LIVE) | (state == State.RESERVED) & (reserved and pool.check_unowned)]
         (recorded, writer), live = pool.cold[slots].unbind(1), _state(pool.hot[slots, 0]) == State.LIVE
         fresh, (non_finite, poisoned) = (
             torch.zeros_like(slots),

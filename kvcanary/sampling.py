@@ -6,9 +6,9 @@ import torch
 
 from .records import mix
 
-RUN_BYTES = 16
+RUN_BYTES = 32  # what the GPU fetches for any one byte
 WHOLE_ROW_BYTES = 16 << 10  # a row up to this long is not sampled
-_RUNS, _OF_BYTES = 128, 2 << 20
+_RUNS, _OF_BYTES = 64, 2 << 20
 
 
 @functools.lru_cache(maxsize=64)

@@ -97,6 +97,7 @@ TALLY_COUNT, TALLY_KEY, TALLY_LOW, TALLY_HIGH, TALLY_WORDS = _numbered(5)
 # OLDEST is the first position read, BASE where page 0's entry lies in the table, ORIGIN where a ring's wrapping part
 # begins, and CARRIED where the request's carried digests lie, or -1.
 SEED, PREFIX, OLDEST, BASE, ORIGIN, DIGEST, CARRIED, CLAIMS, NEXT_SUSPECT, AUDIT_TALLY = _numbered(10)
+REQUEST_BLOCK = constexpr(16)  # how many requests' words of one field lie together
 REQUEST_WORDS = constexpr(AUDIT_TALLY.value + TALLY_WORDS.value)
 CLAIM_PREFIX = constexpr(1)
 CLAIM_TOKENS = constexpr(2)

@@ -48,4 +48,4 @@ def constants_kernel(pool: PoolArgs, constants: ConstantArgs, due: I64, remember
     else:
         changed = (index < due) & (fresh != tl.load(constants.fingerprints + piece))
         tally = pool.tallies + const.KIND_CONSTANT * const.WRITER_GROUPS * const.TALLY_WORDS + tl.zeros_like(piece)
-        add_to_tally(tally, changed, piece, tl.load(row + const.PIECE_OWNER))
+        add_to_tally(tally, 1, changed, piece, tl.load(row + const.PIECE_OWNER))

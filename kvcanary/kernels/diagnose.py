@@ -76,7 +76,7 @@ def _diagnose(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
     # The reference explains who is blamed for a break.
     blame_after = (breaks > 0) & (~cleared | (breaks == 2)) & (~foreign | (breaks == 1))
     blame_before = (breaks > 0) & ~foreign & ~(blame_after & (last_break - 1 == first_break))
-    changed, changed_position, fresh = read_tally(request_field(work, const.AUDIT_TALLY, request))
+    changed, changed_position, fresh = read_tally(request_field(work, const.AUDIT_TALLY, request), const.REQUEST_BLOCK)
 
     count = tl.where(after_first, blame_after.to(tl.int32), tl.where(before_last, blame_before.to(tl.int32), count))
     count = tl.where(lane == const.WRONG_PREFIX, foreign.to(tl.int32), count)

@@ -48,21 +48,21 @@ def count_reasons(
 
 
 @jit
-def add_to_tally(tally: tl.tensor, mask: tl.tensor, key: tl.tensor, value: tl.tensor) -> None:
+def add_to_tally(tally: tl.tensor, stride: tl.constexpr, mask: tl.tensor, key: tl.tensor, value: tl.tensor) -> None:
     """Count findings from any number of programs. The value kept is that of the lowest key, if keys fit 31 bits."""
     key = key.to(tl.int64)
     low, high = value & const.TOKEN_MASK, (value >> 32) & const.TOKEN_MASK
     tl.atomic_add(tally, 1, mask, sem="relaxed")
-    tl.atomic_min(tally + const.TALLY_KEY, key, mask, sem="relaxed")
-    tl.atomic_min(tally + const.TALLY_LOW, (key << 32) | low, mask, sem="relaxed")
-    tl.atomic_min(tally + const.TALLY_HIGH, (key << 32) | high, mask, sem="relaxed")
+    tl.atomic_min(tally + stride * const.TALLY_KEY, key, mask, sem="relaxed")
+    tl.atomic_min(tally + stride * const.TALLY_LOW, (key << 32) | low, mask, sem="relaxed")
+    tl.atomic_min(tally + stride * const.TALLY_HIGH, (key << 32) | high, mask, sem="relaxed")
 
 
 @jit
-def read_tally(tally: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def read_tally(tally: tl.tensor, stride: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The count, the lowest key and its value."""
-    low, high = tl.load(tally + const.TALLY_LOW), tl.load(tally + const.TALLY_HIGH)
-    return tl.load(tally), tl.load(tally + const.TALLY_KEY), (high << 32) | (low & const.TOKEN_MASK)
+    low, high = tl.load(tally + stride * const.TALLY_LOW), tl.load(tally + stride * const.TALLY_HIGH)
+    return tl.load(tally), tl.load(tally + stride * const.TALLY_KEY), (high << 32) | (low & const.TOKEN_MASK)
 
 
 @jit
@@ -70,7 +70,7 @@ def tally_slots(pool: PoolArgs, kind: tl.constexpr, mask: tl.tensor, slot: tl.te
     """Count findings about slots outside a batch, by last writer. `flush_kernel` reports them."""
     if tl.max(mask.to(tl.int32)) != 0:
         group = (load_word(pool, pool.cold + 1, slot, mask) & const.ROW_MASK) % const.WRITER_GROUPS
-        add_to_tally(pool.tallies + (group + kind * const.WRITER_GROUPS) * const.TALLY_WORDS, mask, slot, value)
+        add_to_tally(pool.tallies + (group + kind * const.WRITER_GROUPS) * const.TALLY_WORDS, 1, mask, slot, value)
 
 
 @jit
@@ -115,7 +115,7 @@ def flush_tallies(pool: PoolArgs, kind: tl.tensor, state_reason: tl.tensor) -> N
     """Report and clear the tallies of one kind. `state_reason` says what KIND_STATE means for this call."""
     group = tl.arange(0, const.WRITER_GROUPS)
     tally = pool.tallies + (kind * const.WRITER_GROUPS + group) * const.TALLY_WORDS
-    count, slot, value = read_tally(tally)
+    count, slot, value = read_tally(tally, 1)
     if tl.max(count) != 0:
         reason, expected, found = kind * 0 + state_reason, tl.zeros_like(slot) + const.UNKNOWN, value
         if kind == const.KIND_RANGE:
@@ -131,4 +131,4 @@ def flush_tallies(pool: PoolArgs, kind: tl.tensor, state_reason: tl.tensor) -> N
             reason, found = tl.where(kind == const.KIND_POISON, const.KV_NOT_WRITTEN, reason), expected
         step = tl.load(pool.counters + const.STEPS)
         emit(pool, count != 0, group, (reason, step, const.UNKNOWN, const.UNKNOWN, slot, expected, found), count)
-        clear_tally(tally, count != 0)
+        clear_tally(tally, 1, count != 0)

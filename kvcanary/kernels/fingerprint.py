@@ -56,6 +56,7 @@ def fingerprint_kernel(
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BATCH: tl.constexpr,
+    SPLIT: tl.constexpr,
     UNOWNED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -83,19 +84,19 @@ def fingerprint_kernel(
             recorded = load_word(pool, pool.cold, slot, slot >= 0)
             live = state_of(load_word(pool, pool.hot, slot, slot >= 0)) == const.STATE_LIVE
             recorded = tl.where(live, recorded, 0)
-        fresh, reason = inspect(kv, slot, WIDTH, BATCH)
+        fresh, reason = inspect(kv, slot, WIDTH, BATCH, SPLIT)
         if item < new_items:
             tl.store(pool.cold + slot.to(tl.int64) * 2, fresh, slot >= 0)
             tl.store(token_field(work, const.TOKEN_KV_REASON, token), reason, slot >= 0)
         else:
             changed = (recorded != 0) & (fresh != recorded)
-            add_to_tally(request_field(work, const.AUDIT_TALLY, request), changed, position, fresh)
+            add_to_tally(request_field(work, const.AUDIT_TALLY, request), const.REQUEST_BLOCK, changed, position, fresh)
         item += tl.num_programs(0)
     if UNOWNED:  # a loop of its own, which takes no registers from the one above
         while (item - owned_items) * SLOTS < unowned.due + batch.size.to(tl.int64) * unowned.tail:
             spare = _unowned_slots((batch, table, plan, work, pool), unowned, (item - owned_items) * SLOTS + lane)
             if tl.max(spare) >= 0:
-                spoilt = inspect(kv, spare, WIDTH, BATCH)[1] == const.NON_FINITE
+                spoilt = inspect(kv, spare, WIDTH, BATCH, SPLIT)[1] == const.NON_FINITE
                 tally_slots(pool, const.KIND_NON_FINITE, spoilt, spare, spare.to(tl.int64))
             item += tl.num_programs(0)
 
@@ -123,7 +124,7 @@ def audit_slots_kernel(
             tally_slots(pool, const.KIND_RANGE, slot >= pool.num_slots, slot, slot)
         if tl.max(read.to(tl.int32)) != 0:
             recorded = load_word(pool, pool.cold, slot, live)
-            fresh, reason = inspect(kv, tl.where(read, slot, -1).to(tl.int32), WIDTH, BATCH)
+            fresh, reason = inspect(kv, tl.where(read, slot, -1).to(tl.int32), WIDTH, BATCH, 1)
             changed = (recorded != 0) & (fresh != recorded)
             tl.store(pool.cold + slot * 2, fresh, live & (recorded == 0))
             tally_slots(pool, const.KIND_BYTES, changed, slot, fresh)
@@ -141,6 +142,6 @@ def poison_untouched_kernel(
     unused = in_pool(pool, slot) & (state_of(load_word(pool, pool.hot, slot, slot >= 0)) == const.STATE_UNWRITTEN)
     unused &= load_word(pool, pool.cold + 1, slot, slot >= 0) == 0
     if tl.max(unused.to(tl.int32)) != 0:
-        fresh = inspect(kv, tl.where(unused, slot, -1).to(tl.int32), WIDTH, 1)[0]
+        fresh = inspect(kv, tl.where(unused, slot, -1).to(tl.int32), WIDTH, 1, 1)[0]
         untouched = unused & (fresh == load_word(pool, pool.cold, slot, unused))
         fill_with_poison(kv, tl.where(untouched, slot, -1).to(tl.int32), WIDTH)

@@ -49,7 +49,9 @@ def poison_kernel(
     pool: PoolArgs, kv: KVArgs, slots: Indices, size: I64, SLOTS: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     slot = _tile(slots, size, SLOTS)[1]
-    fill_with_poison(kv, tl.where(_usable(pool, slot)[0], slot, -1).to(tl.int32), WIDTH)
+    usable = _usable(pool, slot)[0]
+    fill_with_poison(kv, tl.where(usable, slot, -1).to(tl.int32), WIDTH)
+    tl.store(pool.cold + slot * 2, 0, usable)  # or KV that equals the bytes before would pass for untouched
 
 
 @Kernel

@@ -21,6 +21,7 @@ def states_kernel(
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BATCH: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> None:
     """`kv` is the table of the sample. A WIDTH of 0 is for a canary with no KV."""
     request = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
@@ -38,7 +39,9 @@ def states_kernel(
     verdict = (tl.zeros_like(request), unknown, unknown)
     if WIDTH:
         recorded = load_word(pool, pool.cold, slot, reads)
-        fresh = inspect(kv, tl.where((reads | starts) & in_pool(pool, slot), slot, -1).to(tl.int32), WIDTH, BATCH)[0]
+        fresh = inspect(
+            kv, tl.where((reads | starts) & in_pool(pool, slot), slot, -1).to(tl.int32), WIDTH, BATCH, SPLIT
+        )[0]
         verdict = overrule(verdict, (recorded != 0) & (fresh != recorded), const.KV_CHANGED, recorded, fresh)
         verdict = overrule(verdict, starts & (fresh != const.FINGERPRINT_BASE), const.STALE_STATE, unknown, unknown)
     verdict = overrule(verdict, reads & (digest != 0) & (chain != digest), const.WRONG_PREFIX, digest, chain)

@@ -48,7 +48,12 @@ _FIRST_REQUESTS, _FIRST_TOKENS = 4096, 32768
 
 
 def variants(
-    tuning: Tuning, kv_width: int | None, poison: bool = True, constants: bool = True, finite: bool = True
+    tuning: Tuning,
+    kv_width: int | None,
+    poison: bool = True,
+    constants: bool = True,
+    unowned: bool = True,
+    long_rows: bool = True,
 ) -> dict[str, Variant]:
     """Every kernel that a canary can launch. `kv_width` is one of `tuning.kv_widths`, or None with no KV."""
     found = {
@@ -68,10 +73,15 @@ def variants(
         "restore": restore_kernel.variant(TILE=tuning.slots_tile),
         "leaks": leaks_kernel.variant(TILE=tuning.slots_tile),
         "flush": flush_kernel.variant(),
-        "states": states_kernel.variant(
-            SLOTS=_kv_slots(tuning, kv_width), WIDTH=kv_width or 0, BATCH=tuning.state_batch, num_warps=tuning.kv_warps
-        ),
     }
+    # A batch has too few states to fill the GPU, so a program reads a long one with several times the threads.
+    long_rows &= kv_width is not None
+    split = tuning.state_split if long_rows else 1
+    of_states = {"SLOTS": _kv_slots(tuning, kv_width), "WIDTH": kv_width or 0, "SPLIT": split}
+    of_states |= {"BATCH": tuning.state_batch if long_rows else 2, "num_warps": tuning.kv_warps * split}
+    found["states"] = states_kernel.variant(**of_states)
+    if long_rows:
+        found["fingerprint_states"] = fingerprint_kernel.variant(OVERLAP=tuning.overlap, UNOWNED=False, **of_states)
     if constants:
         found["constants"] = constants_kernel.variant(PIECES=tuning.constant_pieces)
     for block, warps in tuning.plan_blocks:
@@ -80,7 +90,12 @@ def variants(
     if kv_width is not None:
         shape = {"SLOTS": _kv_slots(tuning, kv_width), "WIDTH": kv_width, "num_warps": tuning.kv_warps}
         found["fingerprint"] = fingerprint_kernel.variant(
-            max_registers=tuning.kv_registers, OVERLAP=tuning.overlap, BATCH=tuning.kv_batch, UNOWNED=finite, **shape
+            max_registers=tuning.kv_registers,
+            OVERLAP=tuning.overlap,
+            BATCH=tuning.kv_batch,
+            UNOWNED=unowned,
+            SPLIT=1,
+            **shape,
         )
         found["audit_slots"] = audit_slots_kernel.variant(BATCH=tuning.kv_batch, **shape)
         if poison:
@@ -93,7 +108,8 @@ def all_variants() -> list[Variant]:
     """Those of every canary under the current tuning."""
     tuning = current_tuning()
     widths = (*tuning.kv_widths, None)
-    every = (variants(tuning, width, finite=finite) for width in widths for finite in (False, True))
+    every = [variants(tuning, width, unowned=on, long_rows=False) for width in widths for on in (False, True)]
+    every.append(variants(tuning, tuning.kv_widths[-1]))
     return list(dict.fromkeys(each for found in every for each in found.values()))
 
 
@@ -107,7 +123,8 @@ class _Workspace:
     def __init__(self, requests: int, tokens: int, tile: int, device: torch.device) -> None:
         self.requests, self.tokens = requests, tokens
         rows = requests + 1
-        sizes = [rows] * 4 + [1, rows * const.REQUEST_WORDS.value, tokens * const.TOKEN_WORDS.value]
+        blocked_rows = rows + -rows % const.REQUEST_BLOCK.value
+        sizes = [rows] * 4 + [1, blocked_rows * const.REQUEST_WORDS.value, tokens * const.TOKEN_WORDS.value]
         self._buffers = [allocate_words((size,), device) for size in sizes]
         addresses = [buffer.data_ptr() for buffer in self._buffers]
         self.plan = PlanArgs._make([*addresses[:4], tile.bit_length() - 1])
@@ -123,7 +140,9 @@ class TritonBackend:
         width = next(width for width in tuning.kv_widths if width >= self._kv.widest) if self._kv else None
         self._kv_slots = _kv_slots(tuning, width)
         self._captured = False
-        wanted = variants(tuning, width, pool.poison, bool(pool.constants), pool.check_finite)
+        wanted = variants(
+            tuning, width, pool.poison, bool(pool.constants), pool.check_unowned, self._sample is not self._kv
+        )
         self._launch = dict(zip(wanted, launch.load(list(wanted.values()), self._device), strict=True))
         self._begin = [
             [(block, self._launch[f"begin_{block}{kind}"]) for block, _ in tuning.plan_blocks]
@@ -143,7 +162,7 @@ class TritonBackend:
         self._budget = BudgetArgs(pool.verify_budget, int(pool.rotate), pool.audit_budget)
         reserved = 0 if pool.reserved is None else len(pool.reserved)
         due = min(reserved, max(pool.audit_budget, RESERVED_SLOTS))
-        self._unowned = UnownedArgs(indices(pool.reserved), reserved, due, 0) if pool.check_finite and pool.kv else None
+        self._unowned = UnownedArgs(indices(pool.reserved), reserved, due, 0) if pool.check_unowned else None
         self._args = PoolArgs(
             hot=pool.hot.data_ptr(),
             cold=pool.cold.data_ptr(),
@@ -214,7 +233,9 @@ class TritonBackend:
                 programs = self._grid(old, self._kv_slots, tuning.audit_programs)
                 if programs := programs + -(-new // self._kv_slots) * bool(tasks & _FINGERPRINT):
                     others = (pool, kv.args, self._budget, unowned, tasks)
-                    self._launch["fingerprint"](programs, stream, requests, table, space.plan, space.work, *others)
+                    self._launch["fingerprint" if kv is self._kv else "fingerprint_states"](
+                        programs, stream, requests, table, space.plan, space.work, *others
+                    )
             request_programs = -(-requests.size // tuning.slow_tile)
             token_programs = self._grid(new, tuning.slow_tile, tuning.verify_programs)
             helpers = 1 + request_programs + token_programs
@@ -262,7 +283,7 @@ class TritonBackend:
 
     def sweep(self, slots: torch.Tensor | None = None) -> None:
         if slots is None:
-            self._audit(0, self._args.num_slots, const.RESERVED_SLOTS.value * self._pool.check_finite)
+            self._audit(0, self._args.num_slots, const.RESERVED_SLOTS.value * self._pool.check_unowned)
             self._check_constants()
         elif size := slots.numel():
             self._audit(indices(slots), size, const.OUTSIDE_SLOTS.value)
@@ -343,7 +364,7 @@ class TritonBackend:
             self._launch["constants"](programs, self._stream(), self._args, self._constants.args, due, int(remember))
 
     def _make_tables(self) -> None:
-        pool, ahead = self._pool, max(self._tuning.kv_batch, self._tuning.state_batch)
+        pool, ahead = self._pool, max(self._tuning.kv_batch, self._tuning.state_batch * self._tuning.state_split)
         self._kv = self._sample = KVTable(pool, ahead) if pool.kv else None
         if any(view.row_bytes > WHOLE_ROW_BYTES for view in pool.kv):
             self._sample = KVTable(pool, ahead, sampled=True)

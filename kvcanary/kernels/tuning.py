@@ -25,7 +25,8 @@ class Tuning:
     kv_widths: tuple[int, ...] = (32, 128, 256, 512)
     kv_batch: int = 6  # loads in flight a thread
     kv_warps: int = 4
-    state_batch: int = 12  # the same for states, of which a batch has too few to fill the GPU
+    state_batch: int = 9  # the same for a sample of a long state
+    state_split: int = 4  # how many sets of `kv_warps` share its pieces
     constant_pieces: int = 1  # a program
     kv_registers: int | None = 96
     overlap: bool = True

@@ -13,8 +13,10 @@ StepArgs = tuple[RequestArgs, TableArgs, PlanArgs, WorkArgs, PoolArgs]
 
 @jit
 def request_field(work: WorkArgs, field: tl.constexpr, request: tl.tensor) -> tl.tensor:
-    """A request's fields lie together, so that verify's hot loop needs one address for them all."""
-    return work.requests + (request.to(tl.int64) * const.REQUEST_WORDS + field)
+    """Requests lie in blocks: the plan stores whole lines, and verify needs one address for a request's fields."""
+    block, lane = request.to(tl.uint32) // const.REQUEST_BLOCK, request.to(tl.uint32) % const.REQUEST_BLOCK
+    first = work.requests + (block.to(tl.int64) * (const.REQUEST_BLOCK * const.REQUEST_WORDS) + lane)
+    return first + field * const.REQUEST_BLOCK
 
 
 @jit
@@ -35,10 +37,10 @@ def token_field(work: WorkArgs, field: tl.constexpr, token: tl.tensor) -> tl.ten
 
 
 @jit
-def clear_tally(tally: tl.tensor, mask: tl.tensor) -> None:
+def clear_tally(tally: tl.tensor, stride: tl.constexpr, mask: tl.tensor) -> None:
     tl.store(tally, 0, mask)
     for word in tl.static_range(const.TALLY_KEY, const.TALLY_WORDS):
-        tl.store(tally + word, const.NEVER, mask)
+        tl.store(tally + word * stride, const.NEVER, mask)
 
 
 @jit

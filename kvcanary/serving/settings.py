@@ -35,6 +35,7 @@ _COUNT: _Kind = ("a whole number", _count)
 _OF_A_CANARY: dict[str, _Kind] = {
     "track_allocations": _FLAG,
     "check_finite": _FLAG,
+    "check_unowned": _FLAG,
     "poison": _FLAG,
     "kv_audit_bytes": _COUNT,
     "on_overflow": _one_of("rotate", "skip"),

@@ -78,3 +78,23 @@ def test_a_split_token_dimension(toy, kvcanary_device, dims):
     assert torch.equal(toy.canary.save(slots[8:16])[:, 2], reference.fingerprint([KVView(plain)], slots[8:16]))
     toy.canary.free(toy.ints(13))
     assert (view.read(slots) != plain).flatten(1).any(1).nonzero().tolist() == [[13]]
+
+
+def test_memory_that_no_kernel_loads_may_hold_anything(toy):
+    toy = toy(layers=1, reserved_slots=[31], check_finite=True, check_unowned=False)
+    toy.kv[0][3] = toy.kv[0][31] = torch.nan
+    toy.step((0, 0, 3), req_to_token=toy.ints(0)[None], page_size=8)
+    toy.canary.sweep()
+    toy.step((1, 0, 1), req_to_token=toy.ints(3, 3)[:, None], out_cache_loc=toy.ints(3))
+    assert toy.found() == [(Reason.NON_FINITE, 1, 0, 3)]
+
+
+def test_a_step_after_the_forward_leaves_kv_alone_that_equals_what_the_pool_began_with(toy):
+    """As when an engine is built again in the same memory, and is given the same prompt."""
+    toy = toy(layers=1, track_allocations=True, poison=True)
+    first, slots = toy.kv[0].clone(), toy.ints(0, 1)
+    for call in (toy.canary.allocate, toy.canary.free, toy.canary.allocate):
+        call(slots)
+    toy.kv[0].copy_(first)
+    toy.step((0, 0, 2))
+    assert (toy.found(), torch.equal(toy.kv[0], first)) == ([], True)

@@ -73,7 +73,8 @@ class Watch:
                     ),
                     kv=pool.kv,
                     reserved_slots=slots_of(pool.dummy_pages, pool.page_size),
-                    **options,
+                    # The pool is not initialised, and the engine's kernels load only what was written or zeroed.
+                    **{"check_unowned": False} | options,
                 )
                 for pool in layout.pools
             ]

@@ -50,6 +50,9 @@ def spellings(plan: Planner) -> Iterator[WideCase]:
     burst = [Member(1, 1, "flipped_bit", byte=random.randrange(WHOLE_ROW_BYTES), layer=x) for x in range(2)]
     yield plan.case(states[:3] + burst, large, spelling=Spelling("states", early=True, **kernels), kv_page_size=1)
     yield plan.case(states[2:5], large[:1], spelling=Spelling("states"), kv_page_size=2, check_finite=True)
+    one_round = plan.tuning.state_batch * plan.tuning.state_split
+    many = [LayerCase("float32", 1, WHOLE_ROW_BYTES // 4 + 8)] * (one_round + 1)
+    yield plan.case([Member(1, 1)], many, spelling=Spelling("states"), convention="plain", page_size=1, kv_page_size=1)
     for lists in (slipping("list")[:2] + slipping("range"), *([each] for each in slipping("list")[2:])):
         yield plan.case([Member(2, 1), *lists, Member(3, 1)], spelling=Spelling("list"), **paged, **wide)
     filler = Member(1, 1, count=plan.tuning.slow_tile)
