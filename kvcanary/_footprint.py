@@ -10,11 +10,12 @@ _WIDTHS = {dtype: dtype.itemsize for dtype in INDEX_DTYPES}
 class Footprint:
     """Where some vectors and tables lay when they were validated."""
 
-    __slots__ = ("_places", "_tables", "_vectors")
+    __slots__ = ("_places", "_tables", "_vectors", "key")
 
     def __init__(self, vectors: list[torch.Tensor], tables: list[torch.Tensor], places: list[object] | None = None):
         self._vectors, self._tables = vectors, tables
         self._places = places or self._look()
+        self.key = (places is None, *self._places)  # the two ways of validating list the vectors in different orders
 
     def holds(self) -> bool:
         return self._places == self._look()

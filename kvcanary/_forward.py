@@ -1,7 +1,9 @@
 """What every kind of batch has: its requests, their lengths, and their new tokens."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
@@ -25,6 +27,11 @@ SHARED_ARGUMENTS = """    req_pool_indices: `[bs]`. Each request's row. A negati
         expected_tokens: `[tokens]`. The new tokens by the request's own list, or -1 where they are unknown.
         parents: `[tokens]`. In a draft tree, each token's parent among its request's new tokens, or -1 for the prefix.
     """
+
+
+@functools.cache
+def _values_of(kind: type) -> Callable[[Any], tuple[Any, ...]]:
+    return attrgetter(*(field.name for field in fields(kind)))
 
 
 class _Validated:
@@ -75,6 +82,11 @@ class Forward(_Validated):
         if changed := not (hasattr(self, "_footprint") and self._footprint.holds()):
             self._validate_tensors()
         return changed
+
+    def _layout(self) -> tuple[Any, ...]:
+        """Equal for batches whose tensors have the same places, sizes and types, and whose other fields are equal."""
+        kind: type = type(self)
+        return self._footprint.key, *[getattr(value, "dtype", value) for value in _values_of(kind)(self)]
 
     def _is_plainly_valid(self, table: torch.Tensor, *own: torch.Tensor | None) -> bool:
         """The usual case, quickly. `own` are the kind's optional `[bs]` tensors. False leaves it to `_validate`."""

@@ -1,7 +1,7 @@
 """Launches the kernels. A step is plan, write, fingerprint (if there is KV) and verify: no copy, event or wait."""
 
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -20,6 +20,7 @@ from .arguments import (
     PoolArgs,
     RequestArgs,
     TableArgs,
+    TokenArgs,
     UnownedArgs,
     WorkArgs,
     digest_args,
@@ -45,6 +46,9 @@ _FINGERPRINT, _FLUSH = const.FINGERPRINT.value, const.FLUSH.value
 _NO_KV, _NO_DIGESTS, _ALL_OWNED = KVArgs(0, 0, 0, 0), DigestArgs(0, 0, 0, 0, 0), UnownedArgs(0, 0, 0, 0)
 # A workspace starts at the capacities, or at these if they are smaller, and doubles when a batch needs more.
 _FIRST_REQUESTS, _FIRST_TOKENS = 4096, 32768
+_KNOWN_STEPS = 64
+
+_Launch = tuple[launch.Launcher, int, tuple[Any, ...]]  # with its number of programs, and its arguments
 
 
 def variants(
@@ -131,6 +135,19 @@ class _Workspace:
         self.work = WorkArgs._make([*addresses[4:], tokens])
 
 
+class _Planned(NamedTuple):
+    """A batch whose plan and records are written, and which is yet to be checked."""
+
+    requests: RequestArgs
+    table: TableArgs
+    tokens: TokenArgs
+    space: _Workspace
+    tasks: int
+    new_tokens: int
+    kv: KVTable | None
+    unowned: UnownedArgs
+
+
 class TritonBackend:
     def __init__(self, pool: Pool) -> None:
         self._pool, self._device = pool, pool.hot.device
@@ -144,10 +161,6 @@ class TritonBackend:
             tuning, width, pool.poison, bool(pool.constants), pool.check_unowned, self._sample is not self._kv
         )
         self._launch = dict(zip(wanted, launch.load(list(wanted.values()), self._device), strict=True))
-        self._begin = [
-            [(block, self._launch[f"begin_{block}{kind}"]) for block, _ in tuning.plan_blocks]
-            for kind in ("", "_ranged")
-        ]
         self._stream = launch.stream_getter(self._device)
         on_gpu = self._device.type == "cuda"
         self._processors = torch.cuda.get_device_properties(self._device).multi_processor_count if on_gpu else 1
@@ -177,85 +190,96 @@ class TritonBackend:
         )
         self._workspaces: list[_Workspace] = []
         self._outgrown: list[_Workspace] = []  # a captured graph may still use them
-        self._workspace(0, 0, 0)
+        self._grow_workspace(0, 0, 0)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("kv-canary: a canary on the Triton backend holds addresses, and cannot be pickled or copied")
 
     def run(self, jobs: Sequence[Job], advance: bool) -> None:
-        stream, pool, tuning = self._stream(), self._args, self._tuning
         self._follow_moves()
-        if flush := advance and self._pool.audits_constants:
+        if advance and self._pool.audits_constants:
             self._check_constants(CONSTANT_PIECES)
-        planned: list[Any] = []
+        # Working the arguments out costs as much as the launches, and an engine's decode steps repeat theirs.
+        key = (advance, *[(job.batch._layout(), job[1:]) for job in jobs])
+        if (launches := self._known_steps.get(key)) is None:
+            if len(self._known_steps) >= _KNOWN_STEPS:
+                self._known_steps.clear()
+            launches = self._known_steps[key] = list(self._step(jobs, advance))
+        stream = self._stream()
+        for kernel, programs, arguments in launches:
+            kernel(programs, stream, *arguments)
+
+    def _step(self, jobs: Sequence[Job], advance: bool) -> Iterator[_Launch]:
+        """Every batch's records are written before any batch is verified."""
+        pool, tuning = self._args, self._tuning
+        planned: list[_Planned] = []
         for number, (batch, write, verify, early) in enumerate(jobs):
             addressing, digests, of_states = addressing_of(batch), digest_args(batch), isinstance(batch, StateBatch)
             requests = request_args(batch, addressing, batch.input_ids.numel(), self._pool.padding_row)
-            table, tokens, kv = (
-                table_args(addressing, pool.num_slots),
-                token_args(batch),
-                self._sample if of_states else self._kv,
-            )
+            table, tokens = table_args(addressing, pool.num_slots), token_args(batch)
+            kv = self._sample if of_states else self._kv
             if of_states and verify:
                 if programs := -(-requests.size // self._kv_slots):
-                    self._launch["states"](
-                        programs, stream, requests, table.entries, digests, pool, kv.args if kv else _NO_KV
+                    yield (
+                        self._launch["states"],
+                        programs,
+                        (requests, table.entries, digests, pool, kv.args if kv else _NO_KV),
                     )
                 if not (write or advance):
                     continue
                 verify = False
             tasks = write * _WRITE | verify * _VERIFY | (write and not early) * _FINGERPRINT
             if advance and number == len(jobs) - 1:
-                tasks |= _ADVANCE | flush * _FLUSH
+                tasks |= _ADVANCE | self._pool.audits_constants * _FLUSH
             if verify and requests.pinned_lens:
-                pinned = requests._replace(pinned_part=1)
-                space = self._plan(len(planned), stream, pinned, table, _NO_DIGESTS)
-                planned.append((pinned, table, tokens, space, _VERIFY, 0, kv, _ALL_OWNED))
-            space = self._plan(len(planned), stream, requests, table, digests)
+                pinned, space = requests._replace(pinned_part=1), self._workspace(len(planned), requests)
+                yield self._begin(pinned, table, space, _NO_DIGESTS)
+                planned.append(_Planned(pinned, table, tokens, space, _VERIFY, 0, kv, _ALL_OWNED))
+            space = self._workspace(len(planned), requests)
+            yield self._begin(requests, table, space, digests)
             if new := requests.num_tokens if write else 0:
-                programs, rest = (
-                    self._grid(new, tuning.write_tile, tuning.write_programs),
-                    (digests, SAMPLED * of_states),
-                )
-                self._launch["write"](programs, stream, requests, tokens, space.plan, space.work, pool, *rest)
+                arguments = (requests, tokens, space.plan, space.work, pool, digests, SAMPLED * of_states)
+                yield self._launch["write"], self._grid(new, tuning.write_tile, tuning.write_programs), arguments
             unowned = _ALL_OWNED
             if verify and self._unowned is not None:
                 tail = 0 if table.ring or table.page_size > MAX_TAIL_PAGE else table.page_size - 1
                 unowned, tasks = UnownedArgs(*self._unowned[:3], tail), tasks | _FLUSH
-            planned.append((requests, table, tokens, space, tasks, new, kv, unowned))
+            planned.append(_Planned(requests, table, tokens, space, tasks, new, kv, unowned))
+        for each in planned:
+            yield from self._checks(each)
 
-        for requests, table, tokens, space, tasks, new, kv, unowned in planned:
-            # The host knows no lengths, so grids are sized for the most that the batch's shape allows.
-            longest = min(requests.longest, requests.reach + requests.columns * bool(requests.pinned_lens))
-            longest *= bool(tasks & _VERIFY)
-            if kv is not None:
-                old = min(requests.size * longest, self._budget.audit) + unowned.due + requests.size * unowned.tail
-                programs = self._grid(old, self._kv_slots, tuning.audit_programs)
-                if programs := programs + -(-new // self._kv_slots) * bool(tasks & _FINGERPRINT):
-                    others = (pool, kv.args, self._budget, unowned, tasks)
-                    self._launch["fingerprint" if kv is self._kv else "fingerprint_states"](
-                        programs, stream, requests, table, space.plan, space.work, *others
-                    )
-            request_programs = -(-requests.size // tuning.slow_tile)
-            token_programs = self._grid(new, tuning.slow_tile, tuning.verify_programs)
-            helpers = 1 + request_programs + token_programs
-            # A few helpers are left room, so that the whole grid is resident at once. Many soon end and make room.
-            resident = min(tuning.verify_programs * self._processors, tuning.max_programs)
-            room = resident - helpers if 4 * helpers <= resident else resident
-            tile_programs = min(requests.size * -(-longest // tuning.verify_tile), room)
-            arguments = (requests, table, tokens, space.plan, space.work, pool, self._budget, tasks)
-            self._launch["verify"](helpers + tile_programs, stream, *arguments, request_programs, token_programs)
+    def _begin(self, requests: RequestArgs, table: TableArgs, space: _Workspace, digests: DigestArgs) -> _Launch:
+        blocks = [block for block, _ in self._tuning.plan_blocks]
+        block = next((block for block in blocks if requests.size <= block), blocks[-1])
+        ranged = requests.read_from or requests.pinned_lens or requests.list_bounds
+        arguments = (requests, table, space.plan, space.work, self._args, digests)
+        return self._launch[f"begin_{block}{'_ranged' if ranged else ''}"], -(-requests.size // block) or 1, arguments
 
-    def _plan(
-        self, number: int, stream: int, requests: RequestArgs, table: TableArgs, digests: DigestArgs
-    ) -> _Workspace:
-        space = self._workspace(number, requests.size, requests.num_tokens)
-        ranged = bool(requests.read_from or requests.pinned_lens or requests.list_bounds)
-        for block, begin in self._begin[ranged]:  # noqa: B007  the last stands if none fits
-            if requests.size <= block:
-                break
-        begin(-(-requests.size // block) or 1, stream, requests, table, space.plan, space.work, self._args, digests)
-        return space
+    def _checks(self, planned: _Planned) -> Iterator[_Launch]:
+        requests, table, tokens, space, tasks, new, kv, unowned = planned
+        pool, tuning = self._args, self._tuning
+        # The host knows no lengths, so grids are sized for the most that the batch's shape allows.
+        longest = min(requests.longest, requests.reach + requests.columns * bool(requests.pinned_lens))
+        longest *= bool(tasks & _VERIFY)
+        if kv is not None:
+            old = min(requests.size * longest, self._budget.audit) + unowned.due + requests.size * unowned.tail
+            programs = self._grid(old, self._kv_slots, tuning.audit_programs)
+            if programs := programs + -(-new // self._kv_slots) * bool(tasks & _FINGERPRINT):
+                kernel = self._launch["fingerprint" if kv is self._kv else "fingerprint_states"]
+                yield (
+                    kernel,
+                    programs,
+                    (requests, table, space.plan, space.work, pool, kv.args, self._budget, unowned, tasks),
+                )
+        request_programs = -(-requests.size // tuning.slow_tile)
+        token_programs = self._grid(new, tuning.slow_tile, tuning.verify_programs)
+        helpers = 1 + request_programs + token_programs
+        # A few helpers are left room, so that the whole grid is resident at once. Many soon end and make room.
+        resident = min(tuning.verify_programs * self._processors, tuning.max_programs)
+        room = resident - helpers if 4 * helpers <= resident else resident
+        tile_programs = min(requests.size * -(-longest // tuning.verify_tile), room)
+        arguments = (requests, table, tokens, space.plan, space.work, pool, self._budget, tasks)
+        yield self._launch["verify"], helpers + tile_programs, (*arguments, request_programs, token_programs)
 
     def mark(self, slots: torch.Tensor, mark: Mark) -> None:
         if not (size := slots.numel()):
@@ -325,13 +349,17 @@ class TritonBackend:
     def _grid(self, size: int, tile: int, per_processor: int) -> int:
         return min(-(-size // tile), per_processor * self._processors, self._tuning.max_programs)
 
-    def _workspace(self, number: int, requests: int, tokens: int) -> _Workspace:
+    def _workspace(self, number: int, batch: RequestArgs) -> _Workspace:
+        requests, tokens = batch.size, batch.num_tokens
         if number < len(self._workspaces):
             space = self._workspaces[number]
             if requests <= space.requests and tokens <= space.tokens:
                 return space
             self._outgrown.append(space)
             requests, tokens = max(requests, space.requests), max(tokens, space.tokens)
+        return self._grow_workspace(number, requests, tokens)
+
+    def _grow_workspace(self, number: int, requests: int, tokens: int) -> _Workspace:
         capacities = self._pool.capacities
         requests = min(max(2 * requests, _FIRST_REQUESTS), capacities.per_forward_write_req_capacity)
         tokens = min(max(2 * tokens, _FIRST_TOKENS), capacities.per_forward_write_entry_capacity)
@@ -365,6 +393,7 @@ class TritonBackend:
 
     def _make_tables(self) -> None:
         pool, ahead = self._pool, max(self._tuning.kv_batch, self._tuning.state_batch * self._tuning.state_split)
+        self._known_steps: dict[tuple[Any, ...], list[_Launch]] = {}
         self._kv = self._sample = KVTable(pool, ahead) if pool.kv else None
         if any(view.row_bytes > WHOLE_ROW_BYTES for view in pool.kv):
             self._sample = KVTable(pool, ahead, sampled=True)

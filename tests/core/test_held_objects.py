@@ -1,6 +1,7 @@
 """Nothing that a user holds can make a canary read the wrong memory, or lie: it follows the change, or refuses."""
 
 import copy
+import dataclasses
 import pickle
 
 import pytest
@@ -162,3 +163,18 @@ def test_a_step_inside_torch_compile_warns(toy):
     with pytest.warns(UserWarning, match="put the block around the compiled call"):
         forward(torch.ones(2), toy.batch((0, 0, 2)))
     toy.canary.assert_clean()
+
+
+def test_batches_in_the_same_memory_are_told_apart_by_all_else(toy):
+    """The launches of a step that repeats are remembered."""
+    toy = toy()
+    toy.step((0, 0, 4))
+    batch, seven, wide = toy.batch((0, 4, 1)), toy.ints(7), toy.table.view(torch.int64).as_strided((2, 8), (8, 1))
+    variants = [{}, {"sliding_window": 2}, {"positions": seven}, {"expected_tokens": seven}, {}]
+    for changes in [*variants, {"req_to_token": toy.table[:2]}, {"req_to_token": wide}]:
+        with toy.canary.step(dataclasses.replace(batch, **changes)):
+            pass
+    report = toy.canary.report()
+    found = [(each.step, each.reason) for each in report.violations]
+    assert found[:2] == [(3, Reason.WRONG_POSITION), (4, Reason.WRONG_TOKEN)]
+    assert (report.entries_verified, {step for step, _ in found[2:]}) == (25, {7})
