@@ -1,6 +1,7 @@
 """The entry points that engines call in each of their processes. With the switch off, they change nothing."""
 
 from importlib import import_module
+from types import ModuleType
 
 from kvcanary.serving import settings
 
@@ -10,7 +11,7 @@ def vllm() -> None:
         import_module("kvcanary.integrations.vllm._plugin").install(chosen)
 
 
-def transformers() -> None:
-    """It has no plugins. Under `kvcanary run`, `startup/sitecustomize.py` calls this."""
-    if chosen := settings.from_environment():
-        import_module("kvcanary.integrations.transformers._switch").install(chosen)
+def transformers(engine: ModuleType) -> None:
+    """It has no plugins. Under `kvcanary run`, `startup/sitecustomize.py` calls this as the engine's module loads."""
+    if (chosen := settings.from_environment()) and hasattr(engine, "ContinuousBatchingManager"):
+        import_module("kvcanary.integrations.transformers._switch").install(chosen, engine.ContinuousBatchingManager)

@@ -20,12 +20,11 @@ def account_for_requests(args: StepArgs, tasks: tl.tensor, request: tl.tensor) -
     planned = tl.load(plan.rows + request, inside, other=const.PADDING_REQUEST)
     real = planned >= 0
     vouched = tl.load(request_field(work, const.DIGEST, request), inside, other=0) != 0
+    entries_before = tl.load(plan.entry_offsets + request, inside, other=0)
+    reads = tl.load(plan.entry_offsets + request + 1, inside, other=0) > entries_before
     if (tasks & const.WRITE) != 0:
         add_to_counter(pool, const.TOKENS_WRITTEN, tl.sum(tl.where(real, owned, 0).to(tl.int32)))
     if (tasks & const.VERIFY) != 0:
-        reads = tl.load(plan.entry_offsets + request + 1, inside, other=0) > tl.load(
-            plan.entry_offsets + request, inside, other=0
-        )
         add_to_counter(pool, const.DIGESTS_CHECKED, tl.sum((reads & vouched).to(tl.int32)))
         add_to_counter(pool, const.IDENTITY_UNCHECKED, tl.sum((reads & ~vouched).to(tl.int32)))
     bad = (planned != const.PADDING_REQUEST) & (~real | (owned != extend))

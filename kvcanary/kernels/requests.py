@@ -9,14 +9,14 @@ from .primitives import load_index
 
 
 @jit
-def without_ranges(batch: RequestArgs) -> RequestArgs:
-    """The same batch, if it has no ranges or lists, in a way that lets the compiler leave their code out."""
+def as_plain(batch: RequestArgs) -> RequestArgs:
+    """The same batch, if it has no ranges, lists or cumulative lengths, so that the compiler leaves their code out."""
     none, zero = batch.read_from * 0, batch.size * 0
     return RequestArgs(
         batch.rows,
         batch.prefix_lens,
         batch.extend_lens,
-        batch.cumulative,
+        zero,
         batch.size,
         batch.num_tokens,
         batch.mean_tokens,
@@ -37,13 +37,12 @@ def without_ranges(batch: RequestArgs) -> RequestArgs:
 @jit
 def given_lengths(batch: RequestArgs, request: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
     """The row, prefix length and extend length, unchecked."""
-    row = tl.where(batch.rows != 0, load_index(batch.rows, request, mask), request)
-    prefix, extend = load_index(batch.prefix_lens, request, mask), load_index(batch.extend_lens, request, mask)
-    if batch.cumulative != 0:
-        extend = load_index(batch.extend_lens, request + 1, mask) - tl.where(request > 0, extend, 0)
-        row = tl.where(prefix == 0, -1, row)
-        prefix -= extend
-    return row, prefix, extend
+    cumulative = batch.cumulative != 0  # with no branch on it, all the loads leave together
+    row, prefix = load_index(batch.rows, request, mask), load_index(batch.prefix_lens, request, mask)
+    extend = load_index(batch.extend_lens, request + batch.cumulative, mask)
+    extend -= load_index(batch.extend_lens, request, mask & cumulative & (request > 0))
+    row = tl.where(cumulative & (prefix == 0), -1, tl.where(cumulative & (batch.rows == 0), request, row))
+    return row, tl.where(cumulative, prefix - extend, prefix), extend
 
 
 @jit

@@ -89,8 +89,8 @@ def variants(
     if constants:
         found["constants"] = constants_kernel.variant(PIECES=tuning.constant_pieces)
     for block, warps in tuning.plan_blocks:
-        for name, ranged in ((f"begin_{block}", False), (f"begin_{block}_ranged", True)):
-            found[name] = begin_kernel.variant(BLOCK=block, RANGED=ranged, OVERLAP=tuning.overlap, num_warps=warps)
+        for name, plain in ((f"begin_{block}", True), (f"begin_{block}_any", False)):
+            found[name] = begin_kernel.variant(BLOCK=block, PLAIN=plain, OVERLAP=tuning.overlap, num_warps=warps)
     if kv_width is not None:
         shape = {"SLOTS": _kv_slots(tuning, kv_width), "WIDTH": kv_width, "num_warps": tuning.kv_warps}
         found["fingerprint"] = fingerprint_kernel.variant(
@@ -251,9 +251,11 @@ class TritonBackend:
     def _begin(self, requests: RequestArgs, table: TableArgs, space: _Workspace, digests: DigestArgs) -> _Launch:
         blocks = [block for block, _ in self._tuning.plan_blocks]
         block = next((block for block in blocks if requests.size <= block), blocks[-1])
-        ranged = requests.read_from or requests.pinned_lens or requests.list_bounds
+        more = (
+            requests.read_from or requests.pinned_lens or requests.list_bounds or requests.cumulative or digests.depth
+        )
         arguments = (requests, table, space.plan, space.work, self._args, digests)
-        return self._launch[f"begin_{block}{'_ranged' if ranged else ''}"], -(-requests.size // block) or 1, arguments
+        return self._launch[f"begin_{block}{'_any' if more else ''}"], -(-requests.size // block) or 1, arguments
 
     def _checks(self, planned: _Planned) -> Iterator[_Launch]:
         requests, table, tokens, space, tasks, new, kv, unowned = planned

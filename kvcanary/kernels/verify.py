@@ -45,9 +45,9 @@ def verify_kernel(
         read_back(args, tokens, program - request_programs - 1, token_programs, SLOW_TILE, OVERLAP)
     elif program > 0:
         request = (program - 1) * SLOW_TILE + tl.arange(0, SLOW_TILE)
+        account_for_requests(args, tasks, request)  # first, since it needs only the plan
         if (tasks & const.VERIFY) != 0:
             suspects = check_requests(args, request, OVERLAP)
-        account_for_requests(args, tasks, request)
     else:
         if (tasks & const.FLUSH) != 0:
             await_previous(OVERLAP)

@@ -94,7 +94,10 @@ class Guard:
     # Serving
 
     def saw_forward(self) -> None:
-        """Count a forward by other means than the hooks that check it, so that it shows if those stop running."""
+        """Count a forward by other means than the hooks that check it, so that it shows if those stop running.
+
+        This may sweep the pool, so never call it between a forward's launch and the end of its step.
+        """
         self._forwards += 1
         if self._forwards % _CHORE_STEPS == 0:
             with self.lock:

@@ -8,11 +8,13 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from . import board
 from .settings import Settings
+from .versions import Release
 
 if TYPE_CHECKING:
     from ..violations import Violation
@@ -109,6 +111,18 @@ class Herald:
             if not self._complained:
                 self._complained = True
                 logger.error("kv-canary: cannot write %s: %s", path, error)
+
+
+@contextmanager
+def announcing_failure(settings: Settings, release: Release, who: str) -> Iterator[None]:
+    """For hooking an engine, where there is no `Guard` yet. Only in "log" mode does it go on after a failure."""
+    try:
+        with release.expecting_internals():
+            yield
+    except Exception as error:
+        Herald(settings, release.name(), who).failed(str(error))
+        if settings.mode != "log":
+            raise
 
 
 def _tick(reference: "weakref.ref[Herald]") -> None:

@@ -15,7 +15,7 @@ from hf.rig import PROMPTS, Setup, decoding, generate, running_on, tiny_model
 
 from kvcanary import CanaryViolation
 from kvcanary.integrations.transformers import attach
-from kvcanary.integrations.transformers._switch import _Switch
+from kvcanary.integrations.transformers._switch import _Switch, install
 from kvcanary.serving.settings import Settings
 
 
@@ -71,6 +71,18 @@ def test_an_engine_inside_attach_is_left_to_it(switched):
         generate(Setup())
     canary.assert_clean()
     assert events == []
+
+
+def test_another_release_is_refused_only_when_its_engine_is_used(monkeypatch, tmp_path):
+    class Manager:
+        pass
+
+    monkeypatch.setenv("KVCANARY_BOARD", str(tmp_path))
+    monkeypatch.delattr("transformers.generation.continuous_batching.continuous_api.ContinuousBatchProcessor")
+    install(Settings("raise", {}), Manager)
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(ValueError, match="the internals of transformers"):
+        Manager()
 
 
 def test_run_reaches_a_program_that_has_never_heard_of_kvcanary(tmp_path):

@@ -13,6 +13,7 @@ from vllm_live.rig import BLOCK, ON_GPU, running
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this on a GPU only")
 
 
+@mock.patch("kvcanary.serving.guard._CHORE_STEPS", 2)  # so that the pool is swept between steps
 def serve_a_mix(engine, new_tokens=4):
     """Two rounds, so that the second hits the cache. Repeats give an n-gram drafter something to find."""
     shared = engine.text(4) * (BLOCK // 2)

@@ -26,6 +26,7 @@ def test_the_worker_says_what_it_covers(engine):
     assert (event["version"], event["mode"], event["not_covered"]) == (1, "log", [])
 
 
+@mock.patch("kvcanary.serving.guard._CHORE_STEPS", 1)  # the pool is swept while its blocks change hands
 def test_hits_chunks_tenants_and_preemption_raise_no_alarm(engine):
     before, shared = engine.stats(), engine.text(2 * BLOCK + 1)
     for number in range(4):

@@ -24,7 +24,7 @@ class _AfterTheEngineLoads:
             load(module)
             from kvcanary.integrations import plugins
 
-            plugins.transformers()
+            plugins.transformers(module)
 
         loader.exec_module = load_and_hook
         return spec

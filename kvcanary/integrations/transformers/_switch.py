@@ -8,8 +8,8 @@ from typing import Any
 
 from kvcanary import Canary, CanaryViolation, Violation
 from kvcanary.serving.guard import Guard
-from kvcanary.serving.herald import Herald, logger
-from kvcanary.serving.patches import Hook
+from kvcanary.serving.herald import announcing_failure, logger
+from kvcanary.serving.patches import Hook, Patches
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.uploads import upload
 from kvcanary.serving.versions import unsupported
@@ -98,13 +98,18 @@ class _Switch(Attachment):
         return None
 
 
-def install(settings: Settings) -> None:
+def install(settings: Settings, manager: type) -> None:
+    """Other engines import transformers too, of any release. So a mismatch matters only once `manager` is used."""
     switch = _Switch(settings)
     try:
         switch._install()
     except (ImportError, ValueError) as error:
         switch._detach()
-        Herald(settings, TRANSFORMERS.name(), "every engine").failed(str(error))
-        if settings.mode != "log":
-            raise
+
+        def refuse(original: Hook, *args: Any, mismatch: Exception = error, **kwargs: Any) -> None:
+            with announcing_failure(settings, TRANSFORMERS, "an engine"):
+                raise mismatch
+            original(*args, **kwargs)
+
+        Patches().wrap(manager, "__init__", refuse)
     atexit.register(switch._detach)

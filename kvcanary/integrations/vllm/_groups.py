@@ -18,7 +18,7 @@ _ATTENTION_MANAGERS = {
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     index: int
     kind: str
@@ -103,7 +103,6 @@ def _obstacle(runner: Any, group: Any) -> str | None:
             "speculation": config.speculative_config is not None,
             "ReplaySSM": config.cache_config.use_replayssm,
             "a KV connector": config.kv_transfer_config is not None,
-            "checkpoints inside a prefill": group.manager_config.params.num_prefill_checkpoint_blocks,
         }
         return next((f"recurrent state with {name}" for name, is_on in moved_unseen.items() if is_on), None)
     if strange := [type(spec).__name__ for spec in specs if type(spec).__name__ not in _ATTENTION_SPECS]:

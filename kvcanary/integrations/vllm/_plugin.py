@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvcanary.serving import board
-from kvcanary.serving.herald import Herald
+from kvcanary.serving.herald import announcing_failure
 from kvcanary.serving.metrics import Collector
 from kvcanary.serving.patches import Hook, Patches
 from kvcanary.serving.settings import Settings, from_environment
@@ -14,17 +14,10 @@ _patches = Patches()
 
 
 def install(settings: Settings) -> None:
-    if _patches:
-        return
-    board.folder()  # before any worker is started, so that all inherit it
-    try:
-        with VLLM.expecting_internals():
+    if not _patches:
+        board.folder()  # before any worker is started, so that all inherit it
+        with announcing_failure(settings, VLLM, "every worker"):
             _hook_classes()
-    except (ImportError, ValueError) as error:
-        _patches.undo()
-        Herald(settings, VLLM.name(), "every worker").failed(str(error))
-        if settings.mode != "log":
-            raise
 
 
 def _hook_classes() -> None:
@@ -34,19 +27,21 @@ def _hook_classes() -> None:
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     def init_scheduler(original: Hook, scheduler: Any, *args: Any, **kwargs: Any) -> None:
-        from ._scheduler import SchedulerWatch
-
         original(scheduler, *args, **kwargs)
         if settings := from_environment():
-            SchedulerWatch(scheduler, settings)
+            with announcing_failure(settings, VLLM, "the scheduler"):
+                from ._scheduler import SchedulerWatch
+
+                SchedulerWatch(scheduler, settings)
 
     # Plugins are loaded inside `init_worker`, so this is the first call that has a worker.
     def init_device(original: Hook, wrapper: Any) -> None:
-        from ._worker import WorkerWatch
-
         original(wrapper)
         if settings := from_environment():
-            wrapper.worker.kvcanary = WorkerWatch(wrapper.worker, settings)
+            with announcing_failure(settings, VLLM, "a worker"):
+                from ._worker import WorkerWatch
+
+                wrapper.worker.kvcanary = WorkerWatch(wrapper.worker, settings)
 
     # With several API servers, each builds a registry of its own around this collector.
     def init_collector(original: Hook, collector: Any, registry: Any, *args: Any, **kwargs: Any) -> None:

@@ -33,23 +33,20 @@ class SchedulerWatch:
         self._pages: list[tuple[bool, list[int]]] = []
         self._held: set[int] = set()
         self._patches = patches = ReportingPatches(self._break_down, harmless=settings.mode == "log")
+        self._key, manager = engine_key(scheduler.vllm_config), scheduler.kv_cache_manager
+        self._victims = Victims(self._key) if settings.mode == "abort" else None
+        self._tells_frees = settings.canary.get("track_allocations") or settings.canary.get("poison")
         try:
-            with VLLM.expecting_internals():
-                self._key, manager = engine_key(scheduler.vllm_config), scheduler.kv_cache_manager
-                self._victims = Victims(self._key) if settings.mode == "abort" else None
-                self._tells_frees = settings.canary.get("track_allocations") or settings.canary.get("poison")
-                patches.wrap(scheduler, "schedule", self._schedule)
-                patches.wrap(scheduler, "update_from_output", self._update)
-                patches.wrap(manager.block_pool, "get_new_blocks", self._allocate)
-                if self._tells_frees:
-                    patches.wrap(manager.block_pool, "free_blocks", self._free)
-                if scheduler.connector is not None:
-                    patches.wrap(manager, "allocate_slots", self._allocate_slots)
-        except ValueError as error:
+            patches.wrap(scheduler, "schedule", self._schedule)
+            patches.wrap(scheduler, "update_from_output", self._update)
+            patches.wrap(manager.block_pool, "get_new_blocks", self._allocate)
+            if self._tells_frees:
+                patches.wrap(manager.block_pool, "free_blocks", self._free)
+            if scheduler.connector is not None:
+                patches.wrap(manager, "allocate_slots", self._allocate_slots)
+        except Exception:
             patches.undo()
-            self._break_down(error)
-            if settings.mode != "log":
-                raise
+            raise
 
     def _break_down(self, error: Exception) -> None:
         if not isinstance(error, CanaryViolation):

@@ -31,6 +31,7 @@ class Steps:
         groups = [group for each in canaries.values() for group in each]
         self._carried = {group.index: torch.zeros(shape, dtype=torch.int64, device=runner.device) for group in groups}
         self._open: dict[int, list[AbstractContextManager[None]]] = {}
+        self._state_writes: dict[Group, torch.Tensor] = {}
 
     def before(self, tokens: int, ids: torch.Tensor | None = None, digests: Sequence[torch.Tensor] = ()) -> None:
         """Check the states that the forward will load. `ids` replace its tokens, and `digests` go by group."""
@@ -42,6 +43,14 @@ class Steps:
                 ]
                 self._open[tokens].append(step := canary.step(*batches))
                 step.__enter__()
+
+    def checkpoint(self, block_size: int, rows: torch.Tensor, offsets: torch.Tensor, columns: torch.Tensor) -> None:
+        """In the forward that `before` has begun, these requests also leave a state so many tokens in, unless 0."""
+        for group, slots in self._state_writes.items():
+            if group.block_size == block_size:
+                blocks = self._tables.input_block_tables[group.index][rows, columns].long()
+                tokens = self._buffers.query_start_loc[rows].long() + offsets - 1
+                slots.scatter_(0, tokens.masked_fill(offsets == 0, len(slots) - 1), blocks)
 
     def after(self, tokens: int, ids: torch.Tensor | None = None, digests: Sequence[torch.Tensor] = ()) -> None:
         """The forward is launched and sampling is not, so every buffer still describes it."""
@@ -91,9 +100,11 @@ class Steps:
             canary.copy(sources.masked_fill(~moved, -1), blocks.masked_fill(~moved, -1))
         # Only each request's last token leaves a state. Padding goes to a spare place past the end.
         last = (shared["query_start_loc"][1:].long() - 1).masked_fill(lengths == 0, tokens).clamp(0, tokens)
-        slots = blocks.new_full((tokens + 1,), -1).scatter_(0, last, blocks)[:tokens]
+        slots = self._state_writes[group] = blocks.new_full((tokens + 1,), -1).scatter_(0, last, blocks)
         absent: dict[str, Any] = dict.fromkeys(("req_pool_indices", "prefix_lens", "extend_seq_lens"))
-        return StateBatch(state_slots=blocks.masked_fill(~continues, -1), out_cache_loc=slots, **absent, **shared)
+        return StateBatch(
+            state_slots=blocks.masked_fill(~continues, -1), out_cache_loc=slots[:tokens], **absent, **shared
+        )
 
 
 def _prefix_lens(shared: dict[str, Any]) -> torch.Tensor:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointBuilder
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from kvcanary import Canary, CanaryLaunchCapacities
@@ -114,7 +115,7 @@ class WorkerWatch:
                 PageQueue(canary, groups[0].page_size) for canary, groups in self._canaries.items() if follows
             ]
             self._requests, self._steps = Requests(self._canaries, num_groups), Steps(runner, self._canaries)
-            has_states = any(group.is_state for group in found.groups)
+            self._has_states = has_states = any(group.is_state for group in found.groups)
             captures = runner.device.type == "cuda" and next(iter(self._canaries)).backend == "triton"
             self._replays = Replays(
                 self._steps.before if has_states else None, self._steps.after, runner.max_num_tokens, captures
@@ -145,6 +146,8 @@ class WorkerWatch:
         wrap, worker, runner = self.guard.patches.wrap, self._worker, self._runner
         wrap(runner, "execute_model", self._execute)
         wrap(runner.model_state, "preprocess_state", self._before_forward)
+        if self._has_states:
+            wrap(MambaPrefillCheckpointBuilder, "build", self._plan_checkpoints)
         if self.guard.settings.mode != "log":
             wrap(worker, "sample_tokens", self._sample)
         for name in ("sleep", "discard"):
@@ -173,14 +176,14 @@ class WorkerWatch:
             self._follow_pages(notes.pages)
         self._copies, self._batch = output.kv_cache_block_copies, None
         result = original(output, *args, **kwargs)
-        if output.total_num_scheduled_tokens:
-            guard.saw_forward()
         with guard.lock:
             self._follow_copies()
             if self._batch is not None:
                 self._after_forward()
             elif not self._runner.req_states.num_reqs:
                 guard.idle()
+            if output.total_num_scheduled_tokens:
+                guard.saw_forward()
             guard.poll()
         return result
 
@@ -195,11 +198,19 @@ class WorkerWatch:
             steps.table.read(batch.idx_mapping)
             admitted, digests = requests.take_admitted(batch) if requests.admitted else ([], ())
             ids = requests.own_ids(batch, steps.table.expected) if requests.stand_ins and batch.has_prefill else None
-            self._batch = (batch.num_tokens, admitted, (ids, digests) if admitted or ids is not None else None)
+            is_unusual = admitted or ids is not None or (self._has_states and batch.has_prefill)
+            self._batch = (batch.num_tokens, admitted, (ids, digests) if is_unusual else None)
             if self._batch[2]:
                 steps.before(batch.num_tokens, ids, digests)
             else:
                 self._replays.before(batch.num_tokens)
+
+    def _plan_checkpoints(self, original: Hook, builder: Any, *args: Any, **kwargs: Any) -> Any:
+        planned = original(builder, *args, **kwargs)
+        if planned is not None and self._batch is not None:
+            block_size = builder.kv_cache_spec.block_size
+            self._steps.checkpoint(block_size, planned.request_rows, planned.checkpoint_offsets, planned.block_cols)
+        return planned
 
     def _after_forward(self) -> None:
         (tokens, admitted, unusual), self._batch = self._batch, None

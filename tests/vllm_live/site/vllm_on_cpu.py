@@ -1,24 +1,19 @@
 """A platform with no GPU, on which vLLM still runs its GPU model runner and its Triton kernels, interpreted."""
 
+from types import SimpleNamespace
+
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.platforms.cpu import CpuPlatform
-from vllm.platforms.interface import CpuArchEnum
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 
 class Interpreted(CpuPlatform):
     @classmethod
     def import_kernels(cls):
-        """PyPI's wheel has no CPU extension, and the KV write asks for a GPU's generation to choose its tile."""
+        """PyPI's wheel has no CPU extension."""
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
         torch.ops._C.gelu_quick = None  # looked up, and never called
-        torch.cuda.get_device_capability = lambda device=None: (9, 0)
-
-    @classmethod
-    def get_cpu_architecture(cls):
-        """For which vLLM has a convolution in plain torch."""
-        return CpuArchEnum.ARM
 
     @classmethod
     def register_triton_kernel_overrides(cls):
@@ -33,9 +28,30 @@ class Interpreted(CpuPlatform):
     def get_attn_backend_cls(cls, selected, attn_selector_config, **kwargs):
         from vllm.v1.attention.backends import triton_attn
 
-        triton_attn.unified_attention = attend
+        triton_attn.unified_attention, triton_attn.triton_reshape_and_cache_flash = attend, store
         backends = AttentionBackendEnum
         return (backends.TRITON_MLA if attn_selector_config.use_mla else backends.TRITON_ATTN).get_path()
+
+
+def use_the_gpus_convolution():
+    """Unlike the CPU's layer, it leaves checkpoints inside a prefill. Its arithmetic is vLLM's own in torch."""
+    from vllm.model_executor.layers.mamba import short_conv
+    from vllm.model_executor.layers.mamba.ops.cpu.causal_conv1d import causal_conv1d_update_torch
+
+    def update(inputs, states, weights, bias, activation, conv_state_indices):
+        own = states[slots := conv_state_indices.flatten()].contiguous()
+        outputs = causal_conv1d_update_torch(inputs[..., None], own, weights, bias, activation=activation)
+        states[slots] = own
+        return outputs[..., 0]
+
+    short_conv.current_platform, short_conv.causal_conv1d_update = SimpleNamespace(is_cpu=lambda: False), update
+
+
+def store(keys, values, key_cache, value_cache, slots, *others):
+    """vLLM's KV write. Interpreted, it takes a program for each token."""
+    real, page_size = (slots >= 0).nonzero()[:, 0], key_cache.shape[1]
+    for new, cache in ((keys, key_cache), (values, value_cache)):
+        cache[slots[real] // page_size, slots[real] % page_size] = new[real]
 
 
 def attend(*, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, window_size, **others):

@@ -8,8 +8,11 @@ def platform():
 
 
 def prepare():
-    """A server cannot be handed a bug once it runs."""
-    if os.environ.get("RIG_DROPS_SALTS"):
+    if platform():
+        from vllm_on_cpu import use_the_gpus_convolution
+
+        use_the_gpus_convolution()
+    if os.environ.get("RIG_DROPS_SALTS"):  # a server cannot be handed a bug once it runs
         from vllm.v1.core import kv_cache_utils
 
         kv_cache_utils.generate_block_hash_extra_keys = no_extra_keys
