@@ -14,10 +14,12 @@ from triton.backends.compiler import GPUTarget
 from kvcanary.kernels.plan import plan_offsets_kernel
 from kvcanary.kernels.triton_backend import variants
 from kvcanary.kernels.tuning import Tuning
+from kvcanary.kernels.window_list import window_list_kernel
 
 name, width = sys.argv[1], int(sys.argv[2])
 target = GPUTarget("cuda", int(name[3:]), 32) if name.startswith("sm_") else GPUTarget("hip", name, 64)
-for label, variant in (variants(Tuning(), width) | {"plan": plan_offsets_kernel.variant(BLOCK=128)}).items():
+others = {"plan": plan_offsets_kernel.variant(BLOCK=128), "window": window_list_kernel.variant(TILE=1024)}
+for label, variant in (variants(Tuning(), width) | others).items():
     compiled = variant.compile(target)
     assert compiled.asm["cubin" if target.backend == "cuda" else "hsaco"]
     if target.backend == "cuda" and label in ("verify", "fingerprint"):
