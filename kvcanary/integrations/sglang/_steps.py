@@ -1,0 +1,155 @@
+"""Describes a forward to the canaries.
+
+The overlap scheduler may rewrite `req_to_token` once attention has read it. So every check of the table is launched
+before the forward, and only the new slots are read after it.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from kvcanary import Batch, Canary, StateBatch
+from kvcanary.serving.replays import Replays
+from kvcanary.serving.windows import WindowList
+
+from ._pools import Pool, Survey
+from ._requests import expectations
+from ._trees import parents_of
+
+Fields = dict[str, Any]  # those that every kind of batch has
+
+
+class Steps:
+    def __init__(self, runner: Any, found: Survey, canaries: dict[Pool, Canary], most_drafts: int) -> None:
+        self._runner, self._found, self._canaries = runner, found, canaries
+        self._table, full = runner.req_to_token_pool.req_to_token, canaries[found.full]
+        rows, self._device = len(self._table), full.device
+        self._carried = torch.zeros((len(canaries), rows, most_drafts, 2), dtype=torch.int64, device=self._device)
+        if found.window:
+            self._mapping = runner.token_to_kv_pool.full_to_swa_index_mapping
+            self._window = runner.sliding_window_size + 1  # SGLang's does not count the query
+            most_tokens = canaries[found.window].num_slots
+            self._list = WindowList(self._table, self._mapping, self._window, most_tokens, full.backend == "triton")
+        # A decode step's rows, lengths, tokens, positions and slots. Zeros are padding.
+        self._staged = torch.zeros((5, rows), dtype=torch.int64, device=self._device)
+        self._in_use = list(self._staged[:, :0])
+        self._ones = torch.ones(rows, dtype=torch.int64, device=self._device)
+        self._state_slots = torch.zeros(rows, dtype=torch.int32, device=self._device)
+        self._open: dict[int | None, list[AbstractContextManager[None]]] = {}
+        self._decoding, self._had_beams = 0, False
+        self._late: Fields | None = None
+        self._tree: Fields | None = None
+        self._checkpoints: tuple[torch.Tensor, torch.Tensor, bool] | None = None
+        captures = self._device.type == "cuda" and full.backend == "triton"
+        with torch.inference_mode():  # a capture writes to torch's generator, which may have been set up in this mode
+            self._replays = Replays(self._begin_decode, self._end, rows, captures)
+
+    def before(self, batch: Any, forward: Any, late: bool) -> None:
+        """`batch` is the scheduler's, and `forward` the runner's. With `late`, all is left to `after`."""
+        self._tree, self._decoding = None, 0
+        if forward.forward_mode.is_decode():
+            if batch.beam_tail is not None or self._had_beams:  # beams trade rows, and leave their digests behind
+                self._had_beams = batch.beam_tail is not None
+                self._carried.zero_()
+            self._stage(forward)
+            self._decoding = forward.batch_size
+            self._replays.before(self._decoding)
+            if self._found.states and any(batch.mamba_track_mask_cpu or ()):
+                self._checkpoints = (forward.mamba_track_mask, forward.mamba_track_indices, True)
+            return
+        fields = {name: getattr(forward, name) for name in ("req_pool_indices", "input_ids", "positions")}
+        fields["out_cache_loc"] = forward.out_cache_loc
+        if forward.forward_mode.is_target_verify():
+            drafts = forward.spec_info
+            counts = self._ones[: forward.batch_size] * drafts.draft_token_num
+            fields |= {"prefix_lens": forward.seq_lens, "extend_seq_lens": counts}
+            if drafts.topk > 1:
+                fields["parents"] = parents_of(drafts.retrieve_next_token, drafts.retrieve_next_sibling)
+                self._tree = fields
+        else:
+            fields |= {"prefix_lens": forward.extend_prefix_lens, "extend_seq_lens": forward.extend_seq_lens}
+            fields["prefix_digests"], fields["expected_tokens"] = expectations(batch, self._device)
+        if late:  # a model may change these two in place
+            self._late = fields | {name: fields[name].clone() for name in ("input_ids", "positions")}
+        else:
+            self._begin(None, fields, forward)
+
+    def after(self, forward: Any) -> None:
+        if self._decoding:
+            self._replays.after(self._decoding)
+        elif self._late:
+            fields, self._late = self._late, None
+            self._begin(None, fields, forward, early=False)
+            self._end(None)
+            self._runner.shared_read_done_event = None  # so that the scheduler waits for these reads too
+        else:
+            self._end(None)
+        if self._checkpoints and self._found.states:
+            (mask, slots, is_copy), self._checkpoints = self._checkpoints, None
+            canary, own = self._canaries[self._found.states], self._state_slots[: len(mask)]
+            canary.restore(slots.masked_fill(~mask, -1), canary.save(own), check_bytes=is_copy)
+
+    def _stage(self, forward: Any) -> None:
+        """One launch, whatever the size of the batch."""
+        if (size := forward.batch_size) != (last := len(self._in_use[0])):
+            if size < last:
+                self._staged[:, size:last].zero_()
+            self._in_use = list(self._staged[:, :size])
+        given = [forward.req_pool_indices, forward.seq_lens, forward.input_ids, forward.positions]
+        torch._foreach_copy_(self._in_use, [*given, forward.out_cache_loc])
+
+    def _begin_decode(self, size: int) -> None:
+        rows, lengths, tokens, positions, slots = self._staged[:, :size]
+        fields = {"req_pool_indices": rows, "prefix_lens": lengths - 1, "extend_seq_lens": self._ones[:size]}
+        self._begin(size, fields | {"input_ids": tokens, "positions": positions, "out_cache_loc": slots})
+
+    def _begin(self, key: int | None, fields: Fields, prefill: Any = None, early: bool = True) -> None:
+        """`key` is the size of a decode step. A captured one's tensors stay alive until its end is captured too."""
+        self._open[key] = []
+        for (pool, canary), carried in zip(self._canaries.items(), self._carried, strict=True):
+            own = fields | {"carried_digests": carried}
+            if pool is self._found.full:
+                batch: Batch | StateBatch = Batch(req_to_token=self._table, **own)
+            else:
+                batch = self._windowed(own) if pool is self._found.window else self._stateful(own, prefill)
+            self._open[key].append(step := canary.step(batch, early=early))
+            step.__enter__()
+
+    def _end(self, key: int | None) -> None:
+        for step in self._open.pop(key):
+            step.__exit__(None, None, None)
+
+    def _windowed(self, fields: Fields) -> Batch:
+        rows, listed = fields["req_pool_indices"], self._list
+        listed.fill(rows, fields["prefix_lens"], fields["extend_seq_lens"])
+        fields["out_cache_loc"] = self._mapping[fields["out_cache_loc"]]
+        bounds = listed.bounds[: len(rows) + 1]
+        return Batch(req_to_token=listed.slots, kv_indptr=bounds, sliding_window=self._window, **fields)
+
+    def _stateful(self, fields: Fields, prefill: Any) -> StateBatch:
+        """A request's last token leaves its state where it loaded it. Any token may also leave a checkpoint."""
+        rows, counts, tokens = fields["req_pool_indices"], fields["extend_seq_lens"], len(fields["input_ids"])
+        slot_of = self._runner.req_to_token_pool.req_index_to_mamba_index_mapping
+        own = slots = torch.index_select(slot_of, 0, rows, out=self._state_slots[: len(rows)])
+        if prefill is not None:
+            ends, slots = counts.cumsum(0), own.new_full((tokens + 1,), -1)  # the last place takes what is not wanted
+            if any(prefill.mamba_prefill_track_mask_cpu or ()):
+                mask, tracks = prefill.mamba_track_mask, prefill.mamba_track_indices
+                kept = prefill.mamba_track_aligned_lens()  # how many of the new tokens the checkpoint has seen
+                within = mask & (kept > 0) & (kept < counts)
+                slots.scatter_(0, torch.where(within, ends - counts + kept - 1, tokens), tracks.to(slots.dtype))
+                # Another kernel writes these, and need not round as the first did.
+                self._checkpoints = (mask & (kept == counts), tracks, False)
+            slots = slots.scatter_(0, ends - 1, own)[:tokens]
+        return StateBatch(state_slots=own, **fields | {"out_cache_loc": slots})
+
+    def follow_move(self, pool: Pool, targets: torch.Tensor, sources: torch.Tensor) -> None:
+        """The accepted path of a draft tree has moved to the front of its request's new slots."""
+        self._canaries[pool].copy(sources, targets)
+        if pool is self._found.full and (tree := self._tree):
+            # A step carries no digest out of a tree, since it does not know the path.
+            rows, depth = tree["req_pool_indices"][:, None], self._carried.shape[2]
+            chains = self._canaries[pool].save(tree["out_cache_loc"])[:, 1].view(len(rows), -1)
+            columns = tree["prefix_lens"][:, None] + torch.arange(chains.shape[1], device=self._device)
+            self._carried[:, rows, columns % depth] = torch.stack([columns + 1, chains], 2)
