@@ -1,0 +1,1 @@
+"""What the tests add to every process that an engine starts. This folder is on their path."""

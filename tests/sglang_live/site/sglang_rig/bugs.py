@@ -1,0 +1,123 @@
+"""Bugs in a running engine. A request whose id is "victim:NAME" is struck once by that one, as it decodes."""
+
+import torch
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.runtime_context import get_parallel
+
+LEAKY = "leaky"  # salts that begin so are left out of the prefix cache's key
+
+
+def _full(runner):
+    return getattr(runner.token_to_kv_pool, "full_kv_pool", runner.token_to_kv_pool)
+
+
+def _row(runner, forward, place):
+    return runner.req_to_token_pool.req_to_token[int(forward.req_pool_indices[place])]
+
+
+def _flip(tensor, slot):
+    tensor[int(slot)].view(-1).view(torch.uint8)[0] ^= 1
+
+
+def stray_write(runner, forward, own, other):
+    pool = _full(runner)
+    _flip((getattr(pool, "v_buffer", None) or pool.kv_buffer)[-1], _row(runner, forward, own)[3])
+
+
+def stray_write_on_the_last_rank(runner, *arguments):
+    if get_parallel().tp_rank == get_parallel().tp_size - 1:
+        stray_write(runner, *arguments)
+
+
+def foreign_slot(runner, forward, own, other):
+    _row(runner, forward, own)[5] = _row(runner, forward, other)[6]
+
+
+def foreign_row(runner, forward, own, other):
+    """A whole prefix of the same length is a sound chain. Only the digest can tell."""
+    length = int(forward.seq_lens[own]) - forward.forward_mode.is_decode()
+    _row(runner, forward, own)[:length] = _row(runner, forward, other)[:length]
+
+
+def early_free(runner, forward, own, other):
+    runner.token_to_kv_pool_allocator.free(_row(runner, forward, own)[3:4].long())
+
+
+def wrong_write_slot(runner, forward, own, other):
+    forward.out_cache_loc = forward.out_cache_loc.clone()
+    forward.out_cache_loc[own] = _full(runner).size
+
+
+def wrong_position(runner, forward, own, other):
+    forward.positions[own * (len(forward.positions) // forward.batch_size)] += 1
+
+
+def window_released_early(runner, forward, own, other):
+    slot = _row(runner, forward, own)[forward.seq_lens[own] - 3]
+    runner.token_to_kv_pool.full_to_swa_index_mapping[slot] = 0
+
+
+def foreign_state(runner, forward, own, other):
+    slots, rows = runner.req_to_token_pool.req_index_to_mamba_index_mapping, forward.req_pool_indices
+    slots[rows[own]] = slots[rows[other]]
+
+
+def stale_state(runner, forward, own, other):
+    """One layer goes back to what it held a step ago."""
+    pool = runner.req_to_token_pool
+    state = pool.mamba_pool.mamba_cache.conv[0][-1, int(pool.get_mamba_indices(forward.req_pool_indices)[own])]
+    earlier = state.clone()
+
+    def go_back(*arguments):
+        state.copy_(earlier)
+
+    return go_back
+
+
+def hook_replaced(runner, forward, own, other):
+    """Another plugin takes the runner's forward, and does not call the one that it found."""
+    vars(runner).pop("forward")
+
+
+def changed_scale(runner, forward, own, other):
+    next(layer for layer in runner.model.modules() if getattr(layer, "k_scale", None) is not None).k_scale.data += 1
+
+
+def damage_on_the_host(load):
+    """Every load for a request whose id is "victim:damage_on_the_host" comes from a host pool that has changed."""
+
+    def start(cache, params):
+        if params.req.rid == "victim:damage_on_the_host":
+            params.req.bug = None
+            cache.cache_controller.mem_pool_host.kv_buffer.view(torch.uint8)[..., 0] ^= 1
+        return load(cache, params)
+
+    return start
+
+
+def prepare():
+    init_new, init_key = ForwardBatch.init_new.__func__, RadixKey.__init__
+
+    def new_forward(cls, batch, runner, **options):
+        forward = init_new(cls, batch, runner, **options)
+        decodes = forward.forward_mode.is_decode() or forward.forward_mode.is_target_verify()
+        for place, request in enumerate(batch.reqs if not runner.is_draft_worker else ()):
+            if request.rid.startswith("victim:") and request.rid.count(":") == 1:
+                bug = vars(request).setdefault("bug", request.rid.split(":")[1])
+                if bug == "wrong_prompt":
+                    request.bug = None
+                    forward.input_ids[sum(batch.extend_lens[:place])] ^= 1
+                elif bug and decodes and len(batch.reqs) > 1:
+                    strike = globals()[bug] if isinstance(bug, str) else bug
+                    request.bug = strike(runner, forward, place, int(place == 0))  # what it does next, if anything
+        return forward
+
+    def new_key(key, *arguments, **options):
+        init_key(key, *arguments, **options)
+        if (key.cache_salt or "").startswith(LEAKY):
+            key.cache_salt = None
+
+    ForwardBatch.init_new, RadixKey.__init__ = classmethod(new_forward), new_key
+    UnifiedRadixCache.init_load_back = damage_on_the_host(UnifiedRadixCache.init_load_back)

@@ -1,0 +1,69 @@
+"""The process that owns one `sglang.Engine`, and does what a test sends it. SGLang kills it if a scheduler fails."""
+
+import asyncio
+import time
+
+from sglang.srt.entrypoints.engine import Engine
+
+
+def _no_detokenizer(*args):
+    time.sleep(3600)
+
+
+def serve(pipe, options):
+    Engine.run_detokenizer_process_func = staticmethod(_no_detokenizer)
+    engine = Engine(**options)
+    try:
+        pipe.send(None)
+        while (order := pipe.recv()) is not None:
+            pipe.send(globals()[order[0]](engine, *order[1:]))
+    finally:
+        engine.shutdown()
+
+
+def _settled(result):
+    from kvcanary.integrations.sglang._busy import wait_for_schedulers
+
+    wait_for_schedulers(30)
+    return result
+
+
+def together(engine, requests, settle=True):
+    """One batch, so that all start in the same step. Unless it is streamed, one request's error ends them all."""
+    chunks = engine.generate(**{name: [each[name] for each in requests] for name in requests[0]}, stream=True)
+    last = {chunk["index"]: chunk for chunk in chunks}
+    outputs = [last[place] for place in range(len(requests))]
+    return _settled(outputs) if settle else outputs
+
+
+def staggered(engine, requests, at_once):
+    async def everything():
+        gate = asyncio.Semaphore(at_once)
+
+        async def one(request):
+            async with gate:
+                return await engine.async_generate(**request)
+
+        return await asyncio.gather(*map(one, requests))
+
+    return _settled(engine.loop.run_until_complete(everything()))
+
+
+def succeeds(engine, name, *arguments):
+    result = getattr(engine, name)(*arguments)
+    return result[0] if isinstance(result, tuple) else result.success
+
+
+def attach_storage(engine):
+    result = engine.loop.run_until_complete(engine.tokenizer_manager.attach_hicache_storage("file"))
+    return result.success, result.message
+
+
+def conversation(engine, turns, streaming):
+    """Each turn adds to one session. Gives the last one's output."""
+    session, last = engine.open_session(capacity_of_str_len=4096, streaming=streaming), None
+    for turn in turns:
+        output = engine.generate(**turn, session_params={"id": session, "rid": last})
+        last = output["meta_info"]["id"]
+    engine.close_session(session)
+    return _settled(output)

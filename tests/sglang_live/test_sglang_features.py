@@ -1,0 +1,128 @@
+"""Each feature of SGLang is clean when healthy, really used, and still checked."""
+
+import pytest
+from sglang_live.models import saved_adapter, saved_model
+from sglang_live.rig import ON_GPU, hicache, needs_two, running, slow, two_cores
+
+
+def assert_still_checked(engine, bug="foreign_row", reason="WRONG_PREFIX"):
+    engine.forget()
+    reasons, others = engine.strike(bug, new_tokens=12)
+    assert reason in reasons
+    assert not others
+
+
+def test_pages_and_mixed_chunks_with_every_optional_check():
+    canary = "track_allocations=1,poison=1,check_finite=1"
+    with running("llama", canary=canary, page_size=16, enable_mixed_chunk=True, max_total_tokens=384) as engine:
+        assert engine.serve_a_mix(12)["cached_tokens"]
+        assert_still_checked(engine, "early_free", "FREED")
+
+
+def test_a_sliding_window_pool():
+    # On a CPU, SGLang's plain attention reads this pool by the other's slots, so the two must be as large.
+    with running("gemma2", swa_full_tokens_ratio=0.6 if ON_GPU else 1.0) as engine:
+        assert "sliding-window" in engine.coverage()
+        assert engine.serve_a_mix(12)["cached_tokens"]
+        assert_still_checked(engine, "window_released_early", "RESERVED_SLOT")
+
+
+def second_turn(engine, length):
+    """How many tokens it finds cached."""
+    prompt = engine.text(length)
+    output = engine.generate({"first": prompt}, 4)["first"]["output_ids"]
+    second = engine.generate({"second": prompt + output + engine.text(2)}, 2)["second"]
+    assert engine.findings() == []
+    assert engine.stats()["identity_unchecked"] == 0
+    return second["meta_info"]["cached_tokens"]
+
+
+def test_convolution_state():
+    variables = {} if ON_GPU else {"SGLANG_MAMBA_CONV_DTYPE": "float32"}
+    options = {"max_mamba_cache_size": 24, "disable_overlap_schedule": True, "attention_backend": "torch_native"}
+    with running("lfm2", variables=variables, **options) as engine:
+        assert "recurrent state" in engine.coverage()
+        engine.serve_a_mix(4, stems=(70,), most_new=6)
+        assert second_turn(engine, 10) >= 10
+        assert_still_checked(engine, "stale_state", "KV_CHANGED")
+        assert "WRONG_PREFIX" in engine.strike("foreign_state")[0]  # which also overwrites the neighbour's
+
+
+@slow
+def test_a_gated_delta_net_with_checkpoints():
+    options = {"mamba_radix_cache_strategy": "extra_buffer", "mamba_track_interval": 64, "max_mamba_cache_size": 40}
+    options |= {} if ON_GPU else {"dtype": "float16"}  # Triton's interpreter gets bfloat16 wrong
+    variables = {} if ON_GPU else {"SGLANG_MAMBA_CONV_DTYPE": "float16"}
+    with running("qwen3_5_text", variables=variables, chunked_prefill_size=128, **options) as engine:
+        # A checkpoint is taken while decoding, at a prompt's last token, and inside a prompt.
+        assert [second_turn(engine, length) for length in (62, 64, 70)] == [64] * 3
+        if ON_GPU:
+            assert engine.serve_a_mix(8, stems=(58, 70, 130))["cached_tokens"]
+        assert_still_checked(engine, "stale_state", "KV_CHANGED")
+
+
+@pytest.mark.parametrize("branches", [1, pytest.param(2, marks=slow)])
+def test_speculation(branches):
+    options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": saved_model("llama")}
+    options |= {"speculative_num_steps": 2, "speculative_eagle_topk": branches}
+    options |= {"speculative_num_draft_tokens": 1 + 2 * branches, "attention_backend": "triton"}
+    with running("llama", **options) as engine:
+        assert "draft model" in engine.coverage("not_covered")
+        totals = engine.serve_a_mix(3, stems=(10,), most_new=12)
+        assert 0 < totals["spec_verify_ct"] < totals["completion_tokens"] * 0.7  # so drafts were accepted
+        assert_still_checked(engine)
+
+
+@pytest.mark.parametrize("policy", ["write_through", "write_back"])
+def test_hicache(policy):
+    with running("llama", hicache_write_policy=policy, **hicache()) as engine:
+        assert engine.serve_a_mix(24, stems=(60,) * 6, most_new=6)["from_host"]
+
+        engine.forget()
+        for prompt in (prompts := [engine.text(60) for _ in range(6)]):  # the last ones push the first to the host
+            engine.generate({"filler": prompt}, 2)
+        engine.generate({"victim:damage_on_the_host": prompts[0]}, 2)
+        assert ("KV_CHANGED", "victim:damage_on_the_host") in engine.findings()
+
+
+@slow
+def test_latent_attention():
+    with running("deepseek_v2", attention_backend="triton") as engine:
+        assert "latent" in engine.coverage()
+        assert engine.serve_a_mix(5, stems=(20,), most_new=6)["cached_tokens"]
+        assert_still_checked(engine, "stray_write", "KV_CHANGED")
+
+
+@slow
+@needs_two
+def test_data_parallel_attention():
+    options = {"tp_size": 2, "attn_dp_size": 2, "max_running_requests": 12, "chunked_prefill_size": 128}
+    with running("deepseek_v2", variables=two_cores(), attention_backend="triton", **options) as engine:
+        engine.serve_a_mix(5, stems=(10,), most_new=6)
+        assert all(each["stats"]["digests_checked"] for each in engine.statuses())
+
+
+def test_fp8_and_its_scales():
+    with running("llama-scaled", canary="check_finite=1", kv_cache_dtype="fp8_e4m3", dtype="bfloat16") as engine:
+        assert "4 KV scales" in engine.coverage()
+        assert engine.serve_a_mix(6)["cached_tokens"]
+        engine.generate({"neighbour": engine.text(8), "victim:changed_scale": engine.text(8)}, 4)
+        assert ("CONSTANT_CHANGED", None) in engine.findings()
+        assert engine.ask("succeeds", "update_weights_from_disk", saved_model("llama-scaled"))
+        engine.findings()
+        engine.serve_a_mix(2)  # new weights may bring new scales
+
+
+def test_lora_adapters_do_not_share_a_prefix():
+    options = {
+        "enable_lora": True,
+        "lora_paths": {"first": saved_adapter()},
+        "lora_backend": "triton" if ON_GPU else "torch_native",
+    }
+    with running("llama", **options) as engine:
+        prompt, cached = engine.text(20), []
+        for adapter in (None, "first", "first"):
+            (output,) = engine.ask("staggered", [engine.request("only", prompt, 3) | {"lora_path": adapter}], 1)
+            cached.append(output["meta_info"]["cached_tokens"])
+        assert (cached, engine.findings()) == ([0, 0, 19], [])
+        assert engine.stats()["digests_checked"] >= 7
