@@ -31,7 +31,18 @@ class Steps:
         groups = [group for each in canaries.values() for group in each]
         self._carried = {group.index: torch.zeros(shape, dtype=torch.int64, device=runner.device) for group in groups}
         self._open: dict[int, list[AbstractContextManager[None]]] = {}
+        self._rows = b""
         self._state_writes: dict[Group, torch.Tensor] = {}
+
+    def seat(self, batch: Any) -> None:
+        """Note each request's row in vLLM's tables. From one decode step to the next they seldom change."""
+        if (rows := batch.idx_mapping_np.tobytes()) != self._rows:
+            self._rows = rows
+            self.table.rows[: batch.num_reqs] = batch.idx_mapping[: batch.num_reqs]
+
+    def read_expected(self, tokens: int) -> torch.Tensor:
+        self.table.read(self.table.rows[: min(tokens, self._most_requests)])
+        return self.table.expected
 
     def before(self, tokens: int, ids: torch.Tensor | None = None, digests: Sequence[torch.Tensor] = ()) -> None:
         """Check the states that the forward will load. `ids` replace its tokens, and `digests` go by group."""
@@ -54,6 +65,8 @@ class Steps:
 
     def after(self, tokens: int, ids: torch.Tensor | None = None, digests: Sequence[torch.Tensor] = ()) -> None:
         """The forward is launched and sampling is not, so every buffer still describes it."""
+        if ids is None:  # else the stand-ins are among them by now
+            self.read_expected(tokens)
         for step in self._open.pop(tokens, ()):
             step.__exit__(None, None, None)
         for canary, groups in self._canaries.items():

@@ -195,9 +195,10 @@ class WorkerWatch:
             if guard.wants_a_fault() and not batch.has_prefill:
                 self._plant()
             guard.begin_step(batch.req_ids.__getitem__)
-            steps.table.read(batch.idx_mapping)
+            steps.seat(batch)
             admitted, digests = requests.take_admitted(batch) if requests.admitted else ([], ())
-            ids = requests.own_ids(batch, steps.table.expected) if requests.stand_ins and batch.has_prefill else None
+            has_stand_ins = requests.stand_ins and batch.has_prefill
+            ids = requests.own_ids(batch, steps.read_expected(batch.num_tokens)) if has_stand_ins else None
             is_unusual = admitted or ids is not None or (self._has_states and batch.has_prefill)
             self._batch = (batch.num_tokens, admitted, (ids, digests) if is_unusual else None)
             if self._batch[2]:
