@@ -71,9 +71,11 @@ def test_a_missing_command(command, text, capfd):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_reaches_the_command_and_the_summary_still_comes(number):
-    program = CHECKS + f"import signal; signal.signal({number:d}, lambda *_: sys.exit(3)); print(flush=True); input()"
+    program = CHECKS + f"import signal, time; signal.signal({number:d}, lambda *_: sys.exit(3)); print(flush=True)\n"
+    # Python runs no handler for a signal that comes just before a blocking call, until that call returns.
+    program += "for _ in range(1200): time.sleep(0.1)"
     command = [sys.executable, "-m", "kvcanary", "run", "--", sys.executable, "-c", program]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, start_new_session=True, **pipes) as process:
         process.stdout.readline()
         process.send_signal(number)
