@@ -1,7 +1,10 @@
 """A plain model under SGLang's defaults: the overlap scheduler, the radix cache and chunked prefill."""
 
 import pytest
+from live_workloads import for_each_workload
 from sglang_live.rig import running
+
+from kvcanary.engine import Submit
 
 
 @pytest.fixture(scope="module")
@@ -83,3 +86,21 @@ def test_a_fault_can_be_planted_in_a_running_engine(engine):
     engine.trigger.touch()
     engine.generate({"long": engine.text(4)}, 70)  # the file is looked for every 64 steps
     assert ("KV_CHANGED", "long") in engine.findings()
+
+
+def test_generated_workloads_raise_no_alarm(engine):
+    """The engine steps by itself, so only the requests and their order are the workload's."""
+    before = engine.stats().get("steps", 0)
+
+    def run(workload):
+        submitted = [event.request for event in workload.events if isinstance(event, Submit)]
+        requests = [
+            engine.request(f"{each.id}.{sample}", list(each.prompt), each.max_new_tokens, each.salt)
+            for each in submitted
+            for sample in range(each.samples)
+        ]
+        engine.ask("staggered", requests, 4)
+        assert engine.findings() == []
+
+    for_each_workload(8, run)
+    assert engine.stats()["steps"] > before

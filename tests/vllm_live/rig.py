@@ -52,11 +52,13 @@ class Engine:
     def text(self, length):
         return [self._random.randrange(8, 200) for _ in range(length)]
 
-    def add(self, name, prompt, new_tokens, salt=None, **arguments):
+    def add(self, name, prompt, new_tokens, salt=None, samples=1, **arguments):
         from vllm import SamplingParams
 
         prompt = prompt if isinstance(prompt, dict) else {"prompt_token_ids": prompt}
-        sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
+        sampling = SamplingParams(
+            n=samples, temperature=float(samples > 1), max_tokens=new_tokens, ignore_eos=True, detokenize=False
+        )
         self.llm.llm_engine.add_request(name, prompt | {"cache_salt": salt} if salt else prompt, sampling, **arguments)
 
     def drain(self):

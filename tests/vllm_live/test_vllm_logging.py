@@ -3,9 +3,12 @@
 from unittest import mock
 
 import pytest
+from live_workloads import for_each_workload
 from tiny_models import tiny_model
 from vllm_live import bugs
 from vllm_live.rig import BLOCK, running
+
+from kvcanary.engine import Cancel, Submit
 
 
 @pytest.fixture(scope="module")
@@ -68,3 +71,23 @@ def test_a_salt_that_is_left_out_of_the_hash_is_found(engine):
         engine.generate({"first": prompt}, 1, salt="a")
         engine.generate({"second": prompt}, 1, salt="b")
     assert engine.findings() == [("WRONG_PREFIX", "second")]
+
+
+def test_generated_workloads_raise_no_alarm(engine):
+    core, before = engine.llm.llm_engine, engine.stats().get("steps", 0)
+
+    def run(workload):
+        for event in workload.events:
+            if isinstance(event, Submit):
+                each = event.request
+                engine.add(str(each.id), list(each.prompt), each.max_new_tokens, each.salt, each.samples)
+            elif isinstance(event, Cancel):
+                core.abort_request([str(event.id)])
+            else:
+                for _ in range(event.count):
+                    core.has_unfinished_requests() and core.step()
+        engine.drain()
+        assert engine.findings() == []
+
+    for_each_workload(BLOCK, run)
+    assert engine.stats()["steps"] > before
