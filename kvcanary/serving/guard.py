@@ -24,6 +24,7 @@ RequestId = str | int
 _REMEMBERED = 64
 _CHORE_STEPS = 64
 _STALLED_STEPS = 4 * _CHORE_STEPS
+_CUT_SHORT = 2  # forwards that an engine may have begun when it stops
 
 
 class _Audit(NamedTuple):
@@ -46,17 +47,17 @@ class Guard:
     """
 
     def __init__(self, settings: Settings, engine: str, worker: str, scheduler: str | None = None) -> None:
-        """In "abort" mode, victims go to whoever reads `Victims(scheduler)`."""
+        """Victims, and whatever must stop the engine, go to whoever reads `Victims(scheduler)`."""
         self.settings, self.lock = settings, threading.RLock()
         self.patches = ReportingPatches(self.break_down, harmless=settings.mode == "log")
         self._herald = Herald(settings, engine, worker)
-        self._victims = Victims(scheduler) if settings.mode == "abort" and scheduler else None
+        self._victims = Victims(scheduler) if settings.mode != "log" and scheduler else None
         self._pools: list[_Pool] = []
         self._recent: deque[Callable[[int], RequestId]] = deque(maxlen=_REMEMBERED)
         self._fatal: list[Violation] = []
         self._steps = self._forwards = self._exit_audits = 0  # the first two since the last reset
         self._before_reset: Counter[str] = Counter()
-        self._plants_at = settings.plant_at_step
+        self._plants_at, self._trigger = settings.plant_at_step, settings.plant_on_file
 
     # Starting
 
@@ -169,6 +170,8 @@ class Guard:
                     self._settle()
             except Exception as error:  # the engine may be going down with its device
                 self.break_down(error)
+            if self._pools and self._plants_at is not None:
+                logger.warning("kv-canary: the fault that was asked for was never planted: no step could take it")
             self.patches.undo()
             self._pools.clear()
             self._herald.closed()
@@ -177,16 +180,22 @@ class Guard:
         for pool in self._pools:
             pool.canary.statistics()  # which the next call returns
             pool.canary.wait()
-        self._count(at_once=True)
+        if (behind := self._forwards - self._count(at_once=True)["steps"]) > _CUT_SHORT:
+            self._herald.failed(f"{behind} forwards went unchecked")
 
     def _do_chores(self) -> None:
         self._sweep_on()
         if (behind := self._forwards - self._count()["steps"]) > _STALLED_STEPS:
             raise RuntimeError(f"kv-canary: the checks have stopped running: {behind} forwards went unchecked")
-        if self.settings.plant_on_file:
-            with suppress(FileNotFoundError):
-                os.remove(self.settings.plant_on_file)
+        if self._trigger:
+            try:
+                os.remove(self._trigger)
                 self._plants_at = 0
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                logger.error("kv-canary: plant_on_file is now off, since the file cannot be deleted: %s", error)
+                self._trigger = None
 
     def _sweep_on(self) -> None:
         """Check the next run of each pool's slots: a prefix that no request reads is checked by nothing else."""
@@ -238,8 +247,9 @@ class Guard:
         if self.settings.mode == "log":
             return
         # A changed constant spoils every request, now and later, so failing some of them would cure nothing.
-        if self._victims is None or violation.reason is Reason.CONSTANT_CHANGED:
+        if self._victims is None or self.settings.mode == "raise" or violation.reason is Reason.CONSTANT_CHANGED:
             self._fatal.append(violation)
+            self._stop(summarise([violation]))
             return
         slot = -1 if violation.slot is None else violation.slot
         pages = {slot // pool.page_size} if 0 <= slot < pool.canary.num_slots else set()
@@ -253,4 +263,10 @@ class Guard:
         """Announce that this worker is not guarded, or no longer."""
         if not isinstance(error, CanaryViolation):
             text = str(error)
-            self._herald.failed(text if text.startswith("kv-canary: ") else repr(error))
+            self._herald.failed(text := text if text.startswith("kv-canary: ") else f"kv-canary: {error!r}")
+            self._stop(text)
+
+    def _stop(self, why: str) -> None:
+        with suppress(OSError):  # the worker raises too
+            if self._victims:
+                self._victims.send(stop=why)

@@ -35,7 +35,8 @@ class Herald:
         self._settings, self._lock = settings, threading.RLock()
         self._path = board.folder() / f"{os.getpid()}-{secrets.token_hex(4)}.json"
         self._who = {"engine": engine, "worker": f"{worker} (pid {os.getpid()})", "mode": settings.mode}
-        self._status: dict[str, Any] = self._who | {"began": time.time(), "attached": False, "closed": False}
+        self._status: dict[str, Any] = self._who | {"began": time.time(), "pid": os.getpid()}
+        self._status |= {"attached": False, "closed": False}
         self._status |= {"failure": None, "stats": {}, "reasons": Counter(), "violations": [], "not_covered": []}
         self._told: dict[str, int] = {}  # the last statistics
         self._told_at, self._events_left, self._unposted = time.monotonic(), _EVENTS_A_PERIOD, False
@@ -95,15 +96,14 @@ class Herald:
                 self._post()
 
     def _post(self) -> None:
-        self._unposted = False
-        self._write(board.post, self._path, self._status)
+        self._unposted = not self._write(board.post, self._path, self._status)
 
     def _event(self, kind: str, **fields: Any) -> None:
         if self._settings.events:
             event = {"version": EVENT_VERSION, "event": kind, "time": time.time(), **self._who, **fields}
             self._write(board.append, self._settings.events, event)
 
-    def _write(self, write: Any, path: Any, value: dict[str, Any]) -> None:
+    def _write(self, write: Any, path: Any, value: dict[str, Any]) -> bool:
         """A full disk must not stop the engine. The log has the findings too."""
         try:
             write(path, value)
@@ -111,6 +111,8 @@ class Herald:
             if not self._complained:
                 self._complained = True
                 logger.error("kv-canary: cannot write %s: %s", path, error)
+            return False
+        return True
 
 
 @contextmanager

@@ -69,16 +69,28 @@ def test_the_last_steps_violation_is_delivered_at_the_end_and_counted(worker, tm
     assert [samples[f"kvcanary_{name}"] for name in ("guarded", "steps_total", "violations_total")] == [0, 2, 1]
 
 
-def test_raise_raises_once(worker):
-    toy = worker("raise", sweep_bytes=0)
+def test_raise_raises_once_and_tells_the_scheduler(worker):
+    scheduler, toy = board.Victims("toy"), worker("raise", sweep_bytes=0)
     toy.forward((1, 6, 1))
     with pytest.raises(CanaryViolation, match="'r1'"):
         toy.guard.idle()
     toy.guard.idle()
+    with pytest.raises(CanaryViolation, match="'r1'"):
+        scheduler.take()
 
 
-def test_abort_sends_the_victim_and_the_page(worker):
+@pytest.mark.parametrize("mode", ["raise", "abort"])
+def test_a_canary_that_breaks_tells_the_scheduler(worker, mode):
+    scheduler, toy = board.Victims("toy"), worker(mode)
+    with pytest.raises(ZeroDivisionError):
+        toy.guard.patches.run(lambda: 1 / 0)
+    with pytest.raises(CanaryViolation, match="ZeroDivisionError"):
+        scheduler.take()
+
+
+def test_abort_sends_the_victim_and_the_page_even_after_temporary_files_are_cleaned(worker, tmp_path):
     victims, toy = board.Victims("toy"), worker("abort", sweep_bytes=0)
+    (tmp_path / "toy.victims").unlink()
     toy.kv[0][12] += 1
     toy.forward((1, 5, 1), (2, 3, 1))
     toy.guard.idle()
@@ -109,6 +121,22 @@ def test_checks_that_stop_running_raise_an_alarm(worker, tmp_path):
     for _ in range(320):
         toy.guard.patches.run(toy.guard.saw_forward)
     assert "the checks have stopped running" in board.statuses(tmp_path)[0]["failure"]
+
+
+@pytest.mark.parametrize("end", ["idle", "reset", "close"])
+def test_a_few_unchecked_forwards_show_when_the_engine_rests(worker, tmp_path, end):
+    toy = worker(sweep_bytes=0)
+    for _ in range(3):
+        toy.guard.saw_forward()
+    getattr(toy.guard, end)()
+    assert board.statuses(tmp_path)[0]["failure"] == "3 forwards went unchecked"
+
+
+def test_a_trigger_that_cannot_be_deleted_does_no_harm(worker, tmp_path):
+    toy = worker("raise", plant_on_file=str(tmp_path), sweep_bytes=0)
+    for _ in range(63):
+        toy.guard.saw_forward()
+    assert not toy.guard.wants_a_fault()
 
 
 def test_a_file_asks_for_one_fault(worker, tmp_path):

@@ -73,6 +73,17 @@ def test_a_salt_that_is_left_out_of_the_hash_is_found(engine):
     assert engine.findings() == [("WRONG_PREFIX", "second")]
 
 
+def test_vllms_report_of_a_crash_holds_no_salt(engine):
+    from vllm.logging_utils.dump_input import prepare_object_to_dump
+
+    with mock.patch.object(
+        engine.core.scheduler, "update_from_output", wraps=engine.core.scheduler.update_from_output
+    ) as seen:
+        engine.generate({"tenant": engine.text(3)}, 1, salt="a secret")
+    report = prepare_object_to_dump(seen.call_args_list[0].args[0])
+    assert ("tenant" in report, "a secret" in report) == (True, False)
+
+
 def test_generated_workloads_raise_no_alarm(engine):
     core, before = engine.llm.llm_engine, engine.stats().get("steps", 0)
 

@@ -23,6 +23,10 @@ if __name__ == "__main__":
     llm = LLM(sys.argv[1], skip_tokenizer_init=True, **json.loads(sys.argv[2]))
     llm.generate([{"prompt_token_ids": [9] * 20}], SamplingParams(max_tokens=2, detokenize=False))
 """
+TENANT = """
+    prompt = {"prompt_token_ids": [9] * 20, "cache_salt": "a secret"}
+    print("answered", llm.generate([prompt], SamplingParams(max_tokens=1, detokenize=False)))
+"""
 
 
 def test_each_rank_is_guarded_and_the_last_request_is_audited(tmp_path):
@@ -36,6 +40,17 @@ def test_each_rank_is_guarded_and_the_last_request_is_audited(tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
     assert f"attached: {2 * ranks} steps, {21 * ranks} new tokens" in done.stderr
     assert f"{ranks} exit audits, 0 violations\nkv-canary: clean." in done.stderr
+
+
+def test_raise_stops_an_engine_that_only_logs_what_a_worker_raises(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM + TENANT)
+    options = small_engine() | {"distributed_executor_backend": "mp", "async_scheduling": True}
+    command = [sys.executable, tmp_path / "program.py", tiny_model("llama"), json.dumps(options)]
+    environment = os.environ | SEPARATE | {"RIG_DROPS_SALTS": "1"}
+    done = subprocess.run([*RUN, "--mode=raise", "--", *command], env=environment, capture_output=True, text=True)
+    assert (done.returncode, "WRONG_PREFIX" in done.stderr.splitlines()[-1]) == (1, True), done.stderr[-3000:]
+    assert "EngineDeadError" in done.stderr
+    assert "answered" not in done.stdout
 
 
 @pytest.mark.skipif(not find_spec("uvicorn"), reason="vLLM's HTTP server is not installed")

@@ -1,7 +1,8 @@
 """In the scheduler's process: tells workers what vLLM does not, and fails the victims that they name."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import RequestStatus
@@ -15,12 +16,17 @@ from kvcanary.violations import CanaryViolation
 from ._release import VLLM, engine_key
 
 
-class Notes(NamedTuple):
+@dataclass
+class Notes:
     """Travels with each `SchedulerOutput`, as its attribute `kvcanary`."""
 
     pages: list[tuple[bool, list[int]]]  # whether they were allocated or freed, in order
     salts: dict[str, str]  # of the new requests that have one
     loaded: dict[str, tuple[int, int]]  # the positions of new requests that a KV connector brought
+
+    def anon_repr(self) -> str:
+        """What vLLM logs of it when a step fails. Salts are secrets."""
+        return "Notes(...)"
 
 
 # Workers in the scheduler's own process, by engine: with no busy loop, nothing else tells them that it is idle.
@@ -34,7 +40,7 @@ class SchedulerWatch:
         self._held: set[int] = set()
         self._patches = patches = ReportingPatches(self._break_down, harmless=settings.mode == "log")
         self._key, manager = engine_key(scheduler.vllm_config), scheduler.kv_cache_manager
-        self._victims = Victims(self._key) if settings.mode == "abort" else None
+        self._victims = Victims(self._key) if settings.mode != "log" else None
         self._tells_frees = settings.canary.get("track_allocations") or settings.canary.get("poison")
         try:
             patches.wrap(scheduler, "schedule", self._schedule)
