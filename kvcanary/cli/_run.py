@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ from ._process import printable
 HELP = "run an engine, or its tests, with every worker's KV cache guarded"
 _STARTUP = Path(__file__).parents[1] / "integrations" / "startup"
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_STRAGGLERS_SECONDS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _switch(options: argparse.Namespace) -> dict[str, str]:
     """The flags add to the variables, and override them."""
-    given = os.environ.get(settings.MODE, "").strip().lower()
     pairs = [*os.environ.get(settings.OPTIONS, "").split(","), *options.option]
-    variables = {settings.MODE: options.mode or (given if given in settings.MODES else "log")}
+    variables = {settings.MODE: options.mode or settings.mode() or "log"}
     variables[settings.OPTIONS] = ",".join(filter(None, pairs))
     settings.parse_options(variables[settings.OPTIONS].split(","))
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
@@ -55,9 +56,6 @@ def _switch(options: argparse.Namespace) -> dict[str, str]:
 @contextmanager
 def _forwarding_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[None]:
     def forward(number: int, frame: object) -> None:
-        # A terminal's own keys signal the whole foreground group, and a second Ctrl-C makes a server quit uncleanly.
-        if number in (signal.SIGINT, getattr(signal, "SIGQUIT", None)) and _in_the_foreground():
-            return
         if not children:
             raise KeyboardInterrupt
         children[0].send_signal(number)
@@ -71,10 +69,36 @@ def _forwarding_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[Non
             signal.signal(number, handler)
 
 
-def _in_the_foreground() -> bool:
-    with suppress(OSError, AttributeError), open("/dev/tty", "rb") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+def _wait(child: subprocess.Popen[bytes]) -> int:
+    """A terminal's keys have signalled the child too, and a second Ctrl-C makes a server quit uncleanly."""
+    if sys.platform == "linux":  # which says who sent a signal
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, keys := {signal.SIGINT, signal.SIGQUIT})
+        while child.poll() is None:
+            if (sent := signal.sigtimedwait(keys, 0.05)) and sent.si_code <= 0:  # by a process, and not the kernel
+                child.send_signal(sent.si_signo)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return child.wait()
+
+
+def _is_running(worker: dict[str, Any]) -> bool:
+    with suppress(OSError):
+        state = Path(f"/proc/{worker['pid']}/stat").read_bytes().rpartition(b")")[2].split()[0]
+        return not worker["closed"] and state != b"Z"
     return False
+
+
+def _last_statuses(folder: Path) -> list[dict[str, Any]]:
+    """A command may end just before its workers do."""
+    deadline = time.monotonic() + _STRAGGLERS_SECONDS
+    while any(map(_is_running, board.statuses(folder))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    workers = board.statuses(folder)
+    for each in workers:
+        if _is_running(each):
+            each["failure"] = each["failure"] or "it is still running, and what it finds from now on is only logged"
+        elif not each["attached"]:
+            each["failure"] = each["failure"] or "it ended before the canary was attached"
+    return workers
 
 
 def run(options: argparse.Namespace) -> int:
@@ -87,16 +111,17 @@ def run(options: argparse.Namespace) -> int:
         _forwarding_signals(children),
     ):
         try:
-            children.append(subprocess.Popen(command, env=os.environ | variables | {board.VARIABLE: folder}))
+            environment = os.environ | variables | {board.VARIABLE: folder}
+            children.append(subprocess.Popen(command, env=environment, close_fds=False))
         except OSError as error:
             raise ValueError(f"kv-canary: cannot run {command[0]!r}: {error.strerror}") from None
-        status = children[0].wait()
-        lines, verdict = _summarise(board.statuses(Path(folder)), status if status >= 0 else 128 - status)
+        status, workers = _wait(children[0]), _last_statuses(Path(folder))
+        lines, verdict = _summarise(workers, status if status >= 0 else 128 - status, board.is_stale(Path(folder)))
         print(printable("\n".join(lines)), file=sys.stderr)  # the command's own output stays as it is
     return verdict
 
 
-def _summarise(workers: list[dict[str, Any]], status: int) -> tuple[list[str], int]:
+def _summarise(workers: list[dict[str, Any]], status: int, is_stale: bool) -> tuple[list[str], int]:
     attached = [each for each in workers if each["attached"]]
     totals, reasons = Counter[str](), Counter[str]()
     for each in workers:
@@ -108,13 +133,16 @@ def _summarise(workers: list[dict[str, Any]], status: int) -> tuple[list[str], i
     lines += [
         f"  not checked: {text}" for text in dict.fromkeys(text for each in workers for text in each["not_covered"])
     ]
+    lines += [f"  {each['worker']} checked no step" for each in attached if not each["stats"].get("tokens_written")]
     lines += (
         failures := [f"  {each['worker']} was not guarded: {each['failure']}" for each in workers if each["failure"]]
     )
     if found:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
         return [*lines, f"kv-canary: FOUND {counts or f'{found:,} violations'}."], 1
-    if not attached:
+    if is_stale:
+        gap = "a worker could not write its status to the temporary folder, so its findings are only in its log"
+    elif not attached:
         gap = "nothing attached. The command ran no vLLM, SGLang or transformers engine that loaded kvcanary"
     elif not totals["tokens_written"]:
         gap = "no step was checked"

@@ -78,13 +78,18 @@ def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
     return options
 
 
+def mode() -> str | None:
+    """None if the switch is off. A value that cannot be read raises ValueError."""
+    if (given := os.environ.get(MODE, "").strip().lower()) not in MODES + _OFF:
+        raise ValueError(f"kv-canary: {MODE} must be {', '.join(MODES)} or empty, got {os.environ[MODE]!r}")
+    return given if given in MODES else None
+
+
 def from_environment() -> Settings | None:
     """None if the switch is off. A value that cannot be read raises ValueError."""
-    if (mode := os.environ.get(MODE, "").strip().lower()) in _OFF:
+    if (chosen := mode()) is None:
         return None
-    if mode not in MODES:
-        raise ValueError(f"kv-canary: {MODE} must be {', '.join(MODES)} or empty, got {os.environ[MODE]!r}")
     options = parse_options(os.environ.get(OPTIONS, "").split(","))
     canary = {name: options.pop(name) for name in _OF_A_CANARY if name in options}
     events = os.environ.get(EVENTS)
-    return Settings(mode, canary, os.path.abspath(events) if events else None, **options)
+    return Settings(chosen, canary, os.path.abspath(events) if events else None, **options)

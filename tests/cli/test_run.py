@@ -1,6 +1,8 @@
 """`kvcanary run`, around programs that stand in for an engine's workers."""
 
 import json
+import os
+import pty
 import signal
 import subprocess
 import sys
@@ -16,7 +18,9 @@ worker = herald.Herald(settings.from_environment(), "toy", "rank 0")
 """
 ATTACHES = WORKER + "worker.attached(['KV'], ['drafts'])\n"
 CHECKS = ATTACHES + "worker.counted({'steps': 3, 'tokens_written': 7}, True)\n"
-FINDS = CHECKS + "from kvcanary import Reason, Violation; worker.found(Violation(reason=Reason.FREED, step=2))\n"
+FINDING = "from kvcanary import Reason, Violation; worker.found(Violation(reason=Reason.FREED, step=2))\n"
+FINDS = CHECKS + FINDING
+FULL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
 
 
 def run(program, *flags):
@@ -34,8 +38,10 @@ def run(program, *flags):
         ("raise SystemExit(5)", 2, "The command's status was 5."),
         (ATTACHES, 2, "no step was checked"),
         (CHECKS + WORKER + "worker.failed('it broke')", 2, "a worker was not guarded"),
+        (CHECKS + WORKER, 2, "a worker was not guarded"),
+        (CHECKS + FULL_DISK + FINDING, 2, "could not write its status"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_the_verdict(program, status, last_line, capfd):
     assert run(program) == status
@@ -63,6 +69,26 @@ def test_bad_use_starts_nothing(flags, text, capfd, tmp_path, monkeypatch):
     assert (out, text in err) == ("", True)
 
 
+def test_a_mistyped_mode_starts_nothing(capfd, monkeypatch):
+    monkeypatch.setenv("KVCANARY", "rasie")
+    assert run("print('started')") == 2
+    out, err = capfd.readouterr()
+    assert (out, "got 'rasie'" in err) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("rest", "status"), [("time.sleep(0.3)\n" + FINDING, 1), ("os.read(pipe, 1)", 2)], ids=range(2)
+)
+def test_a_worker_that_outlives_the_command(rest, status, monkeypatch):
+    """The second also needs the descriptor that it inherits."""
+    monkeypatch.setattr("kvcanary.cli._run._STRAGGLERS_SECONDS", 60 if status == 1 else 0.2)
+    pipe, end = os.pipe()
+    os.set_inheritable(pipe, True)
+    forks = f"import os, time; pipe = {pipe}; wait, go = os.pipe()\nif os.fork(): os.read(wait, 1), os._exit(0)\n"
+    assert run(forks + CHECKS + "os.write(go, b'.')\n" + rest) == status
+    os.close(pipe), os.close(end)
+
+
 @pytest.mark.parametrize(("command", "text"), [([], "give a command"), (["--", "no-such-engine"], "cannot run")])
 def test_a_missing_command(command, text, capfd):
     assert cli.main(["run", *command]) == 2
@@ -81,3 +107,21 @@ def test_a_signal_reaches_the_command_and_the_summary_still_comes(number):
         process.send_signal(number)
         assert process.wait(60) == 3
         assert process.stderr.read().endswith(b"kv-canary: clean.\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says who sent a signal")
+@pytest.mark.parametrize("sender", ["keyboard", "program"])
+def test_in_a_terminal_an_interrupt_reaches_the_command_once(sender):
+    program = CHECKS + "import signal, time; got = []; signal.signal(signal.SIGINT, lambda *_: got.append(1))\n"
+    program += "time.sleep(0.2); print('ready')\nfor _ in range(600): got or time.sleep(0.1)\n"
+    program += "time.sleep(0.3); sys.exit(10 + len(got))"
+    terminal, theirs = pty.openpty()
+    command = ["setsid", "--ctty", sys.executable, "-m", "kvcanary", "run", "--", sys.executable, "-c", program]
+    with (
+        subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process,
+        open(terminal, "rb") as lines,
+    ):
+        os.close(theirs)
+        assert b"ready\r\n" in lines
+        os.write(terminal, b"\x03") if sender == "keyboard" else process.send_signal(signal.SIGINT)
+        assert process.wait(90) == 11
