@@ -172,3 +172,43 @@ def token_cases() -> st.SearchStrategy[TokenCase]:
     length = sizes(0, 2100, (1024,))
     requests = st.lists(st.tuples(length, length, length), min_size=1, max_size=5).map(tuple)
     return st.builds(TokenCase, requests, sizes(1, 2100, (1024,)), st.integers(-2, 2), int32=st.booleans())
+
+
+@dataclass(frozen=True)
+class WindowCase:
+    """Requests whose windows are listed through an engine's slot mapping.
+
+    Args:
+        requests: For each: its row, from `first_row` unless it is negative; its prefix length; its new tokens.
+        height, width: Of the table, from `first_row` on. Some of its entries lie outside the mapping.
+        reach: How many positions before its first new token a request reads.
+        room: How many slots the list has beyond the batch's. If negative, it cuts the batch short.
+        first_row, row_stride, int32: As in `TokenCase`.
+    """
+
+    requests: tuple[tuple[int, int, int], ...] = at_most(4096)
+    height: int = 1
+    width: int = 1
+    reach: int = 0
+    room: int = 0
+    first_row: int = 0
+    row_stride: int = 0
+    int32: bool = False
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        bounded_field("the number of requests", len(self.requests), 1, 4096)
+        largest = 2**30 if self.int32 else 2**62
+        for number in (number for request in self.requests for number in request):
+            bounded_field("each row and length", number, -largest, largest)
+        bounded_field("height", self.height, 1, 16)
+        bounded_field("width", self.width, 1, (1 << 20) // len(self.requests))
+        bounded_field("room", self.room, -MAX_LENGTH, MAX_LENGTH)
+        for name in ("reach", "first_row", "row_stride"):
+            bounded_field(name, getattr(self, name), 0, 1 << 17)
+
+
+def window_cases() -> st.SearchStrategy[WindowCase]:
+    length, size = sizes(0, 1100, (1024,)) | st.just(-1), sizes(1, 2100, (1024,))
+    requests = st.lists(st.tuples(st.integers(-1, 3), length, length), min_size=1, max_size=5).map(tuple)
+    return st.builds(WindowCase, requests, st.integers(1, 3), size, size, st.integers(-2, 2), int32=st.booleans())

@@ -20,7 +20,7 @@ from .._forward.faults import fault_edges, faults
 from .._forward.invalid_batches import invalid_batches
 from .._forward.kv_layouts import kv_layouts, layout_edges
 from .._forward.lifetimes import lifetimes
-from .._forward.limits import log_cases, long_cases, plan_cases, token_cases
+from .._forward.limits import log_cases, long_cases, plan_cases, token_cases, window_cases
 from .._forward.steps import step_edges, steps
 from .._forward.swarms import swarms
 from .._oracles.arithmetic import (
@@ -32,12 +32,20 @@ from .._oracles.arithmetic import (
 )
 from .._oracles.differential import subject_backend
 from .._oracles.kernel_checks import check_fault, check_lifetimes, check_step
-from .._oracles.limit_checks import check_large_plan, check_log, check_long, check_tokens
+from .._oracles.limit_checks import check_large_plan, check_log, check_long, check_tokens, check_windows
 from .._oracles.wide_checks import check_wide
 from .._transport.pools import check_invalid_pool_config, check_pool, invalid_pool_configs, pool_cases, pool_edges
 from .goals import GOALS, lifetime_goals, log_goals, long_goals, wide_goals
 from .plan import planned_wide
-from .plan.calls import planned_lifetimes, planned_logs, planned_long, planned_plans, planned_steps, planned_tokens
+from .plan.calls import (
+    planned_lifetimes,
+    planned_logs,
+    planned_long,
+    planned_plans,
+    planned_steps,
+    planned_tokens,
+    planned_windows,
+)
 from .suite import Job, Property, Suite
 
 _GPU_MEMBERS = 2000
@@ -65,6 +73,7 @@ _OF_THE_KERNELS = [
     Property("long batches", long_cases, check_long, 3, long_goals, planned_long),
     Property("large plans", plan_cases, check_large_plan, 3, planned=planned_plans),
     Property("token tables", token_cases, check_tokens, 2, planned=planned_tokens),
+    Property("window lists", window_cases, check_windows, 2, planned=planned_windows),
     Property("violation log", log_cases, check_log, 2, log_goals, planned_logs),
 ]
 _LINUX_ONLY = [

@@ -12,7 +12,7 @@ from kvcanary.backend import Counters, allocate_words
 from kvcanary.records import GOLDEN
 from kvcanary.reference import VerifyPlan, WritePlan
 
-from .._forward.limits import LogCase, LongCase, PlanCase, TokenCase
+from .._forward.limits import LogCase, LongCase, PlanCase, TokenCase, WindowCase
 from .._forward.memory import placed, vast
 from .by_hand import run_start
 from .differential import CPU, Finding, Watch
@@ -22,6 +22,12 @@ from .tunings import LARGE_TILE, tuning_for
 def _require(what: str, expected: object, found: object) -> None:
     if found != expected:
         raise Finding(f"{what} should be {str(expected)[:400]}, and the kernels give {str(found)[:400]}")
+
+
+def _require_each(what: str, expected: list[int], found: torch.Tensor) -> None:
+    for index, pair in enumerate(zip(expected, found.tolist(), strict=True)):
+        if pair[0] != pair[1]:
+            _require(f"{what} {index}", *pair)
 
 
 def _reads(rows: torch.Tensor, prefix_len: int, table: torch.Tensor) -> Batch:
@@ -162,7 +168,33 @@ def check_tokens(case: TokenCase, device: torch.device) -> None:
         kept, found = (placed(torch.full((count,), untouched), device) for count in (size, len(wanted)))
         reader(table, inputs[0], inputs[1], inputs[2], kept, found)(listed)
     _require("the rows that are kept", rows, kept.tolist())
-    for token, pair in enumerate(zip(wanted, found.tolist(), strict=True)):
-        if pair[0] != pair[1]:
-            _require(f"expected token {token}", *pair)
+    _require_each("expected token", wanted, found)
+    watch.check()
+
+
+def check_windows(case: WindowCase, device: torch.device) -> None:
+    """Impossible lengths give an empty list, an impossible row or entry gives -1, and the rest is left alone."""
+    from kvcanary.kernels.window_list import lister
+
+    dtype, mapped, untouched = torch.int32 if case.int32 else torch.int64, 61, -7
+    entries = torch.arange(case.height * case.width).view(case.height, -1) * 5 % (mapped + 2) - 1
+    mapping = (torch.arange(mapped) * GOLDEN).to(dtype)
+    slot_of, held, lists = dict(enumerate(mapping.tolist())), entries.tolist(), []
+    for row, prefix, new in case.requests:
+        sound = prefix >= 0 and 0 <= new <= case.width - prefix
+        positions = range(max(0, prefix - case.reach), prefix + new) if sound else ()
+        own = held[row] if 0 <= row < case.height else [-1] * case.width
+        lists.append([slot_of.get(own[position], -1) for position in positions])
+    wanted = [slot for each in lists for slot in each]
+    wanted = (wanted + [untouched] * case.room)[: max(0, len(wanted) + case.room)]
+    rows, prefixes, news = zip(*case.requests, strict=True)
+    with (watch := Watch()).during():
+        table = vast((case.first_row + case.height, max(case.width, case.row_stride)), dtype, device)[:, : case.width]
+        table[case.first_row :] = entries.to(device)
+        given = ([row + case.first_row * (row >= 0) for row in rows], prefixes, news)
+        inputs = [placed(torch.tensor(each, dtype=dtype), device) for each in given]
+        bounds, found = (placed(torch.full((count,), untouched), device) for count in (len(rows) + 1, len(wanted)))
+        lister(table, mapping := placed(mapping, device), case.reach, bounds, found)(*inputs)
+    _require("the lists' bounds", [untouched, *accumulate(map(len, lists))], bounds.tolist())
+    _require_each("slot", wanted, found)
     watch.check()

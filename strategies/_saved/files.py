@@ -20,7 +20,7 @@ from .._forward.faults import FaultCase
 from .._forward.invalid_batches import InvalidBatch
 from .._forward.kv_layouts import KVLayout
 from .._forward.lifetimes import LifetimeCase
-from .._forward.limits import LogCase, LongCase, PlanCase, TokenCase
+from .._forward.limits import LogCase, LongCase, PlanCase, TokenCase, WindowCase
 from .._forward.steps import StepCase
 from .._forward.wide import WideCase
 from .._transport.model import PoolConfig
@@ -40,6 +40,7 @@ CASE_TYPES: dict[type, tuple[str, ...]] = {
     LongCase: ("long batches",),
     PlanCase: ("large plans",),
     TokenCase: ("token tables",),
+    WindowCase: ("window lists",),
     LogCase: ("violation log",),
     LifetimeCase: ("slot lifetimes",),
     KVLayout: ("kv layouts",),

@@ -13,7 +13,7 @@ from ..._forward.batch_case import BatchCase
 from ..._forward.batch_fields import RequestCase
 from ..._forward.kv_layouts import KVLayout, LayerCase
 from ..._forward.lifetimes import Call, LifetimeCase
-from ..._forward.limits import LogCase, LongCase, PlanCase, PlanRows, TokenCase
+from ..._forward.limits import LogCase, LongCase, PlanCase, PlanRows, TokenCase, WindowCase
 from ..._forward.origin import Origin
 from ..._forward.steps import StepCase
 from ..._oracles.by_hand import run_start
@@ -140,3 +140,19 @@ def planned_tokens(random: Random, device: torch.device) -> Iterator[TokenCase]:
     yield TokenCase(tuple(long), width=2 * tile + 9, room=-2, int32=True)
     far = ((2**16 + 9, 2**16 + 5, 2**16 + 8), (2**16 + 2, 3, 2**17))
     yield TokenCase(far, width=2**16 + 9, first_row=2**15 + random.randrange(9), int32=True)
+
+
+def planned_windows(random: Random, device: torch.device) -> Iterator[WindowCase]:
+    from kvcanary.kernels import window_list
+
+    tile, lengths = window_list._TILE, (-1, 0, 1, 3, 7, 8, 2**32 + 1)
+    small = [(row, 3, 2) for row in (-1, 0, 1, 2, 3, 2**32)] + [
+        (1, prefix, new) for prefix in lengths for new in lengths
+    ]
+    yield WindowCase(tuple(small), height=3, width=7, reach=2, room=2)
+    long = [(0, tile + 5, new) for new in around(1, tile)]
+    yield WindowCase(tuple(long), width=2 * tile + 9, reach=tile - 1, room=-2, int32=True)
+    # Each program adds up the lists before its own, a tile of them at a time.
+    yield WindowCase(((0, 1, 1),) * 2 + ((0, 0, 0),) * (tile - 4) + ((0, 1, 1),) * 4, width=2, reach=1, int32=True)
+    far = ((1, 2**16 + 2, 3), (0, 9, 2**16))
+    yield WindowCase(far, 2, 2**16 + 9, 2**16, first_row=2**15 + random.randrange(9), int32=True)
