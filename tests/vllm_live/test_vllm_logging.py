@@ -80,7 +80,7 @@ def test_vllms_report_of_a_crash_holds_no_salt(engine):
         engine.core.scheduler, "update_from_output", wraps=engine.core.scheduler.update_from_output
     ) as seen:
         engine.generate({"tenant": engine.text(3)}, 1, salt="a secret")
-    report = prepare_object_to_dump(seen.call_args_list[0].args[0])
+    report = prepare_object_to_dump([call.args[0] for call in seen.call_args_list])
     assert ("tenant" in report, "a secret" in report) == (True, False)
 
 

@@ -48,7 +48,7 @@ def test_raise_stops_an_engine_that_only_logs_what_a_worker_raises(tmp_path):
     command = [sys.executable, tmp_path / "program.py", tiny_model("llama"), json.dumps(options)]
     environment = os.environ | SEPARATE | {"RIG_DROPS_SALTS": "1"}
     done = subprocess.run([*RUN, "--mode=raise", "--", *command], env=environment, capture_output=True, text=True)
-    assert (done.returncode, "WRONG_PREFIX" in done.stderr.splitlines()[-1]) == (1, True), done.stderr[-3000:]
+    assert (done.returncode, "kv-canary: FOUND 1 WRONG_PREFIX.\n" in done.stderr) == (1, True), done.stderr[-3000:]
     assert "EngineDeadError" in done.stderr
     assert "answered" not in done.stdout
 
