@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 
 import torch
@@ -13,8 +13,8 @@ from kvcanary.backend import FINITE_DTYPES
 from kvcanary.validation import bounded_field
 
 from .. import _journal
-from .._bounds import SEEDS, as_invalid_argument, check_bound, check_bounds, check_subset, sizes
-from .._fields import at_most, check_types
+from .._bounds import SEEDS, as_invalid_argument, check_bound, check_bounds, check_flags, check_subset, sizes
+from .._fields import added, at_most, check_types
 from .batch_fields import MAX_PAGE_SIZE
 from .memory import placed, vast
 
@@ -25,6 +25,8 @@ _MAX_BYTES = 1 << 31
 _LEAST_SLOTS = 16  # a layout must fit in _MAX_BYTES with this many
 _MAX_SLACK = 4
 _SLACK = st.sampled_from([0] * 16 + list(range(1, _MAX_SLACK + 1)))
+# AITER's V, scales that are tiled by tokens, SGLang's MXFP8 scales, and then any.
+_SPLIT_ORDERS = st.sampled_from(["phtdx", "pthdx", "phxtd"] * 40 + list(map("".join, permutations("pthdx"))))
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,10 @@ class LayerCase:
         dtype: The name of a torch dtype.
         heads, head_dim: The shape of a slot's row.
         order: Pages, tokens, heads and dimension in memory, outermost first. NHD is "pthd" and HND is "phtd".
+            An "x" splits the tokens in two: the offset in a page is `t * inner + x`, as in "phtdx".
         gap: Unused elements after each innermost run.
         offset: Unused elements before the first, which can misalign it.
+        inner: The size of "x", if `order` has one. It must divide the layout's page size.
     """
 
     dtype: str = "float32"
@@ -45,17 +49,23 @@ class LayerCase:
     order: str = "pthd"
     gap: int = 0
     offset: int = 0
+    inner: int = added(1)
 
     def __post_init__(self) -> None:
         check_types(self)
         validation.choice("dtype", self.dtype, DTYPES)
-        if sorted(self.order) != sorted("pthd"):
-            raise validation.error(f"order must be the letters of 'pthd' in any order, got {self.order!r}")
+        if sorted(self.order) not in (sorted("pthd"), sorted("pthdx")):
+            raise validation.error(f"order must be the letters of 'pthd' or 'pthdx' in any order, got {self.order!r}")
         bounded_field("heads", self.heads, 1, _MAX_HEADS)
         bounded_field("head_dim", self.head_dim, 1, _MAX_DIM)
         bounded_field("heads times head_dim", self.heads * self.head_dim, 1, _MAX_ROW)
         bounded_field("gap", self.gap, 0, 64)
         bounded_field("offset", self.offset, 0, 64)
+        bounded_field("inner", self.inner, 1, MAX_PAGE_SIZE)
+
+    @property
+    def _is_split(self) -> bool:
+        return "x" in self.order
 
     @property
     def _row_bytes(self) -> int:
@@ -89,11 +99,16 @@ class KVLayout:
         bounded_field("the number of layers", len(self.layers), 0, _MAX_LAYERS)
         bounded_field("page_size", self.page_size, 1, MAX_PAGE_SIZE)
         bounded_field("seed", self.seed, 0, 2**64 - 1)
+        for layer in self.layers:
+            if layer._is_split and self.page_size % layer.inner:
+                raise validation.error(f"inner must divide page_size={self.page_size}, got {layer.inner}")
         self._check_size(_LEAST_SLOTS)
 
     def _shapes(self, layer: LayerCase, num_slots: int) -> tuple[dict[str, int], list[int]]:
         """The size of each axis, and the shape in memory."""
         shape = {"p": -(-num_slots // self.page_size), "t": self.page_size, "h": layer.heads, "d": layer.head_dim}
+        if layer._is_split:
+            shape |= {"t": self.page_size // layer.inner, "x": layer.inner}
         return shape, [shape[axis] + layer.gap * (axis == layer.order[-1]) for axis in layer.order]
 
     def _check_size(self, num_slots: int) -> None:
@@ -102,7 +117,10 @@ class KVLayout:
         bounded_field("the KV pool's bytes", size, 0, _MAX_BYTES)
 
     def build(self, num_slots: int, device: torch.device | str = "cpu") -> list[KVView]:
-        """A view of `num_slots` slots on `device` for each layer, shaped [pages, tokens, heads, head_dim]."""
+        """A view of `num_slots` slots on `device` for each layer, shaped [pages, tokens, heads, head_dim].
+
+        A split layer's tokens are two dimensions, the outer and then the inner.
+        """
         slots = range(validation.positive("num_slots", num_slots))
         return self._fill(self._allocate(slots, torch.device(device)), torch.arange(len(slots)))
 
@@ -119,7 +137,8 @@ class KVLayout:
             else:
                 memory = placed(torch.full(size, 3, dtype=torch.uint8), device)
             tensor = memory.view(dtype)[layer.offset :].view(physical)[..., : shape[layer.order[-1]]]
-            views.append(KVView(tensor.permute([layer.order.index(axis) for axis in "pthd"]), page_dim=0, token_dim=1))
+            tensor = tensor.permute([layer.order.index(axis) for axis in "ptxhd" if axis in layer.order])
+            views.append(KVView(tensor, page_dim=0, token_dim=(1, 2) if layer._is_split else 1))
         return views
 
     def _fill(self, views: list[KVView], slots: torch.Tensor) -> list[KVView]:
@@ -136,7 +155,7 @@ class KVLayout:
 
     def to_vllm(self, num_slots: int, device: torch.device | str = "cpu") -> list[torch.Tensor]:
         """The same values of `num_slots` slots on `device`, as strided [pages, heads, tokens, head_dim] tensors."""
-        return [view.tensor.transpose(1, 2) for view in self.build(num_slots, device)]
+        return [view.tensor.flatten(1, -3).transpose(1, 2) for view in self.build(num_slots, device)]
 
 
 def kv_layouts(
@@ -150,6 +169,7 @@ def kv_layouts(
     min_page_size: int = 1,
     max_page_size: int = 16,
     dtypes: Iterable[str] = tuple(DTYPES),
+    splits: bool = False,
 ) -> st.SearchStrategy[KVLayout]:
     """Pools whose layers are mostly alike, as in a model, and sometimes all different.
 
@@ -158,7 +178,9 @@ def kv_layouts(
         min_heads, max_heads, min_head_dim, max_head_dim: Bounds on the shape of a slot's row.
         min_page_size, max_page_size: Bounds on the slots in a page.
         dtypes: The names of the torch dtypes to draw from.
+        splits: Whether to allow layers whose token dimension is split in two.
     """
+    check_flags(splits=splits)
     check_bounds("layers", min_layers, max_layers, 0, _MAX_LAYERS)
     check_bounds("heads", min_heads, max_heads, 1, _MAX_HEADS)
     check_bounds("head_dim", min_head_dim, max_head_dim, 1, _MAX_DIM)
@@ -168,7 +190,7 @@ def kv_layouts(
     widest = max(names, key=lambda name: DTYPES[name].itemsize)
     with as_invalid_argument("max_layers, max_heads, max_head_dim and max_page_size allow too large a pool: "):
         # Only the innermost axis changes the size. Small pages can round the slots up past a larger page.
-        for order in ("pthd", "ptdh", "phdt", "thdp"):
+        for order in ("pthd", "ptdh", "phdt", "thdp", *["pthdx"] * splits):
             largest = (LayerCase(widest, max_heads, max_head_dim, order, _MAX_SLACK),) * max_layers
             for page_size in (*range(min_page_size, min(max_page_size, _LEAST_SLOTS)), max_page_size):
                 KVLayout(largest, page_size)
@@ -187,7 +209,20 @@ def kv_layouts(
     )
     alike = st.builds(lambda each, count: (each,) * count, layer, st.integers(min_layers, max_layers))
     mixed = st.lists(layer, min_size=min_layers, max_size=max(min_layers, min(3, max_layers))).map(tuple)
-    return st.builds(KVLayout, alike | mixed, sizes(min_page_size, max_page_size), SEEDS)
+    layouts = st.builds(KVLayout, alike | mixed, sizes(min_page_size, max_page_size), SEEDS)
+    return layouts.flatmap(_with_splits) if splits else layouts
+
+
+@st.composite
+def _with_splits(draw: st.DrawFn, layout: KVLayout) -> KVLayout:
+    """All layers are split, or every other one, as when only V is tiled; or none is."""
+    if not (period := draw(st.integers(0, 2))):
+        return layout
+    divisors = [size for size in range(1, layout.page_size + 1) if layout.page_size % size == 0]
+    inner, order = draw(st.sampled_from(divisors + divisors[1:-1] * 3)), draw(_SPLIT_ORDERS)
+    layers = list(layout.layers)
+    layers[period - 1 :: period] = [replace(each, order=order, inner=inner) for each in layers[period - 1 :: period]]
+    return replace(layout, layers=tuple(layers))
 
 
 def layout_edges(layout: KVLayout) -> set[str]:
@@ -196,6 +231,7 @@ def layout_edges(layout: KVLayout) -> set[str]:
         row_bytes = layer._row_bytes
         reached = {
             {"pthd": "NHD", "phtd": "HND"}.get(layer.order, "other order"): True,
+            "split tokens": layer._is_split and 1 < layer.inner < layout.page_size,
             "fp8": layer.dtype.startswith("float8"),
             "padded or misaligned rows": layer.gap or layer.offset,
             "odd row size": row_bytes % 4,
