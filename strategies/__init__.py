@@ -17,6 +17,8 @@ from ._forward.faults import FaultCase, PlantedFault, faults
 from ._forward.invalid_batches import InvalidBatch, invalid_batches
 from ._forward.kv_layouts import KVLayout, LayerCase, kv_layouts
 from ._forward.placement import BatchTensors
+from ._forward.ranges import RangeCase, range_batches
+from ._forward.states import StateCase, StateTensors, state_batches
 from ._oracles.own_kernel import check_against_reference
 from ._saved.files import load_case, save_case
 from ._transport.model import PoolConfig
@@ -35,7 +37,10 @@ __all__ = [
     "Lengths",
     "PlantedFault",
     "PoolConfig",
+    "RangeCase",
     "RequestCase",
+    "StateCase",
+    "StateTensors",
     "attention_batches",
     "batches",
     "capacity_configs",
@@ -54,8 +59,10 @@ __all__ = [
     "load_case",
     "pool_configs",
     "prefix_extend_lengths",
+    "range_batches",
     "save_case",
     "simulator_machine",
+    "state_batches",
     "supports",
     "workload_edges",
     "workloads",

@@ -5,12 +5,24 @@ import random
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise, product, starmap
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from hypothesis import strategies as st
 
-from .._bounds import SEEDS, check_bound, check_bounds, check_flags, check_subset, listed, rarely, sizes
+from kvcanary import validation
+
+from .._bounds import (
+    SEEDS,
+    as_invalid_argument,
+    check_bound,
+    check_bounds,
+    check_flags,
+    check_subset,
+    listed,
+    rarely,
+    sizes,
+)
 from .._fields import at_most, check_types
 from .batch_case import BatchCase
 from .batch_fields import MAX_LENGTH, MAX_PAGE_SIZE, MAX_REQUESTS, Convention, RequestCase
@@ -190,6 +202,17 @@ def batches(
         )
 
     return cases()
+
+
+def checked_batches(batch: st.SearchStrategy[BatchCase]) -> st.SearchStrategy[BatchCase]:
+    """The `batch` argument of another strategy."""
+
+    def checked(value: Any, name: str = "each value of batch", kind: type = BatchCase) -> Any:
+        with as_invalid_argument():
+            validation.instance(name, value, kind)
+        return value
+
+    return checked(batch, "batch", st.SearchStrategy).map(checked)
 
 
 def _may_share(donor: RequestCase, request: RequestCase) -> bool:

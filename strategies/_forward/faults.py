@@ -125,7 +125,7 @@ class FaultCase:
 
 @dataclass(frozen=True, eq=False)
 class PlantedFault:
-    """What `FaultCase.build` gives: a `canary` that knows the healthy past, and the damaged `batch`."""
+    """What `FaultCase.build` and `plant` give: a `canary` that knows the healthy past, and the damaged `batch`."""
 
     canary: Canary
     batch: Batch

@@ -56,10 +56,15 @@ class BatchTensors:
             "device": self.batch.input_ids.device,
             "capacities": CanaryLaunchCapacities(
                 per_forward_verify_capacity=max(1, history),
-                per_forward_write_req_capacity=max(1, len(self.batch.prefix_lens)),
+                per_forward_write_req_capacity=max(1, self.batch.size),
                 per_forward_write_entry_capacity=max(1, history, len(self.batch.input_ids)),
             ),
         }
+
+
+def like(tensor: torch.Tensor, values: Any) -> torch.Tensor:
+    """`values`, with the dtype and on the device of `tensor`."""
+    return placed(torch.from_numpy(np.array(values, dtype=np.int64)).to(tensor.dtype), tensor.device)
 
 
 def _depths(request: RequestCase) -> np.ndarray:

@@ -14,6 +14,7 @@ from .batch_case import BatchCase
 from .kv_layouts import KVLayout, random_values
 from .memory import placed
 from .origin import NEAR, Origin
+from .placement import BatchTensors
 
 AnyBatch = Batch | StateBatch
 # A layer, a slot, and what changes the bytes of that row.
@@ -29,10 +30,11 @@ class Stage:
         origin: Origin = NEAR,
         spare_slots: int = 0,
         split_pages: bool = False,
+        tensors: BatchTensors | None = None,
     ) -> None:
-        """The last three arguments are as in `WideCase`."""
+        """`origin`, `spare_slots` and `split_pages` are as in `WideCase`. `tensors` replace those of `case`."""
         self.case, self.layout, self.device, self.origin, self._split_pages = case, layout, device, origin, split_pages
-        tensors = origin.moved(case.build(device), case) if origin else case.build(device)
+        tensors = tensors or (origin.moved(case.build(device), case) if origin else case.build(device))
         self.tensors = replace(tensors, num_slots=tensors.num_slots + spare_slots)
         self.batch = self.tensors.batch
         # With the pool's first page, these are all that the batch has to do with.

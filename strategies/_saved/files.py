@@ -21,6 +21,8 @@ from .._forward.invalid_batches import InvalidBatch
 from .._forward.kv_layouts import KVLayout
 from .._forward.lifetimes import LifetimeCase
 from .._forward.limits import LogCase, LongCase, PlanCase, TokenCase, WindowCase
+from .._forward.ranges import RangeCase
+from .._forward.states import StateCase
 from .._forward.steps import StepCase
 from .._forward.wide import WideCase
 from .._transport.model import PoolConfig
@@ -52,6 +54,8 @@ CASE_TYPES: dict[type, tuple[str, ...]] = {
     PoolCase: ("transport pools",),
     InvalidPoolConfig: ("pool errors",),
     PoolConfig: (),
+    RangeCase: (),
+    StateCase: (),
     KernelCase: ("attention", "kv writes"),
     Workload: ("workloads",),
     VllmWorkload: ("vllm workloads",),

@@ -20,6 +20,7 @@ from kvcanary.strategies._forward.steps import step_edges, steps
 
 NAMES = ["batches", "prefix_extend_lengths", "capacity_configs", "invalid_capacity_configs", "invalid_batches"]
 NAMES += ["kv_layouts", "faults", "workloads", "pool_configs", "invalid_pool_configs"]
+NAMES += ["state_batches", "range_batches"]
 PUBLIC = {name: getattr(module, name) for module in (engine, simulator, strategies) for name in module.__all__}
 SEARCH = settings(max_examples=200, derandomize=True, database=None)
 
