@@ -2,7 +2,7 @@
 
 from ._config import Lifetimes, SimulatorConfig
 from ._engine import Action, Event, Inject, SimulatedEngine, Simulation, Transfer
-from ._faults import FAULTS
+from ._faults import COMMON_FAULTS, FAULTS
 from ._matrix import Row, run_row, select
 from ._model import SLOT_BYTES
 from ._outcome import Outcome, Run, simulate, simulate_unchecked

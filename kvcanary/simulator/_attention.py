@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import count
 
 from ._memory import Memory
 from ._model import is_right, next_state
@@ -11,7 +12,7 @@ from ._plan import Entry, Plan
 
 @dataclass(frozen=True)
 class WrongRead:
-    """`position` and `slot` are None when the row or the length itself is out of range."""
+    """`position` and `slot` are None when the row or the length itself is out of range; `slot` alone, with no state."""
 
     step: int
     row: int
@@ -20,7 +21,8 @@ class WrongRead:
     write_slot: int | None = None  # where this forward wrote that position, if it did
 
     def __str__(self) -> str:
-        where = "outside the table" if self.slot is None else f"position {self.position}, slot {self.slot}"
+        slot = "no slot" if self.slot is None else f"slot {self.slot}"
+        where = "outside the table" if self.position is None else f"position {self.position}, {slot}"
         return f"wrong read at step {self.step}, request row {self.row}, {where}"
 
 
@@ -43,20 +45,20 @@ def attend(plan: Plan, memory: Memory, step: int, *, rings: bool, judge_inputs: 
     reads: list[tuple[int, int, int, int | None]] = []
     states: list[int] = []
     _, rows, width = plan.tables.shape
-    for entry, stream, row in plan.requests:
+    for entry, stream, row in plan.attending:
         if (stream.kind == "ring") != rings:
             continue
         if row >= rows or (not rings and entry.prefix_len > width * stream.page_size):
             wrong.append(WrongRead(step, row, None, None))
             continue
         table = plan.tables[stream.group, row].tolist()
-        start = stream.window_start(entry.prefix_len)
-        states += stream.states[start + 1 : entry.prefix_len + 1]
-        places: list[tuple[int, int | None]] = [(position, None) for position in range(start, entry.prefix_len)]
+        visible = stream.visible(entry.prefix_len)
+        states += [stream.states[position + 1] for position in visible]
+        places: list[tuple[int, int, int | None]] = [(position, position, None) for position in visible]
         if not rings:
             states += new_states(entry, entry.true_tokens if judge_inputs else entry.tokens, entry.true_positions)
-            places += zip(entry.true_positions, entry.slots, strict=True)
-        for index, (position, write_slot) in enumerate(places, start):
+            places += zip(count(entry.prefix_len), entry.true_positions, entry.slots)
+        for index, position, write_slot in places:
             column, offset = stream.locate(index)
             reads.append((row, position, table[column] * stream.page_size + offset, write_slot))
     if reads:
@@ -64,4 +66,20 @@ def attend(plan: Plan, memory: Memory, step: int, *, rings: bool, judge_inputs: 
         found = memory.read([read[2] if is_live else 0 for read, is_live in zip(reads, live, strict=True)])
         right = is_right(found, states) & live
         wrong += [WrongRead(step, *read) for read, is_ok in zip(reads, right.tolist(), strict=True) if not is_ok]
+    return wrong
+
+
+def load_states(plan: Plan, memory: Memory, step: int) -> list[WrongRead]:
+    """Load for the state groups. A state must be the one after the request's prefix; with no prefix, none or zeros."""
+    wrong = []
+    for entry, stream, row in plan.requests:
+        if stream.kind != "state":
+            continue
+        slot, length = entry.loads, entry.prefix_len
+        if length:
+            right = slot in memory.live and bool(is_right(memory.read([slot]), [stream.states[length]])[0])
+        else:
+            right = slot < 0 or not memory.read([slot]).any()
+        if not right:
+            wrong.append(WrongRead(step, row, max(0, length - 1), None if slot < 0 else slot))
     return wrong

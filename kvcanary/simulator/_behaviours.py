@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._config import Blueprint
+from ._faults import HYBRID, SINKS
 from ._memory import Memory
 from ._plan import Entry, Plan
 from ._sequence import Stream
@@ -52,6 +53,13 @@ BEHAVIOURS = {
         Behaviour("slot-zero", "Slot 0 and row 0 are real"),
         Behaviour("draft-model", "A draft model stores token p + 1 at position p", {"groups": ("full", "draft")}),
         Behaviour("run-ahead", "The scheduler plans a step before the last one has run"),
+        Behaviour("state-zeroed", "A new request loads a used slot, which was zeroed for it", HYBRID),
+        Behaviour("state-checkpoint", "A cache hit goes on from a checkpoint", HYBRID),
+        Behaviour("state-fork", "A fork copies the state that it shares", HYBRID),
+        Behaviour(
+            "state-rollback", "Drafts each leave a state, and the accepted one is kept", HYBRID | {"draft_tokens": 3}
+        ),
+        Behaviour("sinks-kept", "The window slides past the sinks, whose pages stay", SINKS),
     )
 }
 
@@ -66,7 +74,7 @@ class Observer:
 
     def observe(self, plan: Plan, round_up: bool) -> None:
         requests, batch = plan.requests, plan.batches[0]
-        writes = [slot for entry, _, _ in requests for slot in entry.slots if slot != self._config.dummy]
+        writes = [slot for entry, _, _ in requests for slot in entry.slots if slot not in (self._config.dummy, -1)]
         written = set(writes)
         rows = {row: stream for _, stream, row in requests if stream.group == 0}
         is_padding = [entry.stream is None for entry in batch]
@@ -84,7 +92,7 @@ class Observer:
             }
         )
         self._rows = rows
-        for entry, stream, _ in requests:
+        for entry, stream, _ in plan.attending:
             self._observe_entry(entry, stream, written, round_up)
 
     def _observe_entry(self, entry: Entry, stream: Stream, written: set[int], round_up: bool) -> None:

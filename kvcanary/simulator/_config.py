@@ -8,7 +8,7 @@ from typing import Literal, get_args
 from kvcanary.engine import Sizing
 from kvcanary.validation import bounded_field, choice, error, flag, instance
 
-GroupKind = Literal["full", "sliding", "ring", "draft"]
+GroupKind = Literal["full", "sliding", "ring", "draft", "sinks", "state"]
 Lifetimes = Literal["untold", "freed", "tracked"]
 
 _MAX_GROUPS = 4
@@ -22,8 +22,9 @@ class SimulatorConfig:
     Args:
         sizing: The engine's size.
         groups: Its layer groups, in one slot space. "draft" stores token p + 1 at position p. A ring overwrites its
-            past, so "ring" turns the prefix cache and speculation off.
-        window: Of "sliding" and "ring" groups.
+            past, so "ring" turns the prefix cache and speculation off. "sinks" slides, but keeps its first five
+            positions. "state" is recurrent: each page holds the state after the last of its tokens so far.
+        window: Of "sliding", "sinks" and "ring" groups.
         prefix_cache: Whether full pages are cached by their tokens.
         merge_duplicates: Whether a full page gives way to an equal one in the cache.
         draft_tokens, tree: How many tokens are drafted in a step, and whether they form a tree and not a chain.
@@ -100,6 +101,10 @@ class Blueprint(SimulatorConfig):
     @property
     def caches(self) -> bool:
         return self.prefix_cache and "ring" not in self.groups
+
+    @property
+    def recurs(self) -> bool:
+        return "state" in self.groups
 
     @property
     def drafts(self) -> int:

@@ -38,13 +38,17 @@ _FREED = {"lifetimes": "freed"}
 _TRACKED = {"lifetimes": "tracked"}
 _FINITE = {"check_finite": True}
 _CACHE = {"prefix_cache": True}
+_UNCACHED = {"prefix_cache": False}
 _UNEXPECTED = {"expected_tokens": False}
 _OFFLOAD = {"offload": True}
+_DRAFTS = {"draft_tokens": 3}
 _PADDING = {"padding": 4}
 _SLIDING = {"groups": ("sliding",), "window": 8, "prefix_cache": False}
 _SLIDING_TO_DUMMY = {"groups": ("sliding",), "window": 8, "reserve_zero": True}
+HYBRID: dict[str, Any] = {"groups": ("full", "state")}
+SINKS = {"groups": ("sinks",)}
 
-FAULTS = {
+COMMON_FAULTS = {
     fault.name: fault
     for fault in (
         Fault("live-slot-reused", 1, "A live page is given to a second request, in a later step"),
@@ -74,7 +78,7 @@ FAULTS = {
         Fault("write-slot-mismatch", 17, "A write slot disagrees with the table", unread=True),
         Fault("last-write-mismatch", 17, "A write slot disagrees with the table in a request's last step", unread=True),
         Fault("padding-write", 18, "Padding is written into a real slot", {}, _PADDING, unread=True),
-        Fault("rejected-draft-kept", 19, "A rejected draft token stays in the prefix", {}, {"draft_tokens": 3}),
+        Fault("rejected-draft-kept", 19, "A rejected draft token stays in the prefix", {}, _DRAFTS),
         Fault("window-page-freed", 20, "A page is freed while inside the sliding window", _FREED, _SLIDING),
         Fault("window-page-unmapped", 20, "A page inside the window gives way to the dummy", {}, _SLIDING_TO_DUMMY),
         Fault("nan-written", 21, "The model writes NaN", _FINITE, unread=True),
@@ -88,6 +92,20 @@ FAULTS = {
         Fault("skipped-copy", None, "A fork's copy is skipped altogether"),
         Fault("lost-copy", None, "A fork's copy is reported to the canary, but moves no bytes", unread=True),
         Fault("skipped-write", None, "A token's KV is never written", {**_FREED, "poison": True}, unread=True),
+    )
+}
+# These need a layer group that strategies do not draw unasked, so a strategy plants one only when it is named.
+FAULTS = COMMON_FAULTS | {
+    fault.name: fault
+    for fault in (
+        Fault(
+            "stale-state", None, "A new request loads the state that its slot's last owner left", {}, HYBRID | _UNCACHED
+        ),
+        Fault("state-not-loaded", None, "A request with a prefix starts from no state", {}, HYBRID),
+        Fault("early-checkpoint", None, "A checkpoint is taken a token early", {}, HYBRID | _CACHE, repeats=True),
+        Fault("state-not-copied", None, "Forks go on in the one state that they share", {}, HYBRID, repeats=True),
+        Fault("rejected-state-kept", None, "A rollback keeps a rejected draft's state", {}, HYBRID | _DRAFTS),
+        Fault("sink-page-freed", None, "A page of sinks behind the window is freed, and not yet reused", _FREED, SINKS),
     )
 }
 

@@ -25,6 +25,7 @@ class Entry:
     slots: list[int]
     prefix_slots: list[int] = field(default_factory=list)  # where the scheduler believes the visible prefix is
     last: bool = False  # the request's last step
+    loads: int = -1  # in a state group, the slot that the forward starts from
 
     def __post_init__(self) -> None:
         self.true_prefix_len = self.prefix_len
@@ -43,6 +44,11 @@ class Plan:
     def requests(self) -> list[tuple[Entry, Stream, int]]:
         """Every entry but the padding, with its stream and row."""
         return [(e, e.stream, e.row) for batch in self.batches for e in batch if e.stream and e.row is not None]
+
+    @property
+    def attending(self) -> list[tuple[Entry, Stream, int]]:
+        """The requests that read KV through a table, and not a state."""
+        return [request for request in self.requests if request[1].kind != "state"]
 
     @property
     def prefix_slots(self) -> list[int]:
@@ -81,8 +87,7 @@ class Shape:
         end = prefix_len + len(tokens)
         first_kept = end - stream.window if stream.window and stream.kind == "ring" else 0
         slots = [stream.slot(p) if p >= first_kept else dummy for p in range(prefix_len, end)]
-        visible = range(stream.window_start(prefix_len), prefix_len)
-        prefix_slots = [stream.slot(p) for p in visible if stream.locate(p)[0] in stream.pages]
+        prefix_slots = [stream.home(p) for p in stream.visible(prefix_len) if stream.locate(p)[0] in stream.pages]
         return Entry(stream, row, prefix_len, tokens, positions, self.parents, slots, prefix_slots)
 
 

@@ -14,6 +14,7 @@ from ._faults import Switch
 from ._pages import PagePool
 from ._plan import Plan, Shape, pad
 from ._sequence import Sequence, Stream
+from ._states import choose_load, place_chunk, roll_back
 from ._tamper import tamper_with_plan
 from ._worker import Worker
 
@@ -120,15 +121,18 @@ class Scheduler:
 
     def _slide(self, seq: Sequence) -> None:
         for stream in seq.streams:
-            if stream.kind != "sliding":
+            if stream.kind not in ("sliding", "sinks", "state"):
                 continue
             keep, _ = stream.locate(stream.window_start(seq.computed))
-            if keep in stream.pages and (keep + 1) * stream.page_size <= seq.computed:
+            if stream.kind == "sliding" and keep in stream.pages and (keep + 1) * stream.page_size <= seq.computed:
                 slots = self._config.slots_of(stream.pages[keep])
                 keep += self._switch.fires("window-page-freed", slots) or self._switch.fires(
                     "window-page-unmapped", slots
                 )
             for column in [column for column in stream.pages if column < keep]:
+                if column * stream.page_size < stream.pinned:
+                    self._seen.add("sinks-kept")
+                    continue
                 self._seen.add("window-release")
                 self._pool.release(stream.pages.pop(column))
                 if self._config.reserve_zero:
@@ -136,11 +140,13 @@ class Scheduler:
 
     def _prepare_writes(self, seq: Sequence, stream: Stream, count: int, plan: Plan) -> None:
         slots_of = self._config.slots_of
+        uncopied = "state-not-copied" if stream.kind == "state" else "no-copy-on-write"
         for column in stream.columns(seq.computed, seq.computed + count):
             old = stream.pages.get(column)
             if old is None:
                 self._map(seq, stream, column, self._pool.take(stream.group))
-            elif self._must_copy(stream, column) and not self._switch.fires("no-copy-on-write", slots_of(old)):
+            elif self._must_copy(stream, column) and not self._switch.fires(uncopied, slots_of(old)):
+                self._seen.update(["state-fork"] * (stream.kind == "state"))
                 self._map(seq, stream, column, self._pool.take(stream.group))
                 plan.copies += zip(slots_of(old), slots_of(stream.pages[column]), strict=True)
                 self._pin(plan, [old])
@@ -196,7 +202,8 @@ class Scheduler:
 
     def _match_prefix(self, seq: Sequence) -> None:
         size, hits = self._config.sizing.page_size, 0
-        while self._config.caches and (hits + 1) * size <= seq.known:
+        longest = seq.known - self._config.recurs  # a state cannot go back a token, to compute the last one again
+        while self._config.caches and (hits + 1) * size <= longest:
             pages = [page for stream in seq.streams if (page := self._pool.lookup(stream.keys[hits])) is not None]
             if len(pages) < len(seq.streams):
                 break
@@ -208,6 +215,8 @@ class Scheduler:
                 else:
                     self._map(seq, stream, hits, page)
             hits += 1
+        if hits and self._config.recurs:
+            self._seen.add("state-checkpoint")
         for stream in seq.streams:
             stream.published = hits
         seq.computed = min(hits * size, seq.known - 1)  # the last token is always computed, for its logits
@@ -222,22 +231,30 @@ class Scheduler:
             seq.advance(1)
             shape = Shape.chunk(count - 1)
         entries = [shape.entry(stream, seq.row, seq.computed, self._config.dummy) for stream in seq.streams]
-        for batch, entry in zip(plan.batches, entries, strict=True):
+        for batch, entry, stream in zip(plan.batches, entries, seq.streams, strict=True):
             batch.append(entry)
-            plan.moves += [(entry.slots[i], entry.slots[n]) for n, i in enumerate(shape.accepted) if i != n]
+            if stream.kind != "state":
+                plan.moves += [(entry.slots[i], entry.slots[n]) for n, i in enumerate(shape.accepted) if i != n]
+                continue
+            choose_load(entry, stream, seq.row, self._switch)
+            if speculates:
+                roll_back(entry, stream, shape, plan, self._switch, self._seen)
+            else:
+                place_chunk(entry, stream, self._switch)
         seq.advance(len(shape.accepted))
         will_read_it = len(shape.accepted) < len(shape.parents) and seq.known + 1 < seq.request.max_len
         if will_read_it and self._switch.fires("rejected-draft-kept", self._next_slots(seq)):
             seq.advance(1)
         for entry in entries:
             entry.last = seq.done
-        if self._config.digests and not speculates:  # later requests of this very step may share these pages
+        # Later requests of this very step may share these pages; but a state is loaded before the step writes any.
+        if self._config.digests and not speculates and not self._config.recurs:
             self._publish(seq, merge=False)
         return 1 if speculates else count
 
     @staticmethod
     def _next_slots(seq: Sequence) -> list[int]:
-        return [stream.slot(seq.computed) for stream in seq.streams]
+        return [stream.home(seq.computed) for stream in seq.streams]
 
     def _after_planning(self, seq: Sequence) -> None:
         if not self._worker.pending_reload(seq):
@@ -252,7 +269,7 @@ class Scheduler:
     def _fork(self, parent: Sequence, sample: int) -> None:
         child = Sequence(self._config, parent.request, sample)
         child.known += 1
-        if not self._free_rows:
+        if not self._free_rows or {"draft", "state"} <= set(self._config.groups):  # a state cannot go back a token
             self._waiting.append(child)
             return
         self._start(child)

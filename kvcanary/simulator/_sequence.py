@@ -12,13 +12,16 @@ from ._memory import HostCopy
 from ._model import first_state, next_state, sample_tokens
 from ._pages import PageKey
 
+SINKS = 5
+
 
 class Stream:
     """A sequence's tokens in one layer group, and the pages that hold them."""
 
     def __init__(self, config: Blueprint, group: int, salt: str | None, tokens: list[int]) -> None:
         self.group, self.kind, self.salt = group, config.groups[group], salt
-        self.window = config.window if self.kind in ("sliding", "ring") else None
+        self.window = config.window if self.kind in ("sliding", "sinks", "ring") else None
+        self.pinned = SINKS if self.kind == "sinks" else 0
         self.page_size = size = config.sizing.page_size
         self.tokens = tokens[1:] if self.kind == "draft" else tokens
         self.states = [first_state((salt, group))]  # the model's state after each number of tokens
@@ -33,7 +36,13 @@ class Stream:
         self.published = 0  # columns already offered to the prefix cache
 
     def window_start(self, prefix_len: int) -> int:
-        return max(0, prefix_len - self.window + 1) if self.window else 0
+        window = 2 if self.kind == "state" else self.window  # a state stands for the prefix's last position
+        return max(0, prefix_len - window + 1) if window else 0
+
+    def visible(self, prefix_len: int) -> list[int]:
+        """The positions of a prefix that are read."""
+        start = self.window_start(prefix_len)
+        return [*range(min(self.pinned, start)), *range(start, prefix_len)]
 
     def locate(self, position: int) -> tuple[int, int]:
         """A position's table column, and its offset in that page."""
@@ -42,6 +51,11 @@ class Stream:
     def slot(self, position: int) -> int:
         column, offset = self.locate(position)
         return self.pages[column] * self.page_size + offset
+
+    def home(self, position: int) -> int:
+        """The slot that is read for a position. A page's state is in its last: a checkpoint, once the page is full."""
+        size = self.page_size
+        return self.slot(position // size * size + size - 1 if self.kind == "state" else position)
 
     def columns(self, start: int, end: int) -> list[int]:
         return sorted({self.locate(position)[0] for position in range(start, end)})

@@ -12,10 +12,12 @@ from ._pages import PagePool
 from ._plan import Entry, Plan
 from ._sequence import Stream
 
+_FREEING = ("freed-prefix", "sink-page-freed")
+
 
 def tamper_with_plan(plan: Plan, config: Blueprint, switch: Switch) -> None:
     if switch.armed:
-        requests = plan.requests
+        requests = plan.attending
         switch.random.shuffle(requests)
         for entry, stream, row in requests:
             _damage_table(plan, entry, stream, row, config, switch)
@@ -88,7 +90,7 @@ def _misdirect_write(plan: Plan, config: Blueprint, switch: Switch) -> None:
         # Write slot and table agree, and the page keeps its column, so that only the salt tells the two apart.
         clashes = [
             (entry, stream, row, column, victim.pages[column])
-            for entry, stream, row in plan.requests
+            for entry, stream, row in plan.attending
             for _, victim, _ in plan.requests
             if stream.kind != "ring" and victim.group == stream.group and victim.salt != stream.salt
             for column in stream.columns(entry.prefix_len, entry.prefix_len + len(entry.tokens))
@@ -110,14 +112,24 @@ def _flip_bit(memory: Memory, switch: Switch, slot: int, layer: int) -> None:
     switch.fire([slot])
 
 
+def _passed_sinks(plan: Plan) -> list[int]:
+    """The slots of those sinks that their window has left behind."""
+    return [
+        slot
+        for entry, stream, _ in plan.requests
+        for slot in entry.prefix_slots[: min(stream.pinned, stream.window_start(entry.prefix_len))]
+    ]
+
+
 def tamper_with_prefix(plan: Plan, config: Blueprint, pool: PagePool, memory: Memory, switch: Switch) -> None:
     """Just before a forward, damage something that it reads."""
-    if switch.armed not in ("first-key-bit", "last-value-bit", "swapped-layers", "freed-prefix"):
+    if switch.armed not in ("first-key-bit", "last-value-bit", "swapped-layers", *_FREEING):
         return
     written = {slot for entry, _, _ in plan.requests for slot in entry.slots}
-    if (slot := switch.pick([slot for slot in plan.prefix_slots if slot not in written])) is None:
+    read = _passed_sinks(plan) if switch.armed == "sink-page-freed" else plan.prefix_slots
+    if (slot := switch.pick([slot for slot in read if slot not in written])) is None:
         return
-    if switch.armed == "freed-prefix":
+    if switch.armed in _FREEING:
         page = slot // config.sizing.page_size
         switch.fire(config.slots_of(page))
         pool.discard(page)
@@ -149,5 +161,7 @@ def tamper_with_output(slots: list[int], values: Values, config: Blueprint, memo
 
 
 def tamper_with_idle_page(config: Blueprint, pool: PagePool, memory: Memory, switch: Switch) -> None:
-    if switch.armed == "idle-damage" and (slot := switch.pick(config.slots_of(*pool.idle_pages))) is not None:
+    if switch.armed != "idle-damage":
+        return
+    if (slot := switch.pick([slot for slot in config.slots_of(*pool.idle_pages) if slot in memory.live])) is not None:
         _flip_bit(memory, switch, slot, switch.random.randrange(2 * LAYERS))

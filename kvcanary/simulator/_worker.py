@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
-from kvcanary import Batch
+from kvcanary import Batch, StateBatch
 
-from ._attention import WrongRead, attend, new_states
+from ._attention import WrongRead, attend, load_states, new_states
 from ._behaviours import Observer
 from ._config import Blueprint
 from ._faults import Switch
@@ -18,7 +19,8 @@ from ._memory import HostCopy, Memory
 from ._model import kv_values
 from ._pages import PagePool
 from ._plan import Entry, Plan
-from ._sequence import Sequence
+from ._sequence import SINKS, Sequence
+from ._states import zero_new_states
 from ._tamper import tamper_with_output, tamper_with_prefix
 
 
@@ -73,11 +75,13 @@ class Worker:
         round_up = step % 2 == 1
         self._observer.observe(plan, round_up)
         memory.copy(plan.copies, for_fork=True)
+        zero_new_states(plan, memory, self._switch, self._seen)
         tamper_with_prefix(plan, self._config, self._pool, memory, self._switch)
         self.most_entries = max(self.most_entries, len(plan.prefix_slots))
         self.steps += 1
         with memory.canary.step(*(self._batch(plan, group) for group in range(len(plan.batches)))):
             judge_inputs = self._config.expected_tokens
+            self.wrong_reads += load_states(plan, memory, step)
             self.wrong_reads += attend(plan, memory, step, rings=True, judge_inputs=judge_inputs)
             self._write_kv([entry for batch in plan.batches for entry in batch], round_up)
             self.wrong_reads += attend(plan, memory, step, rings=False, judge_inputs=judge_inputs)
@@ -101,31 +105,36 @@ class Worker:
             self.memory.write(slots, values)
             self.memory.live.update(slot for slot in slots if slot != self._config.dummy)
 
-    def _batch(self, plan: Plan, group: int) -> Batch:
+    def _batch(self, plan: Plan, group: int) -> Batch | StateBatch:
         config, indices = self._config, self.memory.indices
         entries, table, page_size = plan.batches[group], plan.tables[group], config.sizing.page_size
         rows = [entry for entry in entries if entry.row is not None]
         if config.slot_table:
             table = (table[:, :, None] * page_size + np.arange(page_size)).reshape(len(table), -1)
         digests = [entry.stream.tracker.digest_at(entry.true_prefix_len) if entry.stream else 0 for entry in rows]
+        wide_digests = torch.tensor(digests, dtype=torch.int64, device=self.memory.device)
 
         def per_token(name: str) -> torch.Tensor:
             return indices([value for entry in entries for value in getattr(entry, name)])
 
+        shared: dict[str, Any] = {
+            "req_pool_indices": indices([entry.row for entry in entries if entry.row is not None]),
+            "prefix_lens": indices([entry.prefix_len for entry in rows]),
+            "extend_seq_lens": indices([len(entry.tokens) for entry in rows]),
+            "input_ids": per_token("tokens"),
+            "out_cache_loc": per_token("slots"),
+            "prefix_digests": wide_digests if config.digests else None,
+            "positions": per_token("positions"),
+            "expected_tokens": per_token("true_tokens") if config.expected_tokens else None,
+            "parents": per_token("parents") if config.tree else None,
+        }
+        if (kind := config.groups[group]) == "state":
+            return StateBatch(state_slots=indices([entry.loads for entry in rows]), **shared)
         return Batch(
-            req_pool_indices=indices([entry.row for entry in entries if entry.row is not None]),
-            prefix_lens=indices([entry.prefix_len for entry in rows]),
-            extend_seq_lens=indices([len(entry.tokens) for entry in rows]),
+            **shared,
             req_to_token=indices(table),
-            input_ids=per_token("tokens"),
-            out_cache_loc=per_token("slots"),
-            prefix_digests=torch.tensor(digests, dtype=torch.int64, device=self.memory.device)
-            if config.digests
-            else None,
-            positions=per_token("positions"),
-            expected_tokens=per_token("true_tokens") if config.expected_tokens else None,
-            parents=per_token("parents") if config.tree else None,
+            pinned_lens=indices([SINKS] * len(rows)) if kind == "sinks" else None,
             page_size=1 if config.slot_table else page_size,
-            sliding_window=config.window if config.groups[group] in ("sliding", "ring") else None,
-            ring=config.groups[group] == "ring",
+            sliding_window=config.window if kind in ("sliding", "sinks", "ring") else None,
+            ring=kind == "ring",
         )

@@ -15,7 +15,7 @@ from hypothesis.errors import InvalidArgument
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from kvcanary.engine import Cancel, Coverage, Driver, Engine, Launch, Request, Sizing, Step, Submit, Workload
-from kvcanary.simulator import FAULTS, Event, Inject, Run, Simulation, SimulatorConfig
+from kvcanary.simulator import COMMON_FAULTS, FAULTS, Event, Inject, Run, Simulation, SimulatorConfig
 
 from .simulations import DISTURBANCES, simulator_bounds, simulator_configs
 from .sources import Source, drawn, removable
@@ -143,7 +143,7 @@ def simulator_machine(
 
         @initialize(
             config=sizings.flatmap(lambda sizing: simulator_configs(sizing, budgets=not faulty)),
-            fault=st.sampled_from(list(FAULTS)) if faulty else st.just(""),
+            fault=st.sampled_from(list(COMMON_FAULTS)) if faulty else st.just(""),
         )
         def start(self, config: SimulatorConfig, fault: str) -> None:
             self.config, self.fault = FAULTS[fault].enable(config) if fault else config, fault

@@ -10,6 +10,7 @@ from hypothesis.errors import InvalidArgument
 
 from kvcanary.engine import Cancel, Launch, Sizing, Step, Workload
 from kvcanary.simulator import (
+    COMMON_FAULTS,
     FAULTS,
     SLOT_BYTES,
     Action,
@@ -109,12 +110,12 @@ def faulty_simulations(*, fault: str | None = None, **bounds: Any) -> st.SearchS
     The canary's budgets are ample, since the bound on a rotating check holds only for a steady batch.
 
     Args:
-        fault: The name of a fault that `kvcanary faults` lists, or None for any.
+        fault: The name of a fault that `kvcanary faults` lists, or None for any that needs no "state" or "sinks" group.
         bounds: Those of `workloads`.
     """
     if fault is not None and fault not in list(FAULTS):
         raise InvalidArgument(f"fault must be one of {', '.join(FAULTS)}; got {fault!r}")
-    return _simulations(workloads(**simulator_bounds(bounds)), [fault] if fault else list(FAULTS))
+    return _simulations(workloads(**simulator_bounds(bounds)), [fault] if fault else list(COMMON_FAULTS))
 
 
 def check_simulation(case: Simulation, device: torch.device | str = "cpu") -> None:

@@ -14,18 +14,26 @@ from kvcanary.simulator._model import SLOT_BYTES
 from kvcanary.simulator._scenarios import fault_scenario, healthy_scenario
 
 REASONS = {
-    "MISPLACED": ["live-slot-reused", "slot-given-twice", "foreign-entry", "swapped-entries", "stale-row"],
+    "MISPLACED": [
+        "live-slot-reused",
+        "slot-given-twice",
+        "foreign-entry",
+        "swapped-entries",
+        "stale-row",
+        "early-checkpoint",
+        "rejected-state-kept",
+    ],
     "RESERVED_SLOT": ["reserved-entry", "window-page-unmapped"],
     "BAD_SLOT": ["entry-past-end", "negative-entry"],
     "BAD_ROW": ["row-past-end"],
     "BAD_LENGTH": ["length-past-end"],
     "WRONG_PREFIX": ["key-collision", "salt-ignored", "rejected-draft-kept", "wrong-token-later"],
-    "FREED": ["freed-prefix", "freed-in-flight", "window-page-freed"],
+    "FREED": ["freed-prefix", "freed-in-flight", "window-page-freed", "sink-page-freed"],
     "UNWRITTEN": ["unwritten-prefix", "reload-not-awaited", "skipped-copy"],
     "BROKEN_CHAIN": ["foreign-salt-write"],
     "WRONG_POSITION": ["first-chunk-position", "chunk-edge-position"],
     "KV_CHANGED": ["first-key-bit", "last-value-bit", "swapped-layers", "stale-layer", "idle-damage", "lost-copy"],
-    "WRITE_CONFLICT": ["no-copy-on-write"],
+    "WRITE_CONFLICT": ["no-copy-on-write", "state-not-copied"],
     "WRITE_SLOT_MISMATCH": ["write-slot-mismatch", "last-write-mismatch"],
     "PADDING_WRITE": ["padding-write"],
     "NON_FINITE": ["nan-written", "infinity-written"],
@@ -34,6 +42,8 @@ REASONS = {
     "LEAK": ["leak"],
     "WRONG_TOKEN": ["wrong-token"],
     "KV_NOT_WRITTEN": ["skipped-write"],
+    "STALE_STATE": ["stale-state"],
+    "STATE_NOT_LOADED": ["state-not-loaded"],
 }
 REASON_OF = {fault: reason for reason, faults in REASONS.items() for fault in faults}
 

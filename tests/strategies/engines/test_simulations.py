@@ -1,15 +1,18 @@
 """A healthy engine is never reported; a wrong read always is, with the right slot."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 from hypothesis import Phase, find, given, settings
+from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument, NoSuchExample
 from hypothesis.stateful import run_state_machine_as_test
 
 from kvcanary import Canary
+from kvcanary.simulator import Inject
 from kvcanary.simulator._behaviours import BEHAVIOURS
-from kvcanary.simulator._faults import FAULTS
+from kvcanary.simulator._faults import COMMON_FAULTS, FAULTS
 from kvcanary.strategies._engines.machines import simulator_machine
 from kvcanary.strategies._engines.simulations import (
     check_simulation,
@@ -19,12 +22,25 @@ from kvcanary.strategies._engines.simulations import (
 )
 
 GENERATE_200 = settings(max_examples=200, phases=[Phase.generate])
+MODERN = {"state", "sinks"}
 
 
 @settings(max_examples=8)
 @given(case=healthy_simulations())
 def test_a_healthy_engine_is_never_reported(case, kvcanary_device):
     check_simulation(case, kvcanary_device)
+
+
+@settings(max_examples=8)
+@given(case=healthy_simulations(), other=st.sampled_from(["full", "sinks", "draft", "ring"]))
+def test_nor_is_one_with_recurrent_states(case, other, kvcanary_device):
+    check_simulation(replace(case, config=replace(case.config, groups=("state", other))), kvcanary_device)
+
+
+@given(faulty_simulations())
+def test_states_and_sinks_are_drawn_only_for_a_fault_that_is_named(case):
+    assert not MODERN & set(case.config.groups)
+    assert [event.fault in COMMON_FAULTS for event in case.events if isinstance(event, Inject)] == [True]
 
 
 @settings(max_examples=8)
@@ -50,7 +66,7 @@ def test_the_state_machine_prints_its_failing_simulation(monkeypatch):
 
 
 def test_each_healthy_behaviour_is_reached_within_200_examples():
-    missing = set(BEHAVIOURS)
+    missing = {name for name, each in BEHAVIOURS.items() if not MODERN & set(each.setting.get("groups", ()))}
 
     def completes_the_set(case):
         missing.difference_update(simulation_edges(case))
