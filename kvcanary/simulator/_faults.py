@@ -46,6 +46,7 @@ _PADDING = {"padding": 4}
 _SLIDING = {"groups": ("sliding",), "window": 8, "prefix_cache": False}
 _SLIDING_TO_DUMMY = {"groups": ("sliding",), "window": 8, "reserve_zero": True}
 HYBRID: dict[str, Any] = {"groups": ("full", "state")}
+_SURVIVING = HYBRID | _OFFLOAD  # a preempted request keeps its state, and so goes on to load it
 SINKS = {"groups": ("sinks",)}
 
 COMMON_FAULTS = {
@@ -103,7 +104,7 @@ FAULTS = COMMON_FAULTS | {
         ),
         Fault("state-not-loaded", None, "A request with a prefix starts from no state", {}, HYBRID),
         Fault("early-checkpoint", None, "A checkpoint is taken a token early", {}, HYBRID | _CACHE, repeats=True),
-        Fault("state-not-copied", None, "Forks go on in the one state that they share", {}, HYBRID, repeats=True),
+        Fault("state-not-copied", None, "Forks go on in the one state that they share", {}, _SURVIVING, repeats=True),
         Fault("rejected-state-kept", None, "A rollback keeps a rejected draft's state", {}, HYBRID | _DRAFTS),
         Fault("sink-page-freed", None, "A page of sinks behind the window is freed, and not yet reused", _FREED, SINKS),
     )
