@@ -50,10 +50,8 @@ def describe(value):
     names |= {each.name for each in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else set()
     members = {name: getattr(value, name, None) for name in sorted(names) if name[0] != "_" or name[1] == "_"}
     built_by_users = any("__init__" in vars(kind) for kind in ours) and not getattr(value, "_is_protocol", False)
-    if built_by_users and value.__name__ not in ("Attachment", "BatchTensors", "MemoryPool", "PlantedFault"):
-        signature = {"parameters": parameters(value)}
-    else:
-        signature = {}
+    only_returned = ("Attachment", "BatchTensors", "MemoryPool", "PlantedFault", "StateTensors")
+    signature = {"parameters": parameters(value)} if built_by_users and value.__name__ not in only_returned else {}
     return signature | {
         "bases": [kind.__name__ for kind in value.__mro__[1:] if issubclass(kind, BaseException)],
         "members": {name: describe(each) if inspect.isroutine(each) else {} for name, each in members.items()},

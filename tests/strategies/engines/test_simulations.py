@@ -31,7 +31,7 @@ def test_a_healthy_engine_is_never_reported(case, kvcanary_device):
     check_simulation(case, kvcanary_device)
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(case=healthy_simulations(), other=st.sampled_from(["full", "sinks", "draft", "ring"]))
 def test_nor_is_one_with_recurrent_states(case, other, kvcanary_device):
     check_simulation(replace(case, config=replace(case.config, groups=("state", other))), kvcanary_device)

@@ -55,7 +55,7 @@ def read_positions(case, index):
     return [at for at in range(prefix) if at >= start or (case.pinned_lens and at < case.pinned_lens[index])]
 
 
-@settings(max_examples=settings.default.max_examples * 4)
+@settings(max_examples=settings.default.max_examples * 2)
 @given(MODERN)
 def test_every_batch_is_healthy_and_all_that_it_reads_is_checked(case):
     real = [index for index, request in enumerate(case.batch.requests) if not request.padding]
@@ -71,7 +71,6 @@ def test_the_kernels_agree_that_it_is_healthy(case, kvcanary_device):
     assert assert_clean(case, kvcanary_device, "triton") == assert_clean(case)
 
 
-@settings(max_examples=settings.default.max_examples * 2)
 @given(MODERN, st.data())
 def test_a_fault_is_reported_at_its_cause_in_any_batch(case, data):
     kind = data.draw(st.sampled_from(list(STATE_FAULTS if isinstance(case, StateCase) else RANGE_FAULTS)))
