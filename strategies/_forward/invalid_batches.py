@@ -35,7 +35,10 @@ DEFECTS: dict[Defect, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class InvalidBatch:
-    """`valid`, with `defect` done to the argument `name`."""
+    """`valid`, with `defect` done to the argument `name`.
+
+    The defects are "rank", "length", "device", "dtype", "list", "strided", "zero", "float" and "capacity".
+    """
 
     valid: BatchCase
     defect: Defect

@@ -32,10 +32,16 @@ class Sequence:
 
 @dataclass(frozen=True, eq=False)
 class BatchTensors:
-    """A batch, and what a canary needs to check it."""
+    """What a case's `build` gives: a batch, and what a canary needs to check it.
+
+    Attributes:
+        batch: The forward.
+        history: Give this to `Canary.write` first: it records every prefix.
+        num_slots, reserved_slots, padding_row: As in `Canary`.
+    """
 
     batch: Batch
-    history: Batch  # give this to `Canary.write` first: it records every prefix
+    history: Batch
     num_slots: int
     reserved_slots: tuple[int, ...]
     padding_row: int | None

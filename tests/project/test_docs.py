@@ -1,13 +1,16 @@
 """The docs' examples run, and what they list is what exists."""
 
 import importlib
+import inspect
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+from promises.snapshots import flags
 
-from kvcanary import Reason, cli
+from kvcanary import Canary, Reason, cli
+from kvcanary.serving import settings
 from kvcanary.strategies._forward.damage import DAMAGE
 from kvcanary.strategies._saved import files as _saved
 
@@ -54,9 +57,35 @@ def test_the_listed_interface_is_the_exported_one():
         assert all(hasattr(module, each) for each in module.__all__)
 
 
+def first_column(page, heading):
+    table = re.search(rf"^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", (ROOT / page).read_text(), re.M)[1]
+    rows = [row.split("|")[1:3] for row in table.splitlines()]
+    return {name: second.strip() for first, second in rows for name in re.findall(r"`(-*[\w-]+)", first)}
+
+
+def test_the_reference_has_every_argument_with_its_default_and_every_method():
+    listed, parameters = first_column("docs/canary.md", "Argument"), inspect.signature(Canary).parameters
+    assert listed.keys() == parameters.keys()
+    for name, default in listed.items():
+        assert default[:1] != "`" or default.strip("`").replace('"', "'") == repr(parameters[name].default), name
+    methods = {name for name, _ in inspect.getmembers(Canary, inspect.isfunction) if name[0] != "_"}
+    assert first_column("docs/canary.md", "Method").keys() == methods
+
+
+def test_every_option_is_listed():
+    assert first_column("docs/serving.md", "Option").keys() == settings._KINDS.keys()
+    assert [flag for flag in flags("fuzz") if f"`{flag}" not in (ROOT / "docs/fuzzing.md").read_text()] == ["-h"]
+
+
 def test_every_reason_is_listed_and_every_link_leads_somewhere():
     assert all(f"`{kind}`" in (ROOT / "docs/strategies.md").read_text() for kind in DAMAGE)
     assert all(f"`{reason.name}`" in (ROOT / "docs/canary.md").read_text() for reason in Reason)
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            assert (path := page.parent / (target or page.name)).exists(), f"{page.name}: {target}"
+            assert not heading or heading in anchors(path), f"{page.name}: {target}#{heading}"
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -67,16 +67,14 @@ def flags(*command):
 
 
 def interface():
-    root = Path(importlib.import_module("kvcanary").__file__).parent
-    paths = [path.relative_to(root.parent).with_suffix("") for path in root.rglob("*.py")]
     return {
-        "modules": sorted(".".join(path.parts) for path in paths if not any(part[0] == "_" for part in path.parts)),
+        "modules": MODULES,
         "names": {
             f"{module.__name__}.{name}": describe(getattr(module, name))
             for module in map(importlib.import_module, MODULES)
             for name in module.__all__
         },
-        "commands": {command: flags(command) for command in ("fuzz", "replay", "faults")},
+        "commands": {command: flags(command) for command in ("fuzz", "replay", "faults", "run")},
     }
 
 
@@ -94,6 +92,7 @@ BATCH = (
     *("req_pool_indices", "prefix_lens", "extend_seq_lens", "req_to_token", "input_ids", "out_cache_loc"),
     *("prefix_digests", "positions", "expected_tokens", "parents", "page_size", "sliding_window", "ring"),
 )
+LATER_FIELDS = ("state_slots", "query_start_loc", "seq_lens", "kv_indptr", "read_from", "pinned_lens")
 
 
 def built(document):
@@ -108,7 +107,9 @@ def built(document):
         def call(canary, *arguments, **keywords):
             values = [canary.num_slots, *arguments[:1]]
             if name in ("step", "verify"):
-                values[1:] = [getattr(batch, field) for batch in arguments for field in BATCH]
+                values[1:] = [getattr(batch, field, None) for batch in arguments for field in BATCH]
+                later = (getattr(batch, field, None) for batch in arguments for field in LATER_FIELDS)
+                values += [each for each in later if isinstance(each, torch.Tensor)]
                 values += [view.tensor for view in canary.kv]
             seen.add(f"{name} {digest(*values)}")
             return original(canary, *arguments, **keywords)
@@ -125,7 +126,11 @@ def built(document):
         path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "case.json")
         path.write_text(json.dumps(document))
         output = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        assert cli.main(["replay", str(path), "--device", "cpu"]) == 0, output.getvalue()
+        if document["case"]["type"] in ("RangeCase", "StateCase"):  # which no property replays
+            tensors = importlib.import_module("kvcanary.strategies").load_case(path).build()
+            tensors.canary().verify(tensors.batch)
+        else:
+            assert cli.main(["replay", str(path), "--device", "cpu"]) == 0, output.getvalue()
     assert seen, "the replay gave no canary anything"
     return digest(*sorted(seen))
 

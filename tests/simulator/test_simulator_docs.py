@@ -3,6 +3,7 @@
 import re
 from dataclasses import fields
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 
@@ -22,7 +23,9 @@ def test_every_switch_is_listed_under_its_number():
 @pytest.mark.parametrize("kind", [SimulatorConfig, Outcome])
 def test_every_public_member_is_described(kind):
     names = {field.name for field in fields(kind)} | {name for name in vars(kind) if not name.startswith("_")}
-    assert [name for name in names if not re.search(rf"[`(]{name}[`(=]", PAGE)] == []
+    described = [name for name in names if isinstance(vars(kind).get(name), property | FunctionType)]
+    assert all(getattr(kind, name).__doc__ for name in described)
+    assert [name for name in names - set(described) if not re.search(rf"\b{name}[:,]", kind.__doc__)] == []
 
 
 def test_the_example_runs(capsys):
