@@ -40,7 +40,7 @@ class Herald:
         self._status |= {"failure": None, "stats": {}, "reasons": Counter(), "violations": [], "not_covered": []}
         self._told: dict[str, int] = {}  # the last statistics
         self._told_at, self._events_left, self._unposted = time.monotonic(), _EVENTS_A_PERIOD, False
-        self._complained = False
+        self._complained, self._shown = False, set[object]()
         self._post()
         threading.Thread(target=_tick, args=(weakref.ref(self),), name="kvcanary-herald", daemon=True).start()
 
@@ -68,7 +68,9 @@ class Herald:
             if self._events_left:
                 self._events_left -= 1
                 self._event("violation", **violation.to_dict())
-            if len(self._status["violations"]) < _SHOWN:
+            place = (violation.reason, violation.request_id, violation.slot)
+            if len(self._shown) < _SHOWN and place not in self._shown:  # a fault that lasts is found on every step
+                self._shown.add(place)
                 self._status["violations"].append(str(violation))
                 self._post()  # the engine may be about to die
 

@@ -48,6 +48,12 @@ def test_the_verdict(program, status, last_line, capfd):
     assert last_line in capfd.readouterr().err.splitlines()[-1]
 
 
+def test_a_fault_that_lasts_is_shown_once_and_counted(capfd):
+    assert run(FINDS + FINDING * 6 + "worker.closed()") == 1
+    err = capfd.readouterr().err
+    assert (err.count("Likely cause"), err.splitlines()[-1]) == (1, "kv-canary: FOUND 7 FREED.")
+
+
 def test_workers_are_summed_and_output_passes_through(capfd, tmp_path):
     assert run(CHECKS * 2 + "print('its own output')", "--mode", "abort", "--events", str(tmp_path / "events")) == 0
     out, err = capfd.readouterr()

@@ -84,7 +84,8 @@ def test_vllms_own_preemption_bug_changes_the_output_and_is_found():
     """A chunk that is preempted in the step that scheduled it stays in the prefix cache, though it never ran."""
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/vllm_preemption.py"))
     with running(tiny_model("llama"), **example["OPTIONS"]) as engine:
-        disturbed = example["answer"](engine.llm, disturbed=True)
+        prompt = [index * 37 % 241 + 9 for index in range(112)]
+        disturbed = example["answer"](engine.llm, prompt, disturbed=True)
         assert ("UNWRITTEN", "long") in engine.findings()
-        assert example["answer"](engine.llm, disturbed=False) != disturbed
+        assert example["answer"](engine.llm, prompt, disturbed=False) != disturbed
         assert [name for _, name in engine.findings() if name] == []
