@@ -165,9 +165,10 @@ def prefix_digest(tokens: Iterable[int], salt: Salt = None) -> int:
     Compute it from the request's own token list, never from the engine's cache key. The salt is everything else that
     the KV depends on: adapter, tenant, weights, layer group.
     """
-    tracker = PrefixTracker(salt)
-    tracker.extend(tokens)
-    return tracker.digest
+    chain = anchor(salt)
+    if len(values := _token_array(tokens)):
+        chain += int(_links(np.arange(len(values), dtype=np.uint64), values).sum())
+    return signed(chain & _MASK) or 1
 
 
 def records_of(tokens: Iterable[int], salt: Salt) -> torch.Tensor:
