@@ -4,12 +4,13 @@ import importlib
 import inspect
 import re
 import runpy
+import textwrap
 from pathlib import Path
 
 import pytest
 from promises.snapshots import flags
 
-from kvcanary import Canary, Reason, cli
+from kvcanary import Canary, Reason
 from kvcanary.serving import settings
 from kvcanary.strategies._forward.damage import DAMAGE
 from kvcanary.strategies._saved import files as _saved
@@ -34,11 +35,13 @@ def test_the_recipes_run_in_order(tmp_path):
     assert runpy.run_path(str(path))["receiver"].report().violations
 
 
-def test_the_readme_shows_the_downstream_test_and_a_real_report(capsys):
-    assert blocks("README.md", "python") == [(ROOT / "examples/downstream/test_slot_mapping.py").read_text()]
-    cli.main(["faults", "no-copy-on-write", "--device", "cpu"])
-    assert " ".join(blocks("README.md", "text")[0].split()) in " ".join(capsys.readouterr().out.split())
-    assert len((ROOT / "README.md").read_text().splitlines()) < 150
+def test_the_readme_shows_the_examples_own_code_and_lines():
+    downstream, wiring = blocks("README.md", "python")
+    assert downstream == (ROOT / "examples/downstream/test_slot_mapping.py").read_text()
+    assert textwrap.indent(wiring, " " * 8) in (source := (ROOT / "examples/own_scheduler.py").read_text())
+    assert (frames := re.findall(r"own_scheduler.py:(\d+) in \w+: (.*)", readme := (ROOT / "README.md").read_text()))
+    assert all(source.splitlines()[int(line) - 1].strip() == text for line, text in frames)
+    assert len(readme.splitlines()) < 150
 
 
 def test_the_saved_case_opens():
