@@ -110,11 +110,12 @@ class Engine:
         requests = [self.request(name, prompt, new_tokens, **arguments) for name, prompt in prompts.items()]
         return dict(zip(prompts, self.ask("together", requests, settle), strict=True))
 
-    def strike(self, bug, length=24, new_tokens=6):
-        """Plant it in one of two requests. Gives the reasons laid at that one, and the other if it is blamed."""
-        self.generate({"neighbour": self.text(length), f"victim:{bug}": self.text(length)}, new_tokens)
+    def strike(self, bug, length=24, new_tokens=6, neighbours=1):
+        """Plant it in the last of some requests. Gives the reasons laid at that one, and any other that is blamed."""
+        others = [f"neighbour{number}" for number in range(neighbours)]
+        self.generate({name: self.text(length) for name in (*others, f"victim:{bug}")}, new_tokens)
         found = self.findings()
-        return {why for why, who in found if who == f"victim:{bug}"}, {who for _, who in found} & {"neighbour"}
+        return {why for why, who in found if who == f"victim:{bug}"}, {who for _, who in found} & set(others)
 
     def serve_a_mix(self, count, stems=(20, 45, 70), most_new=20, **sampling):
         """Shared prefixes, two tenants, staggered arrivals and early stops. Gives SGLang's own totals."""

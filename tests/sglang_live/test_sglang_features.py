@@ -12,21 +12,6 @@ def assert_still_checked(engine, bug="foreign_row", reason="WRONG_PREFIX"):
     assert not others
 
 
-def test_pages_and_mixed_chunks_with_every_optional_check():
-    canary = "track_allocations=1,poison=1,check_finite=1"
-    with running("llama", canary=canary, page_size=16, enable_mixed_chunk=True, max_total_tokens=384) as engine:
-        assert engine.serve_a_mix(12)["cached_tokens"]
-        assert_still_checked(engine, "early_free", "FREED")
-
-
-def test_a_sliding_window_pool():
-    # On a CPU, SGLang's plain attention reads this pool by the other's slots, so the two must be as large.
-    with running("gemma2", swa_full_tokens_ratio=0.6 if ON_GPU else 1.0) as engine:
-        assert "sliding-window" in engine.coverage()
-        assert engine.serve_a_mix(12)["cached_tokens"]
-        assert_still_checked(engine, "window_released_early", "RESERVED_SLOT")
-
-
 def second_turn(engine, length):
     """How many tokens it finds cached."""
     prompt = engine.text(length)
@@ -35,6 +20,44 @@ def second_turn(engine, length):
     assert engine.findings() == []
     assert engine.stats()["identity_unchecked"] == 0
     return second["meta_info"]["cached_tokens"]
+
+
+def test_pages_and_mixed_chunks_with_every_optional_check():
+    canary = "track_allocations=1,poison=1,check_finite=1"
+    with running("llama", canary=canary, page_size=16, enable_mixed_chunk=True, max_total_tokens=384) as engine:
+        assert engine.serve_a_mix(12)["cached_tokens"]
+        assert_still_checked(engine, "early_free", "FREED")
+
+
+def test_a_sliding_window_pool():
+    # SGLang's plain attention reads this pool by the other's slots, so the two must be as large.
+    with running("gemma2", swa_full_tokens_ratio=1.0, attention_backend="torch_native") as engine:
+        assert "sliding-window" in engine.coverage()
+        assert "TorchNativeAttnBackend derives from req_to_token" in engine.coverage("not_covered")
+        assert engine.serve_a_mix(12)["cached_tokens"]
+        assert_still_checked(engine, "window_released_early", "RESERVED_SLOT")
+
+
+def test_the_lists_that_the_decode_kernel_reads():
+    """Of the full pool and of the window's. Two requests run in one of SGLang's graphs, and three outside them."""
+    graphs = {"cuda_graph_bs_decode": [2]} if ON_GPU else {}
+    with running("gemma2", swa_full_tokens_ratio=0.6, attention_backend="triton", **graphs) as engine:
+        assert "the lists that the decode kernel reads" in engine.coverage()
+        assert "sliding-window" not in engine.coverage("not_covered")
+        engine.serve_a_mix(8 if ON_GPU else 3, stems=(18,), most_new=24 if ON_GPU else 6)
+        assert second_turn(engine, 6) >= 6
+        for bug, neighbours, reason in [
+            ("foreign_list", 1, "WRONG_PREFIX"),
+            ("stale_list", 2, "WRITE_SLOT_MISMATCH"),
+            ("stale_window_list", 1, "MISPLACED"),
+            ("window_released_early", 2, "RESERVED_SLOT"),
+        ]:
+            engine.forget()
+            reasons, others = engine.strike(bug, 22 if "window" in bug else 4, 6 if ON_GPU else 2, neighbours)
+            assert (reason in reasons, others) == (True, set()), bug
+        if not ON_GPU:
+            engine.forget()
+            assert engine.strike("new_graph_buffers", 4, 3) == (set(), set())
 
 
 def test_convolution_state():

@@ -2,7 +2,7 @@
 
 import pytest
 from live_workloads import for_each_workload
-from sglang_live.rig import running
+from sglang_live.rig import ON_GPU, running
 
 from kvcanary.engine import Submit
 
@@ -24,7 +24,8 @@ def engine(shared_engine):
 
 def test_the_worker_says_what_it_covers(engine):
     (event,) = engine.events("attached")
-    assert (event["engine"], event["mode"], event["covered"]) == ("sglang 1.0.1", "log", ["full attention, 4 tensors"])
+    covered = ["full attention, 4 tensors"] + ["the lists that the decode kernel reads"] * ON_GPU
+    assert (event["engine"], event["mode"], event["covered"]) == ("sglang 1.0.1", "log", covered)
     assert "derives from req_to_token" in engine.coverage("not_covered")
 
 

@@ -11,6 +11,8 @@ from kvcanary import KVView
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.versions import unsupported
 
+from ._lists import DecodeLists, decode_lists
+
 # By exact name, since a subclass may keep its bytes, or hand out its slots, in any other way.
 _POOLS = {"MHATokenToKVPool": "attention", "MLATokenToKVPool": "latent attention"}
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
@@ -33,6 +35,7 @@ class Survey:
     full: Pool
     window: Pool | None = None
     states: Pool | None = None
+    lists: DecodeLists | None = None
     constants: list[torch.Tensor] = field(default_factory=list)
     not_covered: list[str] = field(default_factory=list)
 
@@ -110,8 +113,9 @@ def survey(scheduler: Any, settings: Settings) -> Survey:
         scales = [scale for layer in layers for scale in (layer.k_scale, layer.v_scale)]
         device = found.full.kv[0].tensor.device
         found.constants = [scale for scale in scales if isinstance(scale, torch.Tensor) and scale.device == device]
+    found.lists, unlisted = decode_lists(runner, found.window is not None)
+    found.not_covered += unlisted
     blind_to = {
-        "the lists and page tables that the attention backend derives from req_to_token": True,
         "that a decode step is fed the token that was sampled; a later cache hit shows it": True,
         "the draft model's KV": speculates,
         "M-RoPE's three axes; each token's place in its request is checked": runner.model_config.model_is_mrope,

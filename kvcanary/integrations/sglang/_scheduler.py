@@ -55,6 +55,7 @@ class SchedulerWatch:
         self._hook()
         scheduler.device_module.synchronize()  # from here on, all runs on the forward's stream
         covered = [f"{pool.kind}, {len(pool.kv)} tensors" for pool in found.pools]
+        covered += ["the lists that the decode kernel reads"] * bool(found.lists)
         covered += [f"{len(found.constants)} KV scales"] * bool(found.constants)
         guard.announce(covered + ["KV's trips to the host"] * scheduler.enable_hierarchical_cache, found.not_covered)
 
@@ -125,7 +126,7 @@ class SchedulerWatch:
         output = original(forward, *args, **kwargs)
         if lifetimes.loads:
             lifetimes.end_loads()
-        self._steps.after(forward)
+        self._steps.after(forward, output.can_run_graph)
         guard.poll()
         return output
 

@@ -1,10 +1,12 @@
 """Describes a forward to the canaries.
 
 The overlap scheduler may rewrite `req_to_token` once attention has read it. So every check of the table is launched
-before the forward, and only the new slots are read after it.
+before the forward, and only the new slots are read after it. A decode step whose lists are known leaves the table
+alone, and is checked through those, after the forward.
 """
 
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from kvcanary import Batch, Canary, StateBatch
 from kvcanary.serving.replays import Replays
 from kvcanary.serving.windows import WindowList
 
+from ._lists import FlatList
 from ._pools import Pool, Survey
 from ._requests import expectations
 from ._trees import parents_of
@@ -26,13 +29,14 @@ class Steps:
         self._table, full = runner.req_to_token_pool.req_to_token, canaries[found.full]
         rows, self._device = len(self._table), full.device
         self._carried = torch.zeros((len(canaries), rows, most_drafts, 2), dtype=torch.int64, device=self._device)
+        self._carried_in = dict(zip(canaries, self._carried, strict=True))
         if found.window:
             self._mapping = runner.token_to_kv_pool.full_to_swa_index_mapping
             self._window = runner.sliding_window_size + 1  # SGLang's does not count the query
             most_tokens = canaries[found.window].num_slots
             self._list = WindowList(self._table, self._mapping, self._window, most_tokens, full.backend == "triton")
-        # A decode step's rows, lengths, tokens, positions and slots. Zeros are padding.
-        self._staged = torch.zeros((5, rows), dtype=torch.int64, device=self._device)
+        # A decode step's rows, lengths, tokens, positions, slots, and slots in a listed window. Zeros are padding.
+        self._staged = torch.zeros((6, rows), dtype=torch.int64, device=self._device)
         self._in_use = list(self._staged[:, :0])
         self._ones = torch.ones(rows, dtype=torch.int64, device=self._device)
         self._state_slots = torch.zeros(rows, dtype=torch.int32, device=self._device)
@@ -42,8 +46,16 @@ class Steps:
         self._tree: Fields | None = None
         self._checkpoints: tuple[torch.Tensor, torch.Tensor, bool] | None = None
         captures = self._device.type == "cuda" and full.backend == "triton"
+        self._listed = [pool for pool in (found.full, found.window) if pool and found.lists]
+        self._unlisted = [pool for pool in canaries if pool not in self._listed]
+        self._graph_buffer = found.lists.graph_buffer() if found.lists else None
+        self._list_replays: Replays | None = None
         with torch.inference_mode():  # a capture writes to torch's generator, which may have been set up in this mode
-            self._replays = Replays(self._begin_decode, self._end, rows, captures)
+            self._replays = Replays(self._begin_decode, self._end, rows, captures) if self._unlisted else None
+            if found.lists and self._graph_buffer is not None:
+                lists = found.lists.in_graphs()
+                most = min(rows, len(lists[0].bounds) - 1)
+                self._list_replays = Replays(None, partial(self._check_lists, lists), most, captures)
 
     def before(self, batch: Any, forward: Any, late: bool) -> None:
         """`batch` is the scheduler's, and `forward` the runner's. With `late`, all is left to `after`."""
@@ -54,7 +66,8 @@ class Steps:
                 self._carried.zero_()
             self._stage(forward)
             self._decoding = forward.batch_size
-            self._replays.before(self._decoding)
+            if self._replays:
+                self._replays.before(self._decoding)
             if self._found.states and any(batch.mamba_track_mask_cpu or ()):
                 self._checkpoints = (forward.mamba_track_mask, forward.mamba_track_indices, True)
             return
@@ -75,9 +88,9 @@ class Steps:
         else:
             self._begin(None, fields, forward)
 
-    def after(self, forward: Any) -> None:
+    def after(self, forward: Any, ran_in_a_graph: bool) -> None:
         if self._decoding:
-            self._replays.after(self._decoding)
+            self._end_decode(self._decoding, ran_in_a_graph)
         elif self._late:
             fields, self._late = self._late, None
             self._begin(None, fields, forward, early=False)
@@ -91,29 +104,56 @@ class Steps:
             canary.restore(slots.masked_fill(~mask, -1), canary.save(own), check_bytes=is_copy)
 
     def _stage(self, forward: Any) -> None:
-        """One launch, whatever the size of the batch."""
+        """One launch, or two with a listed window, whatever the size of the batch."""
         if (size := forward.batch_size) != (last := len(self._in_use[0])):
             if size < last:
                 self._staged[:, size:last].zero_()
             self._in_use = list(self._staged[:, :size])
         given = [forward.req_pool_indices, forward.seq_lens, forward.input_ids, forward.positions]
-        torch._foreach_copy_(self._in_use, [*given, forward.out_cache_loc])
+        torch._foreach_copy_(self._in_use[:5], [*given, forward.out_cache_loc])
+        if len(self._listed) > 1:  # the scheduler may rewrite the mapping too
+            torch.index_select(self._mapping, 0, self._in_use[4], out=self._in_use[5])
+
+    def _decode_fields(self, size: int) -> Fields:
+        rows, lengths, tokens, positions, slots, _ = self._staged[:, :size]
+        fields = {"req_pool_indices": rows, "prefix_lens": lengths - 1, "extend_seq_lens": self._ones[:size]}
+        return fields | {"input_ids": tokens, "positions": positions, "out_cache_loc": slots}
 
     def _begin_decode(self, size: int) -> None:
-        rows, lengths, tokens, positions, slots = self._staged[:, :size]
-        fields = {"req_pool_indices": rows, "prefix_lens": lengths - 1, "extend_seq_lens": self._ones[:size]}
-        self._begin(size, fields | {"input_ids": tokens, "positions": positions, "out_cache_loc": slots})
+        self._begin(size, self._decode_fields(size))
+
+    def _end_decode(self, size: int, ran_in_a_graph: bool) -> None:
+        if self._replays:
+            self._replays.after(size)
+        if not (lists := self._found.lists):
+            return
+        if not ran_in_a_graph:
+            self._check_lists(lists.of_last_eager_forward(), size)
+        elif self._list_replays and lists.graph_buffer() is self._graph_buffer:
+            self._list_replays.after(size)
+        else:  # ours hold the addresses of buffers that SGLang has replaced
+            self._list_replays = self._graph_buffer = None
+            self._check_lists(lists.in_graphs(), size)
+
+    def _check_lists(self, lists: list[FlatList], size: int) -> None:
+        """Past the real requests the bounds may be stale. Those rows are padding, so theirs count for nothing."""
+        fields = self._decode_fields(size)
+        for pool, (slots, bounds, window), writes in zip(self._listed, lists, self._staged[4:, :size], strict=False):
+            own = fields | {"out_cache_loc": writes, "carried_digests": self._carried_in[pool]}
+            batch = Batch(req_to_token=slots, kv_indptr=bounds[: size + 1], sliding_window=window, **own)
+            with self._canaries[pool].step(batch):
+                pass
 
     def _begin(self, key: int | None, fields: Fields, prefill: Any = None, early: bool = True) -> None:
         """`key` is the size of a decode step. A captured one's tensors stay alive until its end is captured too."""
         self._open[key] = []
-        for (pool, canary), carried in zip(self._canaries.items(), self._carried, strict=True):
-            own = fields | {"carried_digests": carried}
+        for pool in self._canaries if key is None else self._unlisted:
+            own = fields | {"carried_digests": self._carried_in[pool]}
             if pool is self._found.full:
                 batch: Batch | StateBatch = Batch(req_to_token=self._table, **own)
             else:
                 batch = self._windowed(own) if pool is self._found.window else self._stateful(own, prefill)
-            self._open[key].append(step := canary.step(batch, early=early))
+            self._open[key].append(step := self._canaries[pool].step(batch, early=early))
             step.__enter__()
 
     def _end(self, key: int | None) -> None:

@@ -59,6 +59,41 @@ def window_released_early(runner, forward, own, other):
     runner.token_to_kv_pool.full_to_swa_index_mapping[slot] = 0
 
 
+def _in_its_list(runner, spoil, of_the_window=False):
+    """The table stays right. The copy that the backend makes of it for this forward goes wrong."""
+    ids = runner.runner_ids
+
+    def pack(plan, *, indptr, out, **options):
+        result = type(ids).pack_read_stream(ids, plan, indptr=indptr, out=out, **options)
+        if ("kv_start_idx" in options) == of_the_window:
+            del ids.pack_read_stream
+            spoil(out.split([*indptr.diff().tolist(), len(out) - int(indptr[-1])]))
+        return result
+
+    ids.pack_read_stream = pack
+
+
+def foreign_list(runner, forward, own, other):
+    """As when two requests trade places in the batch, and the list is not made again."""
+    length = int(forward.seq_lens[[own, other]].min()) - 1
+    _in_its_list(runner, lambda lists: lists[own][:length].copy_(lists[other][:length]))
+
+
+def stale_list(runner, forward, own, other):
+    """It still ends in the last step's slot."""
+    _in_its_list(runner, lambda lists: lists[own][-1].copy_(lists[own][-2]))
+
+
+def stale_window_list(runner, forward, own, other):
+    """The window has not moved on."""
+    _in_its_list(runner, lambda lists: lists[own][1:-1].copy_(lists[own][:-2].clone()), of_the_window=True)
+
+
+def new_graph_buffers(runner, forward, own, other):
+    """No bug: SGLang does this when it captures its graphs again. Only graphs that a CPU plays at can follow."""
+    runner.attn_backend.init_cuda_graph_state(forward.batch_size, forward.batch_size)
+
+
 def foreign_state(runner, forward, own, other):
     slots, rows = runner.req_to_token_pool.req_index_to_mamba_index_mapping, forward.req_pool_indices
     slots[rows[own]] = slots[rows[other]]

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from unittest import mock
 import torch
 import triton
 
+LARGEST_GRAPH = 2
 _WITH_TRITON_KERNELS = (
     "kernels.ops.speculative.eagle",
     "kernels.ops.speculative.cache_locs",
@@ -38,6 +40,7 @@ def prepare():
     attention = import_module("sglang.srt.layers.attention.triton_backend").TritonAttnBackend
     attention.get_cpu_graph_seq_len_fill_value = attention.get_cuda_graph_seq_len_fill_value
     _pad_as_graphs_do()
+    _fill_lists_as_graphs_do(attention)
 
 
 def _unpinned(factory):
@@ -82,3 +85,27 @@ def _pad_as_graphs_do():
     start = replays.Replays.__init__
     replays._captured = lambda check, size: SimpleNamespace(replay=partial(check, size))
     replays.Replays.__init__ = lambda self, before, after, most, captures: start(self, before, after, most, True)
+
+
+def _fill_lists_as_graphs_do(attention):
+    """Small decode steps use the Triton backend's buffers for graphs, and leave none of their metadata behind."""
+    runner = import_module("sglang.srt.model_executor.model_runner").ModelRunner
+    capture, forward = runner.init_cuda_graphs, runner._forward_raw
+
+    def make_buffers(self, *args, **kwargs):
+        capture(self, *args, **kwargs)
+        if type(self.attn_backend) is attention and self.spec_algorithm.is_none():
+            self.attn_backend.init_cuda_graph_state(LARGEST_GRAPH, LARGEST_GRAPH)
+
+    def fill(backend, batch):
+        backend.init_forward_metadata_out_graph(batch, in_capture=True)
+        backend._fill_cuda_graph_window_out_cache_locs(batch)
+
+    def replay(self, batch, *args):
+        backend, fits = self.attn_backend, batch.forward_mode.is_decode() and batch.batch_size <= LARGEST_GRAPH
+        if not (fits and hasattr(backend, "cuda_graph_kv_indices")) or batch.global_num_tokens_cpu:
+            return forward(self, batch, *args)
+        with mock.patch.multiple(backend, init_forward_metadata=partial(fill, backend), forward_metadata=None):
+            return replace(forward(self, batch, *args), can_run_graph=True)
+
+    runner.init_cuda_graphs, runner._forward_raw = make_buffers, replay
