@@ -32,6 +32,26 @@ def wrong_position(runner, batch, own, other):
     batch.positions[own] += 1
 
 
+def foreign_delta(runner, batch, own, other):
+    deltas = runner.model_state.rope_state.prefill_delta
+    deltas.np[batch.idx_mapping_np[own]] = deltas.np[batch.idx_mapping_np[other]]
+    deltas.copy_to_uva()
+
+
+@contextmanager
+def axes_spoiled(runner, spoil):
+    """`spoil` gets the `[axes, tokens]` positions of each forward, just before the model does."""
+    rope = runner.model_state.rope_state
+    original = rope.prepare_positions
+
+    def prepare_positions(*arguments):
+        original(*arguments)
+        spoil(rope.positions)
+
+    with mock.patch.object(rope, "prepare_positions", prepare_positions):
+        yield
+
+
 def _states(runner):
     """Of the first recurrent layer, with its group's table."""
     groups = runner.kv_cache_config.kv_cache_groups

@@ -11,6 +11,7 @@ from vllm_live import bugs
 from vllm_live.rig import BLOCK, ON_GPU, running
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this on a GPU only")
+needs_torchvision = pytest.mark.skipif(not find_spec("torchvision"), reason="PyPI builds torchvision for CUDA only")
 
 
 @mock.patch("kvcanary.serving.guard._CHORE_STEPS", 2)  # so that the pool is swept between steps
@@ -151,24 +152,55 @@ def test_recurrent_state(kind, caching):
             assert (reason, "victim") in engine.findings()
 
 
-@pytest.mark.skipif(not find_spec("torchvision"), reason="the model needs torchvision, which PyPI builds for CUDA only")
-def test_images_under_mrope():
+def picture(colour, size=(280, 224), words=5):
+    """The default takes 80 tokens, and so two chunks."""
     from PIL import Image
 
-    def ask(name, colour):
-        prompt = {"prompt": "w9 <|vision_start|><|image_pad|><|vision_end|>" + " w10" * 5}
-        engine.generate({name: prompt | {"multi_modal_data": {"image": Image.new("RGB", (280, 224), colour)}}}, 2)
+    prompt = {"prompt": "w9 <|vision_start|><|image_pad|><|vision_end|>" + " w10" * words}
+    return prompt | {"multi_modal_data": {"image": Image.new("RGB", size, colour)}}
 
-    with running(tiny_vision_model(), skip_tokenizer_init=False, mm_encoder_attn_backend="TORCH_SDPA") as engine:
-        assert "M-RoPE" in coverage(engine, "not_covered")
+
+def seeing(**options):
+    return running(tiny_vision_model(), skip_tokenizer_init=False, mm_encoder_attn_backend="TORCH_SDPA", **options)
+
+
+@needs_torchvision
+def test_images_under_mrope():
+    def ask(name, colour):
+        engine.generate({name: picture(colour)}, 2)
+
+    with seeing() as engine:
+        assert "M-RoPE" in coverage(engine)
         for name, colour in {"red": "red", "again": "red", "blue": "blue"}.items():
             ask(name, colour)
         assert engine.metric("prefix_cache_hits")
+        engine.generate({"text": engine.text(5), "small": picture("red", (84, 56)), "large": picture("cyan")}, 4)
         assert engine.findings() == []
+
+        with bugs.planted(engine.runner, bugs.foreign_delta):
+            engine.generate({"neighbour": picture("grey", (84, 56)), "victim": picture("grey", (112, 112))}, 4)
+        assert set(engine.findings()) == {("WRONG_POSITION", "victim")}
+        with bugs.axes_spoiled(engine.runner, lambda axes: axes[1:].copy_(axes[1:].flip(0))):  # height for width
+            engine.generate({"text": engine.text(5), "victim": picture("pink", (84, 56))}, 2)
+        assert set(engine.findings()) == {("WRONG_POSITION", "victim")}
+
         with without_extra_keys():
             ask("green", "green")
             ask("white", "white")
         assert ("WRONG_PREFIX", "white") in engine.findings()
+
+
+@needs_torchvision
+def test_mrope_with_drafts_and_preemption():
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
+    with seeing(speculative_config=drafts, num_gpu_blocks_override=5, max_model_len=64) as engine:
+        # The second finds all but its last token cached, and vLLM pads that with drafts that have no positions.
+        for name in ("first", "again"):
+            engine.generate({name: picture("red", (84, 56), words=BLOCK - 8)}, 3)
+        assert engine.metric("prefix_cache_hits") == BLOCK
+        engine.generate({colour: picture(colour, (112, 112), words=11) for colour in ("blue", "green")}, 6)
+        assert engine.metric("num_preemptions")
+        assert engine.findings() == []
 
 
 @needs_gpu

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from kvcanary import KVView
 from kvcanary.serving.versions import unsupported
@@ -44,6 +45,7 @@ class Survey:
     groups: list[Group] = field(default_factory=list)
     constants: list[torch.Tensor] = field(default_factory=list)
     not_covered: list[str] = field(default_factory=list)
+    checks_axes: bool = False  # M-RoPE's
 
 
 def refuse_what_cannot_be_checked(runner: Any, mode: str) -> None:
@@ -90,7 +92,9 @@ def survey(runner: Any) -> Survey:
     if not found.groups:
         raise unsupported("this model", "; ".join(found.not_covered) or "it has no KV cache")
     if runner.model_config.uses_mrope:
-        found.not_covered.append("M-RoPE's three axes; each token's place in its request is checked")
+        obstacle = _obstacle_to_axes(runner.model_state, found.groups)
+        found.checks_axes = obstacle is None
+        found.not_covered += [f"M-RoPE's axes, with {obstacle}"] * bool(obstacle)
     if config.kv_transfer_config is not None:
         found.not_covered.append("the transfer of KV that a connector brings; it is checked from its arrival on")
     return found
@@ -112,6 +116,14 @@ def _obstacle(runner: Any, group: Any) -> str | None:
     if group.manager_cls.__name__ not in _ATTENTION_MANAGERS or not group.uses_slot_mapping or group.host_resident:
         return f"a cache kept by {group.manager_cls.__name__}"
     return "a window that is replayed" if group.prefix_replay_tokens else None
+
+
+def _obstacle_to_axes(state: Any, groups: list[Group]) -> str | None:
+    if type(state).prepare_inputs is not DefaultModelState.prepare_inputs:
+        return "a model that prepares its own inputs"
+    if all(group.is_state for group in groups):
+        return "no checked group of attention layers"
+    return "media that are pruned" if state.positions_depend_on_encoder else None
 
 
 def records_share(layer_configs: Any) -> float:

@@ -12,6 +12,7 @@ from kvcanary.serving.tokens import StandIns, own_tokens
 from kvcanary.serving.uploads import upload
 
 from ._groups import Group
+from ._mrope import Axes
 from ._scheduler import Notes
 
 
@@ -24,8 +25,9 @@ class Admitted(NamedTuple):
 class Requests:
     """From its first step on, a request's digest is carried on the device, and the host does nothing for it."""
 
-    def __init__(self, canaries: dict[Canary, list[Group]], num_groups: int) -> None:
+    def __init__(self, canaries: dict[Canary, list[Group]], num_groups: int, axes: Axes | None) -> None:
         self._canaries, self._num_groups, self._device = canaries, num_groups, next(iter(canaries)).device
+        self._axes = axes
         self.admitted: dict[str, Admitted] = {}  # and not yet run
         self.stand_ins: dict[str, StandIns] = {}
 
@@ -38,10 +40,14 @@ class Requests:
         self.stand_ins.pop(name, None)
         if stand_ins := StandIns.of(media, data.prompt_embeds):
             self.stand_ins[name] = stand_ins
+        if self._axes:
+            self._axes.admit(data)
 
     def forget(self, name: str) -> None:
         self.admitted.pop(name, None)
         self.stand_ins.pop(name, None)
+        if self._axes:
+            self._axes.forget(name)
 
     def take_admitted(self, batch: Any) -> tuple[list[Admitted], tuple[torch.Tensor, ...]]:
         """Those whose first forward this is, and each group's digests, which are 0 for all the others."""

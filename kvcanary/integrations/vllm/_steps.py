@@ -10,12 +10,13 @@ from kvcanary import Batch, Canary, StateBatch
 from kvcanary.serving.tokens import TokenTable
 
 from ._groups import Group
+from ._mrope import Axes
 
 
 class Steps:
     """Past the real requests and tokens, vLLM keeps its buffers padded. So `tokens` may be any larger number."""
 
-    def __init__(self, runner: Any, canaries: dict[Canary, list[Group]]) -> None:
+    def __init__(self, runner: Any, canaries: dict[Canary, list[Group]], checks_axes: bool) -> None:
         self._canaries, self._most_requests = canaries, runner.max_num_reqs
         self._buffers, self._tables, states = runner.input_buffers, runner.block_tables, runner.req_states
         self._caches_states = runner.cache_config.enable_prefix_caching
@@ -27,6 +28,7 @@ class Steps:
             runner.max_num_tokens,
             compiled=next(iter(canaries)).backend == "triton",
         )
+        self.axes = Axes(runner, self.table.rows) if checks_axes else None
         shape = (runner.max_num_reqs, runner.num_speculative_steps + 2, 2)
         groups = [group for each in canaries.values() for group in each]
         self._carried = {group.index: torch.zeros(shape, dtype=torch.int64, device=runner.device) for group in groups}
@@ -69,9 +71,11 @@ class Steps:
             self.read_expected(tokens)
         for step in self._open.pop(tokens, ()):
             step.__exit__(None, None, None)
+        rotary = {"positions": self.axes.positions(tokens)} if self.axes else {}
         for canary, groups in self._canaries.items():
             if not groups[0].is_state:
-                with canary.step(*(self._batch(group, self._shared(group, tokens, ids, digests)) for group in groups)):
+                batches = [self._batch(group, self._shared(group, tokens, ids, digests) | rotary) for group in groups]
+                with canary.step(*batches):
                     pass
 
     def _shared(self, group: Group, tokens: int, ids: torch.Tensor | None, digests: Sequence[torch.Tensor]) -> Any:

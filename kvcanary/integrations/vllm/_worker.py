@@ -114,7 +114,8 @@ class WorkerWatch:
             self._pages = [
                 PageQueue(canary, groups[0].page_size) for canary, groups in self._canaries.items() if follows
             ]
-            self._requests, self._steps = Requests(self._canaries, num_groups), Steps(runner, self._canaries)
+            self._steps = Steps(runner, self._canaries, found.checks_axes)
+            self._requests = Requests(self._canaries, num_groups, self._steps.axes)
             self._has_states = has_states = any(group.is_state for group in found.groups)
             captures = runner.device.type == "cuda" and next(iter(self._canaries)).backend == "triton"
             self._replays = Replays(
@@ -125,6 +126,7 @@ class WorkerWatch:
             self._audited: set[str] = set()
             self._hook()
             covered = [f"layer group {each.index}: {each.kind}, {len(each.kv)} tensors" for each in found.groups]
+            covered += ["M-RoPE's axes"] * found.checks_axes
             guard.announce(covered + [f"{len(found.constants)} KV scales"] * bool(found.constants), found.not_covered)
 
     def _canary(self, group: Group, constants: list[torch.Tensor]) -> Canary:
@@ -199,7 +201,8 @@ class WorkerWatch:
             admitted, digests = requests.take_admitted(batch) if requests.admitted else ([], ())
             has_stand_ins = requests.stand_ins and batch.has_prefill
             ids = requests.own_ids(batch, steps.read_expected(batch.num_tokens)) if has_stand_ins else None
-            is_unusual = admitted or ids is not None or (self._has_states and batch.has_prefill)
+            has_bends = steps.axes and steps.axes.take_in(batch)
+            is_unusual = admitted or ids is not None or has_bends or (self._has_states and batch.has_prefill)
             self._batch = (batch.num_tokens, admitted, (ids, digests) if is_unusual else None)
             if self._batch[2]:
                 steps.before(batch.num_tokens, ids, digests)
