@@ -30,6 +30,12 @@ def test_abort_fails_the_victim_alone_and_a_retry_is_computed_afresh():
         assert len(assert_only_the_victim_fails(engine, "stray_write")) <= 1
         assert assert_only_the_victim_fails(engine, "wrong_prompt") == []
 
+        # Its prefill is found out while the step before it is still being answered, and it has no later step.
+        busy = engine.request("busy", engine.text(4), 100 if ON_GPU else 24)
+        late = engine.request("victim:wrong_prompt", engine.text(8), 1)
+        busy, late = engine.ask("while_busy", busy, late)
+        assert [each["meta_info"]["finish_reason"]["type"] for each in (busy, late)] == ["length", "abort"]
+
 
 @needs_two
 def test_two_ranks_agree_on_a_victim_that_only_one_has_seen():

@@ -56,11 +56,15 @@ class Aborts:
 
     def _fail(self, names: set[str]) -> None:
         scheduler, reason = self._scheduler, FINISH_ABORT(_MESSAGE, HTTPStatus.SERVICE_UNAVAILABLE).to_json()
-        for request in scheduler.collect_inflight_reqs() - self.failing:
+        known = scheduler.collect_inflight_reqs()  # SGLang's own abort misses a prefill that was only just launched
+        launched = {request for step in scheduler.inflight_steps for request in step.batch.reqs}
+        for request in (known | launched) - self.failing:
             if request.rid in names and not request.finished():
                 self.failing.add(request)
                 # An aborted request would still hand out this step's tokens, and leave its KV in the cache.
                 request.finished_len, request.skip_radix_cache_insert = len(request.output_ids), True
+                if request not in known:
+                    request.request_finish(FINISH_ABORT(_MESSAGE, HTTPStatus.SERVICE_UNAVAILABLE))
         for name in sorted(names):
             scheduler.abort_request(_ExactAbort(rid=name, abort_message=_MESSAGE, finished_reason=reason))
         self._epoch += 1

@@ -49,6 +49,19 @@ def staggered(engine, requests, at_once):
     return _settled(engine.loop.run_until_complete(everything()))
 
 
+def while_busy(engine, running, late):
+    """The second comes while the first is decoding. Gives the last output of each."""
+
+    async def both():
+        first = await engine.async_generate(**running, stream=True)
+        for _ in range(2):
+            await anext(first)
+        second = [chunk async for chunk in await engine.async_generate(**late, stream=True)]
+        return [chunk async for chunk in first][-1], second[-1]
+
+    return _settled(engine.loop.run_until_complete(both()))
+
+
 def succeeds(engine, name, *arguments):
     result = getattr(engine, name)(*arguments)
     return result[0] if isinstance(result, tuple) else result.success
