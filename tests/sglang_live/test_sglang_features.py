@@ -89,8 +89,11 @@ def test_speculation(branches):
     options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": saved_model("llama")}
     options |= {"speculative_num_steps": 2, "speculative_eagle_topk": branches}
     options |= {"speculative_num_draft_tokens": 1 + 2 * branches, "attention_backend": "triton"}
-    with running("llama", **options) as engine:
+    with running("llama", canary="plant_at_step=1", **options) as engine:
         assert "draft model" in engine.coverage("not_covered")
+        engine.generate({"planted": engine.text(4)}, 2)
+        assert ("KV_CHANGED", "planted") in engine.findings()
+        engine.forget()
         totals = engine.serve_a_mix(3, stems=(10,), most_new=12)
         assert 0 < totals["spec_verify_ct"] < totals["completion_tokens"] * 0.7  # so drafts were accepted
         assert_still_checked(engine)

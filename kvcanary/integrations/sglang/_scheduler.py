@@ -118,9 +118,9 @@ class SchedulerWatch:
         if self._new_weights:
             self._new_weights = False
             self._full.accept_constants()
-        if is_decode and guard.wants_a_fault():
-            table = self._runner.req_to_token_pool.req_to_token
-            guard.plant(self._full, int(table[forward.req_pool_indices[0], forward.seq_lens[0] - 2]))
+        if guard.wants_a_fault() and (is_decode or forward.forward_mode.is_target_verify()):
+            table, last = self._runner.req_to_token_pool.req_to_token, forward.seq_lens[0] - (2 if is_decode else 1)
+            guard.plant(self._full, int(table[forward.req_pool_indices[0], last]))  # the prefix's last slot
         guard.begin_step(partial(name_in_row, forward.rids, batch.req_pool_indices_cpu, batch.beam_tail))
         self._steps.before(batch, forward, late=bool(lifetimes.loads))
         output = original(forward, *args, **kwargs)
