@@ -60,7 +60,7 @@ def tiny_vision_model():
     ids = {"vision_start_token_id": 1, "vision_end_token_id": 2, "image_token_id": 3, "video_token_id": 4}
     text = _SIZE | {"hidden_size": 128, "bos_token_id": 0, "eos_token_id": 0}
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
-    vision = {"depth": 1, "embed_dim": 64, "num_heads": 1, "hidden_size": 128}
+    vision = {"depth": 1, "embed_dim": 64, "num_heads": 1, "hidden_size": 128, "in_chans": 3}
     config = hf.Qwen2VLConfig(text_config=text, vision_config=vision, **ids)
     folder = _saved(lambda: hf.Qwen2VLForConditionalGeneration(config))
 
@@ -68,7 +68,7 @@ def tiny_vision_model():
     splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w5"))
     splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = hf.PreTrainedTokenizerFast(
-        tokenizer_object=splitter, eos_token=marks[0], extra_special_tokens=marks[1:]
+        tokenizer_object=splitter, eos_token=marks[0], pad_token=marks[0], extra_special_tokens=marks[1:]
     )
     size = {"size": {"shortest_edge": 56 * 56, "longest_edge": 280 * 280}}
     hf.Qwen2VLProcessor(hf.Qwen2VLImageProcessor(**size), tokenizer, hf.Qwen2VLVideoProcessor(**size)).save_pretrained(

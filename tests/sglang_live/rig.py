@@ -182,7 +182,7 @@ def running(model, mode="log", canary="", variables=None, **options):
         switch |= {"KVCANARY_EVENTS": f"{folder}/events.jsonl", "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0"}
         switch |= rendezvous(folder) | {"RIG_MODEL": model.partition("-")[0]} | (variables or {})
         ours, theirs = context.Pipe()
-        options = {"model_path": saved_model(model)} | small_engine() | options
+        options = {"model_path": options.get("model_path") or saved_model(model)} | small_engine() | options
         host = context.Process(target=serve, args=(theirs, switch, f"{folder}/log", options))
         host.start()
         theirs.close()

@@ -1,8 +1,11 @@
 """Each feature of SGLang is clean when healthy, really used, and still checked."""
 
+from importlib.util import find_spec
+
 import pytest
 from sglang_live.models import saved_adapter, saved_model
 from sglang_live.rig import ON_GPU, hicache, needs_two, running, slow, two_cores
+from tiny_models import tiny_vision_model
 
 
 def assert_still_checked(engine, bug="foreign_row", reason="WRONG_PREFIX"):
@@ -137,6 +140,32 @@ def test_fp8_and_its_scales():
         assert engine.ask("succeeds", "update_weights_from_disk", saved_model("llama-scaled"))
         engine.findings()
         engine.serve_a_mix(2)  # new weights may bring new scales
+
+
+@pytest.mark.skipif(not find_spec("torchvision"), reason="PyPI builds torchvision for CUDA only")
+def test_images_under_mrope():
+    from PIL import Image
+
+    def ask(sizes):
+        prompt = "w9 <|vision_start|><|image_pad|><|vision_end|>" + " w10" * 5
+        requests = [
+            {"rid": name, "prompt": prompt, "image_data": Image.new("RGB", size, "red")} for name, size in sizes.items()
+        ]
+        new_tokens = 100 if ON_GPU else 4  # so that the first is still running when the next one's image is ready
+        sampling = {"sampling_params": {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}}
+        engine.ask("together", [each | sampling for each in requests])
+        return set(engine.findings())
+
+    options = {"skip_tokenizer_init": False, "mm_attention_backend": "sdpa", "enable_mixed_chunk": True}
+    with running("qwen2_vl", model_path=tiny_vision_model(), **options) as engine:
+        assert "M-RoPE" in engine.coverage()
+        for _ in range(2):  # the large one takes two chunks, and then comes from the cache
+            assert ask({"small": (84, 56), "large": (280, 224)}) == set()
+        engine.serve_a_mix(2, stems=(10,), most_new=6)
+        for bug, size in (("foreign_delta", (112, 112)), ("swapped_axes", (112, 84))):
+            engine.forget()
+            others = {"neighbour": (84, 56)} if bug == "foreign_delta" else {}
+            assert ask(others | {f"victim:{bug}": size}) == {("WRONG_POSITION", f"victim:{bug}")}
 
 
 def test_lora_adapters_do_not_share_a_prefix():

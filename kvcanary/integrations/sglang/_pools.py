@@ -36,6 +36,7 @@ class Survey:
     window: Pool | None = None
     states: Pool | None = None
     lists: DecodeLists | None = None
+    checks_axes: bool = False  # M-RoPE's
     constants: list[torch.Tensor] = field(default_factory=list)
     not_covered: list[str] = field(default_factory=list)
 
@@ -115,10 +116,12 @@ def survey(scheduler: Any, settings: Settings) -> Survey:
         found.constants = [scale for scale in scales if isinstance(scale, torch.Tensor) and scale.device == device]
     found.lists, unlisted = decode_lists(runner, found.window is not None)
     found.not_covered += unlisted
+    is_mrope = runner.model_config.model_is_mrope
+    found.checks_axes = is_mrope and not speculates and get_exec().deterministic.rl_on_policy_target is None
     blind_to = {
         "that a decode step is fed the token that was sampled; a later cache hit shows it": True,
         "the draft model's KV": speculates,
-        "M-RoPE's three axes; each token's place in its request is checked": runner.model_config.model_is_mrope,
+        "M-RoPE's axes, with speculation or an on-policy target": is_mrope and not found.checks_axes,
         "which image or sound a prefix holds, beyond its placeholder ids": runner.model_config.is_multimodal,
         "NaN in the unwritten rest of a page": settings.canary.get("check_finite") and allocator.page_size > 1,
     }

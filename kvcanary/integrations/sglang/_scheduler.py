@@ -56,6 +56,7 @@ class SchedulerWatch:
         scheduler.device_module.synchronize()  # from here on, all runs on the forward's stream
         covered = [f"{pool.kind}, {len(pool.kv)} tensors" for pool in found.pools]
         covered += ["the lists that the decode kernel reads"] * bool(found.lists)
+        covered += ["M-RoPE's axes"] * found.checks_axes
         covered += [f"{len(found.constants)} KV scales"] * bool(found.constants)
         guard.announce(covered + ["KV's trips to the host"] * scheduler.enable_hierarchical_cache, found.not_covered)
 

@@ -16,6 +16,7 @@ from kvcanary.serving.replays import Replays
 from kvcanary.serving.windows import WindowList
 
 from ._lists import FlatList
+from ._mrope import AXES, Axes
 from ._pools import Pool, Survey
 from ._requests import expectations
 from ._trees import parents_of
@@ -35,8 +36,9 @@ class Steps:
             self._window = runner.sliding_window_size + 1  # SGLang's does not count the query
             most_tokens = canaries[found.window].num_slots
             self._list = WindowList(self._table, self._mapping, self._window, most_tokens, full.backend == "triton")
-        # A decode step's rows, lengths, tokens, positions, slots, and slots in a listed window. Zeros are padding.
-        self._staged = torch.zeros((6, rows), dtype=torch.int64, device=self._device)
+        self._axes = Axes(rows, self._device) if found.checks_axes else None
+        # A decode step's slots in a listed window; slots, rows, lengths, tokens, positions and axes. Zeros are padding.
+        self._staged = torch.zeros((6 + AXES * found.checks_axes, rows), dtype=torch.int64, device=self._device)
         self._in_use = list(self._staged[:, :0])
         self._ones = torch.ones(rows, dtype=torch.int64, device=self._device)
         self._state_slots = torch.zeros(rows, dtype=torch.int32, device=self._device)
@@ -64,6 +66,8 @@ class Steps:
             if batch.beam_tail is not None or self._had_beams:  # beams trade rows, and leave their digests behind
                 self._had_beams = batch.beam_tail is not None
                 self._carried.zero_()
+                if self._axes:
+                    self._axes.forget()
             self._stage(forward)
             self._decoding = forward.batch_size
             if self._replays:
@@ -83,6 +87,8 @@ class Steps:
         else:
             fields |= {"prefix_lens": forward.extend_prefix_lens, "extend_seq_lens": forward.extend_seq_lens}
             fields["prefix_digests"], fields["expected_tokens"] = expectations(batch, self._device)
+            if self._axes:
+                fields["positions"] = self._axes.of_prefill(batch, forward)
         if late:  # a model may change these two in place
             self._late = fields | {name: fields[name].clone() for name in ("input_ids", "positions")}
         else:
@@ -109,18 +115,21 @@ class Steps:
             if size < last:
                 self._staged[:, size:last].zero_()
             self._in_use = list(self._staged[:, :size])
-        given = [forward.req_pool_indices, forward.seq_lens, forward.input_ids, forward.positions]
-        torch._foreach_copy_(self._in_use[:5], [*given, forward.out_cache_loc])
+        given = [forward.out_cache_loc, forward.req_pool_indices, forward.seq_lens, forward.input_ids]
+        given += [forward.positions, *(forward.mrope_positions if self._axes else ())]
+        torch._foreach_copy_(self._in_use[1:], given)
         if len(self._listed) > 1:  # the scheduler may rewrite the mapping too
-            torch.index_select(self._mapping, 0, self._in_use[4], out=self._in_use[5])
+            torch.index_select(self._mapping, 0, self._in_use[1], out=self._in_use[0])
 
-    def _decode_fields(self, size: int) -> Fields:
-        rows, lengths, tokens, positions, slots, _ = self._staged[:, :size]
+    def _decode_fields(self, size: int, with_axes: bool) -> Fields:
+        slots, rows, lengths, tokens, positions = self._staged[1:6, :size]
+        if self._axes and with_axes:
+            positions = self._axes.of_decode(rows, positions, self._staged[6:, :size])
         fields = {"req_pool_indices": rows, "prefix_lens": lengths - 1, "extend_seq_lens": self._ones[:size]}
         return fields | {"input_ids": tokens, "positions": positions, "out_cache_loc": slots}
 
     def _begin_decode(self, size: int) -> None:
-        self._begin(size, self._decode_fields(size))
+        self._begin(size, self._decode_fields(size, with_axes=not self._listed))
 
     def _end_decode(self, size: int, ran_in_a_graph: bool) -> None:
         if self._replays:
@@ -137,8 +146,9 @@ class Steps:
 
     def _check_lists(self, lists: list[FlatList], size: int) -> None:
         """Past the real requests the bounds may be stale. Those rows are padding, so theirs count for nothing."""
-        fields = self._decode_fields(size)
-        for pool, (slots, bounds, window), writes in zip(self._listed, lists, self._staged[4:, :size], strict=False):
+        fields = self._decode_fields(size, with_axes=True)
+        for pool, (slots, bounds, window) in zip(self._listed, lists, strict=True):
+            writes = fields["out_cache_loc"] if pool is self._found.full else self._staged[0, :size]
             own = fields | {"out_cache_loc": writes, "carried_digests": self._carried_in[pool]}
             batch = Batch(req_to_token=slots, kv_indptr=bounds[: size + 1], sliding_window=window, **own)
             with self._canaries[pool].step(batch):

@@ -54,6 +54,12 @@ def wrong_position(runner, forward, own, other):
     forward.positions[own * (len(forward.positions) // forward.batch_size)] += 1
 
 
+def foreign_delta(runner, forward, own, other):
+    forward.mrope_positions[:, own] = (
+        forward.mrope_positions[:, other] - forward.positions[other] + forward.positions[own]
+    )
+
+
 def window_released_early(runner, forward, own, other):
     slot = _row(runner, forward, own)[forward.seq_lens[own] - 3]
     runner.token_to_kv_pool.full_to_swa_index_mapping[slot] = 0
@@ -144,6 +150,9 @@ def prepare():
                 if bug == "wrong_prompt":
                     request.bug = None
                     forward.input_ids[sum(batch.extend_lens[:place])] ^= 1
+                elif bug == "swapped_axes":
+                    request.bug = None
+                    forward.mrope_positions = forward.mrope_positions[[0, 2, 1]]
                 elif bug and decodes and len(batch.reqs) > 1:
                     strike = globals()[bug] if isinstance(bug, str) else bug
                     request.bug = strike(runner, forward, place, int(place == 0))  # what it does next, if anything

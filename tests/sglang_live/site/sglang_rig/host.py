@@ -11,7 +11,8 @@ def _no_detokenizer(*args):
 
 
 def serve(pipe, options):
-    Engine.run_detokenizer_process_func = staticmethod(_no_detokenizer)
+    if options["skip_tokenizer_init"]:
+        Engine.run_detokenizer_process_func = staticmethod(_no_detokenizer)
     engine = Engine(**options)
     try:
         pipe.send(None)
