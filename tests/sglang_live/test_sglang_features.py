@@ -26,10 +26,14 @@ def second_turn(engine, length):
 
 
 def test_pages_and_mixed_chunks_with_every_optional_check():
-    canary = "track_allocations=1,poison=1,check_finite=1"
-    with running("llama", canary=canary, page_size=16, enable_mixed_chunk=True, max_total_tokens=384) as engine:
+    """SGLang sizes this pool itself. It has room for 400 slots and 32 MiB, and the records cost it one page."""
+    canary, slot_bytes = "track_allocations=1,poison=1,check_finite=1", 1024 if ON_GPU else 2048
+    free = {"RIG_FREE_BYTES": str(400 * slot_bytes + (32 << 20))}
+    options = {"page_size": 16, "enable_mixed_chunk": True, "max_total_tokens": None, "mem_fraction_static": 1.0}
+    with running("llama", canary=canary, variables=free, **options) as engine:
         assert engine.serve_a_mix(12)["cached_tokens"]
         assert_still_checked(engine, "early_free", "FREED")
+        assert engine.ask("pool_slots") == 384
 
 
 def test_a_sliding_window_pool():

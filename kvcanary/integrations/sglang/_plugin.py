@@ -32,9 +32,17 @@ def install(settings: Settings) -> None:
 def _hook_classes(settings: Settings) -> None:
     from sglang.srt.entrypoints.engine import Engine
     from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
     from sglang.srt.observability import prometheus_exposition as exposition
 
     from ._busy import wait_for_schedulers
+    from ._memory import less_our_share
+
+    def set_memory_aside(original: Hook, configurator: Any, pre_model_load_memory: int) -> int:
+        budget = original(configurator, pre_model_load_memory)
+        with announcing_failure(settings, SGLANG, "a worker"):
+            budget = less_our_share(configurator, budget)
+        return budget
 
     # By now the pools have their size, and warm-up, with its made-up requests, is over.
     def init_scheduler(original: Hook, scheduler: Any, server_args: Any, port_args: Any) -> None:
@@ -49,6 +57,7 @@ def _hook_classes(settings: Settings) -> None:
         original(engine)
 
     _patches.wrap(Engine, "shutdown", shut_down)
+    _patches.wrap(KVCacheConfigurator, "_profile_available_bytes", set_memory_aside)
     head, tail = exposition._HELPER_SOURCE.split(_AFTER_COLLECTOR)
     exposition._HELPER_SOURCE = head + _AFTER_COLLECTOR + _OUR_COLLECTOR + tail
     _patches.wrap(Scheduler, "__init__", init_scheduler)  # last, so that a failure leaves no canary attached

@@ -68,6 +68,10 @@ def succeeds(engine, name, *arguments):
     return result[0] if isinstance(result, tuple) else result.success
 
 
+def pool_slots(engine):
+    return engine.get_server_info()["max_total_num_tokens"]
+
+
 def attach_storage(engine):
     result = engine.loop.run_until_complete(engine.tokenizer_manager.attach_hicache_storage("file"))
     return result.success, result.message

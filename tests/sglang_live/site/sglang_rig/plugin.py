@@ -24,6 +24,10 @@ def prepare():
     entries = import_module(f"sglang.srt.models.{os.environ.get('RIG_MODEL', 'llama')}").EntryClass
     models = import_module("sglang.srt.models.registry").ModelRegistry.models
     models.update({each.__name__: each for each in (entries if isinstance(entries, list) else [entries])})
+    if free := os.environ.get("RIG_FREE_BYTES"):  # as SGLang sees them when it sizes its pools
+        import_module("sglang.srt.mem_cache.kv_cache_configurator").get_available_gpu_memory = lambda *args, **kwargs: (
+            int(free) / 2**30
+        )
     if os.environ.get("RIG_BUGS"):
         from . import bugs
 
