@@ -58,6 +58,7 @@ def small_engine():
     if ON_GPU:
         graphs = {"cuda_graph_bs_decode": [2, 6], "cuda_graph_bs_prefill": [64]}
         return options | graphs | {"attention_backend": "triton", "dtype": "bfloat16"}
+    options["triton_attention_num_kv_splits"] = 1  # the interpreter runs each split in turn
     return options | {"device": "cpu", "attention_backend": "torch_native", "dtype": "float32"}
 
 

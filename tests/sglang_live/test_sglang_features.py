@@ -7,6 +7,8 @@ from sglang_live.models import saved_adapter, saved_model
 from sglang_live.rig import ON_GPU, hicache, needs_two, running, slow, two_cores
 from tiny_models import tiny_vision_model
 
+KERNELS = "backend=triton"  # on a CPU too, so that they meet the padded steps that a GPU captures
+
 
 def assert_still_checked(engine, bug="foreign_row", reason="WRONG_PREFIX"):
     engine.forget()
@@ -48,7 +50,7 @@ def test_a_sliding_window_pool():
 def test_the_lists_that_the_decode_kernel_reads():
     """Of the full pool and of the window's. Two requests run in one of SGLang's graphs, and three outside them."""
     graphs = {"cuda_graph_bs_decode": [2]} if ON_GPU else {}
-    with running("gemma2", swa_full_tokens_ratio=0.6, attention_backend="triton", **graphs) as engine:
+    with running("gemma2", canary=KERNELS, swa_full_tokens_ratio=0.6, attention_backend="triton", **graphs) as engine:
         assert "the lists that the decode kernel reads" in engine.coverage()
         assert "sliding-window" not in engine.coverage("not_covered")
         engine.serve_a_mix(8 if ON_GPU else 3, stems=(18,), most_new=24 if ON_GPU else 6)
@@ -70,7 +72,7 @@ def test_the_lists_that_the_decode_kernel_reads():
 def test_convolution_state():
     variables = {} if ON_GPU else {"SGLANG_MAMBA_CONV_DTYPE": "float32"}
     options = {"max_mamba_cache_size": 24, "disable_overlap_schedule": True, "attention_backend": "torch_native"}
-    with running("lfm2", variables=variables, **options) as engine:
+    with running("lfm2", canary=KERNELS, variables=variables, **options) as engine:
         assert "recurrent state" in engine.coverage()
         engine.serve_a_mix(4, stems=(70,), most_new=6)
         assert second_turn(engine, 10) >= 10
