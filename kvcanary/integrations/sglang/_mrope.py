@@ -42,8 +42,10 @@ class Axes:
         given = forward.mrope_positions
         if bent:
             given = given.index_add(1, where, amounts.view(AXES, -1), alpha=-1)
-        rows = forward.req_pool_indices.repeat_interleave(forward.extend_seq_lens, output_size=len(forward.positions))
-        return self.of_decode(rows, forward.positions, given)
+        # repeat_interleave would stop the GPU if the lengths were wrong, where the canary would name the request.
+        ends, tokens = forward.extend_seq_lens.cumsum(0), torch.arange(given.shape[1], device=given.device)
+        places = torch.searchsorted(ends, tokens, right=True).clamp_(max=len(ends) - 1)
+        return self.of_decode(forward.req_pool_indices[places], forward.positions, given)
 
 
 def _own_positions(request: Any) -> tuple[np.ndarray, int] | None:
