@@ -27,7 +27,8 @@ class Axes:
     def of_prefill(self, batch: Any, forward: Any) -> torch.Tensor:
         """The same, and it notes each new request's delta. A mixed batch ends in requests that are decoding."""
         prefilling = batch.reqs[: len(batch.reqs) - len(batch.decoding_reqs or ())]
-        deltas, known, bent, bends, first = [], [], [], [], 0
+        deltas, known, bends, first = [], [], [], 0
+        bent: list[int] = []
         for request, start, count in zip(prefilling, batch.prefix_lens, batch.extend_lens, strict=False):
             own = _own_positions(request)
             deltas.append(own[1] if own else 0)

@@ -149,7 +149,7 @@ class Steps:
         fields = self._decode_fields(size, with_axes=True)
         for pool, (slots, bounds, window) in zip(self._listed, lists, strict=True):
             writes = fields["out_cache_loc"] if pool is self._found.full else self._staged[0, :size]
-            own = fields | {"out_cache_loc": writes, "carried_digests": self._carried_in[pool]}
+            own: Fields = fields | {"out_cache_loc": writes, "carried_digests": self._carried_in[pool]}
             batch = Batch(req_to_token=slots, kv_indptr=bounds[: size + 1], sliding_window=window, **own)
             with self._canaries[pool].step(batch):
                 pass

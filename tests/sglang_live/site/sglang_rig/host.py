@@ -11,7 +11,7 @@ def _no_detokenizer(*args):
 
 
 def serve(pipe, options):
-    if options["skip_tokenizer_init"]:
+    if options.get("skip_tokenizer_init"):
         Engine.run_detokenizer_process_func = staticmethod(_no_detokenizer)
     engine = Engine(**options)
     try:
