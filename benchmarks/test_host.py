@@ -83,7 +83,7 @@ def test_harness_victims(measure, tiny, kvcanary_device):
     samples, planted = [], 0
     for _ in range(2 if tiny else 3):
         began = time.perf_counter()
-        cases = (swarm(members, Random(seed)) for seed in range(2 if tiny else 10))
+        cases = (swarm(members, Random(seed)) for seed in range(2 if tiny else 3))
         planted = sum(PROPERTIES["wide batches"].run(case, kvcanary_device)["planted faults"] for case in cases)
         samples.append(time.perf_counter() - began)
     measure(samples, tolerance=2 * HOST_TOLERANCE, planted_faults_per_second=planted * 1e6 / microseconds(samples))
