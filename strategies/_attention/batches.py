@@ -93,16 +93,20 @@ def evenly(values: Sequence[T]) -> st.SearchStrategy[T]:
 
 @functools.lru_cache(maxsize=64)
 def _lengths(shortest: int, longest: int, units: tuple[int, ...], window: int = 0) -> st.SearchStrategy[int]:
-    """Any length, but three times in four one that ends next to an edge, or whose window starts next to one."""
-    steps = product({0, window}, units, range(_MULTIPLES + 1), (-1, 0, 1))
-    near = np.array([shortest, longest, *(start + unit * times + off for start, unit, times, off in steps)])
+    """Any length, but three times in four one that ends next to an edge, or whose `window` starts next to one."""
+    steps = product(units, range(_MULTIPLES + 1), (-1, 0, 1))
+    near = np.array([shortest, longest, *(window + unit * times + off for unit, times, off in steps)])
     near = np.unique(near[(near >= shortest) & (near <= longest)])
     lengths = np.concatenate([np.arange(shortest, longest + 1), near.repeat(-(-3 * longest // len(near)))])
     return evenly(np.sort(lengths)).map(int)  # type: ignore[arg-type]
 
 
 def batches_within(limits: Limits, page_size: int, window: int | None) -> st.SearchStrategy[BatchCase]:
-    totals = _lengths(1, limits.total, (page_size, *limits.edges), window or 0)
+    units = (page_size, *limits.edges)
+    # A length, and whether it ends at the first new token, whose window reaches furthest back, and not at the last.
+    lengths = st.tuples(_lengths(1, limits.total, units), st.just(False))
+    if window and window < limits.total:
+        lengths |= st.tuples(_lengths(window, limits.total, units, window), st.just(True))
     many = _lengths(min(2, limits.extend), limits.extend, (1, *limits.edges))
     extends = {"decode": st.just(1), "prefill": many, "mixed": st.just(1) | many}
     if limits.trees and window is None:  # engines do not agree on where a tree's window starts
@@ -114,10 +118,10 @@ def batches_within(limits: Limits, page_size: int, window: int | None) -> st.Sea
     @st.composite
     def cases(draw: st.DrawFn) -> BatchCase:
         kind, seed = draw(kinds), draw(SEEDS)
-        records = st.tuples(totals, extends[kind], st.sampled_from([False, False, False, True]))
+        records = st.tuples(lengths, extends[kind], st.sampled_from([False, False, False, True]))
         requests, random = [], Random(seed)
-        for total, extend, shares in draw(st.lists(records, min_size=1, max_size=limits.requests)):
-            request = limits.request(total, extend)
+        for (length, to_first), extend, shares in draw(st.lists(records, min_size=1, max_size=limits.requests)):
+            request = limits.request(length + to_first * (extend - 1), extend)
             parents = tuple(random.randint(-1, node - 1) for node in range(request.extend_len) if kind == "tree")
             requests.append(RequestCase(request.prefix_len, request.extend_len, shares=shares, parents=parents or None))
         # As under a CUDA graph: rows of no length and tokens of no request, after all the others.

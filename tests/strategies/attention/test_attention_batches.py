@@ -47,6 +47,18 @@ def test_the_defaults_reach_every_kind_and_edge(gpu, longest, monkeypatch):
     assert all(sum(total > 32 and total % 32 == off for total in totals) > len(totals) / 20 for off in (31, 0, 1))
 
 
+def test_a_prefill_s_window_often_starts_next_to_an_edge():
+    starts = []
+
+    @settings(max_examples=300, derandomize=True)
+    @given(attention_batches(max_prefix_len=2000, page_sizes=[256], edges=[256], windows=[100], padding=False))
+    def draw(case):
+        starts.extend(each.prefix_len - 99 for each in case.requests if case.sliding_window and each.extend_len > 3)
+
+    draw()
+    assert sum(start > 1 and start % 256 in (255, 0, 1) for start in starts) > len(starts) / 8
+
+
 @pytest.mark.parametrize(
     "options",
     [
