@@ -108,7 +108,7 @@ def test_queries_are_judged_a_block_at_a_time(monkeypatch):
         ("last split dropped", r"at position (\d+),.*: skipped positions \d+-\1$"),
         ("wrong GQA head", r"head 1 must .* skipped positions 0; read positions 0 of KV head 1$"),
         ("one padding key unmasked", r"\[values\].*counts a masked or unused key"),
-        ("splits overlap by one", r"gave up to 2 times the weight to positions \d+, \d+, \d+$"),
+        ("splits overlap by one", r"gave up to 2 times the weight to positions 9, 18(, 27)?$"),
         ("split length rounded down", r"at position (\d+),.*: skipped positions (\d+-)?\1$"),
         ("entry 512 repeats 511", r"skipped positions 512; gave up to 2 times the weight to positions 511$"),
         ("tree read as a chain", r"\[values\].*: read positions [\d-]+$"),
