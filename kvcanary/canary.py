@@ -376,6 +376,7 @@ class Canary:
         return violations
 
     def _settle(self, backend: Backend) -> tuple[Counters, Sequence[Violation]]:
+        self._ledger.waited()
         return backend.counters(), self._take(backend)
 
     def _totals(self, counters: Counters) -> Report:

@@ -73,6 +73,10 @@ class Ledger:
         self._latest += fresh[room:]
         return fresh
 
+    def waited(self) -> None:
+        """Whoever waits for the device can read the counters, and may well be idle."""
+        self._quiet_polls = 0
+
     def log(self, violations: Sequence[Violation]) -> None:
         """A fault that lasts is found on every step: log it once, and then its count, each time that has doubled."""
         if not violations:

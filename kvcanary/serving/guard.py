@@ -37,6 +37,7 @@ class _Pool:
     canary: Canary
     page_size: int
     audits: deque[_Audit]
+    poisons: bool
     swept_to: int = 0
 
 
@@ -75,15 +76,15 @@ class Guard:
 
     def canary(self, page_size: int, **arguments: Any) -> Canary:
         """A canary with the user's options, for a pool that holds no KV yet. `arguments` are `Canary`'s."""
-        number = len(self._pools)
+        number, arguments = len(self._pools), self.settings.canary | arguments
         canary = Canary(
             mode="log",
             request_id_of=lambda violation: self._request_id(self._pools[number], violation),
             on_violation=lambda violation: self._on_violation(self._pools[number], violation),
-            **self.settings.canary | arguments,
+            **arguments,
         )
-        self._pools.append(_Pool(canary, page_size, deque(maxlen=_REMEMBERED)))
-        if self.settings.canary.get("poison"):
+        self._pools.append(pool := _Pool(canary, page_size, deque(maxlen=_REMEMBERED), arguments.get("poison", False)))
+        if pool.poisons:
             poison_pool(canary)
         return canary
 
@@ -159,6 +160,8 @@ class Guard:
             for pool in self._pools:
                 pool.canary.reset()
                 pool.audits.clear()
+                if pool.poisons:
+                    poison_pool(pool.canary)
             self._recent.clear()
             self._steps = self._forwards = self._exit_audits = 0
 

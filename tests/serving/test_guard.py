@@ -175,3 +175,26 @@ def test_undoing_a_wrapper_leaves_a_later_one_in_place():
     second.wrap(module, "forward", lambda original, value: original(value) * 10)
     first.undo()
     assert module.forward(2) == 20
+
+
+def test_an_idle_engine_is_not_taken_for_a_detached_one(worker, caplog):
+    toy = worker(sweep_bytes=0)
+    for _ in range(1100):
+        toy.guard.idle()
+    assert "still attached" not in caplog.text
+
+
+def test_poison_spares_equal_kv_that_is_checked_late_after_a_reset(backend, kvcanary_device, tmp_path, monkeypatch):
+    monkeypatch.setenv(board.VARIABLE, str(tmp_path))
+    toy = Worker(kvcanary_device, backend, tmp_path, "log", canary={"track_allocations": True, "poison": True})
+    for _ in range(2):
+        batch = toy.batch((1, 0, 5))
+        toy.canary.allocate(batch.out_cache_loc)
+        for layer in toy.kv:
+            layer[batch.out_cache_loc] = 1
+        with toy.canary.step(batch):
+            pass
+        assert all(bool((layer[batch.out_cache_loc] == 1).all()) for layer in toy.kv)
+        toy.guard.reset()
+    toy.guard.close()
+    assert toy.named() == []
