@@ -1,8 +1,11 @@
 """Each feature of SGLang is clean when healthy, really used, and still checked."""
 
+import json
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
+import torch
 from sglang_live.models import saved_adapter, saved_model
 from sglang_live.rig import ON_GPU, hicache, needs_two, running, slow, two_cores
 from tiny_models import tiny_vision_model
@@ -36,6 +39,26 @@ def test_pages_and_mixed_chunks_with_every_optional_check():
         assert engine.serve_a_mix(12)["cached_tokens"]
         assert_still_checked(engine, "early_free", "FREED")
         assert engine.ask("pool_slots") == 384
+
+
+def test_poison_spares_kv_that_is_written_again_after_a_flush():
+    with running("llama", canary="track_allocations=1,poison=1", attention_backend="triton") as engine:
+        prompts = {"only": engine.text(5)}
+        before = engine.generate(prompts, 3)["only"]["output_ids"]
+        engine.forget()
+        assert (engine.generate(prompts, 3)["only"]["output_ids"], engine.findings()) == (before, [])
+
+
+def test_prompts_that_are_embeddings_are_told_apart():
+    def ask(*names):
+        fields = {"rid": list(names), "sampling_params": {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}}
+        engine.ask("as_the_server_would", fields | {"input_embeds": torch.randn(len(names), 24, size).tolist()})
+        return engine.findings()
+
+    size = json.loads(Path(saved_model("llama"), "config.json").read_text())["hidden_size"]
+    with running("llama", disable_radix_cache=True) as engine:
+        assert ask("one", "another") == []
+        assert ("WRONG_PREFIX", "victim:foreign_row") in ask("neighbour", "victim:foreign_row")
 
 
 def test_a_sliding_window_pool():

@@ -51,9 +51,9 @@ def test_beams_raise_no_alarm(engine):
     assert engine.stats()["tokens_written"] - before >= 20 + 4 * 6
 
 
-@pytest.mark.parametrize("streaming", [False, True])
-def test_a_session_raises_no_alarm(engine, streaming):
-    turns = [engine.request(f"turn{number}", engine.text(10), 4) for number in range(3)]
+@pytest.mark.parametrize(("streaming", "salts"), [(False, [None] * 3), (True, [None] * 3), (True, ["a", None, "b"])])
+def test_a_session_raises_no_alarm(engine, streaming, salts):
+    turns = [engine.request(f"turn{number}", engine.text(10), 4, salt) for number, salt in enumerate(salts)]
     assert engine.ask("conversation", turns, streaming)["meta_info"]["cached_tokens"] >= 24
     assert engine.findings() == []
 

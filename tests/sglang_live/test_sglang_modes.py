@@ -44,6 +44,14 @@ def test_two_ranks_agree_on_a_victim_that_only_one_has_seen():
         assert len(assert_only_the_victim_fails(engine, "stray_write_on_the_last_rank")) <= 2
 
 
+def test_the_engine_outlives_a_cleaner_of_temporary_files(tmp_path):
+    (folder := tmp_path / "board").mkdir()
+    with running("llama", "abort", variables={"KVCANARY_BOARD": str(folder)}) as engine:
+        engine.generate({"before": engine.text(5)}, 2)
+        folder.rename(tmp_path / "gone")
+        assert len(engine.generate({"after": engine.text(5)}, 2)["after"]["output_ids"]) == 2
+
+
 def test_raise_stops_the_engine_before_it_answers():
     with running("llama", "raise") as engine:
         with pytest.raises(EngineDiedError):

@@ -20,6 +20,20 @@ def own_key(request: Any) -> str | None:
     return vars(request).setdefault("kvcanary_key", request.extra_key)
 
 
+def _salt(request: Any) -> tuple[str | None, ...]:
+    # Token ids do not tell such prompts apart, and SGLang shares none of their KV.
+    is_embedded = request.input_embeds is not None or request.positional_embed_overrides is not None
+    salt = (own_key(request), request._user_cache_salt, request.rid if is_embedded else None)
+    if request.session is None or not request.session.streaming:
+        return salt
+    # A turn is meant to go on from its session's KV, whatever salt that was begun under.
+    record, first_salt = vars(request.session).get("kvcanary_salt", (None, None))
+    if record is request.kv:
+        return first_salt
+    request.session.kvcanary_salt = (request.kv, salt)
+    return salt
+
+
 def expectations(batch: Any, device: torch.device) -> tuple[torch.Tensor, ...]:
     """The digest of each request's prefix, and its new tokens.
 
@@ -30,6 +44,6 @@ def expectations(batch: Any, device: torch.device) -> tuple[torch.Tensor, ...]:
     prefilling = batch.reqs[: len(batch.reqs) - decoding]
     for request, start, count in zip(prefilling, batch.prefix_lens, batch.extend_lens, strict=False):
         own = request.origin_input_ids + request.output_ids
-        digests.append(prefix_digest(own[:start], (own_key(request), request._user_cache_salt, request.lora_id)))
+        digests.append(prefix_digest(own[:start], (_salt(request), request.lora_id)))
         tokens += (new := own[start : start + count]) + array("q", [-1]) * (count - len(new))
     return upload([digests + array("q", [0]) * decoding, tokens + array("q", [-1]) * decoding], device)

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -101,7 +101,8 @@ class SchedulerWatch:
 
     def _launch(self, original: Hook, batch: Any, *args: Any) -> Any:
         if self._batch is None:
-            self._flag.touch()
+            with suppress(OSError):  # a cleaner of temporary files may have taken the folder
+                self._flag.touch()
         self._batch = batch
         self._lifetimes.tell()
         if not batch.forward_mode.is_idle():

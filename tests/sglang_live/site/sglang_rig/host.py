@@ -37,6 +37,14 @@ def together(engine, requests, settle=True):
     return _settled(outputs) if settle else outputs
 
 
+def as_the_server_would(engine, fields):
+    """One batch, with fields that `generate` does not take."""
+    from sglang.srt.managers.io_struct import GenerateReqInput
+
+    outputs = engine.tokenizer_manager.generate_request(GenerateReqInput(**fields), None)
+    return _settled(engine.loop.run_until_complete(anext(outputs)))
+
+
 def staggered(engine, requests, at_once):
     async def everything():
         gate = asyncio.Semaphore(at_once)
