@@ -50,13 +50,29 @@ def tiny_model(kind):
     return _saved(lambda: AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_KINDS[kind])))
 
 
-@functools.cache
-def tiny_vision_model():
-    """A Qwen2-VL, with a tokenizer whose words are w5 to w255."""
+def _tokenizer():
+    """Its words are w5 to w255."""
     import tokenizers
     import transformers as hf
 
     marks = ["<|endoftext|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+    words = {word: number for number, word in enumerate(marks + [f"w{number}" for number in range(5, 256)])}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w5"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=splitter, eos_token=marks[0], pad_token=marks[0], extra_special_tokens=marks[1:]
+    )
+
+
+def tiny_tokenizer():
+    return _saved(_tokenizer)
+
+
+@functools.cache
+def tiny_vision_model():
+    """A Qwen2-VL, with a tokenizer."""
+    import transformers as hf
+
     ids = {"vision_start_token_id": 1, "vision_end_token_id": 2, "image_token_id": 3, "video_token_id": 4}
     text = _SIZE | {"hidden_size": 128, "bos_token_id": 0, "eos_token_id": 0}
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
@@ -64,12 +80,7 @@ def tiny_vision_model():
     config = hf.Qwen2VLConfig(text_config=text, vision_config=vision, **ids)
     folder = _saved(lambda: hf.Qwen2VLForConditionalGeneration(config))
 
-    words = {word: number for number, word in enumerate(marks + [f"w{number}" for number in range(5, 256)])}
-    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w5"))
-    splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = hf.PreTrainedTokenizerFast(
-        tokenizer_object=splitter, eos_token=marks[0], pad_token=marks[0], extra_special_tokens=marks[1:]
-    )
+    tokenizer = _tokenizer()
     size = {"size": {"shortest_edge": 56 * 56, "longest_edge": 280 * 280}}
     hf.Qwen2VLProcessor(hf.Qwen2VLImageProcessor(**size), tokenizer, hf.Qwen2VLVideoProcessor(**size)).save_pretrained(
         folder

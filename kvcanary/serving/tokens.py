@@ -17,16 +17,22 @@ class StandIns(NamedTuple):
     ids: np.ndarray
 
     @classmethod
-    def of(cls, media: Iterable[tuple[int, int, str]], embedded: torch.Tensor | None = None) -> "StandIns | None":
-        """`media` are (offset, length, identifier). `embedded` is a prompt's `[tokens, hidden]` embeddings."""
+    def of(
+        cls, media: Iterable[tuple[int, int, str]], embedded: torch.Tensor | None, is_token: Sequence[bool] | None
+    ) -> "StandIns | None":
+        """`media` are (offset, length, identifier). `embedded` is a prompt's `[tokens, hidden]` embeddings.
+
+        In a prompt that also has text, `is_token` marks that, and its rows of `embedded` mean nothing.
+        """
         parts = [
             (np.arange(start, start + length), np.full(length, _id_of(name.encode()))) for start, length, name in media
         ]
         if embedded is not None:
-            halves = embedded.cpu().contiguous().view(torch.int16)
+            positions = np.arange(len(embedded)) if is_token is None else np.flatnonzero(np.logical_not(is_token))
+            halves = embedded.cpu()[positions].contiguous().view(torch.int16)
             keys = mix(torch.arange(halves.shape[1], device="cpu")) | 1
             sums = torch.cat([(part.long() * keys).sum(1) for part in halves.split(256)])
-            parts.append((np.arange(len(sums)), (mix(sums) & TOKEN_MASK >> 1).numpy()))
+            parts.append((positions, (mix(sums) & TOKEN_MASK >> 1).numpy()))
         return cls(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
 
     def within(self, start: int, stop: int) -> "StandIns":

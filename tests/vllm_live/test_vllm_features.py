@@ -41,6 +41,11 @@ def without_extra_keys():
     return mock.patch("vllm.v1.core.kv_cache_utils.generate_block_hash_extra_keys", no_extra_keys)
 
 
+def nap(engine):
+    engine.llm.sleep(level=1)
+    engine.llm.wake_up()
+
+
 def test_sliding_and_full_groups():
     with running(tiny_model("gemma3_text")) as engine:
         assert "sliding-window" in coverage(engine)
@@ -51,10 +56,13 @@ def test_sliding_and_full_groups():
 
 def test_every_optional_check_with_frees_and_reuse():
     canary = "track_allocations=1,poison=1,check_finite=1"
-    with running(tiny_model("llama"), canary=canary, num_gpu_blocks_override=6, max_model_len=64) as engine:
+    options = {"num_gpu_blocks_override": 6, "max_model_len": 64, "enable_sleep_mode": ON_GPU}
+    with running(tiny_model("llama"), canary=canary, **options) as engine:
         serve_a_mix(engine)
-        engine.generate({"evicting": engine.text(3 * BLOCK + 5)}, 2)
-        assert engine.findings() == []
+        for empty_the_cache in (lambda: None, engine.llm.reset_prefix_cache, lambda: nap(engine)):
+            empty_the_cache()
+            engine.generate({"evicting": engine.text(3 * BLOCK + 5)}, 2)
+            assert engine.findings() == []
 
         engine.add("victim", engine.text(5), 4)
         engine.llm.llm_engine.step()
@@ -111,6 +119,65 @@ def test_a_kv_connector(tmp_path):
         assert_still_checked(engine)
 
 
+def test_kv_that_was_loaded_for_a_request_that_never_ran():
+    import slow_connector
+
+    transfer = {"kv_connector": "SlowConnector", "kv_connector_module_path": "slow_connector", "kv_role": "kv_both"}
+    options = {"num_gpu_blocks_override": 6, "max_model_len": 64, "async_scheduling": False}
+    with running(tiny_model("llama"), kv_transfer_config=transfer, **options) as engine:
+        step, scheduler, prompt = engine.llm.llm_engine.step, engine.core.scheduler, engine.text(2 * BLOCK + 4)
+        engine.add("first", prompt, 2)
+        step()
+        own = scheduler.kv_cache_manager.get_block_ids(next(iter(scheduler.requests)))[0][:2]
+        saved = [layer[own].clone() for layer in engine.runner.kv_caches]
+        computed = list(engine.drain()["first"].outputs[0].token_ids)
+        engine.forget()
+
+        engine.add("other", engine.text(2 * BLOCK - 2), 6)
+        step()
+        engine.add("loader", prompt, 2)
+        for _ in range(3):  # the other grows into the last free block, so the loader will have to wait
+            step()
+        name, blocks = slow_connector.loading.popitem()
+        with torch.inference_mode():
+            for layer, kv in zip(engine.runner.kv_caches, saved, strict=True):
+                layer[blocks[:2]] = kv
+        slow_connector.finished.add(name)
+        step(), step()
+        assert scheduler.requests[name].status.name == "WAITING"
+        engine.llm.llm_engine.abort_request(["loader"])
+        engine.add("later", prompt, 2)
+        later = engine.drain()["later"]
+        assert (later.num_cached_tokens, list(later.outputs[0].token_ids)) == (2 * BLOCK, computed)
+        assert engine.findings() == []
+
+
+def test_an_update_of_the_weights_may_borrow_the_pool():
+    """The pool's own class needs a GPU to map memory, so only that is left out."""
+    from vllm.v1.worker import extensible_kv_cache as lending
+
+    from kvcanary.integrations.vllm._worker import WorkerWatch
+
+    pool, attach = object.__new__(lending.ExtensibleKVCache), WorkerWatch._attach
+    vars(pool).update(buffer=mock.Mock(), num_committed_blocks=1, torch_memory_limit=None)
+    pool._released_torch_memory_limit = None
+
+    def attach_to_the_pool(watch):
+        pool.commit = lambda blocks: [layer.zero_() for layer in watch._runner.kv_caches]
+        with mock.patch.object(watch._runner, "extensible_kv_cache", pool):
+            attach(watch)
+
+    with mock.patch.object(WorkerWatch, "_attach", attach_to_the_pool), running(tiny_model("llama")) as engine:
+        engine.generate({"before": engine.text(3 * BLOCK)}, 1)
+        engine.forget()
+        with torch.inference_mode():
+            pool.release_physical()
+            pool.recommit()
+        engine.generate({"after": engine.text(3)}, 1)
+        assert engine.findings() == []
+        assert_still_checked(engine)
+
+
 def test_prompt_embeddings():
     with running(tiny_model("llama"), enable_prompt_embeds=True) as engine:
         dtype = engine.runner.dtype
@@ -123,6 +190,21 @@ def test_prompt_embeddings():
             for name, embeds in {"first": first, "second": second}.items():
                 engine.generate({name: {"prompt_embeds": embeds[: BLOCK + 1]}}, 1)
         assert engine.findings() == [("WRONG_PREFIX", "second")]
+
+        def chat():
+            """As vLLM renders one: the text's rows are zeros."""
+            is_text = torch.arange(BLOCK + 1) >= 4
+            embeds = first[: BLOCK + 1] * ~is_text[:, None]
+            mixed = {"prompt_embeds": embeds, "prompt_is_token_ids": is_text.tolist()}
+            return mixed | {"prompt_token_ids": engine.text(BLOCK + 1)}
+
+        prompt = chat()
+        for name in ("first", "again"):
+            engine.generate({name: prompt}, 2)
+        assert engine.findings() == []
+        with bugs.planted(engine.runner, bugs.foreign_row):
+            engine.generate({"neighbour": chat(), "victim": chat()}, 2)
+        assert ("WRONG_PREFIX", "victim") in engine.findings()
 
 
 def test_chunked_local_groups():
@@ -242,7 +324,6 @@ def test_a_pool_that_vllm_sizes_itself():
 def test_sleep():
     with running(tiny_model("llama"), enable_sleep_mode=True) as engine:
         serve_a_mix(engine)
-        engine.llm.sleep(level=1)
-        engine.llm.wake_up()
+        nap(engine)
         serve_a_mix(engine)
         assert_still_checked(engine)

@@ -5,7 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from tiny_models import tiny_model
+from tiny_models import tiny_model, tiny_tokenizer
 from vllm_live import bugs
 from vllm_live.rig import BLOCK, running
 
@@ -36,6 +36,34 @@ def test_abort_fails_the_victim_alone_and_its_retry_is_computed_afresh(async_sch
         retry = engine.drain()["retry"]
         assert (retry.num_cached_tokens, tokens(retry)) == (0, healthy["victim"])
         assert [name for _, name in engine.findings() if name] == []
+
+
+def test_an_embedding_is_looked_at_before_it_leaves():
+    from vllm import PoolingParams
+
+    from kvcanary.integrations.vllm._worker import _CheckedOutput
+
+    options = {"runner": "pooling", "convert": "embed", "tokenizer": tiny_tokenizer(), "skip_tokenizer_init": False}
+    with running(tiny_model("llama"), "abort", **options) as engine:
+        engine.llm.llm_engine.add_request("only", {"prompt_token_ids": engine.text(5)}, PoolingParams(task="embed"))
+        with mock.patch.object(
+            _CheckedOutput, "get_output", autospec=True, side_effect=_CheckedOutput.get_output
+        ) as out:
+            assert engine.drain()["only"].finished
+        assert (out.called, engine.findings(), engine.stats()["tokens_written"]) == (True, [], 5)
+
+
+def test_the_engines_of_a_dense_model_do_not_share_their_victims():
+    from vllm.config import ParallelConfig
+
+    from kvcanary.integrations.vllm._release import engine_key
+
+    def key(index):
+        parallel = ParallelConfig(data_parallel_size=2, data_parallel_rank=index, data_parallel_master_ip="127.0.0.1")
+        parallel.reconfigure_for_independent_dp_rank()
+        return engine_key(mock.Mock(instance_id="one", parallel_config=parallel))
+
+    assert key(0) == key(0) != key(1)
 
 
 def test_raise_stops_the_engine_and_names_the_request():

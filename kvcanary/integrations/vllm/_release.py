@@ -10,5 +10,5 @@ VLLM = Release("vllm", TESTED_VERSION, "docs/vllm-sglang.md has the recipe for a
 
 
 def engine_key(config: Any) -> str:
-    """The same in a scheduler and in its workers."""
-    return f"vllm-{config.instance_id}-{config.parallel_config.data_parallel_rank}"
+    """The same in a scheduler and in its workers. Every engine of a dense model has `data_parallel_rank` 0."""
+    return f"vllm-{config.instance_id}-{config.parallel_config.data_parallel_index}"

@@ -13,13 +13,13 @@ from kvcanary.serving.uploads import upload
 
 from ._groups import Group
 from ._mrope import Axes
+from ._prompts import Loaded, salt_of, stand_ins_of
 from ._scheduler import Notes
 
 
 class Admitted(NamedTuple):
     data: Any  # vLLM's NewRequestData
     salt: tuple[Any, ...]
-    loaded: tuple[int, int] | None
 
 
 class Requests:
@@ -33,12 +33,10 @@ class Requests:
 
     def admit(self, data: Any, notes: Notes) -> None:
         """A request that was preempted comes this way again."""
-        name, lora = data.req_id, data.lora_request
-        salt = (lora and (lora.lora_name, lora.lora_path), notes.salts.get(name))
-        self.admitted[name] = Admitted(data, salt, notes.loaded.get(name))
-        media = [(each.mm_position.offset, each.mm_position.length, each.identifier) for each in data.mm_features or ()]
+        name = data.req_id
+        self.admitted[name] = Admitted(data, salt_of(data, notes.salts.get(name)))
         self.stand_ins.pop(name, None)
-        if stand_ins := StandIns.of(media, data.prompt_embeds):
+        if stand_ins := stand_ins_of(data):
             self.stand_ins[name] = stand_ins
         if self._axes:
             self._axes.admit(data)
@@ -49,26 +47,24 @@ class Requests:
         if self._axes:
             self._axes.forget(name)
 
-    def take_admitted(self, batch: Any) -> tuple[list[Admitted], tuple[torch.Tensor, ...]]:
-        """Those whose first forward this is, and each group's digests, which are 0 for all the others."""
+    def take_digests(self, batch: Any) -> tuple[torch.Tensor, ...]:
+        """Each group's, if this is any request's first forward. They are 0 for all the other requests."""
         firsts = {place: self.admitted.pop(name) for place, name in enumerate(batch.req_ids) if name in self.admitted}
         digests = [[0] * batch.num_reqs for _ in range(self._num_groups)]
-        for place, (data, salt, _) in firsts.items():
+        for place, (data, salt) in firsts.items():
             # A salt only adds a constant to the chain.
-            links = prefix_digest(self._tokens(data, data.num_computed_tokens)) - anchor(None)
+            tokens = own_tokens(data.prefill_token_ids, data.num_computed_tokens, self.stand_ins.get(data.req_id))
+            links = prefix_digest(tokens) - anchor(None)
             for group, each in enumerate(digests):
                 each[place] = signed(links + anchor((*salt, group)))
-        return list(firsts.values()), upload(digests, self._device) if firsts else ()
+        return upload(digests, self._device) if firsts else ()
 
-    def adopt_loaded(self, admitted: list[Admitted]) -> None:
-        """After the forward, during which a connector's layers arrive."""
-        for data, salt, loaded in admitted:
-            if loaded and loaded[0] < (end := min(loaded[1], data.num_computed_tokens)):
-                for canary, groups in self._canaries.items():
-                    for group in groups:
-                        (pages,) = upload([data.block_ids[group.index]], self._device)
-                        tokens, own_salt = self._tokens(data, end), (*salt, group.index)
-                        canary.adopt(pages, tokens, salt=own_salt, start=loaded[0], page_size=group.page_size)
+    def adopt(self, loads: list[Loaded]) -> None:
+        for tokens, start, salt, block_ids in loads:
+            for canary, groups in self._canaries.items():
+                for group in groups:
+                    (pages,) = upload([block_ids[group.index]], self._device)
+                    canary.adopt(pages, tokens, salt=(*salt, group.index), start=start, page_size=group.page_size)
 
     def own_ids(self, batch: Any, expected: torch.Tensor) -> torch.Tensor | None:
         """The step's tokens with stand-ins for images and embeddings, if it has any. Those go into `expected` too."""
@@ -84,6 +80,3 @@ class Requests:
         where, values = upload([np.concatenate(each).tolist() for each in (places, ids)], self._device)
         expected[where] = values
         return batch.input_ids[: batch.num_tokens].to(torch.int64, copy=True).index_copy_(0, where, values)
-
-    def _tokens(self, data: Any, length: int) -> Any:
-        return own_tokens(data.prefill_token_ids, length, self.stand_ins.get(data.req_id))

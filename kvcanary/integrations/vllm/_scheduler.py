@@ -1,7 +1,7 @@
 """In the scheduler's process: tells workers what vLLM does not, and fails the victims that they name."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
@@ -13,6 +13,7 @@ from kvcanary.serving.patches import Hook, ReportingPatches
 from kvcanary.serving.settings import Settings
 from kvcanary.violations import CanaryViolation
 
+from ._prompts import Loaded
 from ._release import VLLM, engine_key
 
 
@@ -20,9 +21,11 @@ from ._release import VLLM, engine_key
 class Notes:
     """Travels with each `SchedulerOutput`, as its attribute `kvcanary`."""
 
-    pages: list[tuple[bool, list[int]]]  # whether they were allocated or freed, in order
-    salts: dict[str, str]  # of the new requests that have one
-    loaded: dict[str, tuple[int, int]]  # the positions of new requests that a KV connector brought
+    pages: list[tuple[bool, list[int]]] = field(default_factory=list)  # whether they were allocated or freed, in order
+    emptied_at: int = 0  # how many of those came before the prefix cache was last reset
+    salts: dict[str, str] = field(default_factory=dict)  # of the new requests that have one
+    arrived: list[Loaded] = field(default_factory=list)  # since the last step
+    arriving: list[Loaded] = field(default_factory=list)  # during this step's forward
 
     def anon_repr(self) -> str:
         """What vLLM logs of it when a step fails. Salts are secrets."""
@@ -36,7 +39,7 @@ local_workers: dict[str, Any] = {}
 class SchedulerWatch:
     def __init__(self, scheduler: Any, settings: Settings) -> None:
         self._scheduler, self._settings = scheduler, settings
-        self._pages: list[tuple[bool, list[int]]] = []
+        self._notes = Notes()
         self._held: set[int] = set()
         self._patches = patches = ReportingPatches(self._break_down, harmless=settings.mode == "log")
         self._key, manager = engine_key(scheduler.vllm_config), scheduler.kv_cache_manager
@@ -48,8 +51,10 @@ class SchedulerWatch:
             patches.wrap(manager.block_pool, "get_new_blocks", self._allocate)
             if self._tells_frees:
                 patches.wrap(manager.block_pool, "free_blocks", self._free)
+                patches.wrap(manager.block_pool, "reset_prefix_cache", self._reset)
             if scheduler.connector is not None:
                 patches.wrap(manager, "allocate_slots", self._allocate_slots)
+                patches.wrap(scheduler, "_update_waiting_for_remote_kv", self._arrive)
         except Exception:
             patches.undo()
             raise
@@ -60,13 +65,12 @@ class SchedulerWatch:
 
     def _schedule(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)
-        output.kvcanary, self._pages = Notes(self._pages, {}, {}), []
+        output.kvcanary, self._notes = self._notes, Notes()
         for new in output.scheduled_new_reqs:
             request = self._scheduler.requests[new.req_id]
             if request.cache_salt:
                 output.kvcanary.salts[new.req_id] = request.cache_salt
-            if loaded := vars(request).pop("kvcanary_loaded", None):
-                output.kvcanary.loaded[new.req_id] = loaded
+            output.kvcanary.arriving += self._loaded(request, new.num_computed_tokens)
         return output
 
     # vLLM keeps cached blocks in its free queue. To a canary a block is free with no reference and no hash.
@@ -75,9 +79,9 @@ class SchedulerWatch:
         blocks = original(*args, **kwargs)
         ids = [block.block_id for block in blocks]
         if self._tells_frees:
-            self._pages.append((False, [page for page in ids if page in self._held]))
+            self._notes.pages.append((False, [page for page in ids if page in self._held]))
             self._held.update(ids)
-        self._pages.append((True, ids))
+        self._notes.pages.append((True, ids))
         return blocks
 
     def _free(self, original: Hook, ordered_blocks: Iterable[Any], *args: Any, **kwargs: Any) -> None:
@@ -86,7 +90,13 @@ class SchedulerWatch:
         freed = [block.block_id for block in blocks if block.ref_cnt == 0 and block.block_hash is None]
         self._held.difference_update(freed)
         # More releases than references is a double free, even of a block that the cache had kept.
-        self._pages.append((False, freed + 2 * [block.block_id for block in blocks if block.ref_cnt < 0]))
+        self._notes.pages.append((False, freed + 2 * [block.block_id for block in blocks if block.ref_cnt < 0]))
+
+    def _reset(self, original: Hook) -> bool:
+        if is_empty := original():
+            self._notes.pages.append((False, list(self._held)))
+            self._notes.emptied_at, self._held = len(self._notes.pages), set()
+        return is_empty
 
     def _allocate_slots(self, original: Hook, request: Any, *args: Any, **kwargs: Any) -> Any:
         start = request.num_computed_tokens + kwargs.get("num_new_computed_tokens", 0)
@@ -94,6 +104,18 @@ class SchedulerWatch:
         if blocks is not None and (count := kwargs.get("num_external_computed_tokens")):
             request.kvcanary_loaded = (start, start + count)
         return blocks
+
+    def _arrive(self, original: Hook, request: Any) -> None:
+        """These blocks now enter the prefix cache, so others may read them although this request never runs."""
+        self._notes.arrived += self._loaded(request, request.num_computed_tokens)
+        original(request)
+
+    def _loaded(self, request: Any, computed: int) -> list[Loaded]:
+        """If a load has failed in part, `computed` ends before that part."""
+        start, end = vars(request).pop("kvcanary_loaded", (0, 0))
+        if start >= (end := min(end, computed)):
+            return []
+        return [Loaded.of(request, start, end, self._scheduler.kv_cache_manager.get_block_ids(request.request_id))]
 
     def _update(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
         failed = self._fail_victims(*self._victims.take()) if self._victims else ()

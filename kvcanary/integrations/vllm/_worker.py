@@ -19,6 +19,7 @@ from kvcanary.serving.uploads import upload
 from kvcanary.serving.versions import unsupported
 
 from ._groups import Group, records_share, refuse_what_cannot_be_checked, survey
+from ._prompts import Loaded
 from ._release import VLLM, engine_key
 from ._requests import Requests
 from ._scheduler import local_workers
@@ -50,12 +51,13 @@ class WorkerWatch:
     def __init__(self, worker: Any, settings: Settings) -> None:
         config = worker.vllm_config
         self._worker, self._key = worker, engine_key(config)
-        name = f"rank {worker.rank}" + f" of engine {config.parallel_config.data_parallel_rank}" * (
-            config.parallel_config.data_parallel_size > 1
+        index = config.parallel_config.data_parallel_index
+        name = f"rank {worker.rank}" + f" of engine {index}" * (
+            index > 0 or config.parallel_config.data_parallel_size > 1
         )
         self.guard = guard = Guard(settings, VLLM.name(), name, scheduler=self._key)
         self._canaries: dict[Canary, list[Group]] = {}
-        self._asleep = False
+        self._asleep = self._was_reset = False
         with guard.attaching(), VLLM.expecting_internals():
             self._runner = worker.model_runner
             refuse_what_cannot_be_checked(self._runner, settings.mode)
@@ -152,9 +154,13 @@ class WorkerWatch:
             wrap(MambaPrefillCheckpointBuilder, "build", self._plan_checkpoints)
         if self.guard.settings.mode != "log":
             wrap(worker, "sample_tokens", self._sample)
+            wrap(runner, "pool", self._sample)
         for name in ("sleep", "discard"):
             wrap(worker, name, self._sleep)
         wrap(worker, "wake_up", self._wake_up)
+        if (pool := runner.extensible_kv_cache) is not None:  # an update of the weights may borrow its memory
+            wrap(pool, "release_physical", self._sleep)
+            wrap(pool, "recommit", self._recommit)
         wrap(runner, "on_target_weights_replaced", self._new_weights)
         local_workers[self._key] = self
         atexit.register(self._close)
@@ -174,14 +180,18 @@ class WorkerWatch:
         for data in output.scheduled_new_reqs:
             self._requests.admit(data, notes)
             self._audited.discard(data.req_id)
-        if self._pages and notes.pages:
-            self._follow_pages(notes.pages)
+        if notes.arrived:
+            with guard.lock:
+                self._requests.adopt(notes.arrived)
+        if self._pages and notes.pages:  # a reset has already freed what was freed before it
+            self._follow_pages(notes.pages[notes.emptied_at if self._was_reset else 0 :])
+        self._was_reset = False
         self._copies, self._batch = output.kv_cache_block_copies, None
         result = original(output, *args, **kwargs)
         with guard.lock:
             self._follow_copies()
             if self._batch is not None:
-                self._after_forward()
+                self._after_forward(notes.arriving)
             elif not self._runner.req_states.num_reqs:
                 guard.idle()
             if output.total_num_scheduled_tokens:
@@ -198,13 +208,13 @@ class WorkerWatch:
                 self._plant()
             guard.begin_step(batch.req_ids.__getitem__)
             steps.seat(batch)
-            admitted, digests = requests.take_admitted(batch) if requests.admitted else ([], ())
+            digests = requests.take_digests(batch) if requests.admitted else ()
             has_stand_ins = requests.stand_ins and batch.has_prefill
             ids = requests.own_ids(batch, steps.read_expected(batch.num_tokens)) if has_stand_ins else None
             has_bends = steps.axes and steps.axes.take_in(batch)
-            is_unusual = admitted or ids is not None or has_bends or (self._has_states and batch.has_prefill)
-            self._batch = (batch.num_tokens, admitted, (ids, digests) if is_unusual else None)
-            if self._batch[2]:
+            is_unusual = digests or ids is not None or has_bends or (self._has_states and batch.has_prefill)
+            self._batch = (batch.num_tokens, (ids, digests) if is_unusual else None)
+            if is_unusual:
                 steps.before(batch.num_tokens, ids, digests)
             else:
                 self._replays.before(batch.num_tokens)
@@ -216,10 +226,10 @@ class WorkerWatch:
             self._steps.checkpoint(block_size, planned.request_rows, planned.checkpoint_offsets, planned.block_cols)
         return planned
 
-    def _after_forward(self) -> None:
-        (tokens, admitted, unusual), self._batch = self._batch, None
+    def _after_forward(self, loaded: list[Loaded]) -> None:
+        (tokens, unusual), self._batch = self._batch, None
         if unusual:
-            self._requests.adopt_loaded(admitted)
+            self._requests.adopt(loaded)
             self._steps.after(tokens, *unusual)
         else:
             self._replays.after(tokens)
@@ -293,8 +303,16 @@ class WorkerWatch:
 
     def _wake_up(self, original: Hook, tags: list[str] | None = None) -> None:
         original(tags)
-        if self._asleep and (tags is None or "kv_cache" in tags):
-            self._asleep = False
+        if tags is None or "kv_cache" in tags:
+            self._begin_afresh()
+
+    def _recommit(self, original: Hook) -> None:
+        original()
+        self._begin_afresh()
+
+    def _begin_afresh(self) -> None:
+        if self._asleep:
+            self._asleep, self._was_reset = False, True
             self.guard.reset()
 
     def _new_weights(self, original: Hook) -> None:
