@@ -441,8 +441,9 @@ class _Step:
         if first := [Job(job.batch, write=False, verify=True) for job in self._jobs if not job.verify]:
             canary._run(backend, first, advance=False)
         if canary._poisons_first_use:
-            for slots in self._write_slots():
-                backend.poison_untouched(slots)
+            for job, slots in zip(self._jobs, self._write_slots(), strict=True):
+                if not isinstance(job.batch, StateBatch):  # a kernel may load the zeros that a new state's slot holds
+                    backend.poison_untouched(slots)
         if self._early:
             canary._run(backend, self._jobs, advance=True)
 

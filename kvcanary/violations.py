@@ -163,7 +163,7 @@ _WORDING = {
         "a continued request that is flagged as new, or a cache hit with no state to go with it",
     ),
     Reason.STALE_STATE: (
-        "expected a request with no prefix to start from nothing, found a state that is not zero",
+        "expected a request with no prefix to start from nothing, found a state whose bytes are not zero",
         "a first token that is run as a decode, or a slot that was not cleared for its new owner",
     ),
     Reason.CONSTANT_CHANGED: (

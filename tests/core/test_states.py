@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from toy import tokens_of
+from toy import capacities, tokens_of
 
-from kvcanary import Reason, StateBatch, prefix_digest
+from kvcanary import Canary, Reason, StateBatch, prefix_digest
 
 
 def forward(toy, *requests, **changes):
@@ -91,3 +91,16 @@ def test_a_large_state_is_checked_on_arrival_by_a_canary_that_has_run_no_step(to
     receiver.canary.restore(receiver.ints(5, 6), sender.canary.save(sender.ints(1, 2)))
     assert receiver.found() == [(Reason.KV_CHANGED, None, None, 6)]
     assert receiver.canary.report().violations[0].writer_step == 0
+
+
+def test_poison_spares_the_zeros_that_a_new_request_loads(backend, kvcanary_device):
+    states, one = torch.zeros(4, 16, device=kvcanary_device), torch.ones(1, dtype=torch.int64, device=kvcanary_device)
+    canary = Canary(
+        num_slots=4, capacities=capacities(), kv=[states], track_allocations=True, poison=True, backend=backend
+    )
+    lengths = {"req_pool_indices": one, "prefix_lens": one - 1, "extend_seq_lens": one}
+    canary.allocate(one)
+    with canary.step(StateBatch(**lengths, input_ids=one, state_slots=one, out_cache_loc=one)):
+        states[1] += 7
+    assert states[1].tolist() == [7] * 16
+    canary.assert_clean()
