@@ -75,7 +75,7 @@ class _Probes:
             raise WrongResult(
                 "reference",
                 f"{suspect}: the output is {float(errors[wrong][0]):.1%} from a float32 reference, where rounding "
-                f"explains {allowed:.1%}; check {parts}, and which key meets which query",
+                f"explains {allowed:.1%}; check {parts}, the softmax, and which key meets which query",
             )
 
 

@@ -1,5 +1,7 @@
 """Random inputs against attention in float32, for what the exact probes cannot see: the scale and the extras."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -29,6 +31,8 @@ def relative_errors(bench: Bench, rng: np.random.Generator) -> torch.Tensor:
     k = random_bits(bench, rng, bench.num_slots, case.kv_heads, case.head_dim) * 2 - 1
     v = k[..., : case.latent_dim] if case.latent_dim else random_bits(bench, rng, *k.shape) * 2 - 1
     sinks = bench.tensor(rng.integers(-4, 13, case.heads).astype(np.float32) / 4)
+    # A sink shows only if it weighs about as much as all the keys, so half of them grow with the longest request.
+    sinks[::2] += round(math.log(max(min(len(each.slots), each.window) for each in bench.readers)))
     slopes = bench.tensor(0.5 ** rng.integers(2, 9, case.heads).astype(np.float32)).float()
     out = bench.launch(q, k, v, extras={"sinks": sinks, "alibi_slopes": slopes, "soft_cap": _CAP})
     errors = []

@@ -30,6 +30,7 @@ class Space:
         limits = support.on_a_gpu if on_a_gpu else support.on_a_cpu
         self._limits = replace(limits, trees=limits.trees and reads and takes(kernel, "parents"))
         self._reads, self._probes = reads, support.probes
+        self._declared = [name in support.declared for name in ("windows", "dtypes", "shapes", "page_sizes", "extras")]
         stored = tuple((kv_heads, kv_heads, dim, None) for _, kv_heads, dim, _ in support.shapes)
         self._axes: list[tuple[Any, ...]] = [
             (None, *limits.windows) if reads else (None,),
@@ -76,8 +77,7 @@ class Space:
 
     def holds(self, case: KernelCase) -> bool:
         """Whether a case that was shrunk from one of these is still one that the kernel is for."""
-        batch, shape = case.batch, (case.heads, case.kv_heads, case.head_dim, case.latent_dim)
-        pick = (batch.sliding_window, (case.dtype, case.kv_dtype), shape, batch.page_size, case.extras)
+        batch, pick = case.batch, _pick(case)
         padding = [request.padding for request in batch.requests]
         return (
             all(value in axis for value, axis in zip(pick, self._axes, strict=True))
@@ -87,11 +87,29 @@ class Space:
             and all(request.padding == (request.extend_len == 0) for request in batch.requests)
         )
 
+    def contradicts_its_declaration(self, case: KernelCase, refuses: Callable[[KernelCase], bool]) -> bool:
+        """Whether the kernel runs, but never with the values of this case that it declares, whatever the others are."""
+
+        def runs(variant: KernelCase) -> bool:
+            batches = (replace(variant.batch, requests=(self._limits.request(4, extend),)) for extend in (1, 2))
+            return not all(refuses(replace(variant, batch=batch, probes=("values",))) for batch in batches)
+
+        axes = [
+            (own,) if kept else axis for own, kept, axis in zip(_pick(case), self._declared, self._axes, strict=True)
+        ]
+        alike = starmap(self._variant, product(*axes))
+        return any(self._declared) and not any(map(runs, alike)) and any(map(runs, self.variants))
+
     def goals(self) -> list[str]:
         features = _FEATURES if self._reads else ("padding", "fp8 cache")
         probes = PROBES if self._reads else ("values", "far")
         settings = dict.fromkeys(name for variant in self.variants for name in _settings(variant))
         return [*features, *settings, *(f"the probe {name}" for name in probes)]
+
+
+def _pick(case: KernelCase) -> tuple[Any, ...]:
+    shape = (case.heads, case.kv_heads, case.head_dim, case.latent_dim)
+    return case.batch.sliding_window, (case.dtype, case.kv_dtype), shape, case.batch.page_size, case.extras
 
 
 def _settings(case: KernelCase) -> list[str]:

@@ -16,6 +16,7 @@ from .case import PROBES, KernelCase, Probe, dtype_name
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _ATTRIBUTE = "_kvcanary_support"
+_DTYPES, _SHAPES = (torch.float16, torch.bfloat16), ((4, 2, 64), (2, 2, 128), (8, 1, 128))
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Support:
     probes: tuple[Probe, ...]
     on_a_cpu: Limits
     on_a_gpu: Limits
+    declared: frozenset[str]  # those of the lists that the kernel's author gave
 
 
 def _dtypes(entry: Any) -> tuple[str, str | None]:
@@ -41,8 +43,8 @@ def _shape(entry: Any) -> tuple[int, int, int, int | None]:
 
 def supports(
     *,
-    dtypes: Iterable[torch.dtype | tuple[torch.dtype, torch.dtype]] = (torch.float16, torch.bfloat16),
-    shapes: Iterable[tuple[int, ...]] = ((4, 2, 64), (2, 2, 128), (8, 1, 128)),
+    dtypes: Iterable[torch.dtype | tuple[torch.dtype, torch.dtype]] = _DTYPES,
+    shapes: Iterable[tuple[int, ...]] = _SHAPES,
     probes: Iterable[Probe] = PROBES,
     max_requests: int | None = None,
     max_prefix_len: int | None = None,
@@ -63,6 +65,8 @@ def supports(
         probes: Those of `check_attention` to run. They are also its default for this kernel.
         max_requests, max_prefix_len, max_extend_len, page_sizes, edges, windows, padding: As for `attention_batches`.
     """
+    given = {"dtypes": dtypes is not _DTYPES, "shapes": shapes is not _SHAPES}
+    given |= {"page_sizes": page_sizes is not PAGE_SIZES, "windows": not isinstance(windows, bool)}
     try:
         lists = listed("page_sizes", page_sizes), listed("edges", edges)
         windows = windows if isinstance(windows, bool) else listed("windows", windows)
@@ -72,6 +76,7 @@ def supports(
             tuple(map(_shape, listed("shapes", shapes))),
             tuple(listed("probes", probes)),
             *(Limits.of(on_a_gpu, *bounds, *lists, windows, True, padding) for on_a_gpu in (False, True)),
+            frozenset(filter(given.get, given)),
         )
     except InvalidArgument as error:
         raise validation.error(str(error)) from None

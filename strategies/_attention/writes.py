@@ -21,6 +21,8 @@ _MARGIN = 128
 def _palette(case: KernelCase, rng: np.random.Generator, low: float, high: float) -> torch.Tensor:
     """256 values that both types hold exactly, with all the digits that they can."""
     values = torch.from_numpy(rng.uniform(low, high, 256) * rng.choice([-1, 1], 256)).float()
+    if case.query_type == case.cache_type == torch.bfloat16 and low >= 1:
+        values[::2] *= 2**20  # fp16 has all of bf16's digits, but not its range
     return values.to(case.query_type).float().to(case.cache_type).float()
 
 

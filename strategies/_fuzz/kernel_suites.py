@@ -25,7 +25,8 @@ def _brief(error: Exception) -> str:
 
 
 def _may_be_a_refusal(error: Exception) -> bool:
-    return not isinstance(error, WrongResult | IndexError | torch.OutOfMemoryError | CannotRun)
+    slips = IndexError | NameError | AttributeError | ArithmeticError
+    return not isinstance(error, slips | WrongResult | torch.OutOfMemoryError | CannotRun)
 
 
 def _cause(error: Exception) -> tuple[str, ...]:
@@ -56,7 +57,10 @@ def _suite(name: str, probe: Callable[..., dict[str, str | None]], job: Job, dev
             raise Unchecked(f"cases that cannot be run here ({_brief(error)})") from None
         except Exception as error:
             if isinstance(error, NotImplementedError) or (
-                _may_be_a_refusal(error) and not environment.cuda_context_lost() and refuses(plainest_like(case))
+                _may_be_a_refusal(error)
+                and not environment.cuda_context_lost()
+                and refuses(plainest_like(case))
+                and not space.contradicts_its_declaration(case, refuses)
             ):
                 raise Unchecked(f"cases that the kernel refused ({type(error).__name__}: {_brief(error)})") from None
             raise

@@ -78,7 +78,7 @@ def attention_with(bug=None, rounded=False):
             extra = torch.full(
                 (heads, 1, 1), 0.0 if bug == "one padding key unmasked" and length % TILE else -torch.inf
             )
-            if sinks is not None and bug != "sinks ignored":
+            if sinks is not None and bug != "sinks ignored" and (bug != "sinks lost in splits" or length < 512):
                 extra = sinks.cpu()[:, None, None]
             top = torch.maximum(scores.amax(-1, keepdim=True), extra).clamp(min=-1e30)
             weights = (scores - top).exp() * counts
@@ -97,7 +97,7 @@ def store_with(bug=None):
         for new, cache in ((k, k_cache), (k if bug == "K stored as V" else v, v_cache)):
             row = cache.stride(1)
             targets = (slots * row).int().long() // row if bug == "32-bit offset" else slots
-            new = new.bfloat16() if bug == "passes through bf16" else new
+            new = new.to({"passes through bf16": torch.bfloat16, "passes through fp16": torch.half}.get(bug, new.dtype))
             # From one slot before the cache, as a pointer can.
             shape = (len(cache) * cache.shape[1] + 1, *cache.shape[2:])
             rows = cache.as_strided(shape, cache.stride()[1:], cache.storage_offset() - row)

@@ -36,6 +36,16 @@ def refuses_windows(*arguments):
     assert arguments[-1] is None, "no windows here"
     return right(*arguments)
 
+refuses_its_own_window = supports(windows=[7])(partial(refuses_windows))
+refuses_what_it_never_declared = supports(page_sizes=[16])(partial(refuses_windows))
+
+def slips_on_windows(*arguments):
+    return right(*arguments) if arguments[-1] is None else undefined
+
+@supports(page_sizes=[16])
+def needs_another_machine(*arguments):
+    raise RuntimeError("no such device")
+
 def refuses_all(*arguments):
     raise NotImplementedError("not yet")
 
@@ -120,6 +130,20 @@ def test_refused_cases_are_listed_and_not_counted(fuzz):
     assert "Clean: 2 cases" in output
     assert "sliding window" in (last := output.splitlines()[-1])
     assert last.endswith("cases that the kernel refused (AssertionError: no windows here).")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected", "said"),
+    [
+        ("refuses_its_own_window", 1, "no windows here"),
+        ("slips_on_windows", 1, "NameError at my_kernels.py"),
+        ("refuses_what_it_never_declared", 0, "cases that the kernel refused"),
+        ("needs_another_machine", 2, "no such device"),
+    ],
+)
+def test_a_slip_or_an_error_on_what_was_declared_is_no_refusal(fuzz, name, expected, said):
+    status, output, _ = fuzz(name)
+    assert (status, said in output) == (expected, True), output
 
 
 def test_a_kernel_that_refuses_everything_has_no_verdict(fuzz, command):

@@ -157,6 +157,17 @@ def test_a_wrong_scale_is_found_at_length():
     assert "[reference]" in failure(check_attention, attention_with("scale 10% off"), one(8192), dtype=torch.bfloat16)
 
 
+@pytest.mark.parametrize("prefix_len", [512, 4096])
+def test_a_lost_sink_is_found_at_length(prefix_len):
+    assert "[reference]" in failure(
+        check_attention, attention_with("sinks lost in splits"), one(prefix_len), extras=["sinks"]
+    )
+
+
+def test_a_write_that_narrows_the_range_is_found():
+    assert "a wrong value" in failure(check_kv_write, store_with("passes through fp16"), one(0), dtype=torch.bfloat16)
+
+
 def test_another_requests_slots_are_named():
     def swapped(q, k_cache, v_cache, table, *rest):
         return attention_with()(q, k_cache, v_cache, table.flip(0), *rest)
@@ -275,7 +286,7 @@ def test_the_example_for_flex_attention_passes():
 
 @pytest.mark.parametrize(
     ("check", "kernel", "digest"),
-    [(check_attention, attention_with(), "5a09f3c8c9d6"), (check_kv_write, store_with(), "d8f3e47f145f")],
+    [(check_attention, attention_with(), "889888444e67"), (check_kv_write, store_with(), "d8f3e47f145f")],
 )
 def test_a_saved_case_gives_a_kernel_what_it_always_did(check, kernel, digest):
     documents = json.loads((Path(__file__).parents[2] / "samples/every-case-v1.json").read_text())
