@@ -16,7 +16,7 @@ CHECKS = {
     "lifetime check": "give Canary track_allocations",
     "leak check": "call assert_empty in finish()",
     "KV byte check": "give Canary kv",
-    "output check": "use a ToyModel",
+    "output check": "deliver whole outputs to a ToyModel",
 }
 GOALS = {name: name for name in SITUATIONS} | {name: f"{name} ({advice})" for name, advice in CHECKS.items()}
 

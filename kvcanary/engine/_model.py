@@ -117,9 +117,9 @@ class ToyModel:
         if trace := self._expect_outputs():
             assert trace.outputs is not None
             trace.outputs.append(_trace.Output(trace.now(), request, sample, new, aborted))
+            trace.checks |= set() if aborted else {"output check"}
 
     def _expect_outputs(self) -> _trace.Trace | None:
         if (trace := _trace.current.get()) and trace.outputs is None:
             trace.outputs = []
-            trace.checks.add("output check")
         return trace

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 
+import numpy
 import torch
 
 Stack = list[tuple[CodeType, int]]  # with the line, innermost first
@@ -19,12 +20,13 @@ _SHOWN = 5
 
 @cache
 def is_engines(filename: str) -> bool:
-    """Whether a file can be the engine's: it is not kvcanary's, torch's or Python's own."""
+    """Whether a file can be the engine's: it is not kvcanary's, torch's, NumPy's or Python's own."""
     path = Path(filename)
     if path.is_relative_to(_PACKAGE):
         return path.is_relative_to(_PACKAGE / "simulator") or path.name == "_bookkeeper.py"
     standard = path.is_relative_to(sysconfig.get_path("stdlib")) and not any("-packages" in p for p in path.parts)
-    return not (standard or filename.startswith("<frozen") or path.is_relative_to(Path(torch.__file__).parent))
+    of_a_library = any(path.is_relative_to(library.__path__[0]) for library in (torch, numpy))
+    return not (standard or of_a_library or filename.startswith("<frozen"))
 
 
 def engine_frames(frame: FrameType | None) -> Iterable[FrameType]:

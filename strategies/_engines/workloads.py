@@ -19,6 +19,7 @@ from .._bounds import check_bound, check_bounds, check_flags
 from .sources import Source, drawn
 
 _STEMS = 3  # prompts are cut from so few sequences that they often share pages
+_STEM_GAP = 10  # between their tokens at one position
 _SMALL_PAGE = 8  # larger pages need long prompts, which take long to run, so they are drawn less often
 _Prompt = tuple[int, ...]
 
@@ -134,7 +135,7 @@ class Traffic:
         self._favourites = [self._fresh_prompt(source), self._fresh_prompt(source)]
 
     def _stem(self, stem: int, start: int, count: int) -> _Prompt:
-        return tuple((stem * 10 + start + i) % self.sizing.vocab_size for i in range(count))
+        return tuple((stem * _STEM_GAP + start + i) % self.sizing.vocab_size for i in range(count))
 
     def _fresh_prompt(self, source: Source) -> _Prompt:
         """It leaves its stem in the last few tokens, if at all."""
@@ -237,6 +238,21 @@ def draw_workload(bounds: Bounds, source: Source) -> Workload:
         max_running=max([sizing.max_running, *(request.samples for request in requests)]),
     )
     return Workload(sizing, _timeline(arrivals))
+
+
+def with_wide_tokens(workload: Workload) -> Workload:
+    """Its stems then differ only above bit 16, so a cache key that narrows its tokens takes one for another."""
+
+    def widened(token: int) -> int:
+        return token // _STEM_GAP << 16 | token % _STEM_GAP
+
+    events = tuple(
+        Submit(replace(each.request, prompt=tuple(map(widened, each.request.prompt))))
+        if isinstance(each, Submit)
+        else each
+        for each in workload.events
+    )
+    return Workload(replace(workload.sizing, vocab_size=widened(workload.sizing.vocab_size)), events)
 
 
 def workloads(

@@ -19,7 +19,7 @@ from kvcanary.integrations.loading import with_options
 from .._engines.configured import SglangWorkload, VllmWorkload, options_of
 from .._engines.simpler import simpler_workloads
 from .._engines.sources import Seeded, Source, drawn
-from .._engines.workloads import Bounds, draw_workload
+from .._engines.workloads import Bounds, draw_workload, with_wide_tokens
 from .shrinking import simpler
 from .suite import Job, Property, Suite
 from .targets import load_target
@@ -133,13 +133,16 @@ def engine_suite(job: Job, device: torch.device) -> Suite:
         name, bounds = f"{target} workloads", _bounds(declared)
     else:
         factory, case_type = load_target(target), None
-        name, bounds, subject = "workloads", _bounds(getattr(factory, "kvcanary_bounds", {})), _Subject(factory, GOALS)
+        declared = getattr(factory, "kvcanary_bounds", {})
+        name, bounds, subject = "workloads", _bounds(declared), _Subject(factory, GOALS)
         _try_building(target, factory, bounds)
     if job.case and job.case[0] != name and (name := job.case[0]) != "workloads":
         raise validation.error(f"this case holds one engine's options: replay it with --engine {name.split()[0]}")
 
     def make(source: Source) -> Any:
         workload = draw_workload(bounds, source)
+        if "vocab_size" not in declared and source.integer(0, 7) == 7:
+            workload = with_wide_tokens(workload)
         return case_type.around(workload, source) if case_type else workload
 
     tested = Property(

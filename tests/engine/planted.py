@@ -54,6 +54,7 @@ BUGS = {
     ),
     "key_forgets_the_past": Bug("key", KEY, FORGETFUL_KEY),
     "key_forgets_the_past_256": Bug("key", KEY, FORGETFUL_KEY, '"min_page_size": 256, "max_page_size": 256, '),
+    "key_narrows_its_tokens": Bug("key", KEY, KEY.replace("tuple(", "tuple(token & 0xFFFF for token in ")),
     "key_has_no_salt": Bug("key", "return seq.request.salt, tuple", "return None, tuple"),
     "hit_is_not_locked": Bug(
         "admit", "        self.lock(hits)\n", "        self.lock([p for p in hits if not self.users[p]])\n"

@@ -105,6 +105,15 @@ def test_checks_that_an_engine_leaves_off_are_named():
     ]
 
 
+def test_outputs_that_were_all_given_up_are_no_check_of_outputs():
+    class GivesUp(Scheduler):
+        def on_finish(self, seq):
+            self.model.deliver(seq.request, [], seq.sample, aborted=True)
+
+    run_workload(GivesUp, ONE, coverage=(coverage := Coverage()))
+    assert "output check" in coverage.not_reached
+
+
 def simulated(submit, **options):
     return lambda sizing: type("Engine", (SimulatedEngine,), {"submit": submit})(SimulatorConfig(sizing, **options))
 
