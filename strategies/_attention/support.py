@@ -24,9 +24,9 @@ class Support:
     dtypes: tuple[tuple[str, str | None], ...]  # of the queries, and of the cache
     shapes: tuple[tuple[int, int, int, int | None], ...]  # as the fields of a `KernelCase`
     probes: tuple[Probe, ...]
+    declared: frozenset[str]  # those of the lists that the kernel's author gave
     on_a_cpu: Limits
     on_a_gpu: Limits
-    declared: frozenset[str]  # those of the lists that the kernel's author gave
 
 
 def _dtypes(entry: Any) -> tuple[str, str | None]:
@@ -75,8 +75,8 @@ def supports(
             tuple(map(_dtypes, listed("dtypes", dtypes))),
             tuple(map(_shape, listed("shapes", shapes))),
             tuple(listed("probes", probes)),
-            *(Limits.of(on_a_gpu, *bounds, *lists, windows, True, padding) for on_a_gpu in (False, True)),
             frozenset(filter(given.get, given)),
+            *(Limits.of(on_a_gpu, *bounds, *lists, windows, True, padding) for on_a_gpu in (False, True)),
         )
     except InvalidArgument as error:
         raise validation.error(str(error)) from None
