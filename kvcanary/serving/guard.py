@@ -183,7 +183,7 @@ class Guard:
         for pool in self._pools:
             pool.canary.statistics()  # which the next call returns
             pool.canary.wait()
-        if (behind := self._forwards - self._count(at_once=True)["steps"]) > _CUT_SHORT:
+        if self._pools and (behind := self._forwards - self._count(at_once=True)["steps"]) > _CUT_SHORT:
             self._herald.failed(f"{behind} forwards went unchecked")
 
     def _do_chores(self) -> None:

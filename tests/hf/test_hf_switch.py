@@ -1,9 +1,12 @@
 """transformers under `kvcanary run`, and under the same hooks in this process."""
 
+import gc
 import json
 import os
 import subprocess
 import sys
+import time
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -11,16 +14,17 @@ import pytest
 pytest.importorskip("transformers", reason="transformers is not installed")
 
 from hf import faults
-from hf.rig import PROMPTS, Setup, decoding, generate, running_on, tiny_model
+from hf.rig import HAS_SECTORS, PROMPTS, Setup, decoding, generate, running_on, tiny_model
 
 from kvcanary import CanaryViolation
 from kvcanary.integrations.transformers import attach
 from kvcanary.integrations.transformers._switch import _Switch, install
+from kvcanary.serving import board
 from kvcanary.serving.settings import Settings
 
 
 @pytest.fixture
-def switched(tmp_path):
+def switched(tmp_path, monkeypatch):
     @contextmanager
     def on(mode="log", canary=None, **options):
         switch, events = _Switch(Settings(mode, canary or {}, str(tmp_path / "events"), **options)), []
@@ -32,6 +36,7 @@ def switched(tmp_path):
             events += map(json.loads, (tmp_path / "events").read_text().splitlines())
 
     (tmp_path / "events").touch()
+    monkeypatch.setenv(board.VARIABLE, str(tmp_path))
     return on
 
 
@@ -39,14 +44,19 @@ def found(events):
     return {(each["reason"], each["request_id"]) for each in events if each["event"] == "violation"}
 
 
+def failures():
+    return [each["failure"] for each in board.statuses(board.folder())]
+
+
+@pytest.mark.parametrize("mode", ["log", "raise"])
 @pytest.mark.parametrize(
     "setup", [Setup(), Setup("hybrid", asynchronous=True, graphs=True), Setup("sliding", offload=True)], ids=str
 )
-def test_a_healthy_engine_is_clean_and_each_request_is_audited(switched, setup, kvcanary_device):
-    with switched(canary={"poison": True, "check_finite": True}) as events:
+def test_a_healthy_engine_is_clean_and_each_request_is_audited(switched, setup, mode, kvcanary_device):
+    with switched(mode, canary={"poison": True, "check_finite": True}) as events:
         outputs = generate(setup, kvcanary_device)
     assert [output.error for output in outputs.values()] == [None] * len(PROMPTS)
-    assert (events[0]["event"], found(events)) == ("attached", set())
+    assert (events[0]["event"], found(events), failures()) == ("attached", set(), [None])
     assert events[-1]["exit_audits"] >= len(PROMPTS)
     assert events[-1]["tokens_written"] > 0 == events[-1]["violations_found"]
 
@@ -71,6 +81,49 @@ def test_an_engine_inside_attach_is_left_to_it(switched):
         generate(Setup())
     canary.assert_clean()
     assert events == []
+
+
+def test_an_engine_that_outlives_attach_is_not_passed_over(switched):
+    model = tiny_model("full")
+    with switched():
+        with attach():
+            model.generate_batch(PROMPTS, decoding(), Setup().config(), progress_bar=False, persistent_manager=True)
+        model.generate_batch(PROMPTS, decoding(), Setup().config(), progress_bar=False, persistent_manager=True)
+        model.destroy_cached_continuous_batching_manager()
+    assert ["holds KV" in each for each in failures()] == [True]
+
+
+@pytest.mark.skipif(not HAS_SECTORS, reason="5.17 crashes on an empty forward")
+def test_a_fork_that_computes_nothing_is_no_unchecked_forward(switched):
+    with switched():
+        manager = tiny_model("full").init_continuous_batching(decoding(2, samples=2), Setup().config())
+        manager.start()
+        for last in range(5):
+            manager.add_request([1, 2, 3, 4, last])
+            assert [manager.get_result(timeout=60).error for _ in range(2)] == [None, None]
+        manager.stop()
+    assert failures() == [None]
+
+
+@pytest.mark.parametrize("joins", [True, False])
+def test_a_pool_is_let_go_after_a_stop_that_does_not_wait(switched, joins):
+    def start():
+        return tiny_model("full").init_continuous_batching(decoding(), Setup().config())
+
+    with switched():
+        (manager := start()).start()
+        manager.add_request([1, 2, 3])
+        manager.get_result(timeout=60)
+        pool, thread = weakref.ref(manager.batch_processor.cache), manager._generation_thread
+        with manager.input_queue.mutex:  # so that the engine's thread outlasts the call
+            manager.stop(block=False)
+        manager.join(time.perf_counter()) if joins else thread.join()
+        del manager, thread
+        gc.collect()
+        if not joins:
+            start()
+        gc.collect()
+        assert pool() is None
 
 
 def test_another_release_is_refused_only_when_its_engine_is_used(monkeypatch, tmp_path):

@@ -67,7 +67,9 @@ class Attachment:
         with TRANSFORMERS.expecting_internals():
             api = import_module("transformers.generation.continuous_batching.continuous_api")
             self._patches.wrap(api.ContinuousBatchProcessor, "prepare_next_batch", self._before_scheduling)
+            self._patches.wrap(api.ContinuousBatchingManager, "__init__", self._make_room)
             self._patches.wrap(api.ContinuousBatchingManager, "stop", self._stop)
+            self._patches.wrap(api.ContinuousBatchingManager, "join", self._stop)
             self._patches.wrap(api.ContinuousBatchingManager, "destroy", self._destroy)
             self._patches.wrap(api.ContinuousMixin, "generate_batch", self._generate)
 
@@ -89,9 +91,7 @@ class Attachment:
         with self._lock:
             if not self._patches.active:
                 return
-            key = id(processor.output_router)
-            for other in [k for k, engine in self._engines.items() if k == key or engine.processor() is None]:
-                self._retire(other)
+            self._retire_the_gone(key := id(processor.output_router))
             engine = self._engines[key] = _Engine(weakref.ref(processor), None)
             try:
                 engine.watch = self._new_watch(processor)
@@ -100,6 +100,16 @@ class Attachment:
                 if self._raises:
                     raise
                 logger.error("%s", error)
+
+    def _retire_the_gone(self, replaced: int | None = None) -> None:
+        for key in [key for key, engine in self._engines.items() if key == replaced or engine.processor() is None]:
+            self._retire(key)
+
+    def _make_room(self, original: Hook, *args: Any, **kwargs: Any) -> None:
+        """A new engine sizes its pool by what is free, and one that was only told to stop may have ended since."""
+        with self._lock:
+            self._retire_the_gone()
+        original(*args, **kwargs)
 
     def _fail(self, error: Exception) -> None:
         if self._failure is None and not isinstance(error, CanaryViolation):  # violations are kept by their canary

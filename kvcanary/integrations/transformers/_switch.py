@@ -2,6 +2,7 @@
 
 import atexit
 import itertools
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -56,7 +57,8 @@ class _GuardedWatch(Watch):
                 if self._is_idle:
                     self._guard.idle()
                 else:
-                    self._guard.saw_forward()
+                    if any(request.query_length for request in self._scheduled()):  # a fork may compute nothing
+                        self._guard.saw_forward()
                     self._guard.poll()
         except CanaryViolation as error:  # the engine's thread will swallow it
             self._found += error.violations
@@ -87,10 +89,18 @@ class _Switch(Attachment):
     def __init__(self, settings: Settings) -> None:
         super().__init__({"mode": "log" if settings.mode == "log" else "raise"})
         self._settings, self._numbers = settings, itertools.count()
+        self._left_to_attach: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def _before_scheduling(self, original: Hook, processor: Any) -> bool:
+        if processor in self._left_to_attach and not is_attached():  # it has outlived that block
+            self._left_to_attach.remove(processor)
+            self._watch(processor)
+        return super()._before_scheduling(original, processor)
 
     def _new_watch(self, processor: Any) -> Watch | None:
         if is_attached():
             logger.info("kv-canary: this engine is inside attach(), which checks it in place of the switch")
+            self._left_to_attach.add(processor)
             return None
         guard = Guard(self._settings, TRANSFORMERS.name(), f"engine {next(self._numbers)}")
         with guard.attaching():
