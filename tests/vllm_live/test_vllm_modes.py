@@ -117,3 +117,14 @@ def test_vllms_own_preemption_bug_changes_the_output_and_is_found():
         assert ("UNWRITTEN", "long") in engine.findings()
         assert example["answer"](engine.llm, prompt, disturbed=False) != disturbed
         assert [name for _, name in engine.findings() if name] == []
+
+
+def test_vllms_own_recovery_from_a_failed_load_changes_the_output_and_is_found(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    import vllm_failed_load as example
+
+    with running(tiny_model("llama"), **example.OPTIONS) as engine:
+        right = example.answer(engine.llm, prompt := engine.text(2 * BLOCK + 4), offered=0)
+        assert engine.findings() == []
+        assert example.answer(engine.llm, prompt, offered=2 * BLOCK) != right
+        assert "WRONG_TOKEN" in {reason for reason, _ in engine.findings()}
