@@ -10,6 +10,8 @@ from tiny_models import tiny_model, tiny_vision_model
 from vllm_live import bugs
 from vllm_live.rig import BLOCK, ON_GPU, running
 
+from kvcanary import Canary
+
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this on a GPU only")
 needs_torchvision = pytest.mark.skipif(not find_spec("torchvision"), reason="PyPI builds torchvision for CUDA only")
 
@@ -102,6 +104,7 @@ def test_lora(tmp_path):
 
     with running(tiny_model("llama"), enable_lora=True, max_lora_rank=8) as engine:
         assert base_then_tuned() == set()
+        assert "reloaded" in coverage(engine, "not_covered")
         with without_extra_keys():
             assert base_then_tuned() == {("WRONG_PREFIX", "tuned")}
 
@@ -136,8 +139,10 @@ def test_kv_that_was_loaded_for_a_request_that_never_ran():
         engine.add("other", engine.text(2 * BLOCK - 2), 6)
         step()
         engine.add("loader", prompt, 2)
-        for _ in range(3):  # the other grows into the last free block, so the loader will have to wait
-            step()
+        with mock.patch.object(Canary, "wait", autospec=True, side_effect=Canary.wait) as wait:
+            for _ in range(3):  # the other grows into the last free block, so the loader will have to wait
+                step()
+        assert wait.call_count == 1  # for audits, before the load began
         name, blocks = slow_connector.loading.popitem()
         with torch.inference_mode():
             for layer, kv in zip(engine.runner.kv_caches, saved, strict=True):

@@ -97,6 +97,8 @@ def survey(runner: Any) -> Survey:
         found.not_covered += [f"M-RoPE's axes, with {obstacle}"] * bool(obstacle)
     if config.kv_transfer_config is not None:
         found.not_covered.append("the transfer of KV that a connector brings; it is checked from its arrival on")
+    if config.lora_config is not None:
+        found.not_covered.append("hits on KV from before an adapter was reloaded from the same path")
     return found
 
 

@@ -26,6 +26,7 @@ class Notes:
     salts: dict[str, str] = field(default_factory=dict)  # of the new requests that have one
     arrived: list[Loaded] = field(default_factory=list)  # since the last step
     arriving: list[Loaded] = field(default_factory=list)  # during this step's forward
+    starts_a_load: bool = False  # that runs beside the forward
 
     def anon_repr(self) -> str:
         """What vLLM logs of it when a step fails. Salts are secrets."""
@@ -103,6 +104,7 @@ class SchedulerWatch:
         blocks = original(request, *args, **kwargs)
         if blocks is not None and (count := kwargs.get("num_external_computed_tokens")):
             request.kvcanary_loaded = (start, start + count)
+            self._notes.starts_a_load |= bool(kwargs.get("delay_cache_blocks"))
         return blocks
 
     def _arrive(self, original: Hook, request: Any) -> None:

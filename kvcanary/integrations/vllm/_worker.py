@@ -186,6 +186,9 @@ class WorkerWatch:
         if self._pages and notes.pages:  # a reset has already freed what was freed before it
             self._follow_pages(notes.pages[notes.emptied_at if self._was_reset else 0 :])
         self._was_reset = False
+        if notes.starts_a_load:  # no stream orders it after an audit of what its blocks held
+            with guard.lock:
+                next(iter(self._canaries)).wait()
         self._copies, self._batch = output.kv_cache_block_copies, None
         result = original(output, *args, **kwargs)
         with guard.lock:
