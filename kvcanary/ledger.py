@@ -47,6 +47,7 @@ class Ledger:
         self._in_period: Counter[Reason] = Counter()
         self._repeats: Counter[str] = Counter()
         self._count_at = 1
+        self._naming_failed = False
 
     @property
     def violations(self) -> tuple[Violation, ...]:
@@ -67,11 +68,20 @@ class Ledger:
             return ()
         fresh = sorted(news.violations, key=_order)
         if request_id_of is not None:
-            fresh = [replace(violation, request_id=request_id_of(violation)) for violation in fresh]
+            fresh = [self._named(violation, request_id_of) for violation in fresh]
         room = _KEPT - len(self._first)
         self._first += fresh[:room]
         self._latest += fresh[room:]
         return fresh
+
+    def _named(self, violation: Violation, request_id_of: Callable[[Violation], str | int | None]) -> Violation:
+        try:
+            return replace(violation, request_id=request_id_of(violation))
+        except Exception:  # the backend has forgotten the violation, so it must be kept here
+            if not self._naming_failed:
+                logger.exception("kv-canary: request_id_of raised, so such violations name no request")
+            self._naming_failed = True
+            return violation
 
     def waited(self) -> None:
         """Whoever waits for the device can read the counters, and may well be idle."""

@@ -108,3 +108,12 @@ def test_the_reference_takes_prefixes_a_few_requests_at_a_time(monkeypatch):
     assert run() == whole
     assert whole.violations
     assert sizes[:3] == [7, 2, 6]
+
+
+def test_a_violation_outlives_a_request_id_of_that_raises(toy, caplog):
+    toy = toy(request_id_of=lambda violation: {}[violation.row])
+    toy.step((0, 1, 1))
+    toy.step((1, 1, 1))
+    assert caplog.text.count("request_id_of raised") == 1
+    with pytest.raises(CanaryViolation, match="2 violations"):
+        toy.canary.assert_clean()
