@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 2
         except KeyboardInterrupt as interrupt:
             return Interrupted.status(interrupt)
-        except Exception:  # Python's own status for this is 1, which would claim a finding
+        except (Exception, SystemExit):  # Python's own status would claim a finding, or for a target's exit none
             traceback.print_exc()
             return 2
         if output.lost is not None:

@@ -51,7 +51,7 @@ def diagnosis_of(failure: Exception) -> Diagnosis:
     return vars(failure).get("_diagnosis") or Diagnosis((), (type(failure).__name__,))
 
 
-def _crash(doing: str, crash: Exception) -> EngineCrash:
+def _crash(doing: str, crash: BaseException) -> EngineCrash:
     stack = stack_of_error(crash)
     text = "\n".join([f"kv-canary: the engine crashed {doing}: {crash!r}", *stack_lines(stack)])
     return diagnosed(EngineCrash(text), Diagnosis((), (" at ".join([type(crash).__name__, *map(place, stack[:1])]),)))
@@ -104,7 +104,7 @@ class Driver:
         """
         try:
             return self._observed(call)
-        except Exception as crash:
+        except (Exception, SystemExit) as crash:
             failure = crash
         self._raise_violations()
         if isinstance(failure, CanaryViolation):

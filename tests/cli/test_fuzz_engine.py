@@ -148,3 +148,9 @@ def test_a_saved_workload_is_replayed_only_on_a_target_that_suits_it(capsys):
     assert "name the code to run it on with --engine" in capsys.readouterr().err
     assert cli.main(["replay", "vllm.json", "--engine", target]) == 2
     assert "replay it with --engine vllm" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("method", "status"), [("step", 1), ("__init__", 2)])
+def test_an_engine_that_exits_is_never_clean(capsys, stop_after, method, status):
+    target = mine(f"import sys\nclass Engine(Scheduler):\n    def {method}(*arguments): sys.exit()")
+    assert "SystemExit" in "".join(fuzz(capsys, target, *stop_after(), status=status))
