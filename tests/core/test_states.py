@@ -104,3 +104,14 @@ def test_poison_spares_the_zeros_that_a_new_request_loads(backend, kvcanary_devi
         states[1] += 7
     assert states[1].tolist() == [7] * 16
     canary.assert_clean()
+
+
+def test_a_large_state_is_taken_on_trust_by_writing_its_last_token(toy, kvcanary_device):
+    toy = toy(kv=[pool := torch.randn(32, 8192, device=kvcanary_device)])
+    for row in (0, 1):
+        lengths = {"req_pool_indices": toy.ints(row), "prefix_lens": toy.ints(2), "extend_seq_lens": toy.ints(1)}
+        last = {"input_ids": toy.ints(100 * row + 2), "prefix_digests": toy.ints(prefix_digest(tokens_of(row, 2)))}
+        toy.canary.write(StateBatch(**lengths, **last, state_slots=toy.ints(-1), out_cache_loc=toy.ints(row)))
+    pool[1] += 1
+    forward(toy, (0, 3, 0, [0]), (1, 3, 1, [1]))
+    assert toy.found() == [(Reason.KV_CHANGED, 1, 2, 1)]
