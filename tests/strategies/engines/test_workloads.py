@@ -152,9 +152,17 @@ def test_healthy_engines_are_clean(workload):
 
 
 def test_the_machine_passes_a_healthy_engine():
-    machine = engine_machine(Scheduler, coverage=(coverage := Coverage()), **Scheduler.kvcanary_bounds)
+    delivered = set()
+
+    class Counted(Scheduler):
+        def on_finish(self, seq):
+            delivered.add(self)
+            super().on_finish(seq)
+
+    machine = engine_machine(Counted, coverage=(coverage := Coverage()), **Scheduler.kvcanary_bounds)
     run_state_machine_as_test(machine, settings=settings(max_examples=10, stateful_step_count=8))
-    assert coverage.reached["output check"] == coverage.workloads >= 10
+    assert coverage.reached["leak check"] == coverage.workloads >= 10
+    assert coverage.reached["output check"] == len(delivered) > 0
 
 
 def shrinking(**more):
