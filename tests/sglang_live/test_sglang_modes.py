@@ -90,6 +90,7 @@ def test_in_log_mode_it_is_announced_and_the_engine_serves():
 def test_checks_that_stop_running_are_an_alarm():
     with running("llama", "raise") as engine:
         engine.generate({"neighbour": engine.text(4), "victim:hook_replaced": engine.text(4)}, 200)
+        assert engine.statuses()[0]["failure"].endswith("forwards went unchecked")  # said as soon as it is idle
         with pytest.raises(EngineDiedError):
             engine.generate({"later": engine.text(4)}, 200)
-        assert "the checks have stopped running" in engine.statuses()[0]["failure"]
+        assert "the checks have stopped running" in engine.log()
