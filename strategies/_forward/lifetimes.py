@@ -23,7 +23,7 @@ from .stage import Stage
 
 Kind = Literal[
     "free", "allocate", "copy", "skip_copy", "restore", "adopt", "garble", "smudge", "sweep", "assert_empty", "fail",
-    "flip", "spoil", "move", "sweep_slots", "verify", "change_constant", "move_constant",
+    "flip", "spoil", "move", "sweep_slots", "verify", "change_constant", "move_constant", "reorder_constant",
 ]  # fmt: skip
 
 
@@ -39,7 +39,7 @@ class Call:
     behind, "adopt" restores without checking bytes, "garble" restores records of another format version, and
     "smudge" records with one bit changed. "fail" is a forward that raises. In layer `shift`, "flip" changes a bit of
     each slot, "spoil" fills them with NaN or poison, and "move" gives the tensor other memory. "change_constant"
-    flips the bytes of constant `shift` that `slots` number.
+    flips the bytes of constant `shift` that `slots` number, and "reorder_constant" reverses their order.
     """
 
     kind: Kind
@@ -72,7 +72,7 @@ class Call:
             canary.sweep(source)
         elif self.kind == "verify":
             canary.verify(stage.batch)
-        elif self.kind in ("change_constant", "move_constant"):
+        elif self.kind.endswith("_constant"):
             if constants := stage.options.get("constants"):
                 self._harm_constant(constants[self.shift % len(constants)])
         elif self.kind == "fail":
@@ -104,7 +104,8 @@ class Call:
             return _rehouse(tensor)
         view, first = KVView(tensor[None]), torch.zeros(1, dtype=torch.int64, device=tensor.device)
         row = view.read(first).cpu()
-        row.view(-1).view(torch.uint8)[[place % view.row_bytes for place in self.slots]] ^= 0x80
+        data, places = row.view(-1).view(torch.uint8), sorted({place % view.row_bytes for place in self.slots})
+        data[places] = data[places] ^ 0x80 if self.kind == "change_constant" else data[places[::-1]]
         view.write(first, row.to(tensor.device))
 
     def _move(self, stage: Stage, canary: Canary, source: torch.Tensor, target: torch.Tensor) -> torch.Tensor | None:

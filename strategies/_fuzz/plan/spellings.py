@@ -58,6 +58,7 @@ def spellings(plan: Planner) -> Iterator[WideCase]:
     filler = Member(1, 1, count=plan.tuning.slow_tile)
     spelling = Spelling("states", carried=2, carried_rows=random.random() < 0.5)
     yield plan.case([filler, *every, *carried[:9]], spelling=spelling, origin=Origin(page=2**16))
+    yield plan.case(states, plan.twins(), spelling=Spelling("states"), origin=Origin(page=2**16))
     yield plan.case(plan.catalogue(False), plan.twins(), spelling=Spelling(cumulative=True, early=True), **STRICT)
     yield plan.case(carried, spelling=Spelling(carried=1, **kernels))
     yield plan.case([*carried[:12], Member(2, 4, tree="bushy")], spelling=Spelling(carried=2))
