@@ -74,10 +74,9 @@ def planned_lifetimes(random: Random, device: torch.device) -> Iterator[Lifetime
     piece = 4 * PIECE_WORDS
     constants = (LayerCase("float32", 1, 1), LayerCase("float16", 3, piece // 4, gap=1), LayerCase("uint8", 1, piece))
     changes = [Call("change_constant", (place,), 1) for place in (0, piece - 1, piece, 3 * piece // 2 - 1)]
-    calls = [each for change in changes for each in (change, Call("verify"), change)]
     # A fingerprint that forgets a byte's place, within its word or within its piece, misses these.
-    swaps = [Call("reorder_constant", places, 2) for places in ((0, 1, 2, 3), (0, piece // 2), (1, 5))]
-    calls += [each for swap in swaps for each in (swap, Call("verify"), swap)]
+    changes += [Call("reorder_constant", places, 2) for places in ((0, 1, 2, 3), (0, piece // 2), (1, 5))]
+    calls = [each for change in changes for each in (change, Call("verify"), change)]
     calls += [Call("sweep"), Call("move_constant", shift=2), Call("change_constant", (piece - 1,), 2), Call("sweep")]
     calls += [Call("change_constant", (3,), 0), Call("spoil", (0, 1), 0), Call("verify"), Call("sweep")]
     calls += [Call("sweep_slots", (0, 1, 2))]  # which passes over the reserved ones
