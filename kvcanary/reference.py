@@ -20,7 +20,7 @@ from .digest import anchor
 from .kv_view import KVView
 from .plans import BAD_REQUEST, PADDING_REQUEST, PlanInputs, VerifyPlan, WritePlan, checked_padding_row, plan_launcher
 from .records import CONTENT_MASK, MAX_POSITIONS, TOKEN_MASK, State, blank_head, mix
-from .sampling import sampled_elements
+from .sampling import WHOLE_ROW_BYTES, sampled_elements
 from .violations import UNKNOWN, Reason, Violation, decode
 
 __all__ = ["VerifyPlan", "WritePlan", "fingerprint", "launch_plan_offsets_kernel"]
@@ -388,7 +388,10 @@ class ReferenceBackend:
         reads = prefix > 0
         starts = (rows >= 0) & ~reads & (slot >= 0) & (batch.extend_seq_lens > 0)
         head, chain = self._read(pool.hot, slot).unbind(1)
-        state, recorded = _state(head), self._read(pool.cold, slot)[:, 0]
+        state, (recorded, writer) = _state(head), self._read(pool.cold, slot).unbind(1)
+        # `adopt` takes the fingerprint of a whole slot, which says nothing of a sample.
+        is_whole = all(view.row_bytes <= WHOLE_ROW_BYTES for view in pool.kv)
+        audited = reads & ((writer < 0) | (recorded == 0) | is_whole) & bool(pool.kv)
         fresh, loaded = torch.full_like(slot, records.FINGERPRINT_BASE), (reads | starts) & self._inside(slot)
         fresh[loaded] = _inspect(pool.kv, slot[loaded], False, False, sampled=True)[0]
         rules: list[_Rule] = [
@@ -400,15 +403,14 @@ class ReferenceBackend:
             (Reason.FREED, reads & (state == State.FREE), UNKNOWN, UNKNOWN),
             (Reason.MISPLACED, reads & (_position(head) != prefix - 1), prefix - 1, _position(head)),
             (Reason.WRONG_PREFIX, reads & (digests != 0) & (chain != digests), digests, chain),
-            (Reason.KV_CHANGED, reads & (recorded != 0) & (fresh != recorded) & bool(pool.kv), recorded, fresh),
+            (Reason.KV_CHANGED, audited & (recorded != 0) & (fresh != recorded), recorded, fresh),
         ]
         where = {"row": rows, "position": (prefix - 1).clamp(min=0), "slot": slot.masked_fill(slot < 0, UNKNOWN)}
         self._report(rules, torch.arange(len(slot), device=slot.device), **where)
         self._totals.update(
-            {
-                "entries_verified": int(reads.sum()),
-                "entries_audited" if pool.kv else "entries_unaudited": int(reads.sum()),
-            },
+            entries_verified=int(reads.sum()),
+            entries_audited=int(audited.sum()),
+            entries_unaudited=int((reads & ~audited).sum()),
             digests_checked=int((reads & (digests != 0)).sum()),
             identity_unchecked=int((reads & (digests == 0) | starts & (not pool.kv)).sum()),
         )

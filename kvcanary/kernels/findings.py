@@ -111,7 +111,7 @@ def emit(pool: PoolArgs, mask: tl.tensor, bucket: tl.tensor, finding: tuple[tl.t
 
 
 @jit
-def flush_tallies(pool: PoolArgs, kind: tl.tensor, state_reason: tl.tensor) -> None:
+def flush_tallies(pool: PoolArgs, kind: tl.tensor, state_reason: tl.tensor, step: tl.tensor) -> None:
     """Report and clear the tallies of one kind. `state_reason` says what KIND_STATE means for this call."""
     group = tl.arange(0, const.WRITER_GROUPS)
     tally = pool.tallies + (kind * const.WRITER_GROUPS + group) * const.TALLY_WORDS
@@ -129,6 +129,5 @@ def flush_tallies(pool: PoolArgs, kind: tl.tensor, state_reason: tl.tensor) -> N
         else:
             reason = tl.where(kind == const.KIND_NON_FINITE, const.NON_FINITE, reason)
             reason, found = tl.where(kind == const.KIND_POISON, const.KV_NOT_WRITTEN, reason), expected
-        step = tl.load(pool.counters + const.STEPS)
         emit(pool, count != 0, group, (reason, step, const.UNKNOWN, const.UNKNOWN, slot, expected, found), count)
         clear_tally(tally, 1, count != 0)

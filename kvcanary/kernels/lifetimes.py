@@ -98,4 +98,4 @@ def leaks_kernel(pool: PoolArgs, slots: Indices, size: I64, TILE: tl.constexpr) 
 
 @Kernel
 def flush_kernel(pool: PoolArgs, state_reason: I32) -> None:
-    flush_tallies(pool, tl.program_id(0), state_reason)
+    flush_tallies(pool, tl.program_id(0), state_reason, tl.load(pool.counters + const.STEPS))

@@ -3,10 +3,11 @@
 import triton.language as tl
 
 from . import const
-from .arguments import DigestArgs, Indices, KVArgs, PoolArgs, RequestArgs
+from .arguments import I32, DigestArgs, Indices, KVArgs, PoolArgs, RequestArgs
 from .findings import add_to_counter, emit, overrule
 from .kv_walk import inspect
 from .launch import Kernel
+from .overlap import await_previous
 from .primitives import in_pool, load_index, load_word, position_of, state_of
 from .requests import carried_digest, checked_request
 
@@ -18,12 +19,15 @@ def states_kernel(
     digests: DigestArgs,
     pool: PoolArgs,
     kv: KVArgs,
+    is_whole: I32,
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BATCH: tl.constexpr,
     SPLIT: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """`kv` is the table of the sample. A WIDTH of 0 is for a canary with no KV."""
+    """`kv` is the table of the sample, which may be the whole state. A WIDTH of 0 is for a canary with no KV."""
+    await_previous(OVERLAP)
     request = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
     inside = request < batch.size
     slot, digest = load_index(slots, request, inside), load_index(digests.given, request, inside)
@@ -38,11 +42,14 @@ def states_kernel(
     # From the last reason to the first, so that the first wins.
     verdict = (tl.zeros_like(request), unknown, unknown)
     if WIDTH:
-        recorded = load_word(pool, pool.cold, slot, reads)
+        recorded, writer = load_word(pool, pool.cold, slot, reads), load_word(pool, pool.cold + 1, slot, reads)
         fresh = inspect(
             kv, tl.where((reads | starts) & in_pool(pool, slot), slot, -1).to(tl.int32), WIDTH, BATCH, SPLIT
         )[0]
-        verdict = overrule(verdict, (recorded != 0) & (fresh != recorded), const.KV_CHANGED, recorded, fresh)
+        # `adopt` takes the fingerprint of a whole slot, which says nothing of a sample.
+        audited = reads & ((is_whole != 0) | (writer < 0) | (recorded == 0))
+        changed = audited & (recorded != 0) & (fresh != recorded)
+        verdict = overrule(verdict, changed, const.KV_CHANGED, recorded, fresh)
         verdict = overrule(verdict, starts & (fresh != const.FINGERPRINT_BASE), const.STALE_STATE, unknown, unknown)
     verdict = overrule(verdict, reads & (digest != 0) & (chain != digest), const.WRONG_PREFIX, digest, chain)
     misplaced = reads & (position_of(head) != prefix - 1)
@@ -57,7 +64,8 @@ def states_kernel(
     add_to_counter(pool, const.ENTRIES_VERIFIED, checked)
     add_to_counter(pool, const.DIGESTS_CHECKED, checked - tl.sum(unvouched.to(tl.int32)))
     if WIDTH:
-        add_to_counter(pool, const.ENTRIES_AUDITED, checked)
+        add_to_counter(pool, const.ENTRIES_AUDITED, tl.sum(audited.to(tl.int32)))
+        add_to_counter(pool, const.ENTRIES_UNAUDITED, checked - tl.sum(audited.to(tl.int32)))
     else:
         add_to_counter(pool, const.ENTRIES_UNAUDITED, checked)
         unvouched |= starts

@@ -29,20 +29,20 @@ from .arguments import (
     table_args,
     token_args,
 )
+from .begin import begin_kernel
 from .constants import ConstantTable, constants_kernel
 from .fingerprint import audit_slots_kernel, fingerprint_kernel, poison_untouched_kernel
 from .host_log import HostLog
 from .kv_table import KVTable
 from .launch import Variant
 from .lifetimes import flush_kernel, leaks_kernel, mark_kernel, poison_kernel, restore_kernel, save_kernel
-from .plan import begin_kernel
 from .states import states_kernel
 from .tuning import Tuning, current_tuning
 from .verify import verify_kernel
 from .write import write_kernel
 
 _WRITE, _VERIFY, _ADVANCE = const.WRITE.value, const.VERIFY.value, const.ADVANCE.value
-_FINGERPRINT, _FLUSH = const.FINGERPRINT.value, const.FLUSH.value
+_FINGERPRINT, _FLUSH, _AWAIT_PLAN = const.FINGERPRINT.value, const.FLUSH.value, const.AWAIT_PLAN.value
 _NO_KV, _NO_DIGESTS, _ALL_OWNED = KVArgs(0, 0, 0, 0), DigestArgs(0, 0, 0, 0, 0), UnownedArgs(0, 0, 0, 0)
 # A workspace starts at the capacities, or at these if they are smaller, and doubles when a batch needs more.
 _FIRST_REQUESTS, _FIRST_TOKENS = 4096, 32768
@@ -83,7 +83,7 @@ def variants(
     split = tuning.state_split if long_rows else 1
     of_states = {"SLOTS": _kv_slots(tuning, kv_width), "WIDTH": kv_width or 0, "SPLIT": split}
     of_states |= {"BATCH": tuning.state_batch if long_rows else 2, "num_warps": tuning.kv_warps * split}
-    found["states"] = states_kernel.variant(**of_states)
+    found["states"] = states_kernel.variant(OVERLAP=tuning.overlap, **of_states)
     if long_rows:
         found["fingerprint_states"] = fingerprint_kernel.variant(OVERLAP=tuning.overlap, UNOWNED=False, **of_states)
     if constants:
@@ -220,11 +220,8 @@ class TritonBackend:
             kv = self._sample if of_states else self._kv
             if of_states and verify:
                 if programs := -(-requests.size // self._kv_slots):
-                    yield (
-                        self._launch["states"],
-                        programs,
-                        (requests, table.entries, digests, pool, kv.args if kv else _NO_KV),
-                    )
+                    sample = (kv.args if kv else _NO_KV, int(kv is self._kv))
+                    yield self._launch["states"], programs, (requests, table.entries, digests, pool, *sample)
                 if not (write or advance):
                     continue
                 verify = False
@@ -233,12 +230,16 @@ class TritonBackend:
                 tasks |= _ADVANCE | self._pool.audits_constants * _FLUSH
             if verify and requests.pinned_lens:
                 pinned, space = requests._replace(pinned_part=1), self._workspace(len(planned), requests)
-                yield self._begin(pinned, table, space, _NO_DIGESTS)
-                planned.append(_Planned(pinned, table, tokens, space, _VERIFY, 0, kv, _ALL_OWNED))
+                yield self._begin(pinned, table, tokens, space, _NO_DIGESTS, 0, False)
+                planned.append(_Planned(pinned, table, tokens, space, _VERIFY | _AWAIT_PLAN, 0, kv, _ALL_OWNED))
             space = self._workspace(len(planned), requests)
-            yield self._begin(requests, table, space, digests)
-            if new := requests.num_tokens if write else 0:
-                arguments = (requests, tokens, space.plan, space.work, pool, digests, SAMPLED * of_states)
+            new, sampled = requests.num_tokens * write, SAMPLED * of_states
+            is_short = tuning.fuse and 0 < new <= requests.size <= tuning.plan_blocks[-1][0]
+            yield self._begin(requests, table, tokens, space, digests, sampled, is_short)
+            if is_short or not new:
+                tasks |= _AWAIT_PLAN | tuning.prefetch * verify * const.PREFETCH.value
+            else:
+                arguments = (requests, tokens, space.plan, space.work, pool, digests, sampled)
                 yield self._launch["write"], self._grid(new, tuning.write_tile, tuning.write_programs), arguments
             unowned = _ALL_OWNED
             if verify and self._unowned is not None:
@@ -248,13 +249,22 @@ class TritonBackend:
         for each in planned:
             yield from self._checks(each)
 
-    def _begin(self, requests: RequestArgs, table: TableArgs, space: _Workspace, digests: DigestArgs) -> _Launch:
+    def _begin(
+        self,
+        requests: RequestArgs,
+        table: TableArgs,
+        tokens: TokenArgs,
+        space: _Workspace,
+        digests: DigestArgs,
+        sampled: int,
+        writes: bool,
+    ) -> _Launch:
         blocks = [block for block, _ in self._tuning.plan_blocks]
         block = next((block for block in blocks if requests.size <= block), blocks[-1])
         more = (
             requests.read_from or requests.pinned_lens or requests.list_bounds or requests.cumulative or digests.depth
         )
-        arguments = (requests, table, space.plan, space.work, self._args, digests)
+        arguments = (requests, table, tokens, space.plan, space.work, self._args, digests, sampled, int(writes))
         return self._launch[f"begin_{block}{'_any' if more else ''}"], -(-requests.size // block) or 1, arguments
 
     def _checks(self, planned: _Planned) -> Iterator[_Launch]:
@@ -267,6 +277,7 @@ class TritonBackend:
             old = min(requests.size * longest, self._budget.audit) + unowned.due + requests.size * unowned.tail
             programs = self._grid(old, self._kv_slots, tuning.audit_programs)
             if programs := programs + -(-new // self._kv_slots) * bool(tasks & _FINGERPRINT):
+                tasks &= ~_AWAIT_PLAN
                 kernel = self._launch["fingerprint" if kv is self._kv else "fingerprint_states"]
                 yield (
                     kernel,

@@ -30,6 +30,8 @@ class Tuning:
     constant_pieces: int = 1  # a program
     kv_registers: int | None = 96
     overlap: bool = True
+    fuse: bool = True
+    prefetch: bool = True
     # Programs a multiprocessor. The interpreter counts as one multiprocessor.
     write_programs: int = 2
     verify_programs: int = 8

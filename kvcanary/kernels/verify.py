@@ -9,7 +9,7 @@ from .diagnose import diagnose_suspects
 from .findings import flush_tallies
 from .launch import Kernel
 from .overlap import await_previous, start_early
-from .prefixes import check_requests, check_tiles
+from .prefixes import check_requests, check_tiles, prefetch
 from .read_back import read_back
 
 
@@ -31,13 +31,14 @@ def verify_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Program 0 accounts for the batch, and the next ones take its requests; then come new tokens, and tiles."""
-    # With no new tokens there was no write, and the launch before this one may be the plan.
-    if token_programs == 0:
+    args = (batch, table, plan, work, pool)
+    program, helpers = tl.program_id(0), 1 + request_programs + token_programs
+    if (tasks & const.AWAIT_PLAN) != 0:
+        if OVERLAP and ((tasks & const.PREFETCH) != 0) & (program >= helpers):
+            prefetch(args, program - helpers, tl.num_programs(0) - helpers, TILE)
         await_previous(OVERLAP)
     else:
         start_early(OVERLAP)
-    args = (batch, table, plan, work, pool)
-    program, helpers = tl.program_id(0), 1 + request_programs + token_programs
     suspects = -1
     if program >= helpers:
         suspects = check_tiles(args, budget, program - helpers, tl.num_programs(0) - helpers, TILE, FAN, OVERLAP)
@@ -49,11 +50,12 @@ def verify_kernel(
         if (tasks & const.VERIFY) != 0:
             suspects = check_requests(args, request, OVERLAP)
     else:
+        account_for_batch(args, budget, tasks)
         if (tasks & const.FLUSH) != 0:
+            step = tl.load(work.step)
             await_previous(OVERLAP)
             kind = const.KIND_NON_FINITE + program
             while kind <= const.KIND_CONSTANT:
-                flush_tallies(pool, kind, 0)
+                flush_tallies(pool, kind, 0, step)
                 kind += const.KIND_CONSTANT - const.KIND_NON_FINITE
-        account_for_batch(args, budget, tasks)
     diagnose_suspects(args, suspects, SLOW_TILE)
