@@ -12,8 +12,10 @@ import random
 import statistics
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "vocab_size": 128256}
 _LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 4096}
@@ -43,32 +45,29 @@ class Controls:
 
     def time_hooks(self) -> None:
         """From now on, note each forward's time in hooks, less that in the engine's calls which they wrap."""
-        self.spent = spent = [0.0]
-
-        def timed(call: Any) -> Any:
-            def run(hook: Any, original: Any, args: Any, kwargs: Any) -> Any:
-                def engine(*args: Any, **kwargs: Any) -> Any:
-                    spent[-1] += time.perf_counter()
-                    result = original(*args, **kwargs)
-                    spent[-1] -= time.perf_counter()
-                    return result
-
-                spent[-1] -= time.perf_counter()
-                result = call(hook, engine, args, kwargs)
-                spent[-1] += time.perf_counter()
-                if original.__name__ == "execute_model":
-                    spent.append(0.0)
-                return result
-
-            return run
-
-        for patches in self.hooks:
-            patches._call = timed(patches._call)
+        self.spent, self.timers = [0.0], ExitStack()
+        for owner, name, _, wrapper in (each for patches in self.hooks for each in patches._replaced):
+            engines = wrapper.__closure__[wrapper.__code__.co_freevars.index("original")]
+            self.timers.callback(setattr, engines, "cell_contents", engines.cell_contents)
+            engines.cell_contents = _timed(engines.cell_contents, self.spent, -1, False)
+            self.timers.enter_context(patch.object(owner, name, _timed(wrapper, self.spent, 1, name == "schedule")))
 
     def stop_timing(self) -> float:
-        for patches in self.hooks:
-            del patches._call
+        self.timers.close()
         return statistics.median(self.spent) * 1e6
+
+
+def _timed(function: Any, spent: list[float], sign: int, begins_a_step: bool) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if begins_a_step:
+            spent.append(0.0)
+        began = time.perf_counter()
+        result = function(*args, **kwargs)
+        took = time.perf_counter() - began
+        spent[-1] += sign * took
+        return result
+
+    return run
 
 
 def build(model: str, **options: Any) -> Any:
@@ -78,7 +77,7 @@ def build(model: str, **options: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
         fixed = {"load_format": "dummy", "skip_tokenizer_init": True, "worker_extension_cls": "live_vllm.Controls"}
-        return LLM(folder, max_num_seqs=256, **fixed, **options)
+        return LLM(folder, max_num_seqs=256, **fixed | options)
 
 
 def tokens_a_second(llm: Any, on: bool, requests: int, prompt_tokens: int, new_tokens: int) -> float:

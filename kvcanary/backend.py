@@ -99,6 +99,10 @@ class News(NamedTuple):
 
 
 class Backend(Protocol):
+    @property
+    def has_findings(self) -> Callable[[], object]:
+        """Says whether `news` may hold a violation."""
+
     def run(self, jobs: Sequence[Job], advance: bool) -> None:
         """Store every job's new records, then check every job. With `advance`, this ends the step."""
 

@@ -357,6 +357,10 @@ class Canary:
         self._reported_steps = 0
         self._uses_callbacks = False
 
+    def _flag(self) -> Callable[[], object]:
+        """A function that says whether `poll` may have a violation, for a host that can spare no microsecond."""
+        return bool if self._backend is None else self._backend.has_findings
+
     def _capturing(self) -> bool:
         return self._on_gpu and torch.cuda.is_current_stream_capturing()
 

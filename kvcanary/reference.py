@@ -518,6 +518,9 @@ class ReferenceBackend:
         held = (state == State.LIVE) | ((state == State.UNWRITTEN) & self._pool.track_allocations)
         self._report_slots(Reason.LEAK, held.nonzero()[:, 0])
 
+    def has_findings(self) -> bool:
+        return bool(self._found)
+
     def news(self) -> News:
         found, self._found = self._found, []
         return News(found, self._totals["overflow_steps"], self._totals["steps"])

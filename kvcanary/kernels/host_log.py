@@ -1,5 +1,6 @@
 """The violation log. It lies in pinned host memory that kernels write directly, so polling is one read of a flag."""
 
+import functools
 import weakref
 
 import numpy as np
@@ -37,6 +38,7 @@ class HostLog:
         self.rows_address = memory[mailbox_words:].data_ptr()
         self._memory = memory.numpy()
         self._mailbox = self._memory[:mailbox_words].data
+        self.is_flagged = functools.partial(self._mailbox.__getitem__, _FLAG)
         self._read = self._memory[const.MAIL_READ.value : mailbox_words]
         self._rows = self._memory[mailbox_words:].reshape(self.buckets * _DEPTH, -1)
         self._taken = np.zeros(len(self._rows), dtype=np.int64)  # the ticket last read from each row

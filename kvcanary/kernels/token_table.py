@@ -8,6 +8,7 @@ import triton.language as tl
 from . import launch
 from .arguments import I32, I64, Indices, Words, indices
 from .launch import Kernel
+from .overlap import await_previous
 from .primitives import load_index
 
 _TILE = 1024  # the table may lie in host memory, where each trip is slow
@@ -26,7 +27,9 @@ def expected_tokens_kernel(
     expected: Words,
     most_tokens: I32,
     TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_previous(OVERLAP)
     request = tl.program_id(0)
     always = request >= 0
     row, length = load_index(rows, request, always), load_index(seq_lens, request, always)
@@ -53,7 +56,7 @@ def reader(
 ) -> Callable[[torch.Tensor], None]:
     """The caller keeps these tensors alive, and where they are."""
     (run,), stream = (
-        launch.load([expected_tokens_kernel.variant(TILE=_TILE)], expected.device),
+        launch.load([expected_tokens_kernel.variant(TILE=_TILE, OVERLAP=True)], expected.device),
         launch.stream_getter(expected.device),
     )
     fixed = (indices(table), table.stride(0), table.shape[1], *map(indices, (known_lens, starts, seq_lens)))

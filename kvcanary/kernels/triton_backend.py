@@ -167,6 +167,7 @@ class TritonBackend:
 
         requests = pool.capacities.per_forward_write_req_capacity
         self._log = HostLog(requests, self._device)
+        self.has_findings = self._log.is_flagged
         self._counters = allocate_words((len(Counters._fields),), self._device)
         self._recent = torch.zeros(len(Counters._fields), dtype=torch.int64, device="cpu", pin_memory=on_gpu)
         self._tickets = allocate_words((self._log.buckets,), self._device)

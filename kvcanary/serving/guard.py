@@ -38,6 +38,7 @@ class _Pool:
     page_size: int
     audits: deque[_Audit]
     poisons: bool
+    has_findings: Callable[[], object]
     swept_to: int = 0
 
 
@@ -83,7 +84,8 @@ class Guard:
             on_violation=lambda violation: self._on_violation(self._pools[number], violation),
             **arguments,
         )
-        self._pools.append(pool := _Pool(canary, page_size, deque(maxlen=_REMEMBERED), arguments.get("poison", False)))
+        pool = _Pool(canary, page_size, deque(maxlen=_REMEMBERED), arguments.get("poison", False), canary._flag())
+        self._pools.append(pool)
         if pool.poisons:
             poison_pool(canary)
         return canary
@@ -111,10 +113,11 @@ class Guard:
         self._steps += 1
 
     def poll(self) -> None:
-        """Deliver what has reached the host. It never waits, and any thread may call it."""
+        """Deliver the violations that have reached the host. It never waits, and any thread may call it."""
         with self.lock:
             for pool in self._pools:
-                pool.canary.poll()
+                if pool.has_findings():
+                    pool.canary.poll()
             if self._steps <= 2:  # so that even a short life is on record
                 self._count()
             if self._fatal:
@@ -187,6 +190,8 @@ class Guard:
             self._herald.failed(f"{behind} forwards went unchecked")
 
     def _do_chores(self) -> None:
+        for pool in self._pools:
+            pool.canary.poll()  # for news other than violations: overflows, and KV that has moved
         self._sweep_on()
         if (behind := self._forwards - self._count()["steps"]) > _STALLED_STEPS:
             raise RuntimeError(f"kv-canary: the checks have stopped running: {behind} forwards went unchecked")

@@ -26,16 +26,18 @@ class Patches:
 
     def wrap(self, owner: Any, name: str, hook: Hook) -> None:
         original = getattr(owner, name)
-        found, with_original = _arity(original), _arity(hook)
-        if found is not None and with_original is not None and found != with_original - 1:
-            raise TypeError(f"{original.__qualname__} takes {found} arguments, not {with_original - 1}")
 
-        @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return self._call(hook, original, args, kwargs) if self.active else original(*args, **kwargs)
 
+        self._replace(owner, name, original, hook, wrapper)
+
+    def _replace(self, owner: Any, name: str, original: Hook, hook: Hook, wrapper: Hook) -> None:
+        found, with_first = _arity(original), _arity(hook)
+        if found is not None and with_first is not None and found != with_first - 1:
+            raise TypeError(f"{original.__qualname__} takes {found} arguments, not {with_first - 1}")
         self._replaced.append((owner, name, vars(owner).get(name), wrapper))
-        setattr(owner, name, wrapper)
+        setattr(owner, name, functools.update_wrapper(wrapper, original))
 
     def _call(self, hook: Hook, original: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return hook(original, *args, **kwargs)
@@ -62,6 +64,32 @@ class ReportingPatches(Patches):
         super().__init__()
         self._on_failure, self._harmless = on_failure, harmless
 
+    def follow(self, owner: Any, name: str, after: Hook, before: Hook | None = None) -> None:
+        """Call `before(*arguments)` and `after(result, *arguments)`. It is cheaper than `wrap`, for every forward."""
+        original = getattr(owner, name)
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            try:
+                if before is not None and self.active:
+                    before(*args, **kwargs)
+            except Exception as error:
+                self._fail(error)
+            result = original(*args, **kwargs)
+            try:
+                if self.active:
+                    after(result, *args, **kwargs)
+            except Exception as error:
+                self._fail(error)
+            return result
+
+        self._replace(owner, name, original, after, wrapper)
+
+    def _fail(self, error: Exception) -> None:
+        self._on_failure(error)
+        if not self._harmless:
+            raise error
+        self.active = False
+
     def run(self, work: Callable[[], object]) -> None:
         """Do work that no wrapper calls, on the same terms as a hook's."""
         if self.active:
@@ -84,10 +112,7 @@ class ReportingPatches(Patches):
         except Exception as error:
             if error in engine_errors:
                 raise
-            self._on_failure(error)
-            if not self._harmless:
-                raise
-            self.active = False
+            self._fail(error)
         if engine_errors:
             raise engine_errors[0]
         return results[0] if results else original(*args, **kwargs)

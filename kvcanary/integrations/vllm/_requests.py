@@ -1,5 +1,6 @@
 """What a worker knows of each request from its admission: its own tokens, its salt, and KV that was brought for it."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,12 +52,13 @@ class Requests:
         """Each group's, if this is any request's first forward. They are 0 for all the other requests."""
         firsts = {place: self.admitted.pop(name) for place, name in enumerate(batch.req_ids) if name in self.admitted}
         digests = [[0] * batch.num_reqs for _ in range(self._num_groups)]
+        anchor_of = functools.cache(anchor)  # most of a step's requests have the same salt
         for place, (data, salt) in firsts.items():
             # A salt only adds a constant to the chain.
             tokens = own_tokens(data.prefill_token_ids, data.num_computed_tokens, self.stand_ins.get(data.req_id))
-            links = prefix_digest(tokens) - anchor(None)
+            links = prefix_digest(tokens) - anchor_of(None) if len(tokens) else 0
             for group, each in enumerate(digests):
-                each[place] = signed(links + anchor((*salt, group)))
+                each[place] = signed(links + anchor_of((*salt, group)))
         return upload(digests, self._device) if firsts else ()
 
     def adopt(self, loads: list[Loaded]) -> None:

@@ -33,6 +33,9 @@ class Notes:
         return "Notes(...)"
 
 
+# Those of most decode steps. Nothing is ever added to them.
+_NO_NOTES = Notes()
+
 # Workers in the scheduler's own process, by engine: with no busy loop, nothing else tells them that it is idle.
 local_workers: dict[str, Any] = {}
 
@@ -40,16 +43,21 @@ local_workers: dict[str, Any] = {}
 class SchedulerWatch:
     def __init__(self, scheduler: Any, settings: Settings) -> None:
         self._scheduler, self._settings = scheduler, settings
-        self._notes = Notes()
+        self._noted: Notes | None = None
         self._held: set[int] = set()
+        self._failed: list[Any] = []  # requests, in the step that is being answered
         self._patches = patches = ReportingPatches(self._break_down, harmless=settings.mode == "log")
         self._key, manager = engine_key(scheduler.vllm_config), scheduler.kv_cache_manager
         self._victims = Victims(self._key) if settings.mode != "log" else None
         self._tells_frees = settings.canary.get("track_allocations") or settings.canary.get("poison")
         try:
-            patches.wrap(scheduler, "schedule", self._schedule)
-            patches.wrap(scheduler, "update_from_output", self._update)
-            patches.wrap(manager.block_pool, "get_new_blocks", self._allocate)
+            patches.follow(scheduler, "schedule", self._scheduled)
+            patches.follow(scheduler, "update_from_output", self._updated, self._victims and self._take_victims)
+            # In a plain pool the next write replaces a block's old records, so no worker needs to hear of it.
+            cache = scheduler.kv_cache_config
+            is_plain = len(cache.kv_cache_groups) == 1 and not cache.needs_kv_cache_zeroing
+            if not is_plain or self._tells_frees or scheduler.connector is not None:
+                patches.follow(manager.block_pool, "get_new_blocks", self._allocated)
             if self._tells_frees:
                 patches.wrap(manager.block_pool, "free_blocks", self._free)
                 patches.wrap(manager.block_pool, "reset_prefix_cache", self._reset)
@@ -64,26 +72,29 @@ class SchedulerWatch:
         if not isinstance(error, CanaryViolation):
             Herald(self._settings, VLLM.name(), "the scheduler").failed(str(error))
 
-    def _schedule(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
-        output = original(*args, **kwargs)
-        output.kvcanary, self._notes = self._notes, Notes()
+    @property
+    def _notes(self) -> Notes:
+        """For the next step."""
+        self._noted = self._noted or Notes()
+        return self._noted
+
+    def _scheduled(self, output: Any, *args: Any, **kwargs: Any) -> None:
+        output.kvcanary = self._notes if self._noted or output.scheduled_new_reqs else _NO_NOTES
+        self._noted = None
         for new in output.scheduled_new_reqs:
             request = self._scheduler.requests[new.req_id]
             if request.cache_salt:
                 output.kvcanary.salts[new.req_id] = request.cache_salt
             output.kvcanary.arriving += self._loaded(request, new.num_computed_tokens)
-        return output
 
     # vLLM keeps cached blocks in its free queue. To a canary a block is free with no reference and no hash.
 
-    def _allocate(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
-        blocks = original(*args, **kwargs)
+    def _allocated(self, blocks: list[Any], *args: Any, **kwargs: Any) -> None:
         ids = [block.block_id for block in blocks]
         if self._tells_frees:
             self._notes.pages.append((False, [page for page in ids if page in self._held]))
             self._held.update(ids)
         self._notes.pages.append((True, ids))
-        return blocks
 
     def _free(self, original: Hook, ordered_blocks: Iterable[Any], *args: Any, **kwargs: Any) -> None:
         blocks = [block for block in ordered_blocks if not block.is_null]
@@ -119,10 +130,11 @@ class SchedulerWatch:
             return []
         return [Loaded.of(request, start, end, self._scheduler.kv_cache_manager.get_block_ids(request.request_id))]
 
-    def _update(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
-        failed = self._fail_victims(*self._victims.take()) if self._victims else ()
-        outputs = original(*args, **kwargs)
-        for request in failed:
+    def _take_victims(self, *args: Any, **kwargs: Any) -> None:
+        self._failed = self._fail_victims(*self._victims.take()) if self._victims else []
+
+    def _updated(self, outputs: Any, *args: Any, **kwargs: Any) -> None:
+        for request in self._failed:
             output = EngineCoreOutput(
                 request_id=request.request_id,
                 new_token_ids=[],
@@ -131,11 +143,10 @@ class SchedulerWatch:
                 trace_headers=request.trace_headers,
             )
             outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(output)
-        if self._key in local_workers and not self._scheduler.has_unfinished_requests():
+        scheduler = self._scheduler
+        if not scheduler.running and self._key in local_workers and not scheduler.has_unfinished_requests():
             local_workers[self._key].idle()
-            if self._victims:
-                self._fail_victims(*self._victims.take())
-        return outputs
+            self._take_victims()
 
     def _fail_victims(self, request_ids: set[str], pages: set[int]) -> list[Any]:
         """Before this step's tokens are handed out. All of a victim's pages go, since what it computed is in doubt."""

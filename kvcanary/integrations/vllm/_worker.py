@@ -19,7 +19,6 @@ from kvcanary.serving.uploads import upload
 from kvcanary.serving.versions import unsupported
 
 from ._groups import Group, records_share, refuse_what_cannot_be_checked, survey
-from ._prompts import Loaded
 from ._release import VLLM, engine_key
 from ._requests import Requests
 from ._scheduler import local_workers
@@ -148,8 +147,8 @@ class WorkerWatch:
 
     def _hook(self) -> None:
         wrap, worker, runner = self.guard.patches.wrap, self._worker, self._runner
-        wrap(runner, "execute_model", self._execute)
-        wrap(runner.model_state, "preprocess_state", self._before_forward)
+        self.guard.patches.follow(runner, "execute_model", self._executed, self._before_executing)
+        self.guard.patches.follow(runner.model_state, "preprocess_state", self._before_forward)
         if self._has_states:
             wrap(MambaPrefillCheckpointBuilder, "build", self._plan_checkpoints)
         if self.guard.settings.mode != "log":
@@ -167,9 +166,9 @@ class WorkerWatch:
 
     # Serving
 
-    def _execute(self, original: Hook, output: Any, *args: Any, **kwargs: Any) -> Any:
+    def _before_executing(self, output: Any, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("dummy_run") or self._asleep:
-            return original(output, *args, **kwargs)
+            return
         guard = self.guard
         if (notes := getattr(output, "kvcanary", None)) is None:
             raise unsupported(
@@ -190,23 +189,32 @@ class WorkerWatch:
             with guard.lock:
                 next(iter(self._canaries)).wait()
         self._copies, self._batch = output.kv_cache_block_copies, None
-        result = original(output, *args, **kwargs)
+
+    def _executed(self, _: Any, output: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("dummy_run") or self._asleep:
+            return
+        guard = self.guard
         with guard.lock:
-            self._follow_copies()
+            if self._copies:
+                self._follow_copies()
             if self._batch is not None:
-                self._after_forward(notes.arriving)
+                (tokens, unusual), self._batch = self._batch, None
+                if unusual:
+                    self._requests.adopt(output.kvcanary.arriving)
+                    self._steps.after(tokens, *unusual)
+                else:
+                    self._replays.after(tokens)
             elif not self._runner.req_states.num_reqs:
                 guard.idle()
             if output.total_num_scheduled_tokens:
                 guard.saw_forward()
             guard.poll()
-        return result
 
-    def _before_forward(self, original: Hook, batch: Any, *args: Any, **kwargs: Any) -> None:
-        original(batch, *args, **kwargs)
+    def _before_forward(self, _: None, batch: Any, *args: Any, **kwargs: Any) -> None:
         requests, steps, guard = self._requests, self._steps, self.guard
         with guard.lock:
-            self._follow_copies()
+            if self._copies:
+                self._follow_copies()
             if guard.wants_a_fault() and not batch.has_prefill:
                 self._plant()
             guard.begin_step(batch.req_ids.__getitem__)
@@ -219,7 +227,7 @@ class WorkerWatch:
             self._batch = (batch.num_tokens, (ids, digests) if is_unusual else None)
             if is_unusual:
                 steps.before(batch.num_tokens, ids, digests)
-            else:
+            elif self._has_states:
                 self._replays.before(batch.num_tokens)
 
     def _plan_checkpoints(self, original: Hook, builder: Any, *args: Any, **kwargs: Any) -> Any:
@@ -228,14 +236,6 @@ class WorkerWatch:
             block_size = builder.kv_cache_spec.block_size
             self._steps.checkpoint(block_size, planned.request_rows, planned.checkpoint_offsets, planned.block_cols)
         return planned
-
-    def _after_forward(self, loaded: list[Loaded]) -> None:
-        (tokens, unusual), self._batch = self._batch, None
-        if unusual:
-            self._requests.adopt(loaded)
-            self._steps.after(tokens, *unusual)
-        else:
-            self._replays.after(tokens)
 
     def _sample(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)
@@ -272,11 +272,10 @@ class WorkerWatch:
                 queue.flush()
 
     def _follow_copies(self) -> None:
-        if copies := self._copies:
-            self._copies = None
-            sources, targets = upload([[each[0] for each in copies], [each[1] for each in copies]], self._runner.device)
-            for canary, groups in self._canaries.items():
-                canary.copy(sources, targets, page_size=groups[0].page_size)
+        copies, self._copies = self._copies, None
+        sources, targets = upload([[each[0] for each in copies], [each[1] for each in copies]], self._runner.device)
+        for canary, groups in self._canaries.items():
+            canary.copy(sources, targets, page_size=groups[0].page_size)
 
     def _plant(self) -> None:
         for canary, (group, *_) in self._canaries.items():
