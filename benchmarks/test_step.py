@@ -38,7 +38,10 @@ def profile(bench):
     with tuned(replace(current_tuning(), overlap=False)):
         canary = bench.canary()
     times = kernel_times(captured(lambda: step(canary, bench.batch)))
-    floors = {name: size / read_peak(bench.device) * 1e6 for name, size in bench.shape.floor_bytes().items()}
+    sizes = bench.shape.floor_bytes()
+    if "write" not in times:  # a short step's first launch does that too
+        sizes["begin"] += sizes.pop("write")
+    floors = {name: size / read_peak(bench.device) * 1e6 for name, size in sizes.items()}
     return {f"{name}_us": times[name] for name in floors} | {f"{name}_floor_us": floors[name] for name in floors}
 
 

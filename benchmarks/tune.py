@@ -19,8 +19,7 @@ KV_SHAPES = {"NHD 64x1024+1": Shape((1024,) * 64), "NHD 1x0+4096": Shape((0,), 4
 
 def tuning_for(text: str) -> Tuning:
     changes = json.loads(text)
-    if "plan_blocks" in changes:
-        changes["plan_blocks"] = tuple(map(tuple, changes["plan_blocks"]))
+    changes |= {name: tuple(map(tuple, pairs)) for name, pairs in changes.items() if name.endswith("_blocks")}
     return replace(Tuning(), **changes)
 
 

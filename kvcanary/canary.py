@@ -252,7 +252,7 @@ class Canary:
     ) -> None:
         """Take KV that came from elsewhere on trust, however much of it there is. From now on it is checked as any is.
 
-        This is not for recurrent state: `write` a `StateBatch` of the last token that the state has seen.
+        For a recurrent state it is better to `write` a `StateBatch` of the last token that the state has seen.
 
         Args:
             slots: The request's slots, from position 0.

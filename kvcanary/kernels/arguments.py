@@ -124,6 +124,7 @@ class KVArgs(NamedTuple):
     num_families: I32
     pieces: Words  # (address, key) pairs
     offsets: Words
+    words: I32  # of those three tables, which follow each other
 
 
 def request_args(

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from . import const
-from .arguments import I32, I64, DigestArgs, PlanArgs, PoolArgs, RequestArgs, TableArgs, TokenArgs, WorkArgs
+from .arguments import I64, DigestArgs, PlanArgs, PoolArgs, RequestArgs, TableArgs, TokenArgs, WorkArgs
 from .launch import Kernel
 from .overlap import await_previous
 from .plan import fill_plans
@@ -23,22 +23,24 @@ def begin_kernel(
     pool: PoolArgs,
     digests: DigestArgs,
     sampled: I64,
-    writes: I32,
     BLOCK: tl.constexpr,
     PLAIN: tl.constexpr,
+    WRITES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A PLAIN batch carries no digests either. One that it `writes` has a single block of requests and of tokens."""
+    """A PLAIN batch carries no digests either. One that it WRITES has a single block of requests and of tokens."""
     if PLAIN:
         batch = as_plain(batch)
     await_previous(OVERLAP)
     step = tl.load(pool.counters + const.STEPS)
     own = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     digest, carried = load_index(digests.given, own, own < batch.size), load_index(digests.rows, own, own < batch.size)
-    is_token = (writes != 0) & (own < batch.num_tokens)
-    token_id, slot = load_index(tokens.ids, own, is_token), load_index(tokens.slots, own, is_token)
+    if WRITES:
+        is_token = own < batch.num_tokens
+        token_id, slot = load_index(tokens.ids, own, is_token), load_index(tokens.slots, own, is_token)
     request, row, prefix, entries, origin, listed, span = fill_plans(batch, plan, BLOCK)
-    slot = writable_slot(pool, slot, is_token)
+    if WRITES:
+        slot = writable_slot(pool, slot, is_token)
     base = tl.where(batch.list_bounds != 0, listed, tl.where(table.by_request != 0, request, row) * table.row_stride)
     inside = request < batch.size
     if not PLAIN and digests.depth != 0:
@@ -61,7 +63,7 @@ def begin_kernel(
     clear_tally(request_field(work, const.AUDIT_TALLY, request), const.REQUEST_BLOCK, inside)
     tl.store(request_field(work, const.CLAIMS, batch.size), 0)
     tl.store(work.step, step)
-    if writes != 0:
+    if WRITES:
         tl.debug_barrier()  # all seeds are read, and the plan is stored
         real = is_token & (row >= 0) & (span[1] > span[0])
         elsewhere = (row >= 0) & (span[1] > span[0]) & ((span[0] != own) | (span[1] != own + 1))

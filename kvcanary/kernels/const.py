@@ -70,7 +70,6 @@ ADVANCE = constexpr(4)
 FINGERPRINT = constexpr(8)  # of the new tokens
 FLUSH = constexpr(16)  # what was found in memory that no request owns
 AWAIT_PLAN = constexpr(32)  # the launch just before may be the plan
-PREFETCH = constexpr(64)
 
 # Bits of `audit_slots_kernel`'s `kinds`: the slots that it takes.
 WHOLE_SLOTS = constexpr(1)

@@ -17,7 +17,7 @@ from .arguments import (
     WorkArgs,
 )
 from .findings import add_to_tally, tally_slots
-from .kv_walk import fill_with_poison, inspect
+from .kv_walk import fill_with_poison, inspect, prefetch_tables
 from .launch import Kernel, jit
 from .lifetimes import listed_slots
 from .overlap import await_previous
@@ -61,6 +61,8 @@ def fingerprint_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Findings wait in the workspace for the verify launch, which groups and reports them."""
+    if OVERLAP:
+        prefetch_tables(kv)
     await_previous(OVERLAP)
     new_items = tl.where((tasks & const.FINGERPRINT) != 0, tl.cdiv(batch.num_tokens, SLOTS), 0)
     total = tl.load(plan.entry_offsets + batch.size)

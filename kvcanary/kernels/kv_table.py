@@ -144,8 +144,7 @@ class KVTable(Moorings):
             offsets += units.tolist()
             self.widest = max(self.widest, -(-len(units) * unit // 4))
         pieces += [(0, 0)] * batch
-        self._tensors = [
-            torch.tensor(table, dtype=torch.int64, device=pool.hot.device) for table in (rows, pieces, offsets)
-        ]
-        families, piece_table, offset_table = (tensor.data_ptr() for tensor in self._tensors)
-        self.args = KVArgs(families, len(rows), piece_table, offset_table)
+        tables = [np.array(table, dtype=np.int64).reshape(-1) for table in (rows, pieces, offsets)]
+        self._words = torch.from_numpy(np.concatenate(tables)).to(pool.hot.device)
+        families, piece_table, offset_table = (part.data_ptr() for part in self._words.split(list(map(len, tables))))
+        self.args = KVArgs(families, len(rows), piece_table, offset_table, len(self._words))

@@ -22,3 +22,10 @@ def await_previous(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
+
+
+@jit
+def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
+    """Start bringing memory into L2. Unlike a load, this may precede the writes that are awaited. It needs OVERLAP."""
+    code: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0"
+    tl.inline_asm_elementwise(code, "=r,l,r", [pointers.to(tl.int64), mask.to(tl.int32)], tl.int32, False, 1)

@@ -1,6 +1,7 @@
 """Launches the kernels. A step is plan, write, fingerprint (if there is KV) and verify: no copy, event or wait."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -43,7 +44,7 @@ from .write import write_kernel
 
 _WRITE, _VERIFY, _ADVANCE = const.WRITE.value, const.VERIFY.value, const.ADVANCE.value
 _FINGERPRINT, _FLUSH, _AWAIT_PLAN = const.FINGERPRINT.value, const.FLUSH.value, const.AWAIT_PLAN.value
-_NO_KV, _NO_DIGESTS, _ALL_OWNED = KVArgs(0, 0, 0, 0), DigestArgs(0, 0, 0, 0, 0), UnownedArgs(0, 0, 0, 0)
+_NO_KV, _NO_DIGESTS, _ALL_OWNED = KVArgs(0, 0, 0, 0, 0), DigestArgs(0, 0, 0, 0, 0), UnownedArgs(0, 0, 0, 0)
 # A workspace starts at the capacities, or at these if they are smaller, and doubles when a batch needs more.
 _FIRST_REQUESTS, _FIRST_TOKENS = 4096, 32768
 _KNOWN_STEPS = 64
@@ -68,6 +69,7 @@ def variants(
             TILE=tuning.verify_tile,
             SLOW_TILE=tuning.slow_tile,
             FAN=tuning.search_fan,
+            PREFETCHED=tuning.prefetched_entries,
             OVERLAP=tuning.overlap,
             num_warps=tuning.verify_warps,
             max_registers=tuning.verify_registers,
@@ -88,9 +90,11 @@ def variants(
         found["fingerprint_states"] = fingerprint_kernel.variant(OVERLAP=tuning.overlap, UNOWNED=False, **of_states)
     if constants:
         found["constants"] = constants_kernel.variant(PIECES=tuning.constant_pieces)
-    for block, warps in tuning.plan_blocks:
-        for name, plain in ((f"begin_{block}", True), (f"begin_{block}_any", False)):
-            found[name] = begin_kernel.variant(BLOCK=block, PLAIN=plain, OVERLAP=tuning.overlap, num_warps=warps)
+    for writes, blocks in ((False, tuning.plan_blocks), (True, tuning.short_blocks)):
+        for (block, warps), plain in product(blocks, (True, False)):
+            found[_begin_name(block, plain, writes)] = begin_kernel.variant(
+                BLOCK=block, PLAIN=plain, WRITES=writes, OVERLAP=tuning.overlap, num_warps=warps
+            )
     if kv_width is not None:
         shape = {"SLOTS": _kv_slots(tuning, kv_width), "WIDTH": kv_width, "num_warps": tuning.kv_warps}
         found["fingerprint"] = fingerprint_kernel.variant(
@@ -115,6 +119,10 @@ def all_variants() -> list[Variant]:
     every = [variants(tuning, width, unowned=on, long_rows=False) for width in widths for on in (False, True)]
     every.append(variants(tuning, tuning.kv_widths[-1]))
     return list(dict.fromkeys(each for found in every for each in found.values()))
+
+
+def _begin_name(block: int, plain: bool, writes: bool) -> str:
+    return f"begin_{block}" + "_any" * (not plain) + "_and_write" * writes
 
 
 def _kv_slots(tuning: Tuning, kv_width: int | None) -> int:
@@ -235,10 +243,10 @@ class TritonBackend:
                 planned.append(_Planned(pinned, table, tokens, space, _VERIFY | _AWAIT_PLAN, 0, kv, _ALL_OWNED))
             space = self._workspace(len(planned), requests)
             new, sampled = requests.num_tokens * write, SAMPLED * of_states
-            is_short = tuning.fuse and 0 < new <= requests.size <= tuning.plan_blocks[-1][0]
+            is_short = any(0 < new <= requests.size <= block for block, _ in tuning.short_blocks)
             yield self._begin(requests, table, tokens, space, digests, sampled, is_short)
             if is_short or not new:
-                tasks |= _AWAIT_PLAN | tuning.prefetch * verify * const.PREFETCH.value
+                tasks |= _AWAIT_PLAN
             else:
                 arguments = (requests, tokens, space.plan, space.work, pool, digests, sampled)
                 yield self._launch["write"], self._grid(new, tuning.write_tile, tuning.write_programs), arguments
@@ -260,13 +268,13 @@ class TritonBackend:
         sampled: int,
         writes: bool,
     ) -> _Launch:
-        blocks = [block for block, _ in self._tuning.plan_blocks]
+        blocks = [block for block, _ in (self._tuning.short_blocks if writes else self._tuning.plan_blocks)]
         block = next((block for block in blocks if requests.size <= block), blocks[-1])
         more = (
             requests.read_from or requests.pinned_lens or requests.list_bounds or requests.cumulative or digests.depth
         )
-        arguments = (requests, table, tokens, space.plan, space.work, self._args, digests, sampled, int(writes))
-        return self._launch[f"begin_{block}{'_any' if more else ''}"], -(-requests.size // block) or 1, arguments
+        arguments = (requests, table, tokens, space.plan, space.work, self._args, digests, sampled)
+        return self._launch[_begin_name(block, not more, writes)], -(-requests.size // block) or 1, arguments
 
     def _checks(self, planned: _Planned) -> Iterator[_Launch]:
         requests, table, tokens, space, tasks, new, kv, unowned = planned

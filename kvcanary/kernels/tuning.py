@@ -12,12 +12,15 @@ class Tuning:
 
     # (requests a program, warps). A batch gets the first that one program can take, else the last.
     plan_blocks: tuple[tuple[int, int], ...] = ((32, 1), (128, 4), (256, 8))
+    # The same, for a batch with no more tokens than requests, whose records are stored in the same launch.
+    short_blocks: tuple[tuple[int, int], ...] = ((32, 1), (256, 8))
     write_tile: int = 256
     write_warps: int = 8
     carry_block: int = 2048
     verify_tile: int = 512
     verify_warps: int = 4
     verify_registers: int | None = 64
+    prefetched_entries: int = 1024  # a program
     slow_tile: int = 128  # read-back and diagnosis, which would otherwise set verify's register count
     search_fan: int = 256
     slots_tile: int = 256
@@ -30,8 +33,6 @@ class Tuning:
     constant_pieces: int = 1  # a program
     kv_registers: int | None = 96
     overlap: bool = True
-    fuse: bool = True
-    prefetch: bool = True
     # Programs a multiprocessor. The interpreter counts as one multiprocessor.
     write_programs: int = 2
     verify_programs: int = 8

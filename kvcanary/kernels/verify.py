@@ -9,7 +9,7 @@ from .diagnose import diagnose_suspects
 from .findings import flush_tallies
 from .launch import Kernel
 from .overlap import await_previous, start_early
-from .prefixes import check_requests, check_tiles, prefetch
+from .prefixes import check_requests, check_tiles, prefetch_records
 from .read_back import read_back
 
 
@@ -28,14 +28,15 @@ def verify_kernel(
     TILE: tl.constexpr,
     SLOW_TILE: tl.constexpr,
     FAN: tl.constexpr,
+    PREFETCHED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Program 0 accounts for the batch, and the next ones take its requests; then come new tokens, and tiles."""
     args = (batch, table, plan, work, pool)
     program, helpers = tl.program_id(0), 1 + request_programs + token_programs
     if (tasks & const.AWAIT_PLAN) != 0:
-        if OVERLAP and ((tasks & const.PREFETCH) != 0) & (program >= helpers):
-            prefetch(args, program - helpers, tl.num_programs(0) - helpers, TILE)
+        if OVERLAP and program >= helpers:
+            prefetch_records(args, program - helpers, tl.num_programs(0) - helpers, PREFETCHED)
         await_previous(OVERLAP)
     else:
         start_early(OVERLAP)

@@ -29,7 +29,7 @@ def tuning_for(device: torch.device, small_tiles: bool = False) -> "Tuning":
     tuning = replace(current_tuning(), max_programs=2) if small_tiles else current_tuning()
     if small_tiles and device.type == "cpu":
         tuning = replace(tuning, plan_blocks=((2, 4), (4, 4)), search_fan=2, kv_batch=2, carry_block=32)
-        tuning = replace(tuning, write_tile=16, verify_tile=16, slow_tile=16, slots_tile=16)
+        tuning = replace(tuning, short_blocks=((4, 4),), write_tile=16, verify_tile=16, slow_tile=16, slots_tile=16)
     return tuning
 
 

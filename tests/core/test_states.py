@@ -106,6 +106,20 @@ def test_poison_spares_the_zeros_that_a_new_request_loads(backend, kvcanary_devi
     canary.assert_clean()
 
 
+@pytest.mark.parametrize(("width", "found", "unaudited"), [(8, [(Reason.KV_CHANGED, 1, 2, 2)], 0), (8192, [], 2)])
+def test_an_adopted_state_is_no_false_alarm(toy, kvcanary_device, width, found, unaudited):
+    """A large one is sampled, so its bytes are checked only from its next write on."""
+    toy = toy(kv=[pool := torch.randn(32, width, device=kvcanary_device)])
+    for row in (0, 1):
+        toy.canary.adopt(toy.ints(-1, -1, row + 1), tokens_of(row, 3))
+    pool[2] += 1
+    forward(toy, (0, 3, 1, [1]), (1, 3, 2, [2]))
+    assert (toy.found(), toy.canary.report().entries_unaudited) == (found, unaudited)
+    pool[1] += 1
+    forward(toy, (0, 4, 1, [1]))
+    assert toy.found()[-1] == (Reason.KV_CHANGED, 0, 3, 1)
+
+
 def test_a_large_state_is_taken_on_trust_by_writing_its_last_token(toy, kvcanary_device):
     toy = toy(kv=[pool := torch.randn(32, 8192, device=kvcanary_device)])
     for row in (0, 1):

@@ -148,6 +148,7 @@ class Engine:
 
     def findings(self):
         """Those since the last call, as (reason, request)."""
+        assert self.events("attached")
         new = self.events("violation")[self._taken :]
         self._taken += len(new)
         return [(each["reason"], each["request_id"]) for each in new]

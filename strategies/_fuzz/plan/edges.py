@@ -67,6 +67,15 @@ def sizes(plan: Planner) -> Iterator[WideCase]:
     yield plan.case([*unbudgeted, healthy] * 2, plan.twins(), verify_budget=1, on_overflow="skip")
 
 
+def short_steps(plan: Planner) -> Iterator[WideCase]:
+    """Batches that fill each block whose launch also writes: decode steps, and others with as few tokens."""
+    for (block, _), carried in product(plan.tuning.short_blocks, (0, 2)):
+        ends = [plan.victim(kind, 2, 1, digest=kind == "wrong_digest") for kind in ("wrong_digest", *_TOKEN_FLAWS[:3])]
+        decoding = [*ends[:2], Member(int(plan.on_gpu), 1, count=block - 7), Member(1, 1, padding=True), *ends[2:]]
+        for rest in ([Member(3, 1), Member(1, 0)], [Member(1, 0), Member(3, 1)], [Member(3, 2), Member(1, 0)]):
+            yield plan.case([*decoding, *rest], spelling=Spelling(carried=carried))
+
+
 def writes(plan: Planner) -> Iterator[WideCase]:
     """Requests that meet at each edge of the write's tiles and spans, and bad tokens at the read-back's."""
     tile, carry, slow = plan.tuning.write_tile, plan.tuning.carry_block, plan.tuning.slow_tile
