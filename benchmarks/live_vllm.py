@@ -43,14 +43,15 @@ class Controls:
         for patches in self.hooks:
             patches.active = on
 
-    def time_hooks(self) -> None:
-        """From now on, note each forward's time in hooks, less that in the engine's calls which they wrap."""
+    def time_hooks(self, on: bool) -> None:
+        """From now on, note each step's time in hooks, less that in the engine's calls. If not `on`, leave them out."""
         self.spent, self.timers = [0.0], ExitStack()
         for owner, name, _, wrapper in (each for patches in self.hooks for each in patches._replaced):
             engines = wrapper.__closure__[wrapper.__code__.co_freevars.index("original")]
             self.timers.callback(setattr, engines, "cell_contents", engines.cell_contents)
-            engines.cell_contents = _timed(engines.cell_contents, self.spent, -1, False)
-            self.timers.enter_context(patch.object(owner, name, _timed(wrapper, self.spent, 1, name == "schedule")))
+            engines.cell_contents = inner = _timed(engines.cell_contents, self.spent, -1, False)
+            outer = _timed(wrapper if on else inner, self.spent, 1, name == "schedule")
+            self.timers.enter_context(patch.object(owner, name, outer))
 
     def stop_timing(self) -> float:
         self.timers.close()
@@ -102,19 +103,24 @@ def tokens_a_second(llm: Any, on: bool, requests: int, prompt_tokens: int, new_t
     return requests * new_tokens / seconds
 
 
+def host_microseconds(llm: Any, on: bool, load: tuple[int, int, int]) -> float:
+    llm.collective_rpc("turn_canary", args=(on,))
+    llm.collective_rpc("time_hooks", args=(on,))
+    tokens_a_second(llm, on, *load)
+    return llm.collective_rpc("stop_timing")[0]
+
+
 def measure(llm: Any, load: tuple[int, int, int], rounds: int) -> str:
     rates: dict[bool, list[float]] = {True: [], False: []}
-    llm.collective_rpc("turn_canary", args=(True,))
-    llm.collective_rpc("time_hooks")
-    tokens_a_second(llm, True, *load)  # also the warm-up
-    (host,) = llm.collective_rpc("stop_timing")
+    host, timers = (host_microseconds(llm, on, load) for on in (True, False))  # also the warm-up
     for turn in range(rounds):
         for on in (turn % 2 == 0, turn % 2 == 1):
             rates[on].append(tokens_a_second(llm, on, *load))
     losses = sorted(100 * (1 - on / off) for on, off in zip(rates[True], rates[False], strict=True))
     return (
         f"{load[0]} x {load[1]} + {load[2]}: {statistics.median(rates[False]):,.1f} tokens a second unguarded, "
-        f"{statistics.median(losses):.2f}% lost ({losses[0]:.2f} to {losses[-1]:.2f}), {host:.0f} host us a step"
+        f"{statistics.median(losses):.2f}% lost ({losses[0]:.2f} to {losses[-1]:.2f}), "
+        f"{host - timers:.0f} host us a step, beside {timers:.0f} for the timers"
     )
 
 

@@ -69,7 +69,6 @@ def variants(
             TILE=tuning.verify_tile,
             SLOW_TILE=tuning.slow_tile,
             FAN=tuning.search_fan,
-            PREFETCHED=tuning.prefetched_entries,
             OVERLAP=tuning.overlap,
             num_warps=tuning.verify_warps,
             max_registers=tuning.verify_registers,

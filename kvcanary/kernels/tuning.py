@@ -20,7 +20,6 @@ class Tuning:
     verify_tile: int = 512
     verify_warps: int = 4
     verify_registers: int | None = 64
-    prefetched_entries: int = 1024  # a program
     slow_tile: int = 128  # read-back and diagnosis, which would otherwise set verify's register count
     search_fan: int = 256
     slots_tile: int = 256

@@ -28,7 +28,6 @@ def verify_kernel(
     TILE: tl.constexpr,
     SLOW_TILE: tl.constexpr,
     FAN: tl.constexpr,
-    PREFETCHED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Program 0 accounts for the batch, and the next ones take its requests; then come new tokens, and tiles."""
@@ -36,7 +35,7 @@ def verify_kernel(
     program, helpers = tl.program_id(0), 1 + request_programs + token_programs
     if (tasks & const.AWAIT_PLAN) != 0:
         if OVERLAP and program >= helpers:
-            prefetch_records(args, program - helpers, tl.num_programs(0) - helpers, PREFETCHED)
+            prefetch_records(args, program - helpers, tl.num_programs(0) - helpers, TILE)
         await_previous(OVERLAP)
     else:
         start_early(OVERLAP)

@@ -88,6 +88,15 @@ def saved_adapter():
     return folder
 
 
+def saved_drafter(architecture):
+    """The configuration alone, of one layer that drafts for the Llama."""
+    folder, config = _folder("drafter"), json.loads(Path(saved_model("llama"), "config.json").read_text())
+    config |= {"architectures": [architecture], "num_hidden_layers": 1, "draft_vocab_size": _SIZE["vocab_size"]}
+    config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0], "use_aux_hidden_state": True}
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return folder
+
+
 @functools.cache
 def saved_model(kind):
     """The folder in which it is saved."""

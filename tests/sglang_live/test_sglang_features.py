@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from sglang_live.models import saved_adapter, saved_model
+from sglang_live.models import saved_adapter, saved_drafter, saved_model
 from sglang_live.rig import ON_GPU, hicache, needs_two, running, slow, two_cores
 from tiny_models import tiny_vision_model
 
@@ -128,6 +128,21 @@ def test_speculation(branches):
         engine.forget()
         totals = engine.serve_a_mix(3, stems=(10,), most_new=12)
         assert 0 < totals["spec_verify_ct"] < totals["completion_tokens"] * 0.7  # so drafts were accepted
+        assert_still_checked(engine)
+
+
+@slow
+@pytest.mark.parametrize("version", ["", "3"])
+def test_eagle(version):
+    """Its prefix cache is keyed by pairs of tokens, since the draft pool is shifted by one."""
+    drafter = saved_drafter(f"LlamaForCausalLMEagle{version}")
+    options = {"speculative_algorithm": f"EAGLE{version}", "speculative_draft_model_path": drafter}
+    options |= {"speculative_draft_load_format": "dummy", "speculative_num_steps": 2, "speculative_eagle_topk": 1}
+    options |= {"speculative_num_draft_tokens": 3, "attention_backend": "triton"}
+    with running("llama", variables={"RIG_MODEL": f"llama_eagle{version}"}, **options) as engine:
+        assert "draft model" in engine.coverage("not_covered")
+        assert engine.serve_a_mix(3, stems=(10,), most_new=6)["spec_verify_ct"]
+        assert second_turn(engine, 10) >= 10
         assert_still_checked(engine)
 
 

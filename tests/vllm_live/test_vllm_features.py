@@ -2,6 +2,7 @@
 
 import json
 from importlib.util import find_spec
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -19,7 +20,7 @@ needs_torchvision = pytest.mark.skipif(not find_spec("torchvision"), reason="PyP
 @mock.patch("kvcanary.serving.guard._CHORE_STEPS", 2)  # so that the pool is swept between steps
 def serve_a_mix(engine, new_tokens=4):
     """Two rounds, so that the second hits the cache. Repeats give an n-gram drafter something to find."""
-    shared = engine.text(4) * (BLOCK // 2)
+    shared = engine.text(4) * (engine.runner.cache_config.block_size // 2)  # vLLM enlarges a block to hold a state
     for turn in range(2):
         engine.generate({f"{turn}{each}": shared + engine.text(1 + each) * 2 for each in range(2)}, new_tokens)
     assert engine.findings() == []
@@ -84,6 +85,19 @@ def test_speculation(method):
         serve_a_mix(engine, 6)
         assert engine.metric("spec_decode_num_draft_tokens")
         assert ("draft model's KV" in coverage(engine, "not_covered")) == (method == "draft_model")
+        assert_still_checked(engine)
+
+
+def test_eagle3(tmp_path):
+    config = json.loads(Path(tiny_model("llama"), "config.json").read_text())
+    config |= {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 256}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}))
+    drafts = {"method": "eagle3", "model": str(tmp_path), "num_speculative_tokens": 2}
+    drafts["draft_load_config"] = {"load_format": "dummy"}
+    with running(tiny_model("llama"), speculative_config=drafts) as engine:
+        serve_a_mix(engine, 6)
+        assert engine.metric("spec_decode_num_draft_tokens")
+        assert "draft model's KV" in coverage(engine, "not_covered")
         assert_still_checked(engine)
 
 

@@ -4,6 +4,7 @@ The scheduler does these on a stream of its own, while a forward is still runnin
 told to the canaries on the forward's stream, before the next forward writes.
 """
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
@@ -25,6 +26,7 @@ class Lifetimes:
         self._full = canaries[found.full]
         self._noted: list[tuple[Callable[..., None], tuple[torch.Tensor, ...]]] = []
         self._ended: dict[Canary, dict[Any, list[torch.Tensor]]] = {}
+        self._kept: deque[tuple[torch.cuda.Event, object]] = deque()
         self.loads: list[tuple[torch.Tensor, torch.Tensor]] = []  # under way: slots, and their places on the host
         for pool in filter(None, (found.full, found.window)):
             self._follow_allocator(pool.allocator, canaries[pool])
@@ -99,8 +101,8 @@ class Lifetimes:
         loads, self.loads = self.loads, []
         self._runner.forward_stream.wait_stream(self._load_stream)  # a forward waits only for those that it reads
         for slots, places in loads:
-            _borrowed(slots, places)
             self._full.restore(slots, self._on_host[places])
+        self._keep(loads)
 
     def note_exit(self, request: Any) -> None:
         """Before its row is rewritten: the prefix cache may swap its slots for equal ones."""
@@ -115,22 +117,24 @@ class Lifetimes:
         """Call on the forward's stream, once that has waited for the scheduler's."""
         if self._ended:
             ended, self._ended = self._ended, {}
-            _borrowed(*(slots for requests in ended.values() for each in requests.values() for slots in each))
             self._guard.audit_exits(ended)
+            self._keep(ended)
         if self._noted:
             noted, self._noted = self._noted, []
             for tell, run in groupby(noted, key=lambda each: each[0]):
-                calls = [_borrowed(*tensors) for _, tensors in run]
+                calls = [tensors for _, tensors in run]
                 if len(calls) > 1 and len(calls[0]) == 1:  # an eviction frees node by node
                     calls = [(torch.cat([slots for (slots,) in calls]),)]
                 for tensors in calls:
                     tell(*tensors)
+            self._keep(noted)
 
+    def _keep(self, tensors: object) -> None:
+        """Keep memory of another stream's from reuse until the current one has done all that it has been given.
 
-def _borrowed(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Keeps torch from reusing memory of another stream's until the current one has read it."""
-    if tensors[0].device.type == "cuda":
-        stream = torch.cuda.current_stream()
-        for tensor in tensors:
-            tensor.record_stream(stream)
-    return tensors
+        `record_stream` would cost an event for each tensor, and an eviction brings hundreds.
+        """
+        while self._kept and self._kept[0][0].query():
+            self._kept.popleft()
+        if self._full.device.type == "cuda":
+            self._kept.append((torch.cuda.current_stream().record_event(), tensors))
