@@ -1,6 +1,6 @@
 """What the switch costs a live vLLM: python benchmarks/live_vllm.py 8b (or 1b). It needs a GPU.
 
-One engine, with dummy weights and vLLM's defaults, takes turns with kvcanary's hooks on and off. Two engines would
+One engine, with dummy weights, takes turns with kvcanary's hooks on and off. Two engines would
 differ by more than the canary costs. A hook that is off only passes its call through.
 """
 
@@ -23,6 +23,13 @@ MODELS = {
     "8b": _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
     "1b": _LLAMA
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+}
+_GRAPHS = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32, 64, 128, 192, 256]}
+# The pools just hold the loads, so that the engine can start beside others.
+_OPTIONS = {
+    "8b": {"kv_cache_memory_bytes": 9 << 30, "gpu_memory_utilization": 0.3}
+    | {"compilation_config": _GRAPHS | {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}},
+    "1b": {"kv_cache_memory_bytes": 3 << 30, "gpu_memory_utilization": 0.1, "compilation_config": _GRAPHS},
 }
 LOADS = [(1, 128, 128), (64, 512, 128), (256, 128, 128)]  # requests, prompt tokens, new tokens
 
@@ -71,14 +78,14 @@ def _timed(function: Any, spent: list[float], sign: int, begins_a_step: bool) ->
     return run
 
 
-def build(model: str, **options: Any) -> Any:
+def build(model: str) -> Any:
     os.environ |= {"KVCANARY": "log", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
     from vllm import LLM
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
         fixed = {"load_format": "dummy", "skip_tokenizer_init": True, "worker_extension_cls": "live_vllm.Controls"}
-        return LLM(folder, max_num_seqs=256, **fixed | options)
+        return LLM(folder, max_num_seqs=256, max_num_batched_tokens=8192, **fixed, **_OPTIONS[model])
 
 
 def tokens_a_second(llm: Any, on: bool, requests: int, prompt_tokens: int, new_tokens: int) -> float:
@@ -112,7 +119,7 @@ def host_microseconds(llm: Any, on: bool, load: tuple[int, int, int]) -> float:
 
 def measure(llm: Any, load: tuple[int, int, int], rounds: int) -> str:
     rates: dict[bool, list[float]] = {True: [], False: []}
-    host, timers = (host_microseconds(llm, on, load) for on in (True, False))  # also the warm-up
+    host, timers = (host_microseconds(llm, on, load) for on in (True, False))
     for turn in range(rounds):
         for on in (turn % 2 == 0, turn % 2 == 1):
             rates[on].append(tokens_a_second(llm, on, *load))
@@ -127,8 +134,14 @@ def measure(llm: Any, load: tuple[int, int, int], rounds: int) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=7, help="one request gets twice as many")
+    parser.add_argument("--wait-for", type=Path, metavar="FILE", help="measure only once this exists")
     arguments = parser.parse_args()
     engine = build(arguments.model)
+    for requests, prompt_tokens, _ in LOADS:
+        tokens_a_second(engine, True, requests, prompt_tokens, 4)
+    print("Warm.", flush=True)
+    while arguments.wait_for and not arguments.wait_for.exists():
+        time.sleep(0.1)
     for each in LOADS:
-        print(measure(engine, each, arguments.rounds), flush=True)
+        print(measure(engine, each, arguments.rounds * (2 if each[0] == 1 else 1)), flush=True)

@@ -87,6 +87,24 @@ def test_the_exit_audit_finds_what_no_step_looked_at():
         assert engine.findings() == [("KV_CHANGED", "victim")]
 
 
+def test_a_pause_settles_the_step_in_flight_and_leaves_the_exit_audit_for_later():
+    from vllm.v1.core.sched.interface import PauseState
+
+    with running(tiny_model("llama"), canary="kv_audit_bytes=0,sweep_bytes=0") as engine:
+        scheduler, step = engine.core.scheduler, engine.llm.llm_engine.step
+        engine.add("neighbour", engine.text(3), 12)
+        engine.add("victim", engine.text(2 * BLOCK), 12)
+        for _ in range(5):
+            step()
+        scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        step()
+        assert (engine.stats()["steps"], engine.stats()["exit_audits"]) == (5, 0)
+        scheduler.set_pause_state(PauseState.UNPAUSED)
+        with bugs.planted(engine.runner, bugs.stray_write):
+            engine.drain()
+        assert engine.findings() == [("KV_CHANGED", "victim")]
+
+
 def test_a_fault_can_be_planted_to_prove_the_switch():
     with running(tiny_model("llama"), canary="plant_at_step=1") as engine:
         engine.generate({"only": engine.text(5)}, 3)

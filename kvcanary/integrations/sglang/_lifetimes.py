@@ -5,7 +5,8 @@ told to the canaries on the forward's stream, before the next forward writes.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -100,9 +101,9 @@ class Lifetimes:
         """After the forward, during which the layers arrive."""
         loads, self.loads = self.loads, []
         self._runner.forward_stream.wait_stream(self._load_stream)  # a forward waits only for those that it reads
-        for slots, places in loads:
-            self._full.restore(slots, self._on_host[places])
-        self._keep(loads)
+        with self._keeping(loads):
+            for slots, places in loads:
+                self._full.restore(slots, self._on_host[places])
 
     def note_exit(self, request: Any) -> None:
         """Before its row is rewritten: the prefix cache may swap its slots for equal ones."""
@@ -115,26 +116,28 @@ class Lifetimes:
 
     def tell(self) -> None:
         """Call on the forward's stream, once that has waited for the scheduler's."""
-        if self._ended:
-            ended, self._ended = self._ended, {}
+        if not (self._ended or self._noted):
+            return
+        ended, noted, self._ended, self._noted = self._ended, self._noted, {}, []
+        with self._keeping(ended, noted):
             self._guard.audit_exits(ended)
-            self._keep(ended)
-        if self._noted:
-            noted, self._noted = self._noted, []
             for tell, run in groupby(noted, key=lambda each: each[0]):
                 calls = [tensors for _, tensors in run]
                 if len(calls) > 1 and len(calls[0]) == 1:  # an eviction frees node by node
                     calls = [(torch.cat([slots for (slots,) in calls]),)]
                 for tensors in calls:
                     tell(*tensors)
-            self._keep(noted)
 
-    def _keep(self, tensors: object) -> None:
-        """Keep memory of another stream's from reuse until the current one has done all that it has been given.
+    @contextmanager
+    def _keeping(self, *holders: object) -> Iterator[None]:
+        """Keeps tensors of another stream's from reuse until the current one has done the block's work.
 
         `record_stream` would cost an event for each tensor, and an eviction brings hundreds.
         """
-        while self._kept and self._kept[0][0].query():
-            self._kept.popleft()
-        if self._full.device.type == "cuda":
-            self._kept.append((torch.cuda.current_stream().record_event(), tensors))
+        try:
+            yield
+        finally:
+            if self._full.device.type == "cuda":
+                self._kept.append((torch.cuda.current_stream().record_event(), holders))
+            while self._kept and self._kept[0][0].query():
+                self._kept.popleft()

@@ -52,7 +52,8 @@ class SchedulerWatch:
         self._tells_frees = settings.canary.get("track_allocations") or settings.canary.get("poison")
         try:
             patches.follow(scheduler, "schedule", self._scheduled)
-            patches.follow(scheduler, "update_from_output", self._updated, self._victims and self._take_victims)
+            takes_victims = self._take_victims if self._victims else None
+            patches.follow(scheduler, "update_from_output", self._updated, takes_victims)
             # In a plain pool the next write replaces a block's old records, so no worker needs to hear of it.
             cache = scheduler.kv_cache_config
             is_plain = len(cache.kv_cache_groups) == 1 and not cache.needs_kv_cache_zeroing
@@ -144,9 +145,12 @@ class SchedulerWatch:
             )
             outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(output)
         scheduler = self._scheduler
-        if not scheduler.running and self._key in local_workers and not scheduler.has_unfinished_requests():
-            local_workers[self._key].idle()
-            self._take_victims()
+        if (scheduler.running and not scheduler.pause_state) or self._key not in local_workers:
+            return
+        if not scheduler.has_unfinished_requests():  # a pause hides them. Its victims wait for the next outputs
+            local_workers[self._key].idle(is_paused := bool(scheduler.running))
+            if not is_paused:
+                self._take_victims()
 
     def _fail_victims(self, request_ids: set[str], pages: set[int]) -> list[Any]:
         """Before this step's tokens are handed out. All of a victim's pages go, since what it computed is in doubt."""

@@ -284,10 +284,11 @@ class WorkerWatch:
                 block = int(self._runner.block_tables.input_block_tables[group.index][0, position // group.block_size])
                 return self.guard.plant(canary, block * group.block_size + position % group.block_size)
 
-    def idle(self) -> None:
-        """Every request has finished, though the next step, if there ever is one, has yet to say so."""
+    def idle(self, is_paused: bool = False) -> None:
+        """Unless it is paused, every request has finished, though the next step, if any, has yet to say so."""
         if not self._asleep:
-            self.guard.patches.run(self._audit_the_rest)
+            if not is_paused:
+                self.guard.patches.run(self._audit_the_rest)
             self.guard.patches.run(self.guard.idle)
 
     def _audit_the_rest(self) -> None:
