@@ -43,7 +43,7 @@ def serve(pipe: Connection, variables: dict[str, str], options: dict[str, Any]) 
             engine.generate(input_ids=prompts, sampling_params=sampling)
             engine.generate(input_ids=[1], sampling_params=sampling | {"max_new_tokens": 1})
             seconds = time.perf_counter() - began
-            time.sleep(0.03)  # to fall idle
+            time.sleep(0.05)  # to fall idle
             pipe.send(requests * (new_tokens if new_tokens > 1 else prompt_tokens) / seconds)
 
 

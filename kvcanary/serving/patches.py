@@ -14,6 +14,13 @@ def _arity(function: Callable[..., Any]) -> int | None:
     return None if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(parameters)
 
 
+def _check_fit(original: Hook, hook: Hook | None, leading: int) -> None:
+    """`hook` must take `leading` arguments of its own, and then the engine's."""
+    found, taken = _arity(original), None if hook is None else _arity(hook)
+    if found is not None and taken is not None and found != taken - leading:
+        raise TypeError(f"{original.__qualname__} takes {found} arguments, not {taken - leading}")
+
+
 class Patches:
     """Wrappers on classes or instances. After `undo`, one that somebody still holds only passes calls through."""
 
@@ -30,12 +37,10 @@ class Patches:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return self._call(hook, original, args, kwargs) if self.active else original(*args, **kwargs)
 
-        self._replace(owner, name, original, hook, wrapper)
+        _check_fit(original, hook, 1)
+        self._replace(owner, name, original, wrapper)
 
-    def _replace(self, owner: Any, name: str, original: Hook, hook: Hook, wrapper: Hook) -> None:
-        found, with_first = _arity(original), _arity(hook)
-        if found is not None and with_first is not None and found != with_first - 1:
-            raise TypeError(f"{original.__qualname__} takes {found} arguments, not {with_first - 1}")
+    def _replace(self, owner: Any, name: str, original: Hook, wrapper: Hook) -> None:
         self._replaced.append((owner, name, vars(owner).get(name), wrapper))
         setattr(owner, name, functools.update_wrapper(wrapper, original))
 
@@ -64,7 +69,7 @@ class ReportingPatches(Patches):
         super().__init__()
         self._on_failure, self._harmless = on_failure, harmless
 
-    def follow(self, owner: Any, name: str, after: Hook, before: Hook | None = None) -> None:
+    def follow(self, owner: Any, name: str, after: Hook | None = None, before: Hook | None = None) -> None:
         """Call `before(*arguments)` and `after(result, *arguments)`. It is cheaper than `wrap`, for every forward."""
         original = getattr(owner, name)
 
@@ -76,13 +81,15 @@ class ReportingPatches(Patches):
                 self._fail(error)
             result = original(*args, **kwargs)
             try:
-                if self.active:
+                if after is not None and self.active:
                     after(result, *args, **kwargs)
             except Exception as error:
                 self._fail(error)
             return result
 
-        self._replace(owner, name, original, after, wrapper)
+        _check_fit(original, before, 0)
+        _check_fit(original, after, 1)
+        self._replace(owner, name, original, wrapper)
 
     def _fail(self, error: Exception) -> None:
         self._on_failure(error)

@@ -2,6 +2,8 @@
 
 import json
 import logging
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from kvcanary import CanaryViolation
 from kvcanary.serving import board
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.metrics import Collector
-from kvcanary.serving.patches import Patches
+from kvcanary.serving.patches import Patches, ReportingPatches
 from kvcanary.serving.settings import Settings
 
 
@@ -175,6 +177,23 @@ def test_undoing_a_wrapper_leaves_a_later_one_in_place():
     second.wrap(module, "forward", lambda original, value: original(value) * 10)
     first.undo()
     assert module.forward(2) == 20
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("harmless", [True, False])
+def test_a_hook_that_fails_is_reported_and_the_engines_call_runs_at_most_once(side, harmless):
+    engine, failures = mock.Mock(), []
+    call, patches = engine.call, ReportingPatches(failures.append, harmless)
+    patches.follow(engine, "call", **{side: lambda *arguments: 1 / 0})
+    with nullcontext() if harmless else pytest.raises(ZeroDivisionError):
+        assert [engine.call(), engine.call()] == [call.return_value] * 2
+    assert (len(failures), call.call_count) == (1, 2 if harmless else int(side == "after"))
+
+
+def test_a_hook_must_fit_the_engines_call():
+    for hooks in ({"before": lambda: None}, {"after": lambda result: None}):
+        with pytest.raises(TypeError, match="takes 1 arguments, not 0"):
+            ReportingPatches(print, harmless=True).follow(torch.nn.Identity(), "forward", **hooks)
 
 
 def test_an_idle_engine_is_not_taken_for_a_detached_one(worker, caplog):

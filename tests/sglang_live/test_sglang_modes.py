@@ -60,8 +60,9 @@ def test_raise_stops_the_engine_before_it_answers():
         assert engine.findings()[0] == ("KV_CHANGED", "victim:stray_write")
 
 
-def test_the_exit_audit_is_delivered_though_the_engine_is_shut_down_at_once():
-    with running("llama", canary="kv_audit_bytes=0,sweep_bytes=0") as engine:
+@pytest.mark.parametrize("sleeps", [True, False])
+def test_the_exit_audit_is_delivered_though_the_engine_is_shut_down_at_once(sleeps):
+    with running("llama", canary="kv_audit_bytes=0,sweep_bytes=0", sleep_on_idle=sleeps) as engine:
         engine.generate({"neighbour": engine.text(8), "victim:stray_write": engine.text(8)}, 3, settle=False)
         engine.shut_down()
         assert engine.findings() == [("KV_CHANGED", "victim:stray_write")]

@@ -36,11 +36,7 @@ class Lifetimes:
             self._after(found.states.cache, "copy_from", lambda _, *slots: self._note(copy, *map(torch.clone, slots)))
 
     def _after(self, owner: Any, name: str, note: Callable[..., object]) -> None:
-        def hook(original: Hook, *args: Any, **kwargs: Any) -> Any:
-            note(result := original(*args, **kwargs), *args)
-            return result
-
-        self._guard.patches.wrap(owner, name, hook)
+        self._guard.patches.follow(owner, name, lambda *args, **kwargs: note(*args))
 
     def _note(self, tell: Callable[..., None], *tensors: torch.Tensor) -> None:
         """The tensors must not change. A view of the table may."""

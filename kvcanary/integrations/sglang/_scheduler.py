@@ -19,6 +19,8 @@ from ._release import SGLANG
 from ._requests import name_in_row
 
 _IDLE_SWEEP_SECONDS = 1
+# Settling takes milliseconds, just when a client's next request comes. An engine that does not sleep waits for a lull.
+_LULL_SECONDS = 0.02
 _MAY_CHANGE_WEIGHTS = re.compile("Weight|Memory|Checkpoint")
 
 
@@ -31,12 +33,13 @@ class SchedulerWatch:
         key = f"sglang-{instance}-{parallel.dp_rank or 0}-{parallel.attn_dp_rank}"  # of the ranks that share a queue
         self.guard = Guard(settings, SGLANG.name(), name, scheduler=key)
         self._batch: Any = None  # the last that was launched, until the engine is idle
-        self._flag, self._sweeps_at, self._new_weights = busy_flag(os.getpid()), 0.0, False
+        self._flag, self._new_weights = busy_flag(os.getpid()), False
+        self._settles_at: float | None = 0.0  # None while it is busy
         with self.guard.attaching(), SGLANG.expecting_internals():
             self._attach(key)
 
     def _attach(self, key: str) -> None:
-        from sglang.srt.runtime_context import max_speculative_num_draft_tokens
+        from sglang.srt.runtime_context import get_device, max_speculative_num_draft_tokens
 
         from ._lifetimes import Lifetimes
         from ._pools import refuse_what_cannot_be_checked, survey
@@ -52,6 +55,7 @@ class SchedulerWatch:
         self._steps = Steps(runner, found, canaries, max_speculative_num_draft_tokens() or 1)
         self._lifetimes = Lifetimes(runner, found, canaries, guard)
         self._aborts = Aborts(scheduler, key, guard.patches) if guard.settings.mode == "abort" else None
+        self._lull_seconds = 0 if get_device().sleep_on_idle or scheduler.idle_sleeper else _LULL_SECONDS
         self._hook()
         scheduler.device_module.synchronize()  # from here on, all runs on the forward's stream
         covered = [f"{pool.kind}, {len(pool.kv)} tensors" for pool in found.pools]
@@ -81,11 +85,11 @@ class SchedulerWatch:
     def _hook(self) -> None:
         from sglang.srt.managers.scheduler_components import request_retirer
 
-        wrap, scheduler = self.guard.patches.wrap, self._scheduler
-        wrap(scheduler, "resolve_forward_inputs", self._launch)
-        wrap(self._runner, "forward", self._forward)
-        wrap(scheduler, "process_batch_result", self._process_result)
-        wrap(request_retirer, "release_kv_cache", self._release)
+        wrap, follow, scheduler = self.guard.patches.wrap, self.guard.patches.follow, self._scheduler
+        follow(scheduler, "resolve_forward_inputs", before=self._launch)
+        follow(self._runner, "forward", self._after_forward, self._before_forward)
+        follow(scheduler, "process_batch_result", before=self._process_result)
+        follow(request_retirer, "release_kv_cache", before=self._release)
         wrap(scheduler, "_process_input_request", self._receive)
         wrap(scheduler, "on_idle", self._idle)
         wrap(self._runner.token_to_kv_pool_allocator, "clear", self._flush)
@@ -99,19 +103,18 @@ class SchedulerWatch:
 
     # On the forward's stream, which has waited for the scheduler's
 
-    def _launch(self, original: Hook, batch: Any, *args: Any) -> Any:
+    def _launch(self, batch: Any, *args: Any) -> None:
         if self._batch is None:
             with suppress(OSError):  # a cleaner of temporary files may have taken the folder
                 self._flag.touch()
-        self._batch = batch
+        self._batch, self._settles_at = batch, None
         self._lifetimes.tell()
         if not batch.forward_mode.is_idle():
             self.guard.saw_forward()
-        return original(batch, *args)
 
-    def _forward(self, original: Hook, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    def _before_forward(self, forward: Any, *args: Any, **kwargs: Any) -> None:
         if forward.forward_mode.is_idle():  # with no request, it only keeps other data-parallel ranks company
-            return original(forward, *args, **kwargs)
+            return
         guard, batch, lifetimes = self.guard, self._batch, self._lifetimes
         is_decode = forward.forward_mode.is_decode()
         if self._found.states and not is_decode:  # the forward would, but only after the states have been checked
@@ -125,12 +128,14 @@ class SchedulerWatch:
             guard.plant(self._full, int(table[forward.req_pool_indices[0], last]))  # the prefix's last slot
         guard.begin_step(partial(name_in_row, forward.rids, batch.req_pool_indices_cpu, batch.beam_tail))
         self._steps.before(batch, forward, late=bool(lifetimes.loads))
-        output = original(forward, *args, **kwargs)
-        if lifetimes.loads:
-            lifetimes.end_loads()
+
+    def _after_forward(self, output: Any, forward: Any, *args: Any, **kwargs: Any) -> None:
+        if forward.forward_mode.is_idle():
+            return
+        if self._lifetimes.loads:
+            self._lifetimes.end_loads()
         self._steps.after(forward, output.can_run_graph)
-        guard.poll()
-        return output
+        self.guard.poll()
 
     def _move(self, pool: Any, original: Hook, tgt_loc: Any, src_loc: Any) -> None:
         original(tgt_loc, src_loc)
@@ -147,18 +152,16 @@ class SchedulerWatch:
             self._lifetimes.tell()
             yield
 
-    def _process_result(self, original: Hook, batch: Any, result: Any) -> None:
+    def _process_result(self, batch: Any, result: Any) -> None:
         """By the time that a step's tokens reach the host, so has all that its checks found. Look before they leave."""
         (result.copy_done or self._scheduler.schedule_stream).synchronize()  # as SGLang is about to
         self.guard.poll()
         if self._aborts:
             self._aborts.poll()
-        original(batch, result)
 
-    def _release(self, original: Hook, request: Any, *args: Any, **kwargs: Any) -> None:
+    def _release(self, request: Any, *args: Any, **kwargs: Any) -> None:
         if not (self._aborts and request in self._aborts.failing):
             self._lifetimes.note_exit(request)
-        original(request, *args, **kwargs)
 
     def _start_loading(self, original: Hook) -> int:
         """Loads wait for the forward's stream and then overwrite freed slots, so those must be audited first."""
@@ -184,9 +187,12 @@ class SchedulerWatch:
         original(message)
 
     def _idle(self, original: Hook) -> None:
-        if self._batch is not None or time.monotonic() >= self._sweeps_at:
+        now = time.monotonic()
+        if self._settles_at is None:
+            self._settles_at = now + self._lull_seconds
+        if now >= self._settles_at:
             self._settle()
-            self._batch, self._sweeps_at = None, time.monotonic() + _IDLE_SWEEP_SECONDS
+            self._batch, self._settles_at = None, time.monotonic() + _IDLE_SWEEP_SECONDS
             self._flag.unlink(missing_ok=True)
         if self._aborts:
             self._aborts.poll()
