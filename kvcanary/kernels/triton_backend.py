@@ -1,4 +1,4 @@
-"""Launches the kernels. A step is plan, write, fingerprint (if there is KV) and verify: no copy, event or wait."""
+"""Launches the kernels. A step is begin, write and fingerprint where needed, and verify: no copy, event or wait."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product

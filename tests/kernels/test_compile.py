@@ -29,7 +29,14 @@ for label, variant in (variants(Tuning(), width) | others).items():
 """
 
 
-@pytest.mark.parametrize(("target", "kv_width"), [("sm_80", 32), ("sm_90", 512), ("sm_100", 128), ("gfx942", 256)])
+slow = pytest.mark.skipif(
+    (os.cpu_count() or 1) < 4 and not os.environ.get("KVCANARY_SLOW_TESTS"),
+    reason="a target takes a core 90 s; with fewer than four, KVCANARY_SLOW_TESTS=1 runs it, as CI does",
+)
+OTHERS = [pytest.param(*each, marks=slow) for each in (("sm_80", 32), ("sm_100", 128), ("gfx942", 256))]
+
+
+@pytest.mark.parametrize(("target", "kv_width"), [("sm_90", 512), *OTHERS])
 def test_every_kernel_compiles(target, kv_width):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-c", SCRIPT, target, str(kv_width)]
