@@ -128,6 +128,13 @@ def test_the_list_that_the_kernel_reads_is_checked(toy, second, changes, found):
     assert details(toy) == found
 
 
+def test_a_bad_length_is_not_blamed_on_the_list(toy):
+    toy = toy()
+    listed = {"req_to_token": toy.ints(0, 1, 2), "kv_indptr": toy.ints(0, 3)}
+    toy.step((0, 0, 0), extend_seq_lens=toy.ints(-1), **listed)
+    assert toy.found() == [(Reason.BAD_LENGTH, 0, 0, None)]
+
+
 def test_digests_are_carried_on_the_device_through_a_rollback(toy):
     toy = toy()
     carried = {

@@ -109,7 +109,8 @@ def test_poison_spares_the_zeros_that_a_new_request_loads(backend, kvcanary_devi
 @pytest.mark.parametrize(("width", "found", "unaudited"), [(8, [(Reason.KV_CHANGED, 1, 2, 2)], 0), (8192, [], 2)])
 def test_an_adopted_state_is_no_false_alarm(toy, kvcanary_device, width, found, unaudited):
     """A large one is sampled, so its bytes are checked only from its next write on."""
-    toy = toy(kv=[pool := torch.randn(32, width, device=kvcanary_device)])
+    pool = torch.randn(32, width, generator=torch.Generator().manual_seed(0)).to(kvcanary_device)
+    toy = toy(kv=[pool])
     for row in (0, 1):
         toy.canary.adopt(toy.ints(-1, -1, row + 1), tokens_of(row, 3))
     pool[2] += 1

@@ -91,3 +91,28 @@ def test_dividing_by_multiplying_is_exact(page_size, column):
     assert table.page_multiplier < 2**32
     for value in (column, 2**30 - 1, 2**30 // page_size * page_size - 1):
         assert value * table.page_multiplier >> table.page_shift == value // page_size
+
+
+@pytest.mark.parametrize("row", [0, 2])
+@pytest.mark.parametrize("lengths", [(2, 0), (0, 1), (0, 2)])
+def test_a_batch_as_short_as_a_decode_step_need_not_be_one(row, lengths, backend, kvcanary_device):
+    toy = Toy(kvcanary_device, backend)
+    requests = [(row if length else 1, 0, length) for length in lengths]
+    toy.step(*requests)
+    toy.step((row, sum(lengths), 1))
+    report = toy.canary.report()
+    assert (report.violations, report.entries_verified) == ((), sum(lengths))
+
+
+def test_every_changed_slot_of_a_long_request_is_counted(backend, kvcanary_device):
+    length = 2**15 + 3
+    tuning = pytest.importorskip("kvcanary.kernels.tuning", reason="Triton is not available on this platform")
+    names = ("write_tile", "carry_block", "verify_tile", "slow_tile", "kv_tile_words")
+    tiles = dict.fromkeys(names, 1 << 14)  # for the interpreter's sake
+    with tuning.tuned(tuning.Tuning(**tiles if kvcanary_device.type == "cpu" else {})):
+        tensors = BatchCase((RequestCase(length, 0),)).build(kvcanary_device)
+        kv = torch.zeros((tensors.num_slots, 1), device=kvcanary_device)
+        canary = tensors.canary(kv=[kv], backend=backend, mode="log")
+    kv += 1
+    canary.verify(tensors.batch)
+    assert [(each.reason, each.count) for each in canary.report().violations] == [(Reason.KV_CHANGED, length)]
