@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 from live_vllm import MODELS
 
-from kvcanary.serving import board
+from kvcanary.serving import status_files
 
 Load = tuple[int, int, int]  # requests, prompt tokens, new tokens
 LOADS = [(1, 1024, 128), (64, 1024, 128), (256, 128, 128), (8, 4096, 1)]
@@ -114,7 +114,7 @@ def main() -> None:
     arguments = parser.parse_args()
     loads = [(1, 16, 4), (4, 16, 1)] if arguments.tiny else LOADS
     config = MODELS["1b"] | {"max_position_embeddings": 8192} | ({"num_hidden_layers": 1} if arguments.tiny else {})
-    workers = board.folder()
+    workers = status_files.folder()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         sides = {name: Side(name, _OPTIONS | {"model_path": folder} | arguments.options) for name in SIDES}
@@ -124,7 +124,7 @@ def main() -> None:
             while arguments.wait_for and not arguments.wait_for.exists():
                 time.sleep(0.1)
             rates = measure(sides, loads, arguments.seconds)
-            (status,) = board.statuses(workers)
+            (status,) = status_files.statuses(workers)
             assert (status["failure"], status["reasons"]) == (None, {}), status
             assert status["stats"]["steps"] >= len(rates[OURS][0]) * sum(load[2] for load in loads), status
             print(table(rates, loads), status["stats"], sep="\n", flush=True)

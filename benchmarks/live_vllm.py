@@ -91,20 +91,20 @@ def build(model: str) -> Any:
 def tokens_a_second(llm: Any, on: bool, requests: int, prompt_tokens: int, new_tokens: int) -> float:
     from vllm import SamplingParams
 
-    from kvcanary.serving import board
+    from kvcanary.serving import status_files
 
     rng = random.Random(0)
     prompts = [{"prompt_token_ids": rng.choices(range(1000), k=prompt_tokens)} for _ in range(requests)]
     sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
     assert llm.reset_prefix_cache()
     llm.collective_rpc("turn_canary", args=(on,))
-    before = board.statuses(board.folder())[-1]["stats"]
+    before = status_files.statuses(status_files.folder())[-1]["stats"]
     began = time.perf_counter()
     llm.generate(prompts, sampling, use_tqdm=False)
     seconds = time.perf_counter() - began
 
     llm.collective_rpc("turn_canary", args=(on,))  # which brings the statistics up to date
-    status = board.statuses(board.folder())[-1]
+    status = status_files.statuses(status_files.folder())[-1]
     checked = status["stats"]["steps"] - before["steps"]
     assert (status["failure"], status["reasons"], checked >= new_tokens) == (None, {}, on), status
     return requests * new_tokens / seconds

@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from hf import faults
-from hf.rig import EVERY_CHECK, HAS_SECTORS, decoding, running_on
+from integrations.transformers import faults
+from integrations.transformers.rig import EVERY_CHECK, HAS_SECTORS, decoding, running_on
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, LlamaConfig
 
 from kvcanary import CanaryViolation

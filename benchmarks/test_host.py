@@ -13,7 +13,7 @@ from timing import HOST_TOLERANCE, host_times, microseconds, step
 
 from kvcanary import Batch, Canary, CanaryLaunchCapacities
 from kvcanary.strategies._forward.swarms import swarm
-from kvcanary.strategies._fuzz.properties import PROPERTIES
+from kvcanary.strategies._selftest.properties import PROPERTIES
 
 
 def test_eager_step(measure, tiny, kvcanary_device):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from .backend import Backend, Counters, Job, Mark, Pool
+from .backend import Backend, CanaryState, Counters, Job, Mark
 from .batch import Batch
 from .capacities import CanaryLaunchCapacities
 from .digest import prefix_digest
@@ -14,7 +14,7 @@ from .reference import ReferenceBackend
 _SLOTS, _PROMPT = 640, 600  # more than a tile of any kernel
 
 
-def _outcome(make_backend: Callable[[Pool], Backend], device: torch.device) -> list[object]:
+def _outcome(make_backend: Callable[[CanaryState], Backend], device: torch.device) -> list[object]:
     """A prefill, then a step that reads one freed slot and one with changed bytes, then a copy."""
     slots = torch.arange(_SLOTS, device=device)
     kv = (slots[:, None] * torch.arange(1, 9, device=device)).float()
@@ -24,7 +24,7 @@ def _outcome(make_backend: Callable[[Pool], Backend], device: torch.device) -> l
     )
     checks = {"rotate": True, "track_allocations": False, "check_finite": True, "poison": False}
     sizes = {"padding_row": -1, "verify_budget": _SLOTS, "audit_budget": _SLOTS}
-    backend = make_backend(Pool(hot=hot, cold=cold, kv=(KVView(kv),), capacities=capacities, **sizes, **checks))  # type: ignore[arg-type]
+    backend = make_backend(CanaryState(hot=hot, cold=cold, kv=(KVView(kv),), capacities=capacities, **sizes, **checks))  # type: ignore[arg-type]
     backend.reset(Counters())
     for start, end in ((0, _PROMPT), (_PROMPT, _PROMPT + 1)):
         batch = Batch(
@@ -43,7 +43,7 @@ def _outcome(make_backend: Callable[[Pool], Backend], device: torch.device) -> l
     return [backend.counters(), set(backend.news().violations), hot.tolist(), cold.tolist()]
 
 
-def require_agreement(make_backend: Callable[[Pool], Backend], device: torch.device) -> None:
+def require_agreement(make_backend: Callable[[CanaryState], Backend], device: torch.device) -> None:
     """Raise whatever the backend does, or RuntimeError if its results are not the reference's."""
     with torch.inference_mode(False):
         if _outcome(make_backend, device) != _outcome(ReferenceBackend, torch.device("cpu")):

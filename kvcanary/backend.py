@@ -40,7 +40,7 @@ def allocate_words(shape: tuple[int, ...], device: torch.device) -> torch.Tensor
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Pool:
+class CanaryState:
     """A slot space: its records, its KV, and what is checked in it."""
 
     hot: torch.Tensor  # [slots, 2] int64
@@ -136,7 +136,7 @@ class Backend(Protocol):
 
 
 # The harness sets this to watch all that is told to the canaries that an engine builds.
-observer: ContextVar[Callable[[Backend, Pool], Backend] | None] = ContextVar("observer", default=None)
+observer: ContextVar[Callable[[Backend, CanaryState], Backend] | None] = ContextVar("observer", default=None)
 
 
 class Uncompiled:

@@ -10,8 +10,8 @@ from typing import Literal, Self
 
 import torch
 
-from . import configure, ledger, validation
-from .backend import Backend, Counters, Job, Mark, Pool, Uncompiled, allocate_words, observer
+from . import configure, validation, violation_log
+from .backend import Backend, CanaryState, Counters, Job, Mark, Uncompiled, allocate_words, observer
 from .batch import Batch, StateBatch
 from .capacities import CanaryLaunchCapacities
 from .digest import Salt, records_of
@@ -112,7 +112,7 @@ class Canary:
         slot_bytes = sum(view.row_bytes for view in self._kv)
         # An engine may build the canary in inference mode and call it outside.
         with torch.inference_mode(False):
-            self._pool = Pool(
+            self._pool = CanaryState(
                 hot=allocate_words((self._num_slots, 2), self._device),
                 cold=allocate_words((self._num_slots, 2), self._device),
                 kv=self._kv,
@@ -287,7 +287,7 @@ class Canary:
         if self._backend is None:
             return Report(notes=("mode is 'none', so nothing is checked",))
         counters, pending = self._settle(self._backend)
-        self._ledger.log(pending)
+        self._violation_log.log(pending)
         notes = configure.blind_spots(self._pool)
         if self._poisons_first_use and self._uses_callbacks:
             notes.append("without step, poison does not cover a slot until it has been freed")
@@ -353,7 +353,7 @@ class Canary:
             pool.hot[:, 0] = blank_head(State.FREE)
         pool.hot[self._reserved, 0] = blank_head(State.RESERVED)
         backend.reset(Counters())
-        self._ledger = ledger.Ledger(self._capacities.per_forward_verify_capacity, pool.rotate)
+        self._violation_log = violation_log.ViolationLog(self._capacities.per_forward_verify_capacity, pool.rotate)
         self._reported_steps = 0
         self._uses_callbacks = False
 
@@ -375,25 +375,25 @@ class Canary:
         return self._backend
 
     def _take(self, backend: Backend) -> Sequence[Violation]:
-        violations = self._ledger.take(backend.news(), self._request_id_of)
+        violations = self._violation_log.take(backend.news(), self._request_id_of)
         if self._on_violation is not None:
             for violation in violations:
                 self._on_violation(violation)
         return violations
 
     def _settle(self, backend: Backend) -> tuple[Counters, Sequence[Violation]]:
-        self._ledger.waited()
+        self._violation_log.waited()
         return backend.counters(), self._take(backend)
 
     def _totals(self, counters: Counters) -> Report:
-        totals, violations = counters._asdict(), self._ledger.violations
+        totals, violations = counters._asdict(), self._violation_log.violations
         dropped = totals.pop("violations_found") - len(violations)
         return Report(violations=violations, violations_dropped=dropped, **totals)
 
     def _deliver(self, violations: Sequence[Violation]) -> None:
         if violations and self._mode == "raise":
             raise CanaryViolation(summarise(violations), violations)
-        self._ledger.log(violations)
+        self._violation_log.log(violations)
 
     def _check_batch(self, batch: Batch | StateBatch) -> None:
         if not isinstance(batch, StateBatch):

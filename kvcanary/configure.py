@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable
 import torch
 
 from . import _trial, validation
-from .backend import FINITE_DTYPES, Backend, Pool
+from .backend import FINITE_DTYPES, Backend, CanaryState
 from .kv_view import KVView, WholeView
-from .ledger import logger
 from .records import poison_words
 from .reference import ReferenceBackend
+from .violation_log import logger
 
 BACKENDS = ("auto", "triton", "reference")
-BackendFactory = Callable[[Pool], Backend]
+BackendFactory = Callable[[CanaryState], Backend]
 
 
 def checked_views(kv: Iterable[torch.Tensor | KVView], num_slots: int) -> tuple[KVView, ...]:
@@ -127,7 +127,7 @@ def _pass_trial(device: torch.device) -> None:
     _trial.require_agreement(TritonBackend, device)
 
 
-def blind_spots(pool: Pool) -> list[str]:
+def blind_spots(pool: CanaryState) -> list[str]:
     """What this set-up cannot check, for the report."""
     if not pool.kv:
         return ["no kv was given, so only the bookkeeping is checked"]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import records
 from .addressing import Addressing, Rows, addressing_of
-from .backend import FINITE_DTYPES, Counters, Job, Mark, News, Pool
+from .backend import FINITE_DTYPES, CanaryState, Counters, Job, Mark, News
 from .batch import Batch, StateBatch
 from .digest import anchor
 from .kv_view import KVView
@@ -185,7 +185,7 @@ def fingerprint(kv: Sequence[KVView], slots: Tensor) -> Tensor:
 
 
 class ReferenceBackend:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: CanaryState) -> None:
         self._pool = pool
         self._num_slots = len(pool.hot)
         self._totals: Counter[str] = Counter()

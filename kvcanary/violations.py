@@ -48,6 +48,9 @@ class Reason(IntEnum):
     STALE_STATE = 27
     # Memory that no request owns
     CONSTANT_CHANGED = 28
+    # What a live engine's host finds. No kernel reports these
+    RECOMPUTE_MISMATCH = 64
+    STALE_WEIGHTS = 65
 
 
 # What is wrong with something that a request read. Within a step these are effects, and other reasons causes.
@@ -170,6 +173,15 @@ _WORDING = {
         "expected constants[{found}] to stay as it was, found other bytes",
         "a scale that was reset on waking or reloading, or a stray write",
     ),
+    Reason.RECOMPUTE_MISMATCH: (
+        "the cache in layer {layer}, which came from {origin}, is {error:.1%} off what the same tokens give with no "
+        "cache, where the limit is {limit:.1%}",
+        "a kernel that read or wrote the wrong place, a wrong position or scale, a wrong checkpoint, or a bad transfer",
+    ),
+    Reason.STALE_WEIGHTS: (
+        "expected KV from the present weights, found a prefix that was computed before they, or the adapter, changed",
+        "an update with no reset of the prefix cache; if that is meant, set allow_stale_weights",
+    ),
 }
 
 
@@ -187,6 +199,9 @@ class Violation:
         writer_step, writer_row: The step and the row that last wrote the slot.
         count: How many like it the request had in this step. The other fields are about the first.
         request_id: The engine's own name for the request.
+        layer: For `RECOMPUTE_MISMATCH`, the first layer that differs from the recomputed one.
+        origin: Where that KV came from: "prefill", "decode", "prefix hit" or "load".
+        error, limit: How far off it is, and how far rounding could explain, as shares of a typical token's size.
     """
 
     reason: Reason
@@ -200,6 +215,10 @@ class Violation:
     writer_row: int | None = None
     count: int = 1
     request_id: str | int | None = None
+    layer: int | None = None
+    origin: str | None = None
+    error: float | None = None
+    limit: float | None = None
 
     def __str__(self) -> str:
         finding, cause = _WORDING[self.reason]
@@ -210,6 +229,10 @@ class Violation:
             found_hash=_hex(self.found),
             length="a prefix length" if self.position is None else "an extend length",
             index="a slot" if self.row is None else "a table entry",
+            layer=self.layer,
+            origin=f"this request's {self.origin}" if self.origin in ("prefill", "decode") else f"a {self.origin}",
+            error=self.error or 0,
+            limit=self.limit or 0,
         )
         more = f" ({self.count - 1} more like it)" if self.count > 1 else ""
         return f"{self.reason.name} {self._place()}: {finding}{more}.{self._last_writer()} Likely cause: {cause}."

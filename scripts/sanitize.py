@@ -10,8 +10,8 @@ import sys
 import torch
 from hypothesis import HealthCheck, given, settings
 
-from kvcanary.ledger import quiet
-from kvcanary.strategies._fuzz.properties import PROPERTIES
+from kvcanary.strategies._selftest.properties import PROPERTIES
+from kvcanary.violation_log import quiet
 
 NAMES = ("planted faults", "garbage indices", "slot lifetimes")
 

@@ -3,9 +3,6 @@
 Every strategy can be called with no arguments, and gives frozen, plain-Python cases that build their tensors later.
 """
 
-from ._attention.batches import attention_batches
-from ._attention.checks import check_attention, check_kv_write
-from ._attention.support import supports
 from ._engines.machines import engine_machine, simulator_machine
 from ._engines.simulations import check_simulation, faulty_simulations, healthy_simulations
 from ._engines.workloads import workload_edges, workloads
@@ -19,7 +16,10 @@ from ._forward.kv_layouts import KVLayout, LayerCase, kv_layouts
 from ._forward.placement import BatchTensors
 from ._forward.ranges import RangeCase, range_batches
 from ._forward.states import StateCase, StateTensors, state_batches
-from ._oracles.own_kernel import check_against_reference
+from ._kernels.batches import attention_batches
+from ._kernels.checks import check_attention, check_kv_write
+from ._kernels.own_kernel import check_against_reference
+from ._kernels.support import supports
 from ._saved.files import load_case, save_case
 from ._transport.model import PoolConfig
 from ._transport.pools import InvalidPoolConfig, invalid_pool_configs, pool_configs

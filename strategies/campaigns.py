@@ -5,6 +5,7 @@ from typing import Any
 from kvcanary import Batch, Canary
 
 from . import _journal as journal
+from ._engines.suite import engine_suite
 from ._forward.batch_case import BatchCase
 from ._forward.faults import FaultCase
 from ._forward.kv_layouts import KVLayout
@@ -13,13 +14,12 @@ from ._forward.memory import Guards
 from ._forward.steps import StepCase, layout_step
 from ._forward.wide import Calls, WideCase
 from ._fuzz.campaign import Campaign, Results
-from ._fuzz.engines import engine_suite
-from ._fuzz.kernel_suites import attention_suite, kv_write_suite
-from ._fuzz.properties import own_suite
 from ._fuzz.suite import Failure, Job, SuiteMaker
-from ._oracles.differential import CPU
+from ._kernels.suites import attention_suite, kv_write_suite
 from ._saved.codec import encode
 from ._saved.files import CASE_TYPES, decode_case, dumps, read, save_finding
+from ._selftest.oracles.differential import CPU
+from ._selftest.properties import own_suite
 
 
 def damaged_batch(case: Any) -> Batch | None:

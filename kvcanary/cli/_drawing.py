@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from kvcanary import Batch
-from kvcanary.ledger import quiet
 from kvcanary.strategies.campaigns import damaged_batch
+from kvcanary.violation_log import quiet
 
 _MAX_ROWS, _MAX_TEXT = 12, 1500
 

@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..serving import board, settings
-from ..serving.herald import describe
+from ..serving import settings, status_files
+from ..serving.reporter import describe
 from ._process import printable
 
 HELP = "run an engine, or its tests, with every worker's KV cache guarded"
@@ -90,9 +90,9 @@ def _is_running(worker: dict[str, Any]) -> bool:
 def _last_statuses(folder: Path) -> list[dict[str, Any]]:
     """A command may end just before its workers do."""
     deadline = time.monotonic() + _STRAGGLERS_SECONDS
-    while any(map(_is_running, board.statuses(folder))) and time.monotonic() < deadline:
+    while any(map(_is_running, status_files.statuses(folder))) and time.monotonic() < deadline:
         time.sleep(0.05)
-    workers = board.statuses(folder)
+    workers = status_files.statuses(folder)
     for each in workers:
         if _is_running(each):
             each["failure"] = each["failure"] or "it is still running, and what it finds from now on is only logged"
@@ -111,12 +111,14 @@ def run(options: argparse.Namespace) -> int:
         _forwarding_signals(children),
     ):
         try:
-            environment = os.environ | variables | {board.VARIABLE: folder}
+            environment = os.environ | variables | {status_files.VARIABLE: folder}
             children.append(subprocess.Popen(command, env=environment, close_fds=False))
         except OSError as error:
             raise ValueError(f"kv-canary: cannot run {command[0]!r}: {error.strerror}") from None
         status, workers = _wait(children[0]), _last_statuses(Path(folder))
-        lines, verdict = _summarise(workers, status if status >= 0 else 128 - status, board.is_stale(Path(folder)))
+        lines, verdict = _summarise(
+            workers, status if status >= 0 else 128 - status, status_files.is_stale(Path(folder))
+        )
         print(printable("\n".join(lines)), file=sys.stderr)  # the command's own output stays as it is
     return verdict
 

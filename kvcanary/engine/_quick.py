@@ -7,7 +7,7 @@ records and counters of all else to the reference's.
 from collections import Counter
 from collections.abc import Sequence
 
-from ..backend import Mark, Pool
+from ..backend import CanaryState, Mark
 from ..digest import anchor
 from ..records import CONTENT_MASK, MAX_POSITIONS, ROW_BITS, ROW_MASK, STATE_SHIFT, STEP_MASK, State
 from ..reference import ReferenceBackend
@@ -21,7 +21,7 @@ _Record = tuple[int, int, int]  # head, chain, writer
 class QuickBackend(ReferenceBackend):
     """Its two methods return whether they did the work."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: CanaryState) -> None:
         super().__init__(pool)
         self._heads, self._chains, self._fingerprints, self._writers = (
             words.numpy().view("uint64")[:, column].data for words in (pool.hot, pool.cold) for column in (0, 1)

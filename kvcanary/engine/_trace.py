@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backend import Backend, Counters, Job, Mark, News, Pool
+from ..backend import Backend, CanaryState, Counters, Job, Mark, News
 from ..reference import ReferenceBackend
 from ..violations import Violation
 from ._quick import UNSALTED, QuickBackend
@@ -71,7 +71,7 @@ class Trace:
         events = self.events if until is None else self.events[: until + 1]
         return [event.request for event in events if isinstance(event, Submit)]
 
-    def observe(self, backend: Backend, pool: Pool) -> Any:
+    def observe(self, backend: Backend, pool: CanaryState) -> Any:
         self.observers.append(observer := Observer(self, backend, pool))
         return observer
 
@@ -83,7 +83,7 @@ current = ContextVar[Trace | None]("trace", default=None)
 class Observer:
     """Stands in front of one canary's backend."""
 
-    def __init__(self, trace: Trace, backend: Backend, pool: Pool) -> None:
+    def __init__(self, trace: Trace, backend: Backend, pool: CanaryState) -> None:
         suits = type(backend) is ReferenceBackend and pool.hot.device.type == "cpu" and not pool.kv
         self._quick = QuickBackend(pool) if suits and not pool.constants else None
         self._trace, self._backend, self._pool = trace, self._quick or backend, pool

@@ -56,7 +56,7 @@ MARK_ABANDON = constexpr(Mark.ABANDON.value)
 
 # Every reason, under its name. A diagnosis gives each a lane.
 globals().update({reason.name: constexpr(reason.value) for reason in Reason})
-REASON_LANES = constexpr(1 << max(Reason).bit_length())
+REASON_LANES = constexpr(1 << max(reason for reason in Reason if reason < Reason.RECOMPUTE_MISMATCH).bit_length())
 
 if TYPE_CHECKING:
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from .. import records
-from ..backend import Pool
+from ..backend import CanaryState
 from ..kv_view import KVView
 from ..sampling import sampled_elements
 from .arguments import KVArgs
@@ -129,7 +129,7 @@ class Moorings:
 
 
 class KVTable(Moorings):
-    def __init__(self, pool: Pool, batch: int, sampled: bool = False) -> None:
+    def __init__(self, pool: CanaryState, batch: int, sampled: bool = False) -> None:
         """`batch` is how many pieces the kernel takes at a time: it reads that far past the last."""
         super().__init__(pool.kv)
         rows: list[tuple[int, ...]] = []

@@ -21,7 +21,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from . import const, interpreter
+from . import const
+from .cpu import interpreter
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 VERSION: str = triton.__version__  # on ROCm, the distribution has another name

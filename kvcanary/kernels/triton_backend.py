@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from ..addressing import addressing_of
-from ..backend import Counters, Job, Mark, News, Pool, allocate_words
+from ..backend import CanaryState, Counters, Job, Mark, News, allocate_words
 from ..batch import StateBatch
 from ..records import CONSTANT_PIECES, MAX_TAIL_PAGE, RECORD_WORDS, RESERVED_SLOTS, SAMPLED
 from ..sampling import WHOLE_ROW_BYTES
@@ -156,7 +156,7 @@ class _Planned(NamedTuple):
 
 
 class TritonBackend:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: CanaryState) -> None:
         self._pool, self._device = pool, pool.hot.device
         self._tuning = tuning = current_tuning()
         self._constants: ConstantTable | None = None

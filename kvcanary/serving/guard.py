@@ -12,11 +12,11 @@ import torch
 
 from ..canary import Canary
 from ..violations import CanaryViolation, Reason, Violation, summarise
-from .board import Victims
-from .herald import Herald, logger
 from .pages import poison_pool
 from .patches import ReportingPatches
+from .reporter import Reporter, logger
 from .settings import Settings
+from .status_files import Victims
 
 RequestId = str | int
 
@@ -52,7 +52,7 @@ class Guard:
         """Victims, and whatever must stop the engine, go to whoever reads `Victims(scheduler)`."""
         self.settings, self.lock = settings, threading.RLock()
         self.patches = ReportingPatches(self.break_down, harmless=settings.mode == "log")
-        self._herald = Herald(settings, engine, worker)
+        self._reporter = Reporter(settings, engine, worker)
         self._victims = Victims(scheduler) if settings.mode != "log" and scheduler else None
         self._pools: list[_Pool] = []
         self._recent: deque[Callable[[int], RequestId]] = deque(maxlen=_REMEMBERED)
@@ -93,7 +93,7 @@ class Guard:
     def announce(self, covered: Sequence[str], not_covered: Sequence[str]) -> None:
         notes = [note for pool in self._pools for note in pool.canary.report().notes]
         notes += ["KV bytes when a request finishes, since exit_audit is off"] * (not self.settings.exit_audit)
-        self._herald.attached(covered, [*not_covered, *dict.fromkeys(notes)])
+        self._reporter.attached(covered, [*not_covered, *dict.fromkeys(notes)])
 
     # Serving
 
@@ -180,14 +180,14 @@ class Guard:
                 logger.warning("kv-canary: the fault that was asked for was never planted: no step could take it")
             self.patches.undo()
             self._pools.clear()
-            self._herald.closed()
+            self._reporter.closed()
 
     def _settle(self) -> None:
         for pool in self._pools:
             pool.canary.statistics()  # which the next call returns
             pool.canary.wait()
         if self._pools and (behind := self._forwards - self._count(at_once=True)["steps"]) > _CUT_SHORT:
-            self._herald.failed(f"{behind} forwards went unchecked")
+            self._reporter.failed(f"{behind} forwards went unchecked")
 
     def _do_chores(self) -> None:
         for pool in self._pools:
@@ -223,7 +223,7 @@ class Guard:
     def _count(self, at_once: bool = False) -> Counter[str]:
         totals = self._totals()
         if self._pools:
-            self._herald.counted({name: count + self._before_reset[name] for name, count in totals.items()}, at_once)
+            self._reporter.counted({name: count + self._before_reset[name] for name, count in totals.items()}, at_once)
         return totals
 
     # Findings
@@ -251,7 +251,7 @@ class Guard:
         return None
 
     def _on_violation(self, pool: _Pool, violation: Violation) -> None:
-        self._herald.found(violation)
+        self._reporter.found(violation)
         if self.settings.mode == "log":
             return
         # A changed constant spoils every request, now and later, so failing some of them would cure nothing.
@@ -271,7 +271,7 @@ class Guard:
         """Announce that this worker is not guarded, or no longer."""
         if not isinstance(error, CanaryViolation):
             text = str(error)
-            self._herald.failed(text := text if text.startswith("kv-canary: ") else f"kv-canary: {error!r}")
+            self._reporter.failed(text := text if text.startswith("kv-canary: ") else f"kv-canary: {error!r}")
             self._stop(text)
 
     def _stop(self, why: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from . import board
+from . import status_files
 
 _COUNTERS = {
     "steps": "Forwards checked",
@@ -26,7 +26,7 @@ class Collector:
     def collect(self) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-        workers = board.statuses(self._folder)
+        workers = status_files.statuses(self._folder)
         guarded = GaugeMetricFamily("kvcanary_guarded", "1 while the worker's checks are running", labels=["worker"])
         reasons = CounterMetricFamily("kvcanary_violations", "Violations by reason", labels=["worker", "reason"])
         totals = {

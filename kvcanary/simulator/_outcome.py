@@ -10,8 +10,8 @@ import torch
 
 from kvcanary import CanaryViolation, Reason, Report, Violation
 from kvcanary.engine import Patience, Step, Submit
-from kvcanary.ledger import quiet
 from kvcanary.validation import instance
+from kvcanary.violation_log import quiet
 from kvcanary.violations import OF_A_READ
 
 from ._attention import WrongRead

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 
 from kvcanary import environment
 from kvcanary.configure import checked_device
-from kvcanary.ledger import quiet
+from kvcanary.violation_log import quiet
 
 from .._saved.codec import encode
 from .._saved.files import decode_case

@@ -11,7 +11,6 @@ from kvcanary import validation
 from kvcanary.engine import Workload
 from kvcanary.simulator import Simulation
 
-from .._attention.case import KernelCase
 from .._engines.configured import SglangWorkload, VllmWorkload
 from .._forward.batch_case import BatchCase
 from .._forward.batches import Lengths
@@ -25,6 +24,7 @@ from .._forward.ranges import RangeCase
 from .._forward.states import StateCase
 from .._forward.steps import StepCase
 from .._forward.wide import WideCase
+from .._kernels.case import KernelCase
 from .._transport.model import PoolConfig
 from .._transport.pools import InvalidPoolConfig, PoolCase
 from .codec import decode, encode, shown

@@ -11,11 +11,13 @@ import pytest
 
 from kvcanary import cli
 from kvcanary.strategies import load_case
-from kvcanary.strategies._fuzz.properties import PROPERTIES
+from kvcanary.strategies._selftest.properties import PROPERTIES
 
 
 def only(monkeypatch, *names):
-    monkeypatch.setattr("kvcanary.strategies._fuzz.properties.PROPERTIES", {name: PROPERTIES[name] for name in names})
+    monkeypatch.setattr(
+        "kvcanary.strategies._selftest.properties.PROPERTIES", {name: PROPERTIES[name] for name in names}
+    )
 
 
 def count(output, name):

@@ -13,8 +13,8 @@ from kvcanary import cli
 
 WORKER = """
 import sys
-from kvcanary.serving import herald, settings
-worker = herald.Herald(settings.from_environment(), "toy", "rank 0")
+from kvcanary.serving import reporter, settings
+worker = reporter.Reporter(settings.from_environment(), "toy", "rank 0")
 """
 ATTACHES = WORKER + "worker.attached(['KV'], ['drafts'])\n"
 CHECKS = ATTACHES + "worker.counted({'steps': 3, 'tokens_written': 7}, True)\n"

@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kvcanary import PrefixTracker, prefix_digest
-from kvcanary.strategies._oracles.by_hand import chain, splitmix64
+from kvcanary.strategies._selftest.oracles.by_hand import chain, splitmix64
 
 TOKENS = st.lists(st.integers(-(2**70), 2**70), max_size=150)
 

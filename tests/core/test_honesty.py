@@ -4,7 +4,7 @@ import pytest
 import torch
 from toy import Toy
 
-from kvcanary import CanaryViolation, Reason, ledger, reference
+from kvcanary import CanaryViolation, Reason, reference, violation_log
 
 
 @pytest.mark.parametrize("requests", [[(0, 0, 0)], [(-1, 0, 1)]], ids=["no tokens", "padding"])
@@ -83,7 +83,7 @@ def test_a_lasting_fault_is_logged_once_and_then_counted(kvcanary_device, caplog
 
 def test_a_fault_that_keeps_moving_is_logged_in_full_a_few_times_a_minute(kvcanary_device, caplog, monkeypatch):
     toy, clock = Toy(kvcanary_device, "reference", width=64), [0.0]
-    monkeypatch.setattr(ledger.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(violation_log.time, "monotonic", lambda: clock[0])
     for prefix in range(60):
         clock[0] = 61.0 * (prefix >= 57)
         toy.step((0, prefix, 1), positions=toy.ints(-1))

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from kvcanary.strategies import BatchCase, FaultCase, KVLayout, LayerCase, RequestCase
-from kvcanary.strategies._oracles.kernel_checks import check_fault
+from kvcanary.strategies._selftest.oracles.kernel_checks import check_fault
 
 launch = pytest.importorskip("kvcanary.kernels.launch", reason="Triton is not available on this platform")
 pytestmark = pytest.mark.skipif(not launch.INTERPRETED, reason="kernels are compiled in this process")
 
 import triton.language as tl  # noqa: E402
 
-from kvcanary.kernels import interpreter  # noqa: E402
-from kvcanary.kernels.interpreter import language, memory, values  # noqa: E402
+from kvcanary.kernels.cpu import interpreter  # noqa: E402
+from kvcanary.kernels.cpu.interpreter import language, memory, values  # noqa: E402
 
 DTYPES = (tl.int1, tl.uint8, tl.int32, tl.uint32, tl.int64, tl.uint64)
 EDGES = np.array([1, -1, 3, 31, 2**31 - 1, 2**31 + 1, 2**32 + 7, -(2**63) + 5])

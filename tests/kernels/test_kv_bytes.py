@@ -7,7 +7,7 @@ from toy import Toy, capacities
 from kvcanary import Canary, KVView, Reason, reference
 from kvcanary.backend import FINITE_DTYPES
 from kvcanary.strategies import KVLayout, LayerCase
-from kvcanary.strategies._oracles.arithmetic import check_layout
+from kvcanary.strategies._selftest.oracles.arithmetic import check_layout
 
 LAYOUTS = {
     "more layers than loads in flight": KVLayout((LayerCase("bfloat16", 2, 16, "phtd"),) * 11, 4),

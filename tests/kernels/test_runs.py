@@ -9,7 +9,7 @@ from toy import Toy
 from kvcanary import Reason
 from kvcanary.strategies import BatchCase, KVLayout, LayerCase, RequestCase
 from kvcanary.strategies._forward.steps import StepCase
-from kvcanary.strategies._oracles.differential import Pair
+from kvcanary.strategies._selftest.oracles.differential import Pair
 
 GOLDEN = (5**0.5 - 1) / 2
 

@@ -10,7 +10,7 @@ from kvcanary import Batch, Canary, Reason
 from kvcanary.addressing import addressing_of
 from kvcanary.strategies import BatchCase, RequestCase
 from kvcanary.strategies._forward.steps import Garbage, StepCase
-from kvcanary.strategies._oracles.kernel_checks import check_step
+from kvcanary.strategies._selftest.oracles.kernel_checks import check_step
 
 
 @pytest.mark.gpu

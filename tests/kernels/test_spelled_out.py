@@ -8,7 +8,7 @@ from kvcanary.strategies import BatchCase, FaultCase, KVLayout, LayerCase, Reque
 from kvcanary.strategies._forward.damage import DAMAGE
 from kvcanary.strategies._forward.lifetimes import Call, LifetimeCase
 from kvcanary.strategies._forward.steps import Garbage, StepCase
-from kvcanary.strategies._oracles.kernel_checks import check_fault, check_lifetimes, check_step
+from kvcanary.strategies._selftest.oracles.kernel_checks import check_fault, check_lifetimes, check_step
 
 R = RequestCase
 KV = KVLayout((LayerCase("bfloat16", 2, 8),) * 3, page_size=2)

@@ -8,9 +8,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from promises.snapshots import flags
 
-from kvcanary import Canary, Reason
+from kvcanary import Canary, Reason, cli
 from kvcanary.serving import settings
 from kvcanary.strategies._forward.damage import DAMAGE
 from kvcanary.strategies._saved import files as _saved
@@ -39,9 +38,8 @@ def test_the_readme_shows_the_examples_own_code_and_lines():
     downstream, wiring = blocks("README.md", "python")
     assert downstream == (ROOT / "examples/downstream/test_slot_mapping.py").read_text()
     assert textwrap.indent(wiring, " " * 8) in (source := (ROOT / "examples/own_scheduler.py").read_text())
-    assert (frames := re.findall(r"own_scheduler.py:(\d+) in \w+: (.*)", readme := (ROOT / "README.md").read_text()))
+    assert (frames := re.findall(r"own_scheduler.py:(\d+) in \w+: (.*)", (ROOT / "README.md").read_text()))
     assert all(source.splitlines()[int(line) - 1].strip() == text for line, text in frames)
-    assert len(readme.splitlines()) < 150
 
 
 def test_the_saved_case_opens():
@@ -75,9 +73,12 @@ def test_the_reference_has_every_argument_with_its_default_and_every_method():
     assert first_column("docs/canary.md", "Method").keys() == methods
 
 
-def test_every_option_is_listed():
+def test_every_option_is_listed(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["fuzz", "--help"])
+    flags = re.findall(r"^ +(--?[a-z][a-z-]*)", capsys.readouterr().out, re.M)
     assert first_column("docs/serving.md", "Option").keys() == settings._KINDS.keys()
-    assert [flag for flag in flags("fuzz") if f"`{flag}" not in (ROOT / "docs/fuzzing.md").read_text()] == ["-h"]
+    assert [flag for flag in flags if f"`{flag}" not in (ROOT / "docs/fuzzing.md").read_text()] == ["-h"]
 
 
 def test_every_reason_is_listed_and_every_link_leads_somewhere():

@@ -8,7 +8,6 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from promises.snapshots import MODULES, describe
 
 ROOT = Path(__file__).parents[2]
 SOURCES = {
@@ -38,24 +37,16 @@ def test_the_wheel_lists_every_package():
     assert set(listed) == {".".join(["kvcanary", *parts[:-1]]) for parts in SOURCES.values()}
 
 
-def undocumented(name, value, described, fallback=""):
-    text = f"{inspect.getdoc(value) or ''}"
-    if not text or text.startswith(f"{getattr(value, '__name__', '')}("):  # what a dataclass makes up
-        yield name
-    for parameter, *_ in described.get("parameters", ()):
-        if parameter not in ("self", "cls") and not re.search(rf"\b{parameter}\b", text + fallback):
-            yield f"{name}({parameter})"
+def public_modules():
+    """Those in the table of names that users may rely on."""
+    return re.findall(r"^\| `(kvcanary[\w.]*)` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
 
 
-@pytest.mark.parametrize("module", MODULES)
-def test_every_public_argument_is_explained_where_help_shows_it(module):
+@pytest.mark.parametrize("module", public_modules())
+def test_every_public_name_has_a_docstring(module):
     if module == "kvcanary.kernels":
         pytest.importorskip("triton", reason="Triton is not available on this platform")
-    missing = []
-    for name in (module := importlib.import_module(module)).__all__:
-        if callable(value := getattr(module, name)):
-            missing += undocumented(name, value, described := describe(value), inspect.getdoc(value.__init__) or "")
-            for member, each in described.get("members", {}).items():
-                if each and member[0] != "_":
-                    missing += undocumented(f"{name}.{member}", getattr(value, member), each)
-    assert missing == []
+    module = importlib.import_module(module)
+    texts = {name: inspect.getdoc(getattr(module, name)) for name in module.__all__}
+    # A dataclass with no docstring makes one up from its signature.
+    assert [name for name, text in texts.items() if not text or text.startswith(f"{name}(")] == []

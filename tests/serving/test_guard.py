@@ -10,7 +10,7 @@ import torch
 from toy import Toy, capacities
 
 from kvcanary import CanaryViolation
-from kvcanary.serving import board
+from kvcanary.serving import status_files
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.metrics import Collector
 from kvcanary.serving.patches import Patches, ReportingPatches
@@ -43,7 +43,7 @@ class Worker(Toy):
 
 @pytest.fixture
 def worker(backend, kvcanary_device, tmp_path, monkeypatch):
-    monkeypatch.setenv(board.VARIABLE, str(tmp_path))
+    monkeypatch.setenv(status_files.VARIABLE, str(tmp_path))
     built = []
 
     def build(mode="log", **options):
@@ -72,7 +72,7 @@ def test_the_last_steps_violation_is_delivered_at_the_end_and_counted(worker, tm
 
 
 def test_raise_raises_once_and_tells_the_scheduler(worker):
-    scheduler, toy = board.Victims("toy"), worker("raise", sweep_bytes=0)
+    scheduler, toy = status_files.Victims("toy"), worker("raise", sweep_bytes=0)
     toy.forward((1, 6, 1))
     with pytest.raises(CanaryViolation, match="'r1'"):
         toy.guard.idle()
@@ -83,7 +83,7 @@ def test_raise_raises_once_and_tells_the_scheduler(worker):
 
 @pytest.mark.parametrize("mode", ["raise", "abort"])
 def test_a_canary_that_breaks_tells_the_scheduler(worker, mode):
-    scheduler, toy = board.Victims("toy"), worker(mode)
+    scheduler, toy = status_files.Victims("toy"), worker(mode)
     with pytest.raises(ZeroDivisionError):
         toy.guard.patches.run(lambda: 1 / 0)
     with pytest.raises(CanaryViolation, match="ZeroDivisionError"):
@@ -91,7 +91,7 @@ def test_a_canary_that_breaks_tells_the_scheduler(worker, mode):
 
 
 def test_abort_sends_the_victim_and_the_page_even_after_temporary_files_are_cleaned(worker, tmp_path):
-    victims, toy = board.Victims("toy"), worker("abort", sweep_bytes=0)
+    victims, toy = status_files.Victims("toy"), worker("abort", sweep_bytes=0)
     (tmp_path / "toy.victims").unlink()
     toy.kv[0][12] += 1
     toy.forward((1, 5, 1), (2, 3, 1))
@@ -122,7 +122,7 @@ def test_checks_that_stop_running_raise_an_alarm(worker, tmp_path):
     toy = worker(sweep_bytes=0)
     for _ in range(320):
         toy.guard.patches.run(toy.guard.saw_forward)
-    assert "the checks have stopped running" in board.statuses(tmp_path)[0]["failure"]
+    assert "the checks have stopped running" in status_files.statuses(tmp_path)[0]["failure"]
 
 
 @pytest.mark.parametrize("end", ["idle", "reset", "close"])
@@ -131,7 +131,7 @@ def test_a_few_unchecked_forwards_show_when_the_engine_rests(worker, tmp_path, e
     for _ in range(3):
         toy.guard.saw_forward()
     getattr(toy.guard, end)()
-    assert board.statuses(tmp_path)[0]["failure"] == "3 forwards went unchecked"
+    assert status_files.statuses(tmp_path)[0]["failure"] == "3 forwards went unchecked"
 
 
 def test_a_trigger_that_cannot_be_deleted_does_no_harm(worker, tmp_path):
@@ -167,7 +167,7 @@ def test_totals_outlive_a_reset_and_an_events_file_that_cannot_be_written(worker
     logging.getLogger("kvcanary.serving").addHandler(caplog.handler)
     toy.guard.close()
     logging.getLogger("kvcanary.serving").removeHandler(caplog.handler)
-    assert board.statuses(tmp_path)[0]["stats"]["tokens_written"] == 9
+    assert status_files.statuses(tmp_path)[0]["stats"]["tokens_written"] == 9
     assert "cannot write" in caplog.text
 
 
@@ -204,7 +204,7 @@ def test_an_idle_engine_is_not_taken_for_a_detached_one(worker, caplog):
 
 
 def test_poison_spares_equal_kv_that_is_checked_late_after_a_reset(backend, kvcanary_device, tmp_path, monkeypatch):
-    monkeypatch.setenv(board.VARIABLE, str(tmp_path))
+    monkeypatch.setenv(status_files.VARIABLE, str(tmp_path))
     toy = Worker(kvcanary_device, backend, tmp_path, "log", canary={"track_allocations": True, "poison": True})
     for _ in range(2):
         batch = toy.batch((1, 0, 5))

@@ -8,7 +8,7 @@ from kvcanary import validation
 from kvcanary.engine import Engine, Sizing
 from kvcanary.integrations.loading import refusing_mismatches, try_out
 
-from ._import import import_sglang
+from .fuzz._import import import_sglang
 
 __all__ = ["TESTED_VERSION", "SglangFactory"]
 
@@ -36,6 +36,6 @@ class SglangFactory:
         self.reached.clear()
 
     def __call__(self, sizing: Sizing) -> Engine:
-        from ._bookkeeper import SglangEngine
+        from .fuzz._bookkeeper import SglangEngine
 
         return SglangEngine(sizing, self.cache == "unified", self.reached)

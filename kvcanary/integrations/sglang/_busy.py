@@ -6,12 +6,12 @@ from pathlib import Path
 
 import psutil
 
-from kvcanary.serving import board
+from kvcanary.serving import status_files
 
 
 def busy_flag(pid: int) -> Path:
     """A file that is there while this scheduler may have findings to deliver."""
-    return board.folder() / f"{pid}.busy"
+    return status_files.folder() / f"{pid}.busy"
 
 
 def wait_for_schedulers(seconds: float) -> None:

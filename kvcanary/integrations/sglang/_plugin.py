@@ -5,9 +5,9 @@ SGLang's own registry of hooks is not used, since it only logs a hook that canno
 
 from typing import Any
 
-from kvcanary.serving import board
-from kvcanary.serving.herald import announcing_failure
+from kvcanary.serving import status_files
 from kvcanary.serving.patches import Hook, Patches
+from kvcanary.serving.reporter import announcing_failure
 from kvcanary.serving.settings import Settings
 
 from ._release import SGLANG
@@ -16,15 +16,15 @@ _patches = Patches()
 _SHUTDOWN_SECONDS = 2
 # /metrics is rendered by a process that runs one script and loads no plugin.
 _AFTER_COLLECTOR = "multiprocess.MultiProcessCollector(registry)\n"
-_OUR_COLLECTOR = """from kvcanary.serving import board, metrics
-registry.register(metrics.Collector(board.folder()))
+_OUR_COLLECTOR = """from kvcanary.serving import status_files, metrics
+registry.register(metrics.Collector(status_files.folder()))
 """
 
 
 def install(settings: Settings) -> None:
     if _patches:
         return
-    board.folder()  # before any worker is started, so that all inherit it
+    status_files.folder()  # before any worker is started, so that all inherit it
     with announcing_failure(settings, SGLANG, "every worker"):
         _hook_classes(settings)
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kvcanary import Batch, Canary, StateBatch
-from kvcanary.serving.replays import Replays
+from kvcanary.serving.captured_checks import CapturedChecks
 from kvcanary.serving.windows import WindowList
 
 from ._lists import FlatList
@@ -51,13 +51,13 @@ class Steps:
         self._listed = [pool for pool in (found.full, found.window) if pool and found.lists]
         self._unlisted = [pool for pool in canaries if pool not in self._listed]
         self._graph_buffer = found.lists.graph_buffer() if found.lists else None
-        self._list_replays: Replays | None = None
+        self._list_replays: CapturedChecks | None = None
         with torch.inference_mode():  # a capture writes to torch's generator, which may have been set up in this mode
-            self._replays = Replays(self._begin_decode, self._end, rows, captures) if self._unlisted else None
+            self._replays = CapturedChecks(self._begin_decode, self._end, rows, captures) if self._unlisted else None
             if found.lists and self._graph_buffer is not None:
                 lists = found.lists.in_graphs()
                 most = min(rows, len(lists[0].bounds) - 1)
-                self._list_replays = Replays(None, partial(self._check_lists, lists), most, captures)
+                self._list_replays = CapturedChecks(None, partial(self._check_lists, lists), most, captures)
 
     def before(self, batch: Any, forward: Any, late: bool) -> None:
         """`batch` is the scheduler's, and `forward` the runner's. With `late`, all is left to `after`."""

@@ -9,8 +9,8 @@ from sglang.srt.managers.req_types import FINISH_ABORT
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.runtime_context import get_parallel
 
-from kvcanary.serving.board import Victims
 from kvcanary.serving.patches import Hook, Patches
+from kvcanary.serving.status_files import Victims
 
 from ._requests import own_key
 

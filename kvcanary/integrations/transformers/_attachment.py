@@ -13,9 +13,9 @@ import torch
 
 from kvcanary import Canary, CanaryLaunchCapacities, CanaryViolation, Report, Violation, validation
 from kvcanary.configure import BACKENDS
-from kvcanary.ledger import logger
 from kvcanary.report import merged, require_clean
 from kvcanary.serving.patches import Hook, Patches, ReportingPatches
+from kvcanary.violation_log import logger
 from kvcanary.violations import summarise
 
 from ._caches import TRANSFORMERS

@@ -9,8 +9,8 @@ from typing import Any
 
 from kvcanary import Canary, CanaryViolation, Violation
 from kvcanary.serving.guard import Guard
-from kvcanary.serving.herald import announcing_failure, logger
 from kvcanary.serving.patches import Hook, Patches
+from kvcanary.serving.reporter import announcing_failure, logger
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.uploads import upload
 from kvcanary.serving.versions import unsupported

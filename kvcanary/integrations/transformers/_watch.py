@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from kvcanary import Canary, CanaryLaunchCapacities, CanaryViolation, Report, Violation
-from kvcanary.ledger import logger
 from kvcanary.report import merged
 from kvcanary.serving.pages import PageQueue, poison_pool
 from kvcanary.serving.patches import Hook, ReportingPatches
 from kvcanary.serving.uploads import slots_of
 from kvcanary.serving.versions import unsupported
+from kvcanary.violation_log import logger
 
 from ._batches import BatchBuilder
 from ._caches import TRANSFORMERS, layout_of

@@ -54,8 +54,8 @@ class VllmFactory:
         self.reached.clear()
 
     def __call__(self, sizing: Sizing) -> Engine:
-        from ._bookkeeper import VllmEngine
-        from ._setup import build_scheduler
+        from .fuzz._bookkeeper import VllmEngine
+        from .fuzz._setup import build_scheduler
 
         scheduler = build_scheduler(
             sizing,

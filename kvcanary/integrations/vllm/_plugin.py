@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from kvcanary.serving import board
-from kvcanary.serving.herald import announcing_failure
+from kvcanary.serving import status_files
 from kvcanary.serving.metrics import Collector
 from kvcanary.serving.patches import Hook, Patches
+from kvcanary.serving.reporter import announcing_failure
 from kvcanary.serving.settings import Settings, from_environment
 
 from ._release import VLLM
@@ -15,7 +15,7 @@ _patches = Patches()
 
 def install(settings: Settings) -> None:
     if not _patches:
-        board.folder()  # before any worker is started, so that all inherit it
+        status_files.folder()  # before any worker is started, so that all inherit it
         with announcing_failure(settings, VLLM, "every worker"):
             _hook_classes()
 
@@ -47,9 +47,9 @@ def _hook_classes() -> None:
     def init_collector(original: Hook, collector: Any, registry: Any, *args: Any, **kwargs: Any) -> None:
         original(collector, registry, *args, **kwargs)
         if registry not in (None, REGISTRY):
-            registry.register(Collector(board.folder()))
+            registry.register(Collector(status_files.folder()))
 
     _patches.wrap(Scheduler, "__init__", init_scheduler)
     _patches.wrap(WorkerWrapperBase, "init_device", init_device)
     _patches.wrap(multiprocess.MultiProcessCollector, "__init__", init_collector)
-    REGISTRY.register(Collector(board.folder()))
+    REGISTRY.register(Collector(status_files.folder()))

@@ -7,10 +7,10 @@ from typing import Any
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import RequestStatus
 
-from kvcanary.serving.board import Victims
-from kvcanary.serving.herald import Herald
 from kvcanary.serving.patches import Hook, ReportingPatches
+from kvcanary.serving.reporter import Reporter
 from kvcanary.serving.settings import Settings
+from kvcanary.serving.status_files import Victims
 from kvcanary.violations import CanaryViolation
 
 from ._prompts import Loaded
@@ -71,7 +71,7 @@ class SchedulerWatch:
 
     def _break_down(self, error: Exception) -> None:
         if not isinstance(error, CanaryViolation):
-            Herald(self._settings, VLLM.name(), "the scheduler").failed(str(error))
+            Reporter(self._settings, VLLM.name(), "the scheduler").failed(str(error))
 
     @property
     def _notes(self) -> Notes:

@@ -10,10 +10,10 @@ from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointBu
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from kvcanary import Canary, CanaryLaunchCapacities
+from kvcanary.serving.captured_checks import CapturedChecks
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.pages import PageQueue
 from kvcanary.serving.patches import Hook
-from kvcanary.serving.replays import Replays
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.uploads import upload
 from kvcanary.serving.versions import unsupported
@@ -119,7 +119,7 @@ class WorkerWatch:
             self._requests = Requests(self._canaries, num_groups, self._steps.axes)
             self._has_states = has_states = any(group.is_state for group in found.groups)
             captures = runner.device.type == "cuda" and next(iter(self._canaries)).backend == "triton"
-            self._replays = Replays(
+            self._replays = CapturedChecks(
                 self._steps.before if has_states else None, self._steps.after, runner.max_num_tokens, captures
             )
             self._batch: Any = None

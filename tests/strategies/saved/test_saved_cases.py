@@ -20,8 +20,8 @@ from kvcanary.strategies import (
     load_case,
     save_case,
 )
-from kvcanary.strategies._fuzz.properties import PROPERTIES
 from kvcanary.strategies._saved import files as _saved
+from kvcanary.strategies._selftest.properties import PROPERTIES
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 TEXT = (SAMPLES / "case-v1.json").read_text()

@@ -1,0 +1,1 @@
+"""Drives SGLang's caches with no model, for `kvcanary fuzz --engine sglang`."""

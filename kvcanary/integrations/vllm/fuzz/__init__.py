@@ -1,0 +1,1 @@
+"""Drives vLLM's scheduler with no model, for `kvcanary fuzz --engine vllm`."""

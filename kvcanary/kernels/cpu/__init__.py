@@ -1,0 +1,1 @@
+"""What runs Triton kernels without a GPU. A worker on a GPU never imports it."""

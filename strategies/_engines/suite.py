@@ -1,0 +1,158 @@
+"""The suite of `kvcanary fuzz --engine`: workloads on a user's scheduler, or on vLLM's or SGLang's."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from random import Random
+from typing import Any
+
+import torch
+from hypothesis.errors import InvalidArgument
+
+from kvcanary import CanaryViolation, validation
+from kvcanary.engine import GOALS, Coverage, Driver, EngineCrash, Step, Workload, diagnosis_of, run_workload
+from kvcanary.integrations import sglang, vllm
+from kvcanary.integrations.loading import with_options
+
+from .._fuzz.shrinking import simpler
+from .._fuzz.suite import Job, Property, Suite
+from .._fuzz.targets import load_target
+from .._fuzz.watching import Hang, HangTimer, functions_before
+from .configured import SglangWorkload, VllmWorkload, options_of
+from .simpler import simpler_workloads
+from .sources import Seeded, Source, drawn
+from .workloads import Bounds, draw_workload, with_wide_tokens
+
+# Each engine's factory, its type of case, and what it supports.
+_BUILT_IN: dict[str, tuple[Any, Any, dict[str, bool]]] = {
+    "vllm": (vllm.VllmFactory, VllmWorkload, {"early_stops": True, "in_flight": True}),
+    "sglang": (sglang.SglangFactory, SglangWorkload, {"early_stops": True}),
+}
+_LARGEST_PAGE = 256
+_ADVICE = "If it does not support that, say what it does in its attribute kvcanary_bounds"
+
+
+class _Finding(AssertionError):
+    def __init__(self, message: str, cause: tuple[str, ...], forwards: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.cause, self.forwards = cause, forwards
+
+
+class _Subject:
+    """An engine under test. `goals` has the wording of each thing that a workload may reach."""
+
+    def __init__(self, factory: Any, goals: Mapping[str, str]) -> None:
+        self._factory, self.goals, self._timer = factory, goals, HangTimer()
+
+    def check(self, case: Workload | VllmWorkload | SglangWorkload, device: object = None) -> list[str]:
+        if isinstance(case, Workload):
+            factory, workload = self._factory, case
+        else:
+            factory, workload = with_options(self._factory, **options_of(case)), case.workload
+        coverage = Coverage()
+        try:
+            with self._timer.running():
+                run_workload(factory, workload, coverage=coverage)
+        except Hang as hang:
+            raise _Finding(str(hang), (f"hang in {hang.function}",)) from None
+        except (CanaryViolation, EngineCrash, ValueError) as error:
+            diagnosis = diagnosis_of(error)
+            raise _Finding(str(error), diagnosis.cause, diagnosis.forwards) from None
+        return [self.goals[name] for name in coverage.reached]
+
+    def explain(self, case: Any) -> str:
+        try:
+            self.check(case)
+        except _Finding as finding:
+            forwards = finding.forwards
+        else:
+            return "\nThe same workload passed when it was run again: the engine is not deterministic."
+        lines = functions_before(forwards, partial(self.check, case)) if forwards else []
+        return "\n  ".join(["\nThe engine's functions that ran where it probably went wrong:", *lines]) if lines else ""
+
+
+def _cause(error: Exception) -> tuple[str, ...]:
+    return error.cause if isinstance(error, _Finding) else (type(error).__name__,)
+
+
+def _simpler(case: Workload | VllmWorkload | SglangWorkload, bounds: Bounds) -> Iterator[Any]:
+    if isinstance(case, Workload):
+        yield from simpler_workloads(case, bounds)
+        return
+    usual = options_of(type(case)(case.workload))
+    for name, value in options_of(case).items():
+        for option in [usual[name], *simpler(value)] if value != usual[name] else ():
+            with suppress(ValueError):
+                yield replace(case, **{name: option})
+    yield from (replace(case, workload=each) for each in simpler_workloads(case.workload, bounds))
+
+
+def _bounds(declared: object) -> Bounds:
+    """Beyond `workloads`' defaults: large pages, with prompts and chunks to fill them."""
+    if not isinstance(declared, Mapping):
+        raise validation.error(f"kvcanary_bounds must be a dict of workloads' arguments, got {type(declared).__name__}")
+    least = declared.get("min_page_size")
+    largest = max(_LARGEST_PAGE, least) if isinstance(least, int) else _LARGEST_PAGE
+    try:
+        bounds = Bounds.of({"max_page_size": largest, "max_prompt_len": None, "max_chunk_size": None, **declared})
+    except InvalidArgument as error:
+        raise validation.error(f"kvcanary_bounds: {error}") from None
+    if not bounds.max_requests:
+        raise validation.error("kvcanary_bounds: with max_requests=0, nothing would be checked")
+    return bounds
+
+
+def _try_building(target: str, factory: Any, bounds: Bounds) -> None:
+    """An engine that cannot be built, or lacks part of the protocol, is a mistake in the set-up and no finding."""
+    sizings = [draw_workload(bounds, Seeded(Random(seed))).sizing for seed in range(8)]
+    try:
+        driver = Driver(factory, min(sizings, key=lambda sizing: sizing.page_size))
+    except EngineCrash as crash:
+        raise ValueError(f"{crash}\n{_ADVICE}.") from None
+    has_launch = getattr(driver.engine, "launch", None) is not None
+    try:
+        with suppress(CanaryViolation, EngineCrash, Hang), HangTimer().running():  # which the search will report
+            driver.apply(Step())
+    finally:
+        driver.close_quietly()
+    if bounds.in_flight and not has_launch:
+        raise validation.error(f"the kvcanary_bounds of {target} have in_flight, and the engine has no 'launch'")
+
+
+def engine_suite(job: Job, device: torch.device) -> Suite:
+    target = job.target or ""
+    if target in _BUILT_IN:
+        make_factory, case_type, declared = _BUILT_IN[target]
+        try:
+            subject = _Subject(make_factory(), {name: name for name in GOALS})
+        except ImportError as error:
+            raise ValueError(str(error)) from None
+        logging.getLogger(target).setLevel(logging.ERROR)  # or each tiny sizing would get advice on performance
+        name, bounds = f"{target} workloads", _bounds(declared)
+    else:
+        factory, case_type = load_target(target), None
+        declared = getattr(factory, "kvcanary_bounds", {})
+        name, bounds, subject = "workloads", _bounds(declared), _Subject(factory, GOALS)
+        _try_building(target, factory, bounds)
+    if job.case and job.case[0] != name and (name := job.case[0]) != "workloads":
+        raise validation.error(f"this case holds one engine's options: replay it with --engine {name.split()[0]}")
+
+    def make(source: Source) -> Any:
+        workload = draw_workload(bounds, source)
+        if "vocab_size" not in declared and source.integer(0, 7) == 7:
+            workload = with_wide_tokens(workload)
+        return case_type.around(workload, source) if case_type else workload
+
+    tested = Property(
+        name,
+        partial(drawn, make),
+        subject.check,
+        1,
+        cause=_cause,
+        draw=lambda random: make(Seeded(random)),
+        simpler=partial(_simpler, bounds=bounds),
+        explain=subject.explain,
+    )
+    return Suite([tested], f"the engine {target}", list(subject.goals.values()), goes_on=True)

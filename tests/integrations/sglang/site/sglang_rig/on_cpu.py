@@ -1,0 +1,111 @@
+"""Runs on a CPU what SGLang runs only on a GPU: its own Triton kernels, interpreted, and kvcanary's padded steps."""
+
+import copy
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache, partial
+from importlib import import_module
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+
+LARGEST_GRAPH = 2
+_WITH_TRITON_KERNELS = (
+    "kernels.ops.speculative.eagle",
+    "kernels.ops.speculative.cache_locs",
+    "kernels.ops.speculative.spec_tree",
+    "kernels.ops.kvcache.cache_move",
+    "srt.mem_cache.allocation",
+    "srt.speculative.eagle_utils",
+)
+
+
+@cache
+def prepare():
+    for name in _WITH_TRITON_KERNELS:
+        module = import_module(f"sglang.{name}")
+        module._is_cpu = False
+        if name.startswith("kernels.ops.speculative"):
+            module._is_xpu = True  # which has Triton's kernels for trees too
+    import_module("sglang.srt.arg_groups.mamba_hook")._platform_supports_mamba_cache_extra_buffer = lambda: True
+    import_module("sglang.srt.arg_groups.speculative_hook")._disable_overlap_schedule_for_cpu = lambda options: None
+    torch.cuda.get_device_capability = lambda device=None: (9, 0)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.tensor, torch.zeros, torch.empty = map(_unpinned, (torch.tensor, torch.zeros, torch.empty))
+    _allow_fp8()
+    _allow_hicache()
+    _allow_gated_delta_nets()
+    attention = import_module("sglang.srt.layers.attention.triton_backend").TritonAttnBackend
+    attention.get_cpu_graph_seq_len_fill_value = attention.get_cuda_graph_seq_len_fill_value
+    _pad_as_graphs_do()
+    _fill_lists_as_graphs_do(attention)
+
+
+def _unpinned(factory):
+    return lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs)
+
+
+def _allow_fp8():
+    configurator = import_module("sglang.srt.mem_cache.kv_cache_configurator")
+    configurator.current_platform = copy.copy(configurator.current_platform)
+    configurator.current_platform.is_cpu = lambda: False
+
+
+def _allow_hicache():
+    def transfer(src_layers, dst_layers, src_indices, dst_indices, page_size):
+        for source, target in zip(src_layers, dst_layers, strict=True):
+            target[dst_indices] = source[src_indices]
+
+    import_module("sglang.srt.mem_cache.pool_host.mha").transfer_kv_direct = transfer
+    import_module("sglang.srt.mem_cache.pool_host.common")._cuda_host_register = lambda *args: None
+    torch.cpu.Event.elapsed_time = lambda start, end: 1.0
+
+
+def _allow_gated_delta_nets():
+    # The interpreter replaces Triton's functions where they are defined, so an alias would miss it.
+    import_module("sglang.kernels.ops.attention.fla.op").exp = lambda values: triton.language.exp(values)
+    # And its loops count in plain integers.
+    import_module("sglang.kernels.ops.attention.fla.chunk_delta_h").range = lambda stop: (
+        triton.language.full([], index, triton.language.int32) for index in range(stop)
+    )
+    import_module("sglang.srt.models.llama")  # the layers that all models share must know where they are
+    with mock.patch("sglang.srt.utils.is_cpu", return_value=False):
+        import_module("sglang.srt.layers.attention.linear.gdn_backend")
+        import_module("sglang.srt.models.qwen3_5")
+    torch.cpu.device = lambda index: nullcontext()
+    triton.runtime.Autotuner.prune_configs = lambda tuner, options: tuner.configs[:1]
+    triton.runtime.Autotuner._bench = lambda *args, **kwargs: [0.0]
+
+
+def _pad_as_graphs_do():
+    from kvcanary.serving import replays
+
+    start = replays.CapturedChecks.__init__
+    replays._captured = lambda check, size: SimpleNamespace(replay=partial(check, size))
+    replays.CapturedChecks.__init__ = lambda self, before, after, most, captures: start(self, before, after, most, True)
+
+
+def _fill_lists_as_graphs_do(attention):
+    """Small decode steps use the Triton backend's buffers for graphs, and leave none of their metadata behind."""
+    runner = import_module("sglang.srt.model_executor.model_runner").ModelRunner
+    capture, forward = runner.init_cuda_graphs, runner._forward_raw
+
+    def make_buffers(self, *args, **kwargs):
+        capture(self, *args, **kwargs)
+        if type(self.attn_backend) is attention and self.spec_algorithm.is_none():
+            self.attn_backend.init_cuda_graph_state(LARGEST_GRAPH, LARGEST_GRAPH)
+
+    def fill(backend, batch):
+        backend.init_forward_metadata_out_graph(batch, in_capture=True)
+        backend._fill_cuda_graph_window_out_cache_locs(batch)
+
+    def replay(self, batch, *args):
+        backend, fits = self.attn_backend, batch.forward_mode.is_decode() and batch.batch_size <= LARGEST_GRAPH
+        if not (fits and hasattr(backend, "cuda_graph_kv_indices")) or batch.global_num_tokens_cpu:
+            return forward(self, batch, *args)
+        with mock.patch.multiple(backend, init_forward_metadata=partial(fill, backend), forward_metadata=None):
+            return replace(forward(self, batch, *args), can_run_graph=True)
+
+    runner.init_cuda_graphs, runner._forward_raw = make_buffers, replay

@@ -1,0 +1,148 @@
+"""What becomes of a finding, and of an engine that cannot be guarded."""
+
+import runpy
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from integrations.vllm import bugs
+from integrations.vllm.rig import BLOCK, running
+from tiny_models import tiny_model, tiny_tokenizer
+
+from kvcanary import CanaryViolation
+
+
+def tokens(output):
+    return list(output.outputs[0].token_ids)
+
+
+@pytest.mark.parametrize("async_scheduling", [True, False])
+def test_abort_fails_the_victim_alone_and_its_retry_is_computed_afresh(async_scheduling):
+    with running(tiny_model("llama"), "abort", async_scheduling=async_scheduling) as engine:
+        prompts = {"neighbour": engine.text(BLOCK + 3), "victim": engine.text(2 * BLOCK + 1)}
+        healthy = engine.generate(prompts, 5)
+        engine.forget()
+        for name, prompt in prompts.items():
+            engine.add(name, prompt, 5)
+        with bugs.planted(engine.runner, bugs.stray_write, at_steps=[2]):
+            outputs = engine.drain()
+        assert outputs["victim"].outputs[0].finish_reason == "error"
+        # No token of the damaged step gets out. Nor does that of the step before, if it is still in flight.
+        assert tokens(outputs["victim"]) in (healthy["victim"][:2], healthy["victim"][: 2 - async_scheduling])
+        assert tokens(outputs["neighbour"]) == healthy["neighbour"]
+        assert ("KV_CHANGED", "victim") in engine.findings()
+
+        engine.add("retry", prompts["victim"], 5)
+        retry = engine.drain()["retry"]
+        assert (retry.num_cached_tokens, tokens(retry)) == (0, healthy["victim"])
+        assert [name for _, name in engine.findings() if name] == []
+
+
+def test_an_embedding_is_looked_at_before_it_leaves():
+    from vllm import PoolingParams
+
+    from kvcanary.integrations.vllm._worker import _CheckedOutput
+
+    options = {"runner": "pooling", "convert": "embed", "tokenizer": tiny_tokenizer(), "skip_tokenizer_init": False}
+    with running(tiny_model("llama"), "abort", **options) as engine:
+        engine.llm.llm_engine.add_request("only", {"prompt_token_ids": engine.text(5)}, PoolingParams(task="embed"))
+        with mock.patch.object(
+            _CheckedOutput, "get_output", autospec=True, side_effect=_CheckedOutput.get_output
+        ) as out:
+            assert engine.drain()["only"].finished
+        assert (out.called, engine.findings(), engine.stats()["tokens_written"]) == (True, [], 5)
+
+
+def test_the_engines_of_a_dense_model_do_not_share_their_victims():
+    from vllm.config import ParallelConfig
+
+    from kvcanary.integrations.vllm._release import engine_key
+
+    def key(index):
+        parallel = ParallelConfig(data_parallel_size=2, data_parallel_rank=index, data_parallel_master_ip="127.0.0.1")
+        parallel.reconfigure_for_independent_dp_rank()
+        return engine_key(mock.Mock(instance_id="one", parallel_config=parallel))
+
+    assert key(0) == key(0) != key(1)
+
+
+def test_raise_stops_the_engine_and_names_the_request():
+    with (
+        running(tiny_model("llama"), "raise") as engine,
+        bugs.planted(engine.runner, bugs.foreign_block),
+        pytest.raises(CanaryViolation, match="victim"),
+    ):
+        engine.generate({"neighbour": engine.text(2 * BLOCK), "victim": engine.text(2 * BLOCK)}, 2)
+
+
+def test_the_exit_audit_finds_what_no_step_looked_at():
+    with running(tiny_model("llama"), canary="kv_audit_bytes=0,sweep_bytes=0") as engine:
+        engine.add("neighbour", engine.text(3), 6)  # it outlives the victim
+        with bugs.planted(engine.runner, bugs.stray_write):
+            engine.generate({"victim": engine.text(2 * BLOCK)}, 2)
+        assert engine.findings() == [("KV_CHANGED", "victim")]
+
+        with bugs.planted(engine.runner, bugs.stray_write):  # and now in the last step before the engine idles
+            engine.generate({"neighbour": engine.text(3), "victim": engine.text(2 * BLOCK)}, 2)
+        assert engine.findings() == [("KV_CHANGED", "victim")]
+
+
+def test_a_pause_settles_the_step_in_flight_and_leaves_the_exit_audit_for_later():
+    from vllm.v1.core.sched.interface import PauseState
+
+    with running(tiny_model("llama"), canary="kv_audit_bytes=0,sweep_bytes=0") as engine:
+        scheduler, step = engine.core.scheduler, engine.llm.llm_engine.step
+        engine.add("neighbour", engine.text(3), 12)
+        engine.add("victim", engine.text(2 * BLOCK), 12)
+        for _ in range(5):
+            step()
+        scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        step()
+        assert (engine.stats()["steps"], engine.stats()["exit_audits"]) == (5, 0)
+        scheduler.set_pause_state(PauseState.UNPAUSED)
+        with bugs.planted(engine.runner, bugs.stray_write):
+            engine.drain()
+        assert engine.findings() == [("KV_CHANGED", "victim")]
+
+
+def test_a_fault_can_be_planted_to_prove_the_switch():
+    with running(tiny_model("llama"), canary="plant_at_step=1") as engine:
+        engine.generate({"only": engine.text(5)}, 3)
+        assert ("KV_CHANGED", "only") in engine.findings()
+
+
+def test_changed_internals_stop_the_start_up_unless_the_mode_is_log():
+    from kvcanary.serving import status_files
+
+    with mock.patch("kvcanary.integrations.vllm._worker.survey", side_effect=AttributeError("kv_caches_by_layer")):
+        with (
+            pytest.raises(ValueError, match=r"internals of vllm .*kv_caches_by_layer"),
+            running(tiny_model("llama"), "abort"),
+        ):
+            pass
+        with running(tiny_model("llama")) as engine:
+            assert len(engine.generate({"only": engine.text(3)}, 2)["only"]) == 2
+            assert engine.events("attached") == []
+            assert "kv_caches_by_layer" in status_files.statuses(status_files.folder())[-1]["failure"]
+
+
+def test_vllms_own_preemption_bug_changes_the_output_and_is_found():
+    """A chunk that is preempted in the step that scheduled it stays in the prefix cache, though it never ran."""
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples/vllm_preemption.py"))
+    with running(tiny_model("llama"), **example["OPTIONS"]) as engine:
+        prompt = [index * 37 % 241 + 9 for index in range(112)]
+        disturbed = example["answer"](engine.llm, prompt, disturbed=True)
+        assert ("UNWRITTEN", "long") in engine.findings()
+        assert example["answer"](engine.llm, prompt, disturbed=False) != disturbed
+        assert [name for _, name in engine.findings() if name] == []
+
+
+def test_vllms_own_recovery_from_a_failed_load_changes_the_output_and_is_found(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
+    import vllm_failed_load as example
+
+    with running(tiny_model("llama"), **example.OPTIONS) as engine:
+        right = example.answer(engine.llm, prompt := engine.text(2 * BLOCK + 4), offered=0)
+        assert engine.findings() == []
+        assert example.answer(engine.llm, prompt, offered=2 * BLOCK) != right
+        assert "WRONG_TOKEN" in {reason for reason, _ in engine.findings()}

@@ -1,0 +1,112 @@
+"""Engines of several processes, under `kvcanary run`."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from importlib.util import find_spec
+
+import pytest
+from integrations.vllm.rig import ON_GPU, read_events, small_engine
+from tiny_models import tiny_model
+
+RUN = [sys.executable, "-m", "kvcanary", "run"]
+SEPARATE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+
+PROGRAM = """
+import json, sys
+from vllm import LLM, SamplingParams
+if __name__ == "__main__":
+    llm = LLM(sys.argv[1], skip_tokenizer_init=True, **json.loads(sys.argv[2]))
+    llm.generate([{"prompt_token_ids": [9] * 20}], SamplingParams(max_tokens=2, detokenize=False))
+"""
+TENANT = """
+    prompt = {"prompt_token_ids": [9] * 20, "cache_salt": "a secret"}
+    print("answered", llm.generate([prompt], SamplingParams(max_tokens=1, detokenize=False)))
+"""
+
+
+def test_each_rank_is_guarded_and_the_last_request_is_audited(tmp_path):
+    ranks = 1 if ON_GPU else 2
+    (tmp_path / "program.py").write_text(PROGRAM)
+    options = small_engine() | {"tensor_parallel_size": ranks, "distributed_executor_backend": "mp"}
+    command = [sys.executable, tmp_path / "program.py", tiny_model("llama"), json.dumps(options)]
+    done = subprocess.run(
+        [*RUN, "--", *command], env=os.environ | SEPARATE, capture_output=True, text=True, timeout=500
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert f"attached: {2 * ranks} steps, {21 * ranks} new tokens" in done.stderr
+    assert f"{ranks} exit audits, 0 violations\nkv-canary: clean." in done.stderr
+
+
+def test_raise_stops_an_engine_that_only_logs_what_a_worker_raises(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM + TENANT)
+    options = small_engine() | {"distributed_executor_backend": "mp", "async_scheduling": True}
+    command = [sys.executable, tmp_path / "program.py", tiny_model("llama"), json.dumps(options)]
+    environment = os.environ | SEPARATE | {"RIG_DROPS_SALTS": "1"}
+    done = subprocess.run([*RUN, "--mode=raise", "--", *command], env=environment, capture_output=True, text=True)
+    assert (done.returncode, "kv-canary: FOUND 1 WRONG_PREFIX.\n" in done.stderr) == (1, True), done.stderr[-3000:]
+    assert "EngineDeadError" in done.stderr
+    assert "answered" not in done.stdout
+
+
+@pytest.mark.skipif(not find_spec("uvicorn"), reason="vLLM's HTTP server is not installed")
+def test_a_server_fails_one_request_counts_it_and_serves_on(tmp_path):
+    import requests
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    client = requests.Session()
+    client.trust_env = False
+
+    def complete(salt):
+        body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "cache_salt": salt}
+        return client.post(f"http://127.0.0.1:{port}/v1/completions", json=body, timeout=300)
+
+    def get(path):
+        try:
+            return client.get(f"http://127.0.0.1:{port}/{path}", timeout=60)
+        except requests.ConnectionError:
+            return None
+
+    prompt = "The capital of Germany is Berlin. The capital of Italy is Rome. The capital of France is"
+    options = small_engine() | {
+        "host": "127.0.0.1",
+        "port": port,
+        "max_model_len": 64,
+        "kv_cache_memory_bytes": 8 << 20,
+    }
+    (tmp_path / "options.yaml").write_text(json.dumps({name.replace("_", "-"): each for name, each in options.items()}))
+    serve = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    switch = [
+        "--mode",
+        "abort",
+        "--events",
+        tmp_path / "events",
+        "--option",
+        "backend=" + ("auto" if ON_GPU else "reference"),
+    ]
+    with open(tmp_path / "log", "w") as log:
+        command = [*RUN, *switch, "--", *serve, "--config", tmp_path / "options.yaml"]
+        server = subprocess.Popen(command, env=os.environ | SEPARATE | {"RIG_DROPS_SALTS": "1"}, stdout=log, stderr=log)
+    try:
+        while not get("health"):
+            assert server.poll() is None, (tmp_path / "log").read_text()[-3000:]
+            time.sleep(0.5)
+        assert complete("first tenant").json()["choices"][0]["text"] == " Paris"
+        assert complete("second tenant").status_code == 500
+        assert complete("second tenant").json()["choices"][0]["text"] == " Paris"
+        metrics = get("metrics").text
+    finally:
+        server.send_signal(signal.SIGTERM)
+        status = server.wait(120)
+
+    (violation,) = (each for each in read_events(tmp_path / "events") if each["event"] == "violation")
+    assert (violation["reason"], violation["request_id"][:5]) == ("WRONG_PREFIX", "cmpl-")
+    assert f'kvcanary_violations_total{{reason="WRONG_PREFIX",worker="{violation["worker"]}"}} 1.0' in metrics
+    assert status == 1
+    assert "\nkv-canary: FOUND 1 WRONG_PREFIX.\n" in (tmp_path / "log").read_text()
+    assert "capital" not in (tmp_path / "log").read_text() + (tmp_path / "events").read_text() + metrics
