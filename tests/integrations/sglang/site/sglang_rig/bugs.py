@@ -1,5 +1,7 @@
 """Bugs in a running engine. A request whose id is "victim:NAME" is struck once by that one, as it decodes."""
 
+from pkgutil import resolve_name
+
 import torch
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
@@ -7,6 +9,11 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.runtime_context import get_parallel
 
 LEAKY = "leaky"  # salts that begin so are left out of the prefix cache's key
+
+
+def _named(name):
+    """A bug of this module, or of any other if the name has a dot."""
+    return resolve_name(name) if "." in name else globals()[name]
 
 
 def _full(runner):
@@ -154,7 +161,7 @@ def prepare():
                     request.bug = None
                     forward.mrope_positions = forward.mrope_positions[[0, 2, 1]]
                 elif bug and decodes and len(batch.reqs) > 1:
-                    strike = globals()[bug] if isinstance(bug, str) else bug
+                    strike = _named(bug) if isinstance(bug, str) else bug
                     request.bug = strike(runner, forward, place, int(place == 0))  # what it does next, if anything
         return forward
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from pkgutil import resolve_name
 
 from sglang.srt.entrypoints.engine import Engine
 
@@ -17,7 +18,9 @@ def serve(pipe, options):
     try:
         pipe.send(None)
         while (order := pipe.recv()) is not None:
-            pipe.send(globals()[order[0]](engine, *order[1:]))
+            name, *arguments = order
+            task = resolve_name(name) if "." in name else globals()[name]
+            pipe.send(task(engine, *arguments))
     finally:
         engine.shutdown()
 
