@@ -11,7 +11,7 @@ from kvcanary.integrations.loading import refusing_mismatches, try_out
 
 __all__ = ["TESTED_VERSION", "VllmFactory"]
 
-TESTED_VERSION = "0.35.0"
+TESTED_VERSION = "0.36.0"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
