@@ -9,6 +9,8 @@ from typing import Any, get_args
 
 from hypothesis import strategies as st
 
+from kvcanary.sampling import WHOLE_ROW_BYTES
+
 from .batch_fields import Convention
 from .batches import TILE_EDGES
 from .kv_layouts import DTYPES, KVLayout, LayerCase
@@ -38,6 +40,15 @@ def _layout(random: Random) -> KVLayout:
 
     layers = (layer(),) * random.randint(0, 1) + (layer(),) * random.choice([1, 2, 2, 3, 7])
     return KVLayout(layers, random.choice([1, 2, 4, 6, 16]), random.getrandbits(32))
+
+
+def _with_a_long_layer(random: Random, layout: KVLayout) -> KVLayout:
+    """One layer, whatever its type and strides, grows past the length from which a state is sampled."""
+    layers = list(layout.layers[:4])
+    layer = random.choice(layers)
+    head_dim = WHOLE_ROW_BYTES // (layer.heads * DTYPES[layer.dtype].itemsize) + random.randint(1, 40)
+    layers.insert(random.randint(0, len(layers)), replace(layer, head_dim=head_dim))
+    return replace(layout, layers=tuple(layers))
 
 
 def _spelling(random: Random, slot_table: bool) -> Spelling:
@@ -123,6 +134,9 @@ def swarm(most_members: int, random: Random) -> WideCase:
     newest = random.choice([1, 1, 3, 6] if kv.layers else [1, 1, 1, 3, 6, 20, 280])
     size = max(2, most_members * 40 // (40 + (longest + 3 * newest) // 8) >> random.randrange(2))
     setting = _setting(random, longest + newest, kv)
+    if setting.spelling and setting.spelling.form == "states" and seldom(True, False, 0.5):
+        setting = replace(setting, kv=_with_a_long_layer(random, _layout(random)))
+        size, longest, newest = 2, 2, 1
     members = _members(random, setting, size, longest, newest)
     entries = sum(each.prefix_len for each in members)
     far = Origin(page=(1 << 16) - random.randrange(size))

@@ -9,12 +9,12 @@ from ..._forward.wide import WideCase
 from .edges import budgets, prefixes, short_steps, sizes, small, writes
 from .kinds import alone, kinds
 from .planner import Planner
-from .pools import far, kv
+from .pools import far, kv, long_states
 from .spellings import spellings
 
 # Each group, and how many of its cases it runs in a turn.
 _GROUPS = {kinds: 1, prefixes: 1, alone: 6, sizes: 1, far: 1, writes: 2, kv: 1, budgets: 4, spellings: 2}
-_GROUPS |= {short_steps: 2, small: 1}
+_GROUPS |= {short_steps: 2, small: 1, long_states: 1}
 
 
 def planned_wide(random: Random, device: torch.device) -> list[WideCase]:

@@ -81,6 +81,13 @@ def planned_lifetimes(random: Random, device: torch.device) -> Iterator[Lifetime
     calls += [Call("change_constant", (3,), 0), Call("spoil", (0, 1), 0), Call("verify"), Call("sweep")]
     calls += [Call("sweep_slots", (0, 1, 2))]  # which passes over the reserved ones
     yield LifetimeCase(few, kv, tuple(calls), check_finite=True, constants=KVLayout(constants, seed=seed))
+    # These end one to three bytes past a whole word, in their first piece or in a later one.
+    ragged = tuple(LayerCase("uint8", 1, size, offset=size % 2) for size in (1, 6, 19, piece + 1, piece + 7))
+    calls = []
+    for from_the_end in (-1, -2, -3):
+        changes = [Call("change_constant", (from_the_end,), number) for number in range(len(ragged))]
+        calls += [*changes, Call("verify"), *changes]
+    yield LifetimeCase(few, KVLayout(()), tuple(calls), constants=KVLayout(ragged, seed=seed))
     pieces = CONSTANT_PIECES + 8
     step = next(step for step in count(random.getrandbits(40)) if run_start(step, pieces) == 20)
     inside = (Call("change_constant", (20 * piece, 12 * piece - 1), 0), Call("verify"))

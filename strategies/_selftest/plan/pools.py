@@ -9,6 +9,7 @@ from kvcanary.sampling import WHOLE_ROW_BYTES
 
 from ..._forward.kv_layouts import DTYPES, LayerCase
 from ..._forward.origin import Origin
+from ..._forward.spelling import Spelling
 from ..._forward.wide import Member, WideCase
 from .planner import FLOATS, LONE_FLAWS, STRICT, Planner, around
 
@@ -72,6 +73,24 @@ def kv(plan: Planner) -> Iterator[WideCase]:
     tails = [Member(n, n % 3, "unowned_nan", at, hits=1) for n in range(9) for at in range(3)]
     for window in (None, 1):
         yield plan.case(tails, plan.twins(), page_size=4, convention="plain", check_finite=True, sliding_window=window)
+
+
+def long_states(plan: Planner) -> Iterator[WideCase]:
+    """A pool with a long state is read by a kernel of its own, which shares each family's pieces among sets of warps.
+
+    So every unit must meet that kernel too: in a long layer, and in a short one that leaves some sets with no piece.
+    """
+    elements = WHOLE_ROW_BYTES // 2 + 16 * plan.random.randint(1, 9)
+    long = {unit: LayerCase("bfloat16", 1, elements, offset=offset) for unit, offset in ((16, 0), (4, 2), (1, 1))}
+    short = {
+        16: LayerCase("float16", 2, 8),
+        4: LayerCase("float32", 3, 5, "ptdh"),
+        1: LayerCase("bfloat16", 3, 8, "ptdh"),
+    }
+    for layers in ([*short.values(), long[16]], [long[4], short[16], long[1]]):
+        members = [plan.victim("flipped_bit", 1, 1, layer=layers.index(short[16])), Member(1, 1)]
+        options: dict[str, Any] = {"convention": "plain", "kv_page_size": 1, "check_finite": True}
+        yield plan.case(members, layers, spelling=Spelling("states"), **options)
 
 
 def far(plan: Planner) -> Iterator[WideCase]:
