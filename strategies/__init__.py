@@ -3,6 +3,7 @@
 Every strategy can be called with no arguments, and gives frozen, plain-Python cases that build their tensors later.
 """
 
+from . import _case_types  # noqa: F401
 from ._engines.machines import engine_machine, simulator_machine
 from ._engines.simulations import check_simulation, faulty_simulations, healthy_simulations
 from ._engines.workloads import workload_edges, workloads

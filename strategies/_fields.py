@@ -1,61 +1,72 @@
-"""Holds a case's fields to their annotations."""
+"""Holds a case's fields to the types and bounds in their annotations."""
 
 import dataclasses
 import functools
 import reprlib
-from collections.abc import Callable, Sequence
 from dataclasses import MISSING
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from kvcanary import validation
 
-hints_of: Callable[[Any], dict[str, Any]] = functools.cache(get_type_hints)
+
+class Checked:
+    """The base of a frozen dataclass whose fields are checked when it is made, by hand or from a file.
+
+    Give a bound as `Annotated[int, Field(ge=0, le=9)]`, and the length of a tuple as `Field(max_length=9)`. A rule
+    about several fields goes in `__post_init__`, after a call to this one.
+
+    Nothing is converted: a case that held a list or a NumPy integer could not be hashed or saved.
+    """
+
+    def __post_init__(self) -> None:
+        check_types(self)
 
 
 @functools.cache
-def options_of(kind: Any) -> Sequence[Any]:
-    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+def annotations_of(case_type: Any) -> dict[str, Any]:
+    """Each field's annotation, with its bounds."""
+    hints = get_type_hints(case_type, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(case_type)}
 
 
-def item_options(kind: Any, count: int, where: str) -> list[Sequence[Any]]:
-    """What each of `count` items may be, in a tuple of this kind."""
-    items = get_args(kind)
-    if items[-1] is Ellipsis:
-        return [options_of(items[0])] * count
-    if len(items) != count:
-        raise ValueError(f"{where} must have {len(items)} items, got {count}")
-    return [options_of(item) for item in items]
+@functools.cache
+def _validator_of(case_type: Any) -> TypeAdapter[Any]:
+    """It takes a tuple of the fields' values. A case inside another has checked itself, and is not checked again."""
+    values: Any = tuple.__class_getitem__(tuple(annotations_of(case_type).values()))
+    return TypeAdapter(values, config=ConfigDict(strict=True))
+
+
+def check_types(case: Any) -> None:
+    case_type: Any = type(case)
+    names = annotations_of(case_type)
+    try:
+        _validator_of(case_type).validate_python(tuple([getattr(case, name) for name in names]))
+    except ValidationError as error:
+        raise validation.error(_first_complaint(error, list(names))) from None
+
+
+def _first_complaint(error: ValidationError, names: list[str]) -> str:
+    """One sentence about the first bad value. For a union, pydantic has a complaint from each member."""
+    complaints = error.errors(include_url=False)
+    places = [[part for part in each["loc"] if isinstance(part, int)] for each in complaints]
+    (field, *items), first = places[0], complaints[0]
+    where = names[field] + "".join(f"[{item}]" for item in items)
+    if first["type"] == "too_long":
+        return f"{where} must have at most {first['ctx']['max_length']} items, got {len(first['input'])}"
+    if first["type"] == "too_short":
+        return f"{where} must have at least {first['ctx']['min_length']} items, got {len(first['input'])}"
+    if first["type"] == "missing":
+        return f"{where} is missing"
+    rules = [
+        each["msg"].removeprefix("Input should be ")
+        for each, place in zip(complaints, places, strict=True)
+        if place == places[0]
+    ]
+    return f"{where} must be {' or '.join(rules)}, got {reprlib.repr(first['input'])}"
 
 
 def at_most(count: int, default: Any = MISSING) -> Any:
     """A tuple field. A file that overfills it is refused before any of its items is built."""
     return dataclasses.field(default=default, metadata={"most": count})
-
-
-def added(default: Any) -> Any:
-    """A field that a released case lacked. A file leaves it out at its default, and so still opens in that release."""
-    return dataclasses.field(default=default, metadata={"added": True})
-
-
-def check_types(case: Any) -> None:
-    """For cases written by hand: one that holds a list or a NumPy integer could not be hashed or saved."""
-    try:
-        for name, kind in hints_of(type(case)).items():
-            _check_type(getattr(case, name), options_of(kind), name)
-    except ValueError as error:
-        raise validation.error(str(error)) from None
-
-
-def _check_type(value: Any, kinds: Sequence[Any], where: str) -> None:
-    if type(value) in kinds:
-        return
-    for kind in kinds:
-        if get_origin(kind) is Literal and type(value) is str:  # the case checks which
-            return
-        if get_origin(kind) is tuple and type(value) is tuple:
-            for index, options in enumerate(item_options(kind, len(value), where)):
-                _check_type(value[index], options, f"{where}[{index}]")
-            return
-    names = ["str" if get_origin(kind) is Literal else "None" if kind is NoneType else kind.__name__ for kind in kinds]
-    raise ValueError(f"{where} must be of type {' or '.join(names)}, got {reprlib.repr(value)}")

@@ -7,10 +7,12 @@ import torch
 from kvcanary import Batch
 
 from .. import _journal
+from .._saved.registry import saved_as
 from .batch_fields import BatchFields
 from .placement import BatchTensors, lay_out
 
 
+@saved_as("healthy steps")
 @dataclass(frozen=True)
 class BatchCase(BatchFields):
     """One healthy forward, as plain data.

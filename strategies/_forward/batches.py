@@ -24,6 +24,7 @@ from .._bounds import (
     sizes,
 )
 from .._fields import at_most, check_types
+from .._saved.registry import saved_as
 from .batch_case import BatchCase
 from .batch_fields import MAX_LENGTH, MAX_PAGE_SIZE, MAX_REQUESTS, Convention, RequestCase
 
@@ -35,6 +36,7 @@ _MAX_DRAWN = 512
 _MAX_DRAWN_TOKENS = 1 << 23
 
 
+@saved_as("plans")
 @dataclass(frozen=True)
 class Lengths:
     """The lengths of a batch: `pairs` holds a (prefix length, extend length) for each request."""

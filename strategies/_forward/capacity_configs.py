@@ -10,8 +10,10 @@ from kvcanary import CanaryLaunchCapacities, validation
 
 from .._bounds import check_bounds, sizes
 from .._fields import check_types
+from .._saved.registry import saved_as
 
 
+@saved_as("capacities")
 @dataclass(frozen=True)
 class CapacityConfig:
     """The arguments of `CanaryLaunchCapacities.from_args`.
@@ -91,6 +93,7 @@ _CAPACITIES = tuple(field.name for field in dataclasses.fields(CanaryLaunchCapac
 _WRONG_TYPES: dict[str, Any] = {"True": True, "1.5": 1.5, "nan": float("nan"), "'8'": "8", "[8]": [8]}
 
 
+@saved_as("capacity errors")
 @dataclass(frozen=True)
 class InvalidCapacityConfig:
     """Valid settings with one thing wrong.

@@ -15,6 +15,7 @@ from kvcanary.validation import bounded_field
 from .. import _journal
 from .._bounds import check_bound, check_subset, sizes
 from .._fields import check_types
+from .._saved.registry import saved_as
 from .batch_case import BatchCase, sglang_tensors, vllm_tensors
 from .batch_fields import MAX_LENGTH, RequestCase
 from .batches import TILE_EDGES, batch_edges, batches
@@ -36,6 +37,7 @@ class _SeededDice:
         return self._rng.choice(options)
 
 
+@saved_as("planted faults")
 @dataclass(frozen=True)
 class FaultCase:
     """A healthy batch that a victim joins, and the damage that is done to the victim.

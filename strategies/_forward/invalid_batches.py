@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from kvcanary import Batch, Canary, validation
 
 from .._fields import check_types
+from .._saved.registry import saved_as
 from .batch_case import BatchCase
 from .batch_fields import RequestCase
 from .batches import batches
@@ -33,6 +34,7 @@ DEFECTS: dict[Defect, tuple[str, ...]] = {
 }
 
 
+@saved_as("batch errors")
 @dataclass(frozen=True)
 class InvalidBatch:
     """`valid`, with `defect` done to the argument `name`.

@@ -14,7 +14,8 @@ from kvcanary.validation import bounded_field
 
 from .. import _journal
 from .._bounds import SEEDS, as_invalid_argument, check_bound, check_bounds, check_flags, check_subset, sizes
-from .._fields import added, at_most, check_types
+from .._fields import at_most, check_types
+from .._saved.registry import saved_as
 from .batch_fields import MAX_PAGE_SIZE
 from .memory import placed, vast
 
@@ -49,7 +50,7 @@ class LayerCase:
     order: str = "pthd"
     gap: int = 0
     offset: int = 0
-    inner: int = added(1)
+    inner: int = 1
 
     def __post_init__(self) -> None:
         check_types(self)
@@ -80,6 +81,7 @@ def random_values(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.G
     return raw.view(dtype)[..., 0]
 
 
+@saved_as("kv layouts")
 @dataclass(frozen=True)
 class KVLayout:
     """A KV pool of any size, filled with random finite values.

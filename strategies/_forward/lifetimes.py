@@ -14,13 +14,15 @@ from kvcanary.records import POISON_WORD, RECORD_WORDS, signed
 from kvcanary.validation import bounded_field
 
 from .._bounds import sizes
-from .._fields import added, at_most
+from .._fields import at_most
+from .._saved.registry import saved_as
 from .batch_case import BatchCase
 from .batches import batches
 from .kv_layouts import KVLayout, kv_layouts
 from .origin import NEAR, Origin
 from .stage import Stage
 
+NO_KV = KVLayout(())
 Kind = Literal[
     "free", "allocate", "copy", "skip_copy", "restore", "adopt", "garble", "smudge", "sweep", "assert_empty", "fail",
     "flip", "spoil", "move", "sweep_slots", "verify", "change_constant", "move_constant", "reorder_constant",
@@ -126,6 +128,7 @@ class Call:
         return saved
 
 
+@saved_as("slot lifetimes")
 @dataclass(frozen=True)
 class LifetimeCase:
     batch: BatchCase  # whose prefixes are live at the start
@@ -134,10 +137,10 @@ class LifetimeCase:
     track_allocations: bool = False
     poison: bool = False
     small_tiles: bool = False
-    check_finite: bool = added(False)
-    origin: Origin = added(NEAR)
-    constants: KVLayout = added(KVLayout(()))  # each is a layer's first page
-    step: int = added(3)  # how many came before
+    check_finite: bool = False
+    origin: Origin = NEAR
+    constants: KVLayout = NO_KV  # each is a layer's first page
+    step: int = 3  # how many came before
 
     def __post_init__(self) -> None:
         bounded_field("the number of calls", len(self.calls), 0, 1024)

@@ -11,12 +11,14 @@ from kvcanary.validation import bounded_field
 
 from .._bounds import sizes
 from .._fields import at_most, check_types
+from .._saved.registry import saved_as
 from .batch_fields import MAX_LENGTH, MAX_REQUESTS
 from .batches import TILE_EDGES
 
 STEPS = st.integers(0, 100) | st.integers(0, 2**41)
 
 
+@saved_as("long batches")
 @dataclass(frozen=True)
 class LongCase:
     """Requests that all read one prefix, which has one bad entry. Together they can read billions.
@@ -53,6 +55,7 @@ def long_cases(draw: st.DrawFn) -> LongCase:
     return LongCase(draw(sizes(2, 70_000, TILE_EDGES)), prefix_len, draw(STEPS), budget, offset, draw(st.booleans()))
 
 
+@saved_as("violation log")
 @dataclass(frozen=True)
 class LogCase:
     """Steps that overflow their budget, and in which every request is reported.
@@ -96,6 +99,7 @@ class PlanRows:
         bounded_field("count", self.count, 1, MAX_REQUESTS)
 
 
+@saved_as("large plans")
 @dataclass(frozen=True)
 class PlanCase:
     """The arguments of `launch_plan_offsets_kernel`, for a table of `HEIGHT` rows and one column."""
@@ -136,6 +140,7 @@ def plan_cases(draw: st.DrawFn) -> PlanCase:
     )
 
 
+@saved_as("token tables")
 @dataclass(frozen=True)
 class TokenCase:
     """Requests whose expected tokens are read from an engine's own table. Its rows are theirs, in reverse order.
@@ -174,6 +179,7 @@ def token_cases() -> st.SearchStrategy[TokenCase]:
     return st.builds(TokenCase, requests, sizes(1, 2100, (1024,)), st.integers(-2, 2), int32=st.booleans())
 
 
+@saved_as("window lists")
 @dataclass(frozen=True)
 class WindowCase:
     """Requests whose windows are listed through an engine's slot mapping.

@@ -14,6 +14,7 @@ from kvcanary.validation import bounded_field
 from .. import _journal
 from .._bounds import check_flags, sizes
 from .._fields import at_most, check_types
+from .._saved.registry import saved_as
 from .batch_case import BatchCase
 from .batch_fields import MAX_LENGTH, MAX_REQUESTS, RequestCase
 from .batches import TILE_EDGES, batches, checked_batches
@@ -26,6 +27,7 @@ from .stage import Stage
 RANGE_FAULTS = {"freed_sink": Reason.FREED, "freed_oldest": Reason.FREED, "short_list": Reason.BAD_LIST}
 
 
+@saved_as()
 @dataclass(frozen=True)
 class RangeCase:
     """One healthy forward that reads only ranges of its prefixes, as plain data. Pages that it skips are released.

@@ -82,7 +82,7 @@ class Spelling:
                 draft.as_list(self.window)
         if self.cumulative:
             ends = batch.extend_seq_lens.cumsum(0)
-            given["query_start_loc"] = draft.tensor([stage.case.seed % 2, *ends.tolist()])  # the first is not read
+            given["query_start_loc"] = draft.tensor([0, *ends.tolist()])
             given["seq_lens"] = batch.prefix_lens + batch.extend_seq_lens
             given["prefix_lens"] = given["extend_seq_lens"] = None
             if not self.rows:

@@ -41,6 +41,7 @@ class Stage:
         self.used = range(origin.page * case.page_size, self.tensors.num_slots)
         self.kv = layout._fill(self._views(), self.watched())
         self.options: dict[str, Any] = self.tensors._canary_arguments() | {"kv": self.kv, "mode": "log"}
+        self.options["check_unowned"] = True
         self.after_forward: list[Edit] = []
         self.skipped_writes: list[tuple[int, int]] = []  # layers and slots
         self._generator = torch.Generator().manual_seed(layout.seed ^ 1)

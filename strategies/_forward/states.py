@@ -14,6 +14,7 @@ from kvcanary.validation import bounded_field
 from .. import _journal
 from .._bounds import check_flags, sizes
 from .._fields import check_types
+from .._saved.registry import saved_as
 from .batch_case import BatchCase
 from .batch_fields import MAX_LENGTH, RequestCase
 from .batches import TILE_EDGES, batches, checked_batches
@@ -57,6 +58,7 @@ class StateTensors(BatchTensors):
         return canary
 
 
+@saved_as()
 @dataclass(frozen=True)
 class StateCase:
     """One healthy forward over a pool of recurrent states, as plain data.

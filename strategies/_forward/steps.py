@@ -12,6 +12,7 @@ from kvcanary.validation import bounded_field
 
 from .._bounds import SEEDS, rarely, sizes
 from .._fields import at_most
+from .._saved.registry import saved_as
 from .batch_case import BatchCase
 from .batch_fields import RequestCase
 from .batches import batch_edges, batches
@@ -72,6 +73,7 @@ class Garbage:
                 view.write(slots, rows)
 
 
+@saved_as("healthy steps", "garbage indices")
 @dataclass(frozen=True)
 class StepCase:
     batch: BatchCase

@@ -14,6 +14,7 @@ from kvcanary.backend import FINITE_DTYPES
 from kvcanary.validation import bounded_field
 
 from .._fields import at_most, check_types
+from .._saved.registry import saved_as
 from .batch_case import BatchCase
 from .batch_fields import MAX_LENGTH, MAX_REQUESTS, Convention, RequestCase
 from .damage import DAMAGE
@@ -97,6 +98,7 @@ def _request(prefix: int, extend: int, padding: bool, salt: int, digest: bool, t
     return RequestCase(prefix, extend, padding, False, salt, digest, parents)
 
 
+@saved_as("wide batches")
 @dataclass(frozen=True)
 class WideCase:
     """A step whose requests are `members`.

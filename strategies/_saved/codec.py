@@ -1,12 +1,14 @@
-"""Turns cases into JSON values and back. Only annotated types are ever built."""
+"""Turns cases into JSON values and back. Only annotated types are ever built, and they check their own bounds."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import MISSING, fields, is_dataclass
-from types import NoneType
-from typing import Any, Literal, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from .._fields import hints_of, item_options, options_of
+from .._fields import annotations_of
+from .registry import name_in_files
 
 _TAG = "type"
 _NAMES = {NoneType: "null", bool: "true or false", int: "an integer", float: "a number", str: "a string"}
@@ -14,8 +16,9 @@ _NAMES = {NoneType: "null", bool: "true or false", int: "an integer", float: "a 
 
 def encode(value: Any) -> Any:
     if is_dataclass(value):
-        kept = [x.name for x in fields(value) if "added" not in x.metadata or getattr(value, x.name) != x.default]
-        return {_TAG: type(value).__name__} | {name: encode(getattr(value, name)) for name in kept}
+        return {_TAG: type(value).__name__} | {
+            name: encode(getattr(value, name)) for name in annotations_of(type(value))
+        }
     return [encode(item) for item in value] if isinstance(value, tuple | list) else value
 
 
@@ -23,12 +26,6 @@ def shown(value: Any) -> str:
     """A value from a file, short and with control characters escaped."""
     text = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
-
-
-def _describe(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return " or ".join(map(repr, get_args(kind)))
-    return "a list" if get_origin(kind) is tuple else _NAMES.get(kind, "an object")
 
 
 def decode(value: Any, kinds: Sequence[Any], where: str) -> Any:
@@ -39,8 +36,7 @@ def decode(value: Any, kinds: Sequence[Any], where: str) -> Any:
         if get_origin(kind) is Literal and isinstance(value, str) and value in get_args(kind):
             return value
         if get_origin(kind) is tuple and isinstance(value, list):
-            options = item_options(kind, len(value), where)
-            return tuple(decode(item, options[index], f"{where}[{index}]") for index, item in enumerate(value))
+            return _decode_tuple(value, kind, where)
     if isinstance(value, dict) and (classes := [kind for kind in kinds if is_dataclass(kind)]):
         return _decode_object(value, _class_of(value, classes, where), where)
     # Editors and other languages write 2.0 for 2, and the reverse.
@@ -52,10 +48,48 @@ def decode(value: Any, kinds: Sequence[Any], where: str) -> Any:
     raise ValueError(f"{where} must be {' or '.join(dict.fromkeys(map(_describe, kinds)))}, got {shown(value)}")
 
 
+def _describe(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return " or ".join(map(repr, get_args(kind)))
+    return "a list" if get_origin(kind) is tuple else _NAMES.get(kind, "an object")
+
+
+@functools.cache
+def _kinds_of(annotation: Any) -> Sequence[Any]:
+    """The types that an annotation allows, without their bounds."""
+    if get_origin(annotation) is Annotated:
+        return _kinds_of(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [kind for member in get_args(annotation) for kind in _kinds_of(member)]
+    return [annotation]
+
+
+@functools.cache
+def _most_items(annotation: Any) -> float:
+    """The `max_length` in an annotation, or infinity."""
+    if get_origin(annotation) is Annotated:
+        rules = [rule for field in get_args(annotation)[1:] for rule in field.metadata]
+        return min((rule.max_length for rule in rules if hasattr(rule, "max_length")), default=math.inf)
+    if get_origin(annotation) in (Union, UnionType):
+        return min(map(_most_items, get_args(annotation)))
+    return math.inf
+
+
+def _decode_tuple(value: list[Any], kind: Any, where: str) -> tuple[Any, ...]:
+    items = get_args(kind)
+    if items[-1] is Ellipsis:
+        kinds = [_kinds_of(items[0])] * len(value)
+    elif len(items) == len(value):
+        kinds = [_kinds_of(item) for item in items]
+    else:
+        raise ValueError(f"{where} must have {len(items)} items, got {len(value)}")
+    return tuple(decode(item, kinds[index], f"{where}[{index}]") for index, item in enumerate(value))
+
+
 def _class_of(value: dict[str, Any], classes: list[Any], where: str) -> Any:
     if _TAG not in value and len(classes) == 1:
         return classes[0]
-    names = [each.__name__ for each in classes]
+    names = [name_in_files(each) for each in classes]
     if value.get(_TAG) not in names:
         found = f"is {shown(value[_TAG])}" if _TAG in value else "is missing"
         raise ValueError(f"{where}.{_TAG} {found}, and must be one of {', '.join(names)}")
@@ -63,19 +97,29 @@ def _class_of(value: dict[str, Any], classes: list[Any], where: str) -> Any:
 
 
 def _decode_object(value: dict[str, Any], kind: Any, where: str) -> Any:
-    known = {field.name: field for field in fields(kind)}
-    for name in sorted(value.keys() - known.keys() - {_TAG}):
-        raise ValueError(f"{where} has no field {shown(name)}; {kind.__name__} has {', '.join(known)}")
-    for name, field in known.items():
-        if name not in value and field.default is MISSING and field.default_factory is MISSING:
-            raise ValueError(f"{where} lacks the field {name!r}")
-        if isinstance(items := value.get(name), list) and len(items) > (most := field.metadata.get("most", len(items))):
-            raise ValueError(f"{where}.{name} must have at most {most} items, got {len(items)}")
-    hints = hints_of(kind)
+    annotations = annotations_of(kind)
+    if unknown := sorted(value.keys() - annotations.keys() - {_TAG}):
+        known = ", ".join(annotations)
+        raise ValueError(f"{where} has no field {shown(unknown[0])}; {name_in_files(kind)} has {known}")
+    for field in fields(kind):
+        if field.name not in value and field.default is MISSING and field.default_factory is MISSING:
+            raise ValueError(f"{where} lacks the field {field.name!r}")
+        # A list that is too long is refused before any of its items is built.
+        if isinstance(items := value.get(field.name), list):
+            most = field.metadata.get("most", _most_items(annotations[field.name]))
+            if len(items) > most:
+                raise ValueError(f"{where}.{field.name} must have at most {most} items, got {len(items)}")
     arguments = {
-        name: decode(value[name], options_of(hints[name]), f"{where}.{name}") for name in known if name in value
+        name: decode(value[name], _kinds_of(annotation), f"{where}.{name}")
+        for name, annotation in annotations.items()
+        if name in value
     }
     try:
         return kind(**arguments)
     except ValueError as error:
-        raise ValueError(f"{where}: {str(error).removeprefix('kv-canary: ')[:300]}") from None
+        raise refusal(where, error) from None
+
+
+def refusal(where: str, error: ValueError) -> ValueError:
+    """A case's own complaint, with its place in the file."""
+    return ValueError(f"{where}: {str(error).removeprefix('kv-canary: ')[:300]}")

@@ -21,11 +21,14 @@ from kvcanary.transport import (
 )
 from kvcanary.validation import bounded_field
 
+from .._saved.registry import saved_as
+
 GRANULE = 2 << 20  # of the CUDA virtual memory API on every GPU tried, and a whole number of host pages
 SHARES = 16
 Action = Literal["read", "acknowledge", "cancel", "reclaim", "restart", "recycle"]
 
 
+@saved_as()
 @dataclass(frozen=True)
 class PoolConfig:
     """Arguments for either kind of pool. Nothing is checked here, since invalid ones are cases too.

@@ -15,9 +15,11 @@ from kvcanary.validation import bounded_field
 
 from .._bounds import check_bounds, sizes
 from .._fields import at_most
+from .._saved.registry import saved_as
 from .model import GRANULE, SHARES, Act, Action, PoolConfig, PoolModel, Publish
 
 
+@saved_as("pool errors")
 @dataclass(frozen=True)
 class InvalidPoolConfig:
     """A config that breaks one rule, and the exact message of the ValueError that both kinds of pool must raise."""
@@ -26,6 +28,7 @@ class InvalidPoolConfig:
     message: str
 
 
+@saved_as("transport pools")
 @dataclass(frozen=True)
 class PoolCase:
     """A pool, and what happens to it."""

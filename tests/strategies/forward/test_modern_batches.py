@@ -1,6 +1,5 @@
 """States, ranges and split layouts: every value is healthy, every edge comes up, and faults show at their cause."""
 
-import json
 from dataclasses import replace
 
 import pytest
@@ -14,7 +13,6 @@ from kvcanary.strategies import BatchCase, KVLayout, LayerCase, RangeCase, Reque
 from kvcanary.strategies._forward.kv_layouts import layout_edges
 from kvcanary.strategies._forward.ranges import RANGE_FAULTS
 from kvcanary.strategies._forward.states import STATE_FAULTS
-from kvcanary.strategies._saved.files import dumps
 
 GENERATE = settings(max_examples=200, derandomize=True, database=None, phases=[Phase.generate])
 SMALL = strategies.batches(max_requests=4, max_prefix_len=40, max_extend_len=12, max_page_size=4)
@@ -174,7 +172,6 @@ def test_tokens_are_split_only_when_asked(kvcanary_device):
     assert find(
         strategies.kv_layouts(splits=True), lambda each: "split tokens" in layout_edges(each), settings=GENERATE
     )
-    assert "inner" not in json.loads(dumps(POOL))["case"]["layers"][0]
     layout = KVLayout((LayerCase(heads=2, head_dim=8, order="phtdx", inner=4),), page_size=8)
     (view,) = layout.build(16)
     assert view.tensor.permute(0, 3, 1, 4, 2).is_contiguous()  # [pages, heads, page / 4, dim, 4]

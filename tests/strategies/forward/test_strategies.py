@@ -159,16 +159,20 @@ def test_impossible_bounds_are_refused_by_name(name, bounds):
 @pytest.mark.parametrize(
     ("kind", "arguments", "text"),
     [
-        ("BatchCase", {"requests": []}, r"requests must be of type tuple, got \[\]"),
-        ("BatchCase", {"requests": ((3, 2),)}, r"requests\[0\] must be of type RequestCase"),
-        ("RequestCase", {"prefix_len": np.int64(3)}, "prefix_len must be of type int"),
-        ("RequestCase", {"padding": 1}, "padding must be of type bool"),
-        ("RequestCase", {"salt": "a"}, "salt must be of type int or None"),
-        ("Lengths", {"pairs": ((1, 2, True),)}, r"pairs\[0\] must have 2 items"),
-        ("LayerCase", {"order": list("pthd")}, "order must be of type str"),
-        ("KVLayout", {"layers": strategies.LayerCase()}, "layers must be of type tuple"),
-        ("FaultCase", {"kind": "bad_row", "batch": None, "kv": None}, "batch must be of type BatchCase"),
-        ("InvalidBatch", {"valid": None, "defect": "rank", "name": "input_ids"}, "valid must be of type BatchCase"),
+        ("BatchCase", {"requests": []}, r"requests must be a valid tuple, got \[\]"),
+        ("BatchCase", {"requests": ((3, 2),)}, r"requests\[0\] must be an instance of RequestCase"),
+        ("RequestCase", {"prefix_len": np.int64(3)}, "prefix_len must be a valid integer"),
+        ("RequestCase", {"padding": 1}, "padding must be a valid boolean"),
+        ("RequestCase", {"salt": "a"}, "salt must be a valid integer"),
+        ("Lengths", {"pairs": ((1, 2, True),)}, r"pairs\[0\] must have at most 2 items"),
+        ("LayerCase", {"order": list("pthd")}, "order must be a valid string"),
+        ("KVLayout", {"layers": strategies.LayerCase()}, "layers must be a valid tuple"),
+        ("FaultCase", {"kind": "bad_row", "batch": None, "kv": None}, "batch must be an instance of BatchCase"),
+        (
+            "InvalidBatch",
+            {"valid": None, "defect": "rank", "name": "input_ids"},
+            "valid must be an instance of BatchCase",
+        ),
     ],
 )
 def test_a_case_written_by_hand_is_held_to_its_types(kind, arguments, text):
