@@ -1,6 +1,6 @@
 """The small interface between `Canary` and its two backends. Arguments reach a backend already validated."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import IntEnum
@@ -65,6 +65,7 @@ class Job(NamedTuple):
     write: bool
     verify: bool
     early: bool = False  # the new tokens' KV is not there yet, so a sweep of their slots must follow
+    request_ids: Mapping[int, Hashable] | None = None  # by row. Only an observer reads them
 
 
 class Mark(IntEnum):

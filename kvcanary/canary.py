@@ -1,17 +1,18 @@
 """The canary: validates each call, hands it to a backend, and delivers what that finds."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from operator import attrgetter
 from types import TracebackType
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 
-from . import configure, validation, violation_log
-from .backend import Backend, CanaryState, Counters, Job, Mark, Uncompiled, allocate_words, observer
+from . import checks, configure, validation, violation_log
+from ._call_order import CallOrder
+from .backend import Backend, Counters, Job, Mark, Uncompiled, observer
 from .batch import Batch, StateBatch
 from .capacities import CanaryLaunchCapacities
 from .digest import Salt, records_of
@@ -22,18 +23,19 @@ from .reference import ReferenceBackend
 from .report import Report, merged, require_clean
 from .violations import CanaryViolation, Reason, Violation, summarise
 
-# More entries than any batch can have, and small enough to add to in int64.
-_UNLIMITED = 1 << 61
+RequestIds = Mapping[int, Hashable] | Sequence[Hashable]
+
 _INSIDE_COMPILE = (
     "kv-canary: step is inside torch.compile, which then runs the function that holds the block eagerly; "
     "put the block around the compiled call"
 )
+_ONLY_WROTE = "no prefix was verified: write was called without verify"
 # What a reset keeps of the violations before it.
 _KEPT_BY_RESET = 64
 
 
 class Canary:
-    """Keeps a record beside each slot of one KV pool, and checks that each request reads what it wrote.
+    __doc__ = f"""Keeps a record beside each slot of one KV pool, and checks that each request reads what it wrote.
 
     Calls run on the current stream and must be ordered with the engine's own work and with each other. With the
     Triton backend only `wait`, `report`, `reset`, `close` and the two assertions wait for the device.
@@ -45,18 +47,12 @@ class Canary:
         reserved_slots: The engine's dummy slots, which padding may write to and no request may read.
         padding_row: The `req_pool_indices` value of a padding request. Negative rows always are padding.
         mode: "raise" raises `CanaryViolation`, "log" tells the `kvcanary` logger, and "none" checks nothing.
-        track_allocations: Slots start free, and `allocate` and `free` must be told of each that changes hands.
-        check_finite: Whether NaN or infinity in new KV is a violation.
-        poison: Whether to fill unused KV with a pattern, so that a write that never happened shows.
-        kv_audit_bytes: How many bytes of old KV are checked again in each batch.
-        on_overflow: What a batch over the verify capacity gets: one run of entries ("rotate"), or none ("skip").
         device: Where the records lie. By default with `kv`, else on the current GPU, else on the CPU.
-        backend: "triton" or "reference". "auto" is the first on a GPU, and the second on a CPU.
         on_violation: Called with each `Violation` as it reaches the host, before it is raised or logged.
         request_id_of: Gives the `request_id` of a `Violation`, from its step and row, or None.
         constants: Tensors that must never change, such as fp8 scales. The audit and `sweep` check them.
-        check_unowned: Whether `check_finite` also covers reserved slots and the unwritten rest of a page that is read.
-    """
+        options: What is checked. They are the keywords that follow.
+    {checks.ARGUMENTS}"""
 
     def __init__(
         self,
@@ -67,17 +63,11 @@ class Canary:
         reserved_slots: Iterable[int] = (),
         padding_row: int | None = None,
         mode: Literal["raise", "log", "none"] = "raise",
-        track_allocations: bool = False,
-        check_finite: bool = False,
-        poison: bool = False,
-        kv_audit_bytes: int = 64 << 20,
-        on_overflow: Literal["rotate", "skip"] = "rotate",
         device: torch.device | str | int | None = None,
-        backend: Literal["auto", "triton", "reference"] = "auto",
         on_violation: Callable[[Violation], object] | None = None,
-        request_id_of: Callable[[Violation], str | int | None] | None = None,
+        request_id_of: Callable[[Violation], Hashable] | None = None,
         constants: Iterable[torch.Tensor] = (),
-        check_unowned: bool = True,
+        **options: Any,
     ) -> None:
         self._num_slots = validation.positive("num_slots", num_slots, maximum=MAX_SLOTS)
         validation.instance("capacities", capacities, CanaryLaunchCapacities)
@@ -87,47 +77,36 @@ class Canary:
         padding_row = checked_padding_row(padding_row)
         validation.choice("mode", mode, ("raise", "log", "none"))
         self._mode = mode
-        validation.flag("track_allocations", track_allocations)
-        validation.flag("check_finite", check_finite)
-        unowned = validation.flag("check_unowned", check_unowned) and check_finite and bool(self._kv)
-        if validation.flag("poison", poison):
+        chosen = checks.Checks(**options)
+        if chosen.poison:
             configure.check_poisonable(self._kv)
-        audit_bytes = validation.non_negative("kv_audit_bytes", kv_audit_bytes)
-        validation.choice("on_overflow", on_overflow, ("rotate", "skip"))
         constant_views = configure.checked_constants(constants)
         self._device = configure.checked_device(device, self._kv, constant_views)
-        make_backend = configure.choose_backend(backend, self._device)
+        make_backend = configure.choose_backend(chosen.backend, self._device)
         self._on_reference = make_backend is ReferenceBackend
         self._on_violation = validation.optional_callable("on_violation", on_violation)
         self._request_id_of = validation.optional_callable("request_id_of", request_id_of)
 
         self._on_gpu = self._device.type == "cuda"
-        self._poisons_first_use = poison and track_allocations and bool(self._kv)
+        self._poisons_first_use = chosen.poison and chosen.track_allocations and bool(self._kv)
         self._closed = False
+        self._was_captured = False
         self._reported_steps = 0
         self._before_reset: Report | None = None
         self._backend: Backend | None = None
         if mode == "none":
             return
-        slot_bytes = sum(view.row_bytes for view in self._kv)
         # An engine may build the canary in inference mode and call it outside.
         with torch.inference_mode(False):
-            self._pool = CanaryState(
-                hot=allocate_words((self._num_slots, 2), self._device),
-                cold=allocate_words((self._num_slots, 2), self._device),
-                kv=self._kv,
+            self._pool = configure.new_state(
+                chosen,
+                num_slots=self._num_slots,
+                device=self._device,
                 capacities=capacities,
-                padding_row=padding_row,
-                verify_budget=min(capacities.per_forward_verify_capacity, _UNLIMITED),
-                audit_budget=min(max(1, audit_bytes // slot_bytes), _UNLIMITED) if slot_bytes and audit_bytes else 0,
-                rotate=on_overflow == "rotate",
-                track_allocations=track_allocations,
-                check_finite=check_finite,
-                poison=poison,
-                reserved=torch.tensor(self._reserved, device=self._device) if unowned and self._reserved else None,
-                check_unowned=unowned,
+                kv=self._kv,
                 constants=constant_views,
-                audits_constants=bool(audit_bytes and constant_views),
+                reserved=self._reserved,
+                padding_row=padding_row,
             )
             self._backend = make_backend(self._pool)
             self._backend.reset(Counters())
@@ -159,15 +138,21 @@ class Canary:
 
     # Checking a forward
 
-    def step(self, *batches: Batch | StateBatch, early: bool = False) -> AbstractContextManager[None]:
-        """Wrap one forward. `batches` describe it, one for each layer group.
+    def step(
+        self, *batches: Batch | StateBatch, early: bool = False, request_ids: RequestIds | None = None
+    ) -> AbstractContextManager[None]:
+        """Wrap one forward.
 
         New records are written and prefixes verified when the block ends, since a request may read what another
         writes in the same step. A ring or a state is verified first, since the forward overwrites it. Then this polls,
         unless a CUDA graph is being captured.
 
-        With `early`, all that is done as the block begins, and only `out_cache_loc` and the new KV are read when it
-        ends. That is for an engine that rewrites its table while the forward is still running.
+        Args:
+            batches: They describe the forward, one for each layer group.
+            early: Do all that as the block begins, and read only `out_cache_loc` and the new KV when it ends. That is
+                for an engine that rewrites its table while the forward is still running.
+            request_ids: The engine's name for the request in each row, as a mapping from rows or a sequence that they
+                index. This step's violations get it as their `request_id`.
         """
         if not batches:
             raise validation.error("step needs at least one batch")
@@ -175,20 +160,22 @@ class Canary:
             warnings.warn(_INSIDE_COMPILE, stacklevel=2)
         for batch in batches:
             self._check_batch(batch)
-        return _Step(self, batches, early is not False and validation.flag("early", early))
+        ids_by_row = None if request_ids is None else self._ids_by_row(request_ids)
+        return _Step(self, batches, early is not False and validation.flag("early", early), ids_by_row)
 
     def write(self, batch: Batch | StateBatch) -> None:
         """Record and check the batch's new tokens, whose KV is in place. With no forward, this adopts foreign KV."""
         self._check_batch(batch)
         if backend := self._active():
+            self._call_order.before_write(batch)
             self._run(backend, [Job(batch, write=True, verify=False)], advance=False)
 
     def verify(self, batch: Batch | StateBatch) -> None:
         """Check the batch's prefixes, and count a step."""
         self._check_batch(batch)
         if backend := self._active():
-            self._uses_callbacks = True
             self._run(backend, [Job(batch, write=False, verify=True)], advance=True)
+            self._call_order.after_verify(batch)
 
     def poll(self) -> None:
         """Raise or log each violation that has reached the host since the last call. Never waits for the device."""
@@ -289,14 +276,17 @@ class Canary:
         counters, pending = self._settle(self._backend)
         self._violation_log.log(pending)
         notes = configure.blind_spots(self._pool)
-        if self._poisons_first_use and self._uses_callbacks:
+        if self._poisons_first_use and self._call_order.was_verify_called:
             notes.append("without step, poison does not cover a slot until it has been freed")
+        totals = self._totals(counters)
+        if self._call_order.only_wrote(totals):
+            notes.append(_ONLY_WROTE)
         if self._closed:
             notes.append("the canary is closed")
         elif counters.steps and counters.steps == self._reported_steps:
             notes.append("no step has run since the last report")
         self._reported_steps = counters.steps
-        return replace(self._totals(counters), notes=tuple(notes), before_reset=self._before_reset)
+        return replace(totals, notes=tuple(notes), before_reset=self._before_reset)
 
     def statistics(self) -> dict[str, int]:
         """The totals of a `Report`, and `violations_found`. It never waits, so on a GPU they lag by a call."""
@@ -306,7 +296,10 @@ class Canary:
         """Raise `CanaryViolation` if anything was found since the last reset, or if no real request was checked."""
         if self._backend is None:
             raise CanaryViolation("kv-canary: no step was checked: mode is 'none'")
-        require_clean(self._totals(self._settle(self._backend)[0]), "is the canary attached to the forward?")
+        report = self._totals(self._settle(self._backend)[0])
+        require_clean(report, "is the canary attached to the forward?")
+        if self._call_order.only_wrote(report):
+            raise CanaryViolation(f"kv-canary: {_ONLY_WROTE}")
 
     def assert_empty(self) -> None:
         """Raise `CanaryViolation` if a slot is still held: allocated, or without `track_allocations`, live."""
@@ -355,14 +348,29 @@ class Canary:
         backend.reset(Counters())
         self._violation_log = violation_log.ViolationLog(self._capacities.per_forward_verify_capacity, pool.rotate)
         self._reported_steps = 0
-        self._uses_callbacks = False
+        self._call_order = CallOrder()
+        self._steps_launched = 0
+
+    def _ids_by_row(self, request_ids: RequestIds) -> dict[int, Hashable]:
+        if self._was_captured or self._capturing():
+            raise validation.error(
+                "request_ids cannot be used with CUDA graphs, whose replays the host does not see; use request_id_of"
+            )
+        if isinstance(request_ids, Mapping):
+            return {validation.integer("each row of request_ids", row): name for row, name in request_ids.items()}
+        if isinstance(request_ids, str | bytes) or not isinstance(request_ids, Sequence):
+            raise validation.error(f"request_ids must be a mapping or a sequence, got {type(request_ids).__name__}")
+        return dict(enumerate(request_ids))
 
     def _flag(self) -> Callable[[], object]:
         """A function that says whether `poll` may have a violation, for a host that can spare no microsecond."""
         return bool if self._backend is None else self._backend.has_findings
 
     def _capturing(self) -> bool:
-        return self._on_gpu and torch.cuda.is_current_stream_capturing()
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            self._was_captured = True
+            return True
+        return False
 
     def _active(self) -> Backend | None:
         if self._backend is not None:
@@ -415,6 +423,7 @@ class Canary:
             if job.batch._revalidate():
                 self._check_batch(job.batch)
         backend.run(jobs, advance)
+        self._steps_launched += advance
 
     def _slots(self, name: str, slots: torch.Tensor, page_size: int = 1) -> torch.Tensor:
         validation.index_tensor(name, slots)
@@ -434,17 +443,22 @@ def _overwrites_its_past(batch: Batch | StateBatch) -> bool:
 class _Step:
     """A class, not a generator: this runs on every forward, and is a few microseconds cheaper so."""
 
-    __slots__ = ("_canary", "_early", "_jobs")
+    __slots__ = ("_canary", "_early", "_ids", "_jobs")
 
-    def __init__(self, canary: Canary, batches: Sequence[Batch | StateBatch], early: bool) -> None:
-        self._canary, self._early = canary, early
-        self._jobs = [Job(batch, True, not _overwrites_its_past(batch), early) for batch in batches]
+    def __init__(
+        self, canary: Canary, batches: Sequence[Batch | StateBatch], early: bool, ids: dict[int, Hashable] | None
+    ) -> None:
+        self._canary, self._early, self._ids = canary, early, ids
+        self._jobs = [Job(batch, True, not _overwrites_its_past(batch), early, ids) for batch in batches]
 
     def __enter__(self) -> None:
         canary = self._canary
         if (backend := canary._active()) is None:
             return
-        if first := [Job(job.batch, write=False, verify=True) for job in self._jobs if not job.verify]:
+        canary._call_order.unverified_writes = 0
+        if self._ids is not None:
+            canary._violation_log.name_rows(canary._steps_launched, self._ids)
+        if first := [Job(job.batch, False, True, request_ids=self._ids) for job in self._jobs if not job.verify]:
             canary._run(backend, first, advance=False)
         if canary._poisons_first_use:
             for job, slots in zip(self._jobs, self._write_slots(), strict=True):

@@ -3,15 +3,41 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from . import _scalars
+
+# The end of the docstrings of `Checks` and `Canary`.
+ARGUMENTS = """    track_allocations: Slots start free, and `allocate` and `free` must be told of each change of hands.
+        check_finite: Whether NaN or infinity is a violation in KV that a real request wrote, or that was adopted.
+        check_unowned: Where else `check_finite` looks. "tails" is the unwritten rest of each request's last page, and
+            True is reserved slots as well.
+        poison: Whether to fill unused KV with a pattern, so that a write that never happened shows.
+        kv_audit_bytes: How many bytes of old KV are checked again in each batch.
+        on_overflow: What a batch over the verify capacity gets: one run of entries ("rotate"), or none ("skip").
+        backend: "triton" or "reference". "auto" is the first on a GPU, and the second on a CPU.
+    """
+
 
 @dataclass(frozen=True, kw_only=True)
 class Checks:
-    """Each field is a keyword of `Canary`, which explains it, and an option of `kvcanary run`."""
+    __doc__ = f"""Each field is a keyword of `Canary`, and an option of `kvcanary run`. A bad value raises ValueError.
+
+    Args:
+    {ARGUMENTS}"""
 
     track_allocations: bool = False
-    check_finite: bool = False
-    check_unowned: bool = True
+    check_finite: bool = True
+    check_unowned: bool | Literal["tails"] = False
     poison: bool = False
     kv_audit_bytes: int = 64 << 20
     on_overflow: Literal["rotate", "skip"] = "rotate"
     backend: Literal["auto", "triton", "reference"] = "auto"
+
+    def __post_init__(self) -> None:
+        for name in ("track_allocations", "check_finite", "poison"):
+            _scalars.flag(name, getattr(self, name))
+        unowned = self.check_unowned
+        if not (isinstance(unowned, bool) or (isinstance(unowned, str) and unowned == "tails")):
+            raise _scalars.error(f"check_unowned must be True, False or 'tails', got {unowned!r}")
+        object.__setattr__(self, "kv_audit_bytes", _scalars.non_negative("kv_audit_bytes", self.kv_audit_bytes))
+        _scalars.choice("on_overflow", self.on_overflow, ("rotate", "skip"))
+        _scalars.choice("backend", self.backend, ("auto", "triton", "reference"))

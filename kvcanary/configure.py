@@ -3,19 +3,23 @@
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from . import _trial, validation
-from .backend import FINITE_DTYPES, Backend, CanaryState
+from .backend import FINITE_DTYPES, Backend, CanaryState, allocate_words
+from .capacities import CanaryLaunchCapacities
+from .checks import Checks
 from .kv_view import KVView, WholeView
 from .records import poison_words
 from .reference import ReferenceBackend
 from .violation_log import logger
 
-BACKENDS = ("auto", "triton", "reference")
 BackendFactory = Callable[[CanaryState], Backend]
+
+# More entries than any batch can have, and small enough to add to in int64.
+_UNLIMITED = 1 << 61
 
 
 def checked_views(kv: Iterable[torch.Tensor | KVView], num_slots: int) -> tuple[KVView, ...]:
@@ -68,14 +72,10 @@ def checked_device(
     device: torch.device | str | int | None, views: tuple[KVView, ...], constants: tuple[KVView, ...] = ()
 ) -> torch.device:
     """The device asked for, else that of the KV, else the current GPU, else the CPU."""
-    if device is None:
-        device = (
-            (views + constants)[0].tensor.device
-            if views or constants
-            else "cuda"
-            if torch.cuda.is_available()
-            else "cpu"
-        )
+    if device is None and (views or constants):
+        device = (views + constants)[0].tensor.device
+    elif device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         found = torch.device(device)
     except (RuntimeError, TypeError):
@@ -93,8 +93,43 @@ def checked_device(
     return found
 
 
+def new_state(
+    checks: Checks,
+    *,
+    num_slots: int,
+    device: torch.device,
+    capacities: CanaryLaunchCapacities,
+    kv: tuple[KVView, ...],
+    constants: tuple[KVView, ...] = (),
+    reserved: Sequence[int] = (),
+    padding_row: int = -1,
+) -> CanaryState:
+    """What a backend works on. The records are not initialised."""
+    audited_slots = 0
+    if kv and checks.kv_audit_bytes:
+        audited_slots = max(1, checks.kv_audit_bytes // sum(view.row_bytes for view in kv))
+    searches_unowned = bool(checks.check_unowned and checks.check_finite and kv)
+    searches_reserved = searches_unowned and checks.check_unowned is True and len(reserved) > 0
+    return CanaryState(
+        hot=allocate_words((num_slots, 2), device),
+        cold=allocate_words((num_slots, 2), device),
+        kv=kv,
+        capacities=capacities,
+        padding_row=padding_row,
+        verify_budget=min(capacities.per_forward_verify_capacity, _UNLIMITED),
+        audit_budget=min(audited_slots, _UNLIMITED),
+        rotate=checks.on_overflow == "rotate",
+        track_allocations=checks.track_allocations,
+        check_finite=checks.check_finite,
+        poison=checks.poison,
+        reserved=torch.tensor(reserved, device=device) if searches_reserved else None,
+        check_unowned=searches_unowned,
+        constants=constants,
+        audits_constants=bool(checks.kv_audit_bytes and constants),
+    )
+
+
 def choose_backend(backend: str, device: torch.device) -> BackendFactory:
-    validation.choice("backend", backend, BACKENDS)
     if backend == "reference" or (backend == "auto" and device.type == "cpu"):
         return ReferenceBackend
     if (obstacle := triton_obstacle(device)) is None:
@@ -135,8 +170,8 @@ def blind_spots(pool: CanaryState) -> list[str]:
     notes = [f"check_finite does not cover KV of type {dtype}" for dtype in sorted(dtypes) if pool.check_finite]
     if pool.poison and any(not poison_words(view.row_bytes) for view in pool.kv):
         notes.append("poison does not cover KV whose rows are under 4 bytes")
-    if pool.poison and pool.check_finite:
-        notes.append("poison overwrites NaN that is left in a freed slot, so check_finite does not see it")
+    if pool.poison and pool.check_unowned:
+        notes.append("poison overwrites NaN that is left in a freed slot, so check_unowned does not see it")
     if pool.poison and not pool.track_allocations:
         notes.append("without track_allocations, poison does not cover a slot until it has been freed")
     return notes

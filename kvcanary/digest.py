@@ -32,6 +32,8 @@ _MASK = (1 << 64) - 1
 # Below this many tokens, Python integers beat a dozen array operations.
 _VECTOR_THRESHOLD = 16
 _MARSHALLED = np.dtype([("kind", "u1"), ("token", "<u4")])
+# Kept so that a violation can name a missing salt as its cause. The salts themselves may be secret, and are not kept.
+_recent_anchors: deque[int] = deque(maxlen=4096)
 
 
 def _encode(salt: Salt) -> bytes:
@@ -52,7 +54,15 @@ def _encode(salt: Salt) -> bytes:
 
 def anchor(salt: Salt) -> int:
     """The chain before the first token."""
-    return int.from_bytes(hashlib.blake2b(_encode(salt), digest_size=8).digest(), "little", signed=True)
+    chain = int.from_bytes(hashlib.blake2b(_encode(salt), digest_size=8).digest(), "little", signed=True)
+    if salt is not None:
+        _recent_anchors.append(chain)
+    return chain
+
+
+def differ_by_a_salt(salted: int, unsalted: int) -> bool:
+    """Whether two digests are of the same tokens: the first with a salt that was used lately, the second with none."""
+    return signed(salted - unsalted + anchor(None)) in _recent_anchors
 
 
 def _token_array(tokens: Iterable[int]) -> np.ndarray:

@@ -582,7 +582,7 @@ class ReferenceBackend:
         if not pool.kv:
             return
         state = _state(pool.hot[slots, 0])
-        slots = slots[(state == State.LIVE) | (state == State.RESERVED) & (reserved and pool.check_unowned)]
+        slots = slots[(state == State.LIVE) | (state == State.RESERVED) & (reserved and pool.reserved is not None)]
         (recorded, writer), live = pool.cold[slots].unbind(1), _state(pool.hot[slots, 0]) == State.LIVE
         fresh, (non_finite, poisoned) = (
             torch.zeros_like(slots),

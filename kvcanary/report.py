@@ -84,8 +84,9 @@ def merged(reports: Sequence[Report], *, same_steps: bool = False) -> Report:
 
 
 def checked_anything(report: Report) -> bool:
-    """Steps alone do not count: their batches may have been empty, or all padding."""
-    return bool(report.tokens_written or report.entries_verified or report.entries_audited or report.digests_checked)
+    """Steps alone do not count, since their batches may be all padding. Nor do writes that no step followed."""
+    read_a_prefix = report.entries_verified or report.entries_audited or report.digests_checked
+    return bool(read_a_prefix or (report.steps and report.tokens_written))
 
 
 def require_clean(report: Report, hint: str) -> None:
@@ -93,5 +94,8 @@ def require_clean(report: Report, hint: str) -> None:
     if report.violations:
         raise CanaryViolation(summarise(report.violations), report.violations)
     if not checked_anything(report):
-        cause = f"none of its {report.steps:,} steps held a token of a real request" if report.steps else hint
-        raise CanaryViolation(f"kv-canary: no step was checked; {cause}")
+        if report.steps:
+            hint = f"none of its {report.steps:,} steps held a token of a real request"
+        elif report.tokens_written:
+            hint = "write was called without verify"
+        raise CanaryViolation(f"kv-canary: no step was checked; {hint}")

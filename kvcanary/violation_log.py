@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -14,6 +14,8 @@ logger = logging.getLogger("kvcanary")
 
 # A server in "log" mode may run for months with a fault: keep this many of the first findings, and of the latest.
 _KEPT = 1 << 16
+# The requests of this many steps are known by name. A GPU is never that far behind its host.
+_NAMED_STEPS = 1024
 # A backend's heartbeat moves at least every 64 steps.
 _STALLED_POLLS = 1024
 # Of each reason, this many new places are logged in full in this many seconds. The rest are counted.
@@ -48,14 +50,18 @@ class ViolationLog:
         self._repeats: Counter[str] = Counter()
         self._count_at = 1
         self._naming_failed = False
+        self._request_ids: dict[int, Mapping[int, Hashable]] = {}  # by step, and then by row
 
     @property
     def violations(self) -> tuple[Violation, ...]:
         return (*self._first, *self._latest)
 
-    def take(
-        self, news: News, request_id_of: Callable[[Violation], str | int | None] | None = None
-    ) -> Sequence[Violation]:
+    def name_rows(self, step: int, request_ids: Mapping[int, Hashable]) -> None:
+        self._request_ids[step] = request_ids
+        if len(self._request_ids) > _NAMED_STEPS:
+            del self._request_ids[next(iter(self._request_ids))]
+
+    def take(self, news: News, request_id_of: Callable[[Violation], Hashable] | None = None) -> Sequence[Violation]:
         """Record the news and return its violations, in the same order on every backend."""
         if news.overflow_steps >= self._warn_at_overflows:
             logger.warning("kv-canary: overflow: %d batches so far exceeded %s", news.overflow_steps, self._overflow)
@@ -67,14 +73,18 @@ class ViolationLog:
         if not news.violations:
             return ()
         fresh = sorted(news.violations, key=_order)
-        if request_id_of is not None:
-            fresh = [self._named(violation, request_id_of) for violation in fresh]
+        fresh = [self._named(violation, request_id_of) for violation in fresh]
         room = _KEPT - len(self._first)
         self._first += fresh[:room]
         self._latest += fresh[room:]
         return fresh
 
-    def _named(self, violation: Violation, request_id_of: Callable[[Violation], str | int | None]) -> Violation:
+    def _named(self, violation: Violation, request_id_of: Callable[[Violation], Hashable] | None) -> Violation:
+        ids = self._request_ids.get(violation.step, {})
+        if violation.row is not None and violation.row in ids:
+            return replace(violation, request_id=ids[violation.row])
+        if request_id_of is None:
+            return violation
         try:
             return replace(violation, request_id=request_id_of(violation))
         except Exception:  # the backend has forgotten the violation, so it must be kept here

@@ -1,10 +1,12 @@
 """What the canary finds, and how each finding reads."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, fields
 from enum import IntEnum
+from numbers import Integral
 from typing import Any
 
+from .digest import differ_by_a_salt
 from .records import ROW_BITS, ROW_MASK, WRITER_MASK
 
 # Stands for None in int64 tensors.
@@ -95,7 +97,8 @@ _WORDING = {
     ),
     Reason.WRONG_PREFIX: (
         "the prefix ending here is not the request's own: expected digest {expected_hash}, found {found_hash}",
-        "a cache key that collides or leaves out the salt, another request's slot, or a wrong token fed earlier",
+        "a cache key that collides or leaves out the salt, another request's slot, a wrong token fed earlier, or a "
+        "salted request whose first step gave no digest",
     ),
     Reason.KV_CHANGED: (
         "the KV bytes are not those written: expected fingerprint {expected_hash}, found {found_hash}",
@@ -183,6 +186,13 @@ _WORDING = {
         "an update with no reset of the prefix cache; if that is meant, set allow_stale_weights",
     ),
 }
+# A WRONG_PREFIX whose two digests prove this.
+_WRITTEN_WITH_NO_SALT = (
+    "the prefix ending here has the request's own tokens, but was written with no salt: expected digest "
+    "{expected_hash}, found {found_hash}",
+    "a salted request whose first step gave a digest of 0, and not prefix_digest([], salt); or a cache key that "
+    "leaves out the salt",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,14 +224,14 @@ class Violation:
     writer_step: int | None = None
     writer_row: int | None = None
     count: int = 1
-    request_id: str | int | None = None
+    request_id: Hashable = None
     layer: int | None = None
     origin: str | None = None
     error: float | None = None
     limit: float | None = None
 
     def __str__(self) -> str:
-        finding, cause = _WORDING[self.reason]
+        finding, cause = _WRITTEN_WITH_NO_SALT if self._lacks_its_salt() else _WORDING[self.reason]
         finding = finding.format(
             expected=self.expected,
             found=self.found,
@@ -239,7 +249,13 @@ class Violation:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields and the sentence, ready for `json.dumps`."""
-        return {**asdict(self), "reason": self.reason.name, "message": str(self)}
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return values | {"reason": self.reason.name, "request_id": _for_json(self.request_id), "message": str(self)}
+
+    def _lacks_its_salt(self) -> bool:
+        if self.reason is not Reason.WRONG_PREFIX or self.expected is None or self.found is None:
+            return False
+        return differ_by_a_salt(self.expected, self.found)
 
     def _place(self) -> str:
         padding = self.reason is Reason.PADDING_WRITE
@@ -258,6 +274,12 @@ class Violation:
             return " Nothing has written the slot." if self.reason in (Reason.UNWRITTEN, Reason.FREED) else ""
         who = "" if self.writer_row is None else f" by row {self.writer_row}"
         return f" The slot was last written{who} in step {self.writer_step}."
+
+
+def _for_json(request_id: Hashable) -> str | int | None:
+    if isinstance(request_id, Integral):
+        return int(request_id)
+    return None if request_id is None else str(request_id)
 
 
 def _hex(value: int | None) -> str:

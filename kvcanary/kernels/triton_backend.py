@@ -208,7 +208,7 @@ class TritonBackend:
         if advance and self._pool.audits_constants:
             self._check_constants(CONSTANT_PIECES)
         # Working the arguments out costs as much as the launches, and an engine's decode steps repeat theirs.
-        key = (advance, *[(job.batch._layout(), job[1:]) for job in jobs])
+        key = (advance, *[(job.batch._layout(), job.write, job.verify, job.early) for job in jobs])
         if (launches := self._known_steps.get(key)) is None:
             if len(self._known_steps) >= _KNOWN_STEPS:
                 self._known_steps.clear()
@@ -221,7 +221,7 @@ class TritonBackend:
         """Every batch's records are written before any batch is verified."""
         pool, tuning = self._args, self._tuning
         planned: list[_Planned] = []
-        for number, (batch, write, verify, early) in enumerate(jobs):
+        for number, (batch, write, verify, early, _) in enumerate(jobs):
             addressing, digests, of_states = addressing_of(batch), digest_args(batch), isinstance(batch, StateBatch)
             requests = request_args(batch, addressing, batch.input_ids.numel(), self._pool.padding_row)
             table, tokens = table_args(addressing, pool.num_slots), token_args(batch)
@@ -328,7 +328,7 @@ class TritonBackend:
 
     def sweep(self, slots: torch.Tensor | None = None) -> None:
         if slots is None:
-            self._audit(0, self._args.num_slots, const.RESERVED_SLOTS.value * self._pool.check_unowned)
+            self._audit(0, self._args.num_slots, 0 if self._pool.reserved is None else const.RESERVED_SLOTS.value)
             self._check_constants()
         elif size := slots.numel():
             self._audit(indices(slots), size, const.OUTSIDE_SLOTS.value)

@@ -42,7 +42,7 @@ def test_a_violation_names_everything_and_is_raised_once(toy):
 
 @pytest.mark.parametrize("reason", Reason)
 def test_every_reason_has_a_sentence(reason):
-    text = str(Violation(reason, 1, 2, 3, 4, 5, 6, 7, 8, count=3))
+    text = str(Violation(reason, 1, 2, 3, 4, 5, 6, 7, 8, count=3, layer=0, origin="load"))
     assert all(part in text for part in (reason.name, "row 2", "position 3", "slot 4", "row 8 in step 7", "2 more"))
     assert "None" not in text
 

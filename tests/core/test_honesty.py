@@ -1,5 +1,9 @@
 """A clean verdict means that something was checked, and a canary says what it does not cover."""
 
+import json
+import uuid
+
+import numpy as np
 import pytest
 import torch
 from toy import Toy
@@ -117,3 +121,61 @@ def test_a_violation_outlives_a_request_id_of_that_raises(toy, caplog):
     assert caplog.text.count("request_id_of raised") == 1
     with pytest.raises(CanaryViolation, match="2 violations"):
         toy.canary.assert_clean()
+
+
+@pytest.mark.parametrize("warm_up", [False, True])
+def test_a_canary_that_only_wrote_vouches_for_nothing(toy, warm_up):
+    toy = toy()
+    if warm_up:
+        toy.step((1, 0, 1))
+    toy.canary.write(toy.batch((0, 4, 1)))  # this prefix was never written
+    assert "no prefix was verified: write was called without verify" in toy.canary.report().notes
+    with pytest.raises(CanaryViolation, match="write was called without verify"):
+        toy.canary.assert_clean()
+
+
+@pytest.mark.parametrize("calls", [("write", "verify"), ("verify", "write")])
+def test_a_prefill_by_callbacks_is_clean_in_either_order(toy, calls):
+    toy = toy()
+    for call in calls:
+        getattr(toy.canary, call)(toy.batch((0, 0, 4)))
+    toy.canary.assert_clean()
+
+
+def test_a_write_may_not_replace_carried_digests_that_were_not_verified(toy, kvcanary_device):
+    toy, carried = toy(), torch.zeros(4, 1, 2, dtype=torch.int64, device=kvcanary_device)
+    prefill = toy.batch((0, 0, 4), (1, 0, 4), carried_digests=carried)
+    toy.canary.verify(prefill)
+    toy.canary.write(prefill)
+    toy.table[1, :4] = toy.table[0, :4]
+    decode = toy.batch((1, 4, 1), carried_digests=carried, prefix_digests=None)
+    with pytest.raises(ValueError, match="with carried_digests, call verify before write"):
+        toy.canary.write(decode)
+    toy.canary.verify(decode)
+    assert toy.found() == [(Reason.WRONG_PREFIX, 1, 3, 3)]
+
+
+@pytest.mark.parametrize(("first_token", "is_named"), [(0, True), (1, False)])
+def test_a_salted_request_whose_first_digest_is_0_is_told_so(toy, first_token, is_named):
+    toy = toy()
+    toy.step((0, 0, 2), prefix_digests=toy.ints(0), input_ids=toy.ints(first_token, 1))
+    toy.step((0, 2, 1), salt="tenant")
+    (violation,) = toy.canary.report().violations
+    assert ("own tokens, but was written with no salt" in str(violation)) == is_named
+    assert ("first step gave a digest of 0, and not prefix_digest([], salt)" in str(violation)) == is_named
+
+
+@pytest.mark.parametrize(
+    ("name", "in_json"),
+    [("a", "a"), (7, 7), (np.int64(7), 7), (uuid.UUID(int=1), str(uuid.UUID(int=1))), ((1, b"x"), "(1, b'x')")],
+)
+def test_a_step_names_its_requests_with_ids_of_any_type(toy, name, in_json):
+    toy = toy(request_id_of=lambda violation: "fallback")
+    for request_ids in ({2: name}, [None, "second", name], None):
+        with toy.canary.step(toy.batch((1, 1, 0), (2, 1, 0)), request_ids=request_ids):
+            pass
+    report = toy.canary.report()
+    assert [each.request_id for each in report.violations] == ["fallback", name, "second", name, "fallback", "fallback"]
+    assert json.loads(json.dumps(report.to_dict()))["violations"][1]["request_id"] == in_json
+    with pytest.raises(ValueError, match="request_ids must be a mapping or a sequence, got str"):
+        toy.canary.step(toy.batch((1, 1, 0)), request_ids="ab")

@@ -44,7 +44,7 @@ class Toy:
             kv=[view(self.kv)],
             reserved_slots=range(PAGE),
             mode="log",
-            check_finite=True,
+            check_unowned=True,
             backend=backend,
             **options,
         )

@@ -161,7 +161,7 @@ def test_no_digest_is_carried_through_a_tree(toy):
 
 
 def test_an_early_step_reads_only_the_write_slots_after_the_forward(toy):
-    toy = toy(layers=1, check_finite=True)
+    toy = toy(layers=1)
     toy.step((0, 0, 3))
     batch = toy.batch((0, 3, 2), req_to_token=toy.table.clone())
     with toy.canary.step(batch, early=True):

@@ -13,7 +13,7 @@ def in_pages_of_four(toy, *requests):
 @pytest.mark.parametrize("layer", [0, 1])
 @pytest.mark.parametrize(("slot", "seen"), [(31, True), (6, True), (7, True), (11, True), (12, False), (16, False)])
 def test_nan_in_a_dummy_slot_or_the_rest_of_a_page_is_reported_at_its_source(toy, layer, slot, seen):
-    toy = toy(layers=2, check_finite=True, reserved_slots=[31])
+    toy = toy(layers=2, check_unowned=True, reserved_slots=[31])
     toy.kv[layer][slot, 1, 3] = torch.nan
     in_pages_of_four(toy, (0, 0, 6), (1, 0, 1), (2, 0, 0))
     assert toy.found() == [(Reason.NON_FINITE, None, None, slot)] * seen
@@ -21,7 +21,7 @@ def test_nan_in_a_dummy_slot_or_the_rest_of_a_page_is_reported_at_its_source(toy
 
 def test_a_sweep_searches_the_dummy_slots_and_only_with_check_finite(toy):
     for finite in (False, True):
-        each = toy(layers=1, check_finite=finite, reserved_slots=[31])
+        each = toy(layers=1, check_finite=finite, check_unowned=True, reserved_slots=[31])
         each.kv[0][30:] = torch.inf
         each.canary.sweep()
         assert each.found() == [(Reason.NON_FINITE, None, None, 31)] * finite
@@ -80,8 +80,16 @@ def test_a_split_token_dimension(toy, kvcanary_device, dims):
     assert (view.read(slots) != plain).flatten(1).any(1).nonzero().tolist() == [[13]]
 
 
-def test_memory_that_no_kernel_loads_may_hold_anything(toy):
-    toy = toy(layers=1, reserved_slots=[31], check_finite=True, check_unowned=False)
+def test_the_tails_of_pages_can_be_searched_without_the_dummy_slots(toy):
+    toy = toy(layers=1, reserved_slots=[31], check_unowned="tails")
+    toy.kv[0][3] = toy.kv[0][31] = torch.nan
+    in_pages_of_four(toy, (0, 0, 2))
+    toy.canary.sweep()
+    assert [(each.slot, each.count) for each in toy.canary.report().violations] == [(3, 1)]
+
+
+def test_by_default_nan_is_found_only_in_kv_that_a_request_wrote(toy):
+    toy = toy(layers=1, reserved_slots=[31])
     toy.kv[0][3] = toy.kv[0][31] = torch.nan
     toy.step((0, 0, 3), req_to_token=toy.ints(0)[None], page_size=8)
     toy.canary.sweep()

@@ -1,0 +1,30 @@
+"""Holds an engine that calls `write` and `verify` apart to an order in which they check something."""
+
+from . import validation
+from .batch import Batch, StateBatch
+from .report import Report
+
+
+class CallOrder:
+    def __init__(self) -> None:
+        self.was_verify_called = False
+        self.unverified_writes = 0  # calls of `write` less calls of `verify`, since the last `step`
+        self._verified_digests: set[int] = set()  # the addresses of carried digests that a write may now replace
+
+    def after_verify(self, batch: Batch | StateBatch) -> None:
+        self.was_verify_called = True
+        self.unverified_writes -= 1
+        if batch.carried_digests is not None:
+            self._verified_digests.add(batch.carried_digests.data_ptr())
+
+    def before_write(self, batch: Batch | StateBatch) -> None:
+        """A write replaces the carried digests, so a `verify` after it would have none to hold the prefixes to."""
+        if batch.carried_digests is not None:
+            if (address := batch.carried_digests.data_ptr()) not in self._verified_digests:
+                raise validation.error("with carried_digests, call verify before write, which replaces them")
+            self._verified_digests.remove(address)
+        self.unverified_writes += 1
+
+    def only_wrote(self, report: Report) -> bool:
+        """Whether writes went by with no `verify`, and nothing that they wrote was ever read back."""
+        return self.unverified_writes > 0 and not (report.entries_verified or report.digests_checked)
