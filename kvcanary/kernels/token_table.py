@@ -19,6 +19,7 @@ def expected_tokens_kernel(
     rows: Indices,
     table: Indices,
     row_stride: I64,
+    height: I64,
     width: I64,
     known_lens: Indices,
     starts: Indices,
@@ -34,7 +35,7 @@ def expected_tokens_kernel(
     always = request >= 0
     row, length = load_index(rows, request, always), load_index(seq_lens, request, always)
     start, end = tl.maximum(load_index(starts, request, always), 0), load_index(starts, request + 1, always)
-    known = tl.minimum(load_index(known_lens, row, always), width)
+    known = tl.minimum(load_index(known_lens, row, (row >= 0) & (row < height)), width)
     tl.store(kept_rows + request, row)
     while start < tl.minimum(end, most_tokens):
         token = start + tl.arange(0, TILE)
@@ -59,6 +60,6 @@ def reader(
         launch.load([expected_tokens_kernel.variant(TILE=_TILE, OVERLAP=True)], expected.device),
         launch.stream_getter(expected.device),
     )
-    fixed = (indices(table), table.stride(0), table.shape[1], *map(indices, (known_lens, starts, seq_lens)))
+    fixed = (indices(table), table.stride(0), *table.shape, *map(indices, (known_lens, starts, seq_lens)))
     fixed += (kept_rows.data_ptr(), expected.data_ptr(), len(expected))
     return lambda rows: run(rows.numel(), stream(), indices(rows), *fixed)

@@ -130,3 +130,13 @@ def test_a_large_state_is_taken_on_trust_by_writing_its_last_token(toy, kvcanary
     pool[1] += 1
     forward(toy, (0, 3, 0, [0]), (1, 3, 1, [1]))
     assert toy.found() == [(Reason.KV_CHANGED, 1, 2, 1)]
+
+
+@pytest.mark.parametrize("large_layers", [1, 3])
+def test_a_transposed_bf16_state_beside_a_large_one(toy, kvcanary_device, large_layers):
+    """Its bytes are gathered one by one, by more threads than it has pieces."""
+    conv = torch.zeros(32, 3, 256, dtype=torch.bfloat16, device=kvcanary_device).transpose(1, 2)
+    toy = toy(kv=[conv, *torch.zeros(large_layers, 32, 8192, device=kvcanary_device)])
+    forward(toy, (0, 0, 1, [1]), (1, 0, 2, [2]))
+    forward(toy, (0, 1, 1, [1]), (1, 1, 2, [2]))
+    toy.canary.assert_clean()
