@@ -13,8 +13,9 @@ from ._forward.lifetimes import LifetimeCase
 from ._forward.memory import Guards
 from ._forward.steps import StepCase, layout_step
 from ._forward.wide import Calls, WideCase
-from ._fuzz.campaign import Campaign, Results
-from ._fuzz.suite import Failure, Job, SuiteMaker
+from ._fuzz.campaign import Campaign
+from ._fuzz.results import Results
+from ._fuzz.suite import Cause, Failure, SuiteMaker, Trial, WorkerConfig
 from ._kernels.suites import attention_suite, kv_write_suite
 from ._saved.codec import encode
 from ._saved.files import CASE_TYPES, decode_case, dumps, read, save_finding

@@ -68,7 +68,7 @@ class Driver:
         self.trace = _trace.Trace()
         try:
             self.engine = self._observed(lambda: factory(sizing))
-        except Exception as crash:
+        except (Exception, SystemExit) as crash:
             raise _crash(f"while being built for {sizing}", crash) from crash
         self._in_flight = False
         self._uncancelled: dict[int, Request] = {}
@@ -192,8 +192,8 @@ class Driver:
 
     def close_quietly(self) -> None:
         """A broken engine often fails to close too, which must not hide why it broke."""
-        with suppress(Exception):
-            getattr(self.engine, "close", lambda: None)()
+        with suppress(Exception, SystemExit):
+            self._observed(getattr(self.engine, "close", lambda: None))
 
 
 def run_workload(

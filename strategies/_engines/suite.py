@@ -17,12 +17,12 @@ from kvcanary.integrations import sglang, vllm
 from kvcanary.integrations.loading import with_options
 
 from .._fuzz.shrinking import simpler
-from .._fuzz.suite import Job, Property, Suite
+from .._fuzz.suite import Cause, FromSeed, Property, Suite, WorkerConfig
 from .._fuzz.targets import load_target
-from .._fuzz.watching import Hang, HangTimer, functions_before
 from .configured import SglangWorkload, VllmWorkload, options_of
 from .simpler import simpler_workloads
-from .sources import Seeded, Source, drawn
+from .sources import Seeded, Source
+from .watching import Hang, HangTimer, functions_before
 from .workloads import Bounds, draw_workload, with_wide_tokens
 
 # Each engine's factory, its type of case, and what it supports.
@@ -31,11 +31,15 @@ _BUILT_IN: dict[str, tuple[Any, Any, dict[str, bool]]] = {
     "sglang": (sglang.SglangFactory, SglangWorkload, {"early_stops": True}),
 }
 _LARGEST_PAGE = 256
+# The rarest of the bugs that tests/engine/planted.py plants takes up to about half this many workloads to find.
+_ENOUGH_CASES = 2000
+# The first engine to be built may have to import or compile a great deal.
+_FIRST_BUILD_SECONDS = 120
 _ADVICE = "If it does not support that, say what it does in its attribute kvcanary_bounds"
 
 
 class _Finding(AssertionError):
-    def __init__(self, message: str, cause: tuple[str, ...], forwards: Sequence[int] = ()) -> None:
+    def __init__(self, message: str, cause: Cause, forwards: Sequence[int] = ()) -> None:
         super().__init__(message)
         self.cause, self.forwards = cause, forwards
 
@@ -73,7 +77,7 @@ class _Subject:
         return "\n  ".join(["\nThe engine's functions that ran where it probably went wrong:", *lines]) if lines else ""
 
 
-def _cause(error: Exception) -> tuple[str, ...]:
+def _cause(error: Exception) -> Cause:
     return error.cause if isinstance(error, _Finding) else (type(error).__name__,)
 
 
@@ -108,21 +112,25 @@ def _try_building(target: str, factory: Any, bounds: Bounds) -> None:
     """An engine that cannot be built, or lacks part of the protocol, is a mistake in the set-up and no finding."""
     sizings = [draw_workload(bounds, Seeded(Random(seed))).sizing for seed in range(8)]
     try:
-        driver = Driver(factory, min(sizings, key=lambda sizing: sizing.page_size))
+        with HangTimer(_FIRST_BUILD_SECONDS).running():
+            driver = Driver(factory, min(sizings, key=lambda sizing: sizing.page_size))
+        has_launch = getattr(driver.engine, "launch", None) is not None
+        try:
+            with suppress(CanaryViolation, EngineCrash, Hang), HangTimer().running():  # which the search will report
+                driver.apply(Step())
+        finally:
+            with HangTimer().running():
+                driver.close_quietly()
     except EngineCrash as crash:
         raise ValueError(f"{crash}\n{_ADVICE}.") from None
-    has_launch = getattr(driver.engine, "launch", None) is not None
-    try:
-        with suppress(CanaryViolation, EngineCrash, Hang), HangTimer().running():  # which the search will report
-            driver.apply(Step())
-    finally:
-        driver.close_quietly()
+    except Hang as hang:
+        raise ValueError(str(hang)) from None
     if bounds.in_flight and not has_launch:
         raise validation.error(f"the kvcanary_bounds of {target} have in_flight, and the engine has no 'launch'")
 
 
-def engine_suite(job: Job, device: torch.device) -> Suite:
-    target = job.target or ""
+def engine_suite(config: WorkerConfig, device: torch.device) -> Suite:
+    target = config.target or ""
     if target in _BUILT_IN:
         make_factory, case_type, declared = _BUILT_IN[target]
         try:
@@ -136,8 +144,11 @@ def engine_suite(job: Job, device: torch.device) -> Suite:
         declared = getattr(factory, "kvcanary_bounds", {})
         name, bounds, subject = "workloads", _bounds(declared), _Subject(factory, GOALS)
         _try_building(target, factory, bounds)
-    if job.case and job.case[0] != name and (name := job.case[0]) != "workloads":
-        raise validation.error(f"this case holds one engine's options: replay it with --engine {name.split()[0]}")
+    if config.given and (saved_for := config.given[-1].property_name) != name:
+        if saved_for != "workloads":
+            engine = saved_for.removesuffix(" workloads")
+            raise validation.error(f"this case holds one engine's options: replay it with --engine {engine}")
+        name = saved_for  # a plain workload runs on any engine
 
     def make(source: Source) -> Any:
         workload = draw_workload(bounds, source)
@@ -147,12 +158,13 @@ def engine_suite(job: Job, device: torch.device) -> Suite:
 
     tested = Property(
         name,
-        partial(drawn, make),
+        FromSeed(lambda random: make(Seeded(random))),
         subject.check,
         1,
         cause=_cause,
-        draw=lambda random: make(Seeded(random)),
         simpler=partial(_simpler, bounds=bounds),
         explain=subject.explain,
     )
-    return Suite([tested], f"the engine {target}", list(subject.goals.values()), goes_on=True)
+    return Suite(
+        [tested], f"the engine {target}", list(subject.goals.values()), goes_on=True, enough_cases=_ENOUGH_CASES
+    )

@@ -1,29 +1,35 @@
-"""What a campaign searches, and what its workers are told and tell. All that passes between them is plain JSON."""
+"""What a campaign searches, what each of its workers is asked to do, and what a worker can find."""
 
 import gc
+import json
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, Self
 
 import torch
 from hypothesis import strategies as st
 
 from .. import _journal
+from .._saved.codec import encode
+from .._saved.files import decode_case
 from . import shrinking
 
 # A worker gives back GPU memory past this, since others share the GPU.
 _KEPT_BYTES = 1 << 30
+
+# Equal for failures that are probably one bug. Shrinking keeps to its first item.
+Cause = tuple[str, ...]
 
 
 class Unchecked(Exception):
     """Raised by a check that has no verdict. The case is not counted, and the summary lists the text as not reached."""
 
 
-def cause_of(error: Exception) -> tuple[str, ...]:
+def cause_of(error: Exception) -> Cause:
     """Where it was raised and as what, then the reasons of the violations that it is about."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     reasons = sorted({violation.reason.name for violation in getattr(error, "violations", ())})
@@ -31,23 +37,39 @@ def cause_of(error: Exception) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
+class FromSeed:
+    """Cases from a plain random generator, which is far quicker than Hypothesis. `Property.simpler` shrinks them."""
+
+    draw: Callable[[Random], Any]
+
+
+@dataclass(frozen=True)
 class Property:
-    name: str  # one that `CASE_TYPES` lists for its cases
-    cases: Callable[[], st.SearchStrategy[Any]]
-    # Raises if the property does not hold. It may return what it reached: names, or a count for each.
+    """Something that must hold for every case of one kind.
+
+    Args:
+        name: The name that saved cases know it by.
+        cases: A function that returns a Hypothesis strategy, or a `FromSeed`.
+        check: Raises if the property does not hold, and may return the situations that the case reached: names, or a
+            count for each. Each member of an `ExceptionGroup` is a failure of its own. An exception's attribute
+            `reached` has the situations that a failing case got to, and `slots` those to mark when it is drawn.
+        weight: Its share of the drawn cases' time, or of their number.
+        situations: Those that a case reaches, as far as its fields say.
+        planned: Cases that every campaign runs once, the most telling first. Each worker makes the same list, and
+            takes its share.
+        cause: Tells one bug from another.
+        simpler: Shrinks a case that Hypothesis did not draw, or that killed its worker.
+        explain: More for a failure's message. It may be slow, since it is asked only about a case that was shrunk.
+    """
+
+    name: str
+    cases: Callable[[], st.SearchStrategy[Any]] | FromSeed
     check: Callable[[Any, torch.device], Iterable[str] | None]
-    weight: int  # its share of the time for drawn cases
-    edges: Callable[[Any], Iterable[str]] = lambda case: ()  # what a case reaches, as far as its fields say
-    # Cases that every campaign runs once, the most telling first. Each worker makes the same list, and takes its share.
+    weight: int
+    situations: Callable[[Any], Iterable[str]] = lambda case: ()
     planned: Callable[[Random, torch.device], Iterable[Any]] = lambda random, device: ()
-    # Equal for failures that are probably one bug. Shrinking keeps to its first item.
-    cause: Callable[[Exception], tuple[str, ...]] = cause_of
-    # Its cases are made from a seed, which Hypothesis cannot shrink. They shrink as planned ones do.
-    seeded: bool = False
-    # For cases that run faster than Hypothesis draws them: this then draws in its place, and `simpler` shrinks.
-    draw: Callable[[Random], Any] | None = None
+    cause: Callable[[Exception], Cause] = cause_of
     simpler: Callable[[Any], Iterator[Any]] = shrinking.simpler
-    # More for a failure's message. It may be slow, since it is asked only about a case that has been shrunk.
     explain: Callable[[Any], str] | None = None
 
     def run(self, case: Any, device: torch.device) -> Counter[str]:
@@ -65,33 +87,64 @@ class Property:
 class Suite:
     properties: Sequence[Property]
     ran_on: str  # what is under test, in words
-    goals: Sequence[str] = ()  # what a campaign should reach. Its summary names those that it did not
+    situations: Sequence[str] = ()  # what a campaign should reach. Its summary names those that it did not
     goes_on: bool = False  # after a failure, search on for other causes
     patience: float = 60  # a case that takes this many seconds has hung
+    enough_cases: int = 0  # a clean run of fewer is called thin
 
 
 @dataclass(frozen=True)
-class Job:
-    seconds: float
-    seed: int
-    device: str | None = None  # None is a GPU if there is one
-    target: str | None = None  # the user's code, for a suite that tests any
-    index: int = 0  # of this worker
-    count: int = 1
-    restarts: int = 0  # of this worker, whose planned cases are not run again
-    case: tuple[str, Any] | None = None  # a property's name and an encoded case, to run in place of a search
-    shrink: bool = False  # run only simpler cases than that one
+class Trial:
+    """One case to run on one property, in a form that can pass between processes."""
 
+    property_name: str
+    case_json: str
 
-# Sets a suite up in the worker, which is not charged to its time, or raises ValueError. It must be a module's own
-# function, for a worker on another machine to find it by name.
-SuiteMaker = Callable[[Job, torch.device], Suite]
+    @classmethod
+    def of(cls, case: Any, property_name: str) -> Self:
+        return cls(property_name, json.dumps(encode(case), separators=(",", ":")))
+
+    def case(self) -> Any:
+        return decode_case(json.loads(self.case_json))
 
 
 @dataclass(frozen=True)
 class Failure:
-    property_name: str
-    case: Any  # encoded
+    trial: Trial
     message: str
-    cause: Sequence[str]
-    slots: Sequence[int] = ()  # to mark when the case is drawn
+    cause: Cause
+    slots: tuple[int, ...] = ()  # to mark when the case is drawn
+    earlier: tuple[Trial, ...] = ()  # it fails only in a process that has run these
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """A search ends when either `seconds` or `cases` is used up. None is no limit."""
+
+    seconds: float | None
+    seed: int
+    device: str | None = None  # None is a GPU if there is one
+    target: str | None = None  # the user's code, for a suite that tests any
+    cases: int | None = None
+    known: tuple[Cause, ...] = ()  # a failure with one of these causes is set aside
+
+    # The worker's place in its campaign, and how far the workers that it replaces had got.
+    index: int = 0
+    count: int = 1
+    restarts: int = 0
+    planned_done: int = 0
+    reported: tuple[Cause, ...] = ()
+
+    # In place of a search, run these in order and judge the last; or, with `shrink`, run cases simpler than the last.
+    given: tuple[Trial, ...] = ()
+    shrink: bool = False
+    explain: bool = True
+
+    @property
+    def replaying(self) -> bool:
+        return bool(self.given) and not self.shrink
+
+
+# Sets a suite up in the worker, which is not charged to its time, or raises ValueError. It must be a module's own
+# function, for a worker on another machine to find it by name.
+SuiteMaker = Callable[[WorkerConfig, torch.device], Suite]

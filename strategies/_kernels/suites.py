@@ -7,7 +7,7 @@ import torch
 
 from kvcanary import environment, validation
 
-from .._fuzz.suite import Job, Property, Suite, Unchecked, cause_of
+from .._fuzz.suite import Property, Suite, Unchecked, WorkerConfig, cause_of
 from .._fuzz.targets import load_target
 from .calling import CannotRun, WrongResult, takes
 from .case import KernelCase, has_trees
@@ -33,10 +33,10 @@ def _cause(error: Exception) -> tuple[str, ...]:
     return (f"the probe {error.probe}",) if isinstance(error, WrongResult) else cause_of(error)
 
 
-def _suite(name: str, probe: Callable[..., dict[str, str | None]], job: Job, device: torch.device) -> Suite:
+def _suite(name: str, probe: Callable[..., dict[str, str | None]], job: WorkerConfig, device: torch.device) -> Suite:
     if not callable(kernel := load_target(job.target or "")):
         raise validation.error(f"{job.target!r} must be a function, got {type(kernel).__name__}")
-    space, replaying = Space(kernel, probe is probe_attention, device, job.seed), job.case and not job.shrink
+    space, replaying = Space(kernel, probe is probe_attention, device, job.seed), job.replaying
 
     @cache
     def refuses(case: KernelCase) -> bool:
@@ -80,9 +80,9 @@ def _suite(name: str, probe: Callable[..., dict[str, str | None]], job: Job, dev
     )
 
 
-def attention_suite(job: Job, device: torch.device) -> Suite:
+def attention_suite(job: WorkerConfig, device: torch.device) -> Suite:
     return _suite("attention", probe_attention, job, device)
 
 
-def kv_write_suite(job: Job, device: torch.device) -> Suite:
+def kv_write_suite(job: WorkerConfig, device: torch.device) -> Suite:
     return _suite("kv writes", probe_kv_write, job, device)

@@ -22,8 +22,8 @@ from .._forward.kv_layouts import kv_layouts, layout_edges
 from .._forward.lifetimes import lifetimes
 from .._forward.limits import log_cases, long_cases, plan_cases, token_cases, window_cases
 from .._forward.steps import step_edges, steps
-from .._forward.swarms import swarms
-from .._fuzz.suite import Job, Property, Suite
+from .._forward.swarms import swarm
+from .._fuzz.suite import FromSeed, Property, Suite, WorkerConfig
 from .._transport.pools import check_invalid_pool_config, check_pool, invalid_pool_configs, pool_cases, pool_edges
 from .goals import GOALS, lifetime_goals, log_goals, long_goals, wide_goals
 from .oracles.arithmetic import (
@@ -48,7 +48,7 @@ from .plan.calls import (
     planned_windows,
 )
 
-_GPU_MEMBERS = 2000
+_CPU_MEMBERS, _GPU_MEMBERS = 150, 2000
 
 
 def _length_edges(lengths: Lengths) -> set[str]:
@@ -69,7 +69,7 @@ _PORTABLE = [
     Property("faulty engines", faulty_simulations, check_simulation, 6, simulation_edges),
 ]
 _OF_THE_KERNELS = [
-    Property("wide batches", swarms, check_wide, 100, wide_goals, planned_wide, seeded=True),
+    Property("wide batches", FromSeed(partial(swarm, _CPU_MEMBERS)), check_wide, 100, wide_goals, planned_wide),
     Property("long batches", long_cases, check_long, 3, long_goals, planned_long),
     Property("large plans", plan_cases, check_large_plan, 3, planned=planned_plans),
     Property("token tables", token_cases, check_tokens, 2, planned=planned_tokens),
@@ -84,10 +84,12 @@ _HERE = _OF_THE_KERNELS * (subject_backend() == "triton") + _PORTABLE + _LINUX_O
 PROPERTIES = {each.name: each for each in _HERE}
 
 
-def own_suite(job: Job, device: torch.device) -> Suite:
+def own_suite(job: WorkerConfig, device: torch.device) -> Suite:
     properties = list(PROPERTIES.values())
     if subject_backend() == "reference":
-        properties = [replace(each, planned=lambda random, device: (), edges=lambda case: ()) for each in properties]
+        properties = [
+            replace(each, planned=lambda random, device: (), situations=lambda case: ()) for each in properties
+        ]
         return Suite(properties, f"the reference alone on {device}: {triton_obstacle(device)}", ["the Triton kernels"])
     if obstacle := triton_obstacle(device):
         raise validation.error(f"the kernels cannot run on {device}: {obstacle}")
@@ -99,6 +101,6 @@ def own_suite(job: Job, device: torch.device) -> Suite:
     launch.load(all_variants(), device)
     where = "interpreted on the CPU" if launch.INTERPRETED else f"compiled for {torch.cuda.get_device_name(device)}"
     if device.type == "cuda":  # where a victim costs microseconds, and not milliseconds
-        wider = partial(swarms, most_members=_GPU_MEMBERS)
-        properties = [replace(each, cases=wider) if each.cases is swarms else each for each in properties]
+        wider = FromSeed(partial(swarm, _GPU_MEMBERS))
+        properties = [replace(each, cases=wider) if each.check is check_wide else each for each in properties]
     return Suite(properties, f"Triton {launch.VERSION} kernels, {where}", GOALS)

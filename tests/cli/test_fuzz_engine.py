@@ -4,15 +4,18 @@ import re
 import shlex
 import sys
 from contextlib import chdir
+from pathlib import Path
 
+import psutil
 import pytest
 from engine import planted
 
 from kvcanary import cli
 from kvcanary.engine import Request, Sizing, Submit, Workload
 from kvcanary.strategies import load_case, save_case
+from kvcanary.strategies._engines import watching
 from kvcanary.strategies._engines.configured import VllmWorkload
-from kvcanary.strategies._fuzz import search, watching
+from kvcanary.strategies._fuzz import following, search
 
 
 @pytest.fixture(autouse=True)
@@ -40,11 +43,9 @@ def stop_after(monkeypatch):
     """Ends a search by its findings or its cases, so that a slow machine does not change what it finds."""
 
     def limit(findings=1, cases=1500):
-        left = iter(range(cases))
-        monkeypatch.setattr(
-            search._Search, "_is_over", lambda self: len(self._known) >= findings or not next(left, -1) + 1
-        )
-        return "-n", "0", "--seconds", "1000"
+        is_over = search.Search._is_over
+        monkeypatch.setattr(search.Search, "_is_over", lambda self: len(self._reported) >= findings or is_over(self))
+        return "-n", "0", "--cases", str(cases)
 
     return limit
 
@@ -52,7 +53,7 @@ def stop_after(monkeypatch):
 def test_the_example_is_clean_and_its_glue_is_short(capsys, stop_after):
     output = fuzz(capsys, mine("Engine = Scheduler"), *stop_after(cases=100), status=0).out
     assert output.endswith(
-        "Clean: 100 cases, no finding.\n"
+        "Clean: 100 cases, no finding. This run is thin: some bugs take far more cases to find. Try --cases 2000.\n"
         "Not reached: token check (give Batch expected_tokens), KV byte check (give Canary kv).\n"
     )
     glue = re.search(r"^class Scheduler.*?(?=^class )", planted.EXAMPLE, re.M | re.S)[0]
@@ -60,6 +61,7 @@ def test_the_example_is_clean_and_its_glue_is_short(capsys, stop_after):
 
 
 # The one that is left out takes seconds to find. `planted.py` measures it.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in planted.BUGS if name != "key_forgets_the_past_256"])
 def test_a_planted_bug_is_found_shrunk_traced_to_its_function_and_replayed(name, capsys, stop_after, monkeypatch):
     monkeypatch.setattr(watching, "HANG_SECONDS", 0.5 if name == "preemption_never_ends" else 60)
@@ -154,3 +156,53 @@ def test_a_saved_workload_is_replayed_only_on_a_target_that_suits_it(capsys):
 def test_an_engine_that_exits_is_never_clean(capsys, stop_after, method, status):
     target = mine(f"import sys\nclass Engine(Scheduler):\n    def {method}(*arguments): sys.exit()")
     assert "SystemExit" in "".join(fuzz(capsys, target, *stop_after(), status=status))
+
+
+forks = pytest.mark.skipif(sys.platform != "linux", reason="a worker must inherit this test's patches")
+
+
+@forks
+def test_an_engine_may_leave_threads_and_processes_running(capsys):
+    source = """
+import subprocess, threading
+threading.Thread(target=threading.Event().wait).start()
+open("pid", "w").write(str(subprocess.Popen(["sleep", "600"]).pid))
+Engine = Scheduler
+"""
+    assert "Clean: 3 cases" in fuzz(capsys, mine(source), "-n", "1", "--cases", "3", status=0).out
+    pid = int(Path("pid").read_text())
+    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+@forks
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        ("time.sleep(600)", "hung while its target was imported and set up: it did nothing"),
+        ("while True: pass", "hung while its target was imported and set up: it was not done"),
+        ("def Engine(sizing): time.sleep(600)", "it did nothing"),
+        ("class Engine(Scheduler):\n  def close(self):\n    while True: pass", "close has not returned"),
+    ],
+    ids=["a blocked import", "a busy import", "the constructor", "close"],
+)
+def test_a_hang_before_the_first_case_has_no_verdict(source, said, capsys, monkeypatch):
+    monkeypatch.setattr(following, "IDLE_SECONDS", 1.5)
+    monkeypatch.setattr(following, "SET_UP_SECONDS", 4 if "not done" in said else 60)
+    monkeypatch.setattr(watching, "HANG_SECONDS", 0.5)
+    assert said in fuzz(capsys, mine(f"import time\n{source}"), "-n", "1", "--cases", "3", status=2).err
+
+
+@pytest.mark.slow
+def test_a_hang_in_closing_an_engine_that_has_failed_is_interrupted(capsys, monkeypatch):
+    source = """
+class Engine(Scheduler):
+    def submit(self, request):
+        self.broken = 1
+        raise KeyError
+    def close(self):
+        while hasattr(self, "broken"): pass
+"""
+    monkeypatch.setattr(watching, "HANG_SECONDS", 0.5)
+    monkeypatch.setattr(search, "SHRINK_SECONDS", 0)
+    assert "close has not returned" in fuzz(capsys, mine(source), "-n", "0", "--cases", "1", status=1).out

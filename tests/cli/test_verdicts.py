@@ -13,7 +13,7 @@ import pytest
 from kvcanary import cli
 from kvcanary.strategies import Lengths, load_case, prefix_extend_lengths, save_case
 from kvcanary.strategies._fuzz.campaign import Campaign
-from kvcanary.strategies._fuzz.suite import Job, Property, Suite
+from kvcanary.strategies._fuzz.suite import Property, Suite, WorkerConfig
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these tests use fork, signals and /dev/full")
 
@@ -23,7 +23,7 @@ import json, os, signal, sys, time
 import kvcanary.cli._findings
 from kvcanary import cli
 from kvcanary.strategies import prefix_extend_lengths
-from kvcanary.strategies._fuzz import properties, suite
+from kvcanary.strategies._fuzz import suite
 
 def check(case, device):
     if sum(case.prefix_lens) > 40:
@@ -158,7 +158,7 @@ def test_a_campaign_may_go_on_and_groups_failures_by_their_cause():
     wide = Lengths(((7, 7),) * 40 + ((0, 300),))
     plans = Property("plans", prefix_extend_lengths, check, 1, planned=lambda random, device: [wide])
     suite = Suite([plans], "a stand-in", ["the moon", "the sun"], goes_on=True)
-    campaign = Campaign(lambda job, device: suite, Job(1, 0, "cpu"), lambda results: None)
+    campaign = Campaign(lambda job, device: suite, WorkerConfig(None, 0, "cpu", cases=200))
     campaign.run()
-    assert sorted(failure.case["pairs"] for failure in campaign.results.findings) == [[[0, 50]], [[100, 0]]]
+    assert sorted(failure.trial.case().pairs for failure in campaign.results.failures) == [((0, 50),), ((100, 0),)]
     assert campaign.results.not_reached == ["the sun"]

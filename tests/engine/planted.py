@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from kvcanary.strategies._engines.sources import Seeded
 from kvcanary.strategies._engines.workloads import Bounds, draw_workload
-from kvcanary.strategies.campaigns import Job, engine_suite
+from kvcanary.strategies.campaigns import WorkerConfig, engine_suite
 
 EXAMPLE_PATH = Path(__file__).parents[2] / "examples" / "own_scheduler.py"
 EXAMPLE, Scheduler = EXAMPLE_PATH.read_text(), runpy.run_path(str(EXAMPLE_PATH))["Scheduler"]
@@ -85,11 +85,11 @@ def write(name, folder):
 
 def search(target, seed, seconds):
     """The first failure among the workloads that a campaign's first worker draws: CPU seconds, case and error."""
-    (tested,) = engine_suite(Job(seconds, seed, target=target), None).properties
+    (tested,) = engine_suite(WorkerConfig(seconds, seed, target=target), None).properties
     random, began = Random(f"{seed} 0 0 {tested.name}"), time.process_time()
     while (taken := time.process_time() - began) < seconds:
         try:
-            tested.check(case := tested.draw(random), None)
+            tested.check(case := tested.cases.draw(random), None)
         except AssertionError as error:
             return time.process_time() - began, case, error
     return taken, None, None

@@ -78,7 +78,7 @@ def fuzz(command, tmp_path, monkeypatch):
     """Runs the first planned cases and no others, so that nothing depends on the machine's speed."""
     planned = Space.planned
     monkeypatch.setattr(Space, "planned", lambda *arguments: list(planned(*arguments))[:4])
-    monkeypatch.setattr(search._Search, "_draw", lambda *arguments, **keywords: None)
+    monkeypatch.setattr(search.Search, "_draw_with_hypothesis", lambda *arguments, **keywords: None)
 
     def run(name, option="--attention", workers=0):
         status, output = command("fuzz", option, f"my_kernels:{name}", "-n", workers, "--seed", 0, "--seconds", 600)

@@ -45,7 +45,8 @@ def test_a_sample_of_every_type_opens_whole():
 @pytest.mark.parametrize("name", PROPERTIES)
 @given(data=st.data())
 def test_every_property_round_trips(name, data):
-    case = data.draw(PROPERTIES[name].cases())
+    cases = PROPERTIES[name].cases
+    case = data.draw(cases() if callable(cases) else st.randoms(use_true_random=True).map(cases.draw))
     assert _saved.loads(_saved.dumps(case, name).encode()) == (case, name)
 
 

@@ -39,7 +39,7 @@ def test_the_plan_aims_at_every_goal_and_variant_of_any_tuning(device, tuning):
     reached, variants = set(), defaultdict(set)
     with tuned(tuning):
         for tested, case in plan(f"{device} {tuning}", torch.device(device)):
-            reached.update(tested.edges(case))
+            reached.update(tested.situations(case))
             for role in case.cast.victims if isinstance(case, WideCase) and not case.int32 else ():
                 if case.shows(kind := role.member.damage):
                     variants[kind].add(role.member.variant % ALL_DAMAGE[kind].variants)
@@ -109,7 +109,7 @@ def test_a_wide_failure_shrinks_to_one_request_and_replays(planned, monkeypatch,
     sound, tested = backend.token_args, PROPERTIES["wide batches"]
     healthy = Member(2, 1, count=9)
     case = WideCase((healthy, Member(9, 4, "freed_slot"), Member(7, 5, "wrong_position", 3), healthy), page_size=4)
-    cases = {"planned": lambda *_: [case] * planned, "cases": lambda: tested.cases().map(lambda _: case)}
+    cases = {"planned": lambda *_: [case] * planned, "cases": replace(tested.cases, draw=lambda random: case)}
     monkeypatch.setattr("kvcanary.strategies._selftest.properties.PROPERTIES", {tested.name: replace(tested, **cases)})
     with monkeypatch.context() as patch:
         patch.setattr(backend, "token_args", lambda batch: sound(batch)._replace(positions=0))

@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given, seed, settings
 
+from kvcanary.strategies._forward.swarms import swarms
 from kvcanary.strategies._selftest.properties import PROPERTIES
 
 ERRORS = ["capacities", "capacity errors", "batch errors"]
@@ -16,7 +17,7 @@ def check(name, shard, device):
     cheap = device.type == "cuda" or tested.weight == 1
 
     @settings(max_examples=settings.default.max_examples * (6 if cheap else 1))
-    @given(tested.cases(most_members=12) if tested.seeded else tested.cases())
+    @given(swarms(most_members=12) if name == "wide batches" else tested.cases())
     def holds(case):
         tested.run(case, device)
 

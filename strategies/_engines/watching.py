@@ -28,12 +28,13 @@ class Hang(BaseException):
 
 
 class HangTimer:
-    """Interrupts a call that is still running after `HANG_SECONDS`.
+    """Interrupts a call that is still running after `seconds`, by default `HANG_SECONDS`.
 
     It needs the main thread and Python's attention. Any other hang is left to the campaign, which kills the worker.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float | None = None) -> None:
+        self._seconds = seconds or HANG_SECONDS
         self._ages: Counter[FrameType] = Counter()  # in ticks, innermost first
         self._slowest = 0
         self._hung: set[str] = set()
@@ -60,7 +61,9 @@ class HangTimer:
         self._slowest = max([self._slowest, *(age for each, age in before.items() if each not in self._ages)])
         for each, age in self._ages.items():
             function = each.f_code.co_qualname
-            if age * _TICK >= HANG_SECONDS or (function in self._hung and age >= max(_TICKS_AGAIN, 10 * self._slowest)):
+            if age * _TICK >= self._seconds or (
+                function in self._hung and age >= max(_TICKS_AGAIN, 10 * self._slowest)
+            ):
                 self._hung.add(function)
                 self._ages = Counter()
                 text = f"kv-canary: the engine hangs: {each.f_code.co_name} has not returned"
@@ -98,5 +101,5 @@ def functions_before(forwards: Sequence[int], run: Callable[[], object]) -> list
 def _rarest(names: list[str], uses: Counter[str]) -> str:
     """A large engine runs hundreds of functions in a step. Those that it runs in every step say the least."""
     kept = set(sorted(names, key=uses.__getitem__)[:_MOST_FUNCTIONS])
-    more = f", and {len(names) - len(kept)} that run more often" * (len(names) > len(kept))
+    more = f", and {len(names) - len(kept)} that run more often" if len(names) > len(kept) else ""
     return ", ".join(name for name in names if name in kept) + more
