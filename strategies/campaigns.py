@@ -18,7 +18,7 @@ from ._fuzz.results import Results
 from ._fuzz.suite import Cause, Failure, SuiteMaker, Trial, WorkerConfig
 from ._kernels.suites import attention_suite, kv_write_suite
 from ._saved.codec import encode
-from ._saved.files import CASE_TYPES, decode_case, dumps, read, save_finding
+from ._saved.files import CASE_TYPES, decode_case, dumps, read_file, save_finding
 from ._selftest.oracles.differential import CPU
 from ._selftest.properties import own_suite
 

@@ -41,7 +41,7 @@ class FindingFiles:
         self._paths = paths
 
     def _save(self, failure: Failure) -> Path | None:
-        content = failure.trial.case(), failure.trial.property_name
+        content = failure.trial.case(), failure.trial.property_name, _earlier_cases(failure)
         with suppress(OSError):
             return save_finding(self._folder, *content)
         with suppress(OSError):  # the folder has gone, or its disk is full
@@ -54,7 +54,7 @@ class FindingFiles:
                 path = self._save(failure)
             show(failure)
             if path is None:
-                text = dumps(failure.trial.case(), failure.trial.property_name)
+                text = dumps(failure.trial.case(), failure.trial.property_name, _earlier_cases(failure))
                 print(f"kv-canary: this finding could not be saved, so here is its file:\n{text}", file=sys.stderr)
             else:
                 print(printable(f"To run it again: {shlex.join(['kvcanary', 'replay', str(path), *replay_options])}"))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvcanary.strategies.campaigns import CASE_TYPES, Campaign, Results, Trial, WorkerConfig, read
+from kvcanary.strategies.campaigns import CASE_TYPES, Campaign, Results, Trial, WorkerConfig, read_file
 
 from . import _targets
 
@@ -40,7 +40,8 @@ def read_all(paths: Sequence[Path], option: str | None) -> list[SavedTrials]:
     """Every file, and each folder's files. Raises ValueError if one is no case for the target that `option` names."""
     found = []
     for path in dict.fromkeys(file for each in paths for file in _files(each)):
-        cases = [read(path)[:2]]
+        saved = read_file(path)
+        cases = [*saved.earlier, (saved.case, saved.property_name)]
         found.append(SavedTrials(path, tuple(_trial(path, case, name, option) for case, name in cases)))
     return found
 

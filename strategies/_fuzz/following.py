@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import replace
 from typing import assert_never
 
+from .._saved.files import MAX_EARLIER, MAX_FILE_BYTES
 from . import messages
 from .messages import Message
 from .results import Finding, Results
@@ -14,8 +15,8 @@ from .suite import Failure, Trial, WorkerConfig
 SET_UP_SECONDS = 600
 # ...or if for this long neither it nor any other of the campaign's processes has computed anything.
 IDLE_SECONDS = 20
-# A history keeps this much JSON of its first trials, and as much of its last.
-_HISTORY_BYTES = 2 << 20
+# A history keeps at most this much of its first trials, and as much of its last, so that all of it fits in a file.
+_END_BYTES, _END_TRIALS = MAX_FILE_BYTES // 16, MAX_EARLIER // 2
 
 
 class History:
@@ -27,13 +28,13 @@ class History:
         self._first_bytes = self._last_bytes = 0
 
     def add(self, trial: Trial) -> None:
-        if self._first_bytes < _HISTORY_BYTES:
+        if self._first_bytes < _END_BYTES and len(self._first) < _END_TRIALS:
             self._first.append(trial)
             self._first_bytes += len(trial.case_json)
             return
         self._last.append(trial)
         self._last_bytes += len(trial.case_json)
-        while self._last_bytes > _HISTORY_BYTES and len(self._last) > 1:
+        while len(self._last) > (1 if self._last_bytes > _END_BYTES else _END_TRIALS):
             self._last_bytes -= len(self._last.popleft().case_json)
 
     def trials(self) -> tuple[Trial, ...]:

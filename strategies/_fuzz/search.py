@@ -59,7 +59,11 @@ def _failures(tested: Property, trial: Trial, error: Exception) -> list[Failure]
     if isinstance(error, ExceptionGroup):
         return [failure for member in error.exceptions for failure in _failures(tested, trial, member)]
     cause = tuple(tested.cause(error))
-    message = str(error) if isinstance(error, AssertionError) else f"{cause[0]}: {error}"
+    message = str(error)
+    if not (message and isinstance(error, AssertionError)):  # which a check raises with the whole story
+        frames = traceback.extract_tb(error.__traceback__)
+        source = frames[-1].line if frames else None
+        message = ": ".join(filter(None, [cause[0], source and f"`{source}`", message]))
     slots = sorted(slot for slot in getattr(error, "slots", ()) if slot is not None)
     return [Failure(trial, message, cause, tuple(slots))]
 

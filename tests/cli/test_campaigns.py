@@ -128,7 +128,7 @@ def two_bugs_and_a_crash(value):
 
 
 @pytest.mark.parametrize("check", [two_bugs, two_bugs_and_a_crash])
-def test_the_search_goes_on_past_a_known_finding(command, monkeypatch, check):
+def test_the_search_goes_on_past_a_known_finding(command, check):
     save_case(number(30), "known.json")
     save_case(number(0), "mended.json")
     arguments = "fuzz -n 1 --seed 1 --known known.json mended.json --cases"
@@ -156,6 +156,26 @@ def test_replay_takes_files_and_folders(command):
     assert command("replay one.json folder/two.json", two_bugs)[0] == 0
     status, output = command("replay one.json nowhere.json", two_bugs)
     assert (status, "Passed" in output) == (2, False)
+
+
+@pytest.mark.parametrize("ending", ["raises", "crashes"])
+@pytest.mark.parametrize("place", [0, 7, 15], ids=["the first call", "one in the middle", "the last call"])
+def test_a_finding_keeps_the_earlier_case_that_it_needs(command, place, ending):
+    seen = set()
+
+    def check(value):
+        seen.add(value)
+        if value == 300 and 200 in seen:
+            return os._exit(3) if ending == "crashes" else 1 / 0
+
+    planned = [*range(place), 200, *range(place, 15), 300]
+    status, output = command("fuzz --cases 18 -n 1", check, planned)
+    assert (status, "This case passes alone" in output) == (1, True)
+    (path,) = Path().glob("kvcanary-findings/*.json")
+    assert campaigns.read_file(path) == (number(300), "plans", ((number(200), "plans"),))
+    if ending == "raises":  # a replay runs in this process
+        assert "`return os._exit(3)" in output
+        assert command(f"replay {path}", check)[0] == 1
 
 
 def test_a_failure_that_spoils_its_process_is_not_shrunk_to_a_harmless_case(command):
