@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(
 
 
 def number(value):
-    return Lengths(((value, 1),))
+    return Lengths(((value, 0),))
 
 
 def value_of(case):
