@@ -50,13 +50,9 @@ def if_plainly_valid(
         places: list[object] = [address, table.shape, strides]
         tables, vectors = [table], []
         if carried is not None:
-            if type(carried) is not torch.Tensor or (carried.ndim, carried.dtype, carried.device) != (
-                3,
-                torch.int64,
-                device,
-            ):
+            if type(carried) is not torch.Tensor or carried.ndim != 3 or carried.dtype is not torch.int64:
                 return None
-            if not (carried.data_ptr() and holds_pairs(carried)):
+            if not (carried.device == device and carried.data_ptr() and holds_pairs(carried)):
                 return None
             tables.append(carried)
             places += carried.data_ptr(), carried.shape, carried.stride()

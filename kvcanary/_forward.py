@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from operator import attrgetter
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -15,8 +15,8 @@ from ._footprint import Footprint, holds_pairs, if_plainly_valid
 SHARED_ARGUMENTS = """    req_pool_indices: `[bs]`. Each request's row. A negative row is padding.
         prefix_lens: `[bs]`. How many of each request's tokens are cached already.
         extend_seq_lens: `[bs]`. How many new tokens each request has.
-        query_start_loc: `[bs + 1]`. With `seq_lens`, in place of those two lengths, which are then None: where each
-            request's new tokens start, from 0. `req_pool_indices` may then be None too, and request `i` is row `i`.
+        query_start_loc: `[bs + 1]`. With `seq_lens`, in place of those two lengths: where each request's new tokens
+            start, from 0. `req_pool_indices` may then be left out too, and request `i` is row `i`.
         seq_lens: `[bs]`. Each request's length with its new tokens. A length of 0 is padding.
         input_ids: `[tokens]`. The new tokens, as the model gets them.
         prefix_digests: `[bs]`, int64. What `prefix_digest` gives for each prefix, or 0 if that is unknown.
@@ -27,6 +27,16 @@ SHARED_ARGUMENTS = """    req_pool_indices: `[bs]`. Each request's row. A negati
         expected_tokens: `[tokens]`. The new tokens by the request's own list, or -1 where they are unknown.
         parents: `[tokens]`. In a draft tree, each token's parent among its request's new tokens, or -1 for the prefix.
     """
+
+
+class Names(NamedTuple):
+    """What the caller calls the two tensors whose names differ between the constructors. Errors use these."""
+
+    table: str = "req_to_token"
+    write_slots: str = "out_cache_loc"
+
+
+OWN_NAMES = Names()
 
 
 @functools.cache
@@ -43,9 +53,10 @@ class _Validated:
 
 @dataclass(frozen=True, kw_only=True, eq=False, slots=True)
 class Forward(_Validated):
-    req_pool_indices: torch.Tensor
-    prefix_lens: torch.Tensor
-    extend_seq_lens: torch.Tensor
+    # These are None with `seq_lens`. `Any` spares the code that knows which form it has from asserting so.
+    req_pool_indices: torch.Tensor | Any = None
+    prefix_lens: torch.Tensor | Any = None
+    extend_seq_lens: torch.Tensor | Any = None
     input_ids: torch.Tensor
     out_cache_loc: torch.Tensor
     prefix_digests: torch.Tensor | None = None
@@ -114,13 +125,19 @@ class Forward(_Validated):
         return True
 
     def _named(self, required: Iterable[str], *optional: str) -> dict[str, torch.Tensor]:
+        """These fields by name, less the optional ones that were not given."""
         given = [*required, *(name for name in optional if getattr(self, name) is not None)]
         return {name: getattr(self, name) for name in given}
 
     def _validate(
-        self, per_request: dict[str, torch.Tensor], bounds: dict[str, torch.Tensor], table: Any = None, rank: int = 0
+        self,
+        per_request: dict[str, torch.Tensor],
+        bounds: dict[str, torch.Tensor],
+        tables: dict[str, torch.Tensor],
+        names: Names = OWN_NAMES,
     ) -> None:
-        """The arguments are the kind's own tensors. `bounds` hold `bs + 1` values, and `rank` is the table's."""
+        """The first arguments are the kind's own tensors. `bounds` hold `bs + 1` values, and make a table flat."""
+        table_rank = 1 if bounds else 2
         if self.seq_lens is None and self.query_start_loc is None:
             lengths = self._named(("req_pool_indices", "prefix_lens", "extend_seq_lens"))
         elif self.prefix_lens is None and self.extend_seq_lens is None:
@@ -128,11 +145,12 @@ class Forward(_Validated):
         else:
             raise validation.error("with seq_lens and query_start_loc, prefix_lens and extend_seq_lens must be None")
         per_request = lengths | self._named((), "prefix_digests", "carried_rows") | per_request
-        per_token = self._named(("input_ids", "out_cache_loc"), "positions", "expected_tokens", "parents")
-        validation.batch_tensors(per_request, table, per_token, bounds, rank=rank, exact=True)
+        per_token = {"input_ids": self.input_ids, names.write_slots: self.out_cache_loc}
+        per_token |= self._named((), "positions", "expected_tokens", "parents")
+        validation.batch_tensors(per_request, tables, per_token, bounds, table_rank=table_rank, exact=True)
         if self.prefix_digests is not None:
             validation.int64("prefix_digests", self.prefix_digests)
-        tables = [table] * bool(rank)
+        strided = list(tables.values())
         if (carried := self.carried_digests) is not None:
             validation.index_tensor("carried_digests", carried, 3)
             validation.int64("carried_digests", carried)
@@ -142,6 +160,6 @@ class Forward(_Validated):
                     f"{tuple(carried.shape)}"
                 )
             validation.on_device({"carried_digests": carried}, "input_ids", self.input_ids.device)
-            tables.append(carried)
+            strided.append(carried)
         vectors = [*per_request.values(), *per_token.values(), *bounds.values()]
-        object.__setattr__(self, "_footprint", Footprint(vectors, tables))
+        object.__setattr__(self, "_footprint", Footprint(vectors, strided))

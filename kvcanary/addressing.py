@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from .batch import Batch, StateBatch
-from .plans import PlanInputs
 from .records import MAX_POSITIONS
 
 
@@ -29,20 +28,59 @@ class Addressing(NamedTuple):
     reach: int  # the most prefix entries that a request reads, pinned ones aside
 
 
-def addressing_of(batch: Batch | StateBatch | PlanInputs) -> Addressing:
-    if isinstance(batch, StateBatch):  # a ring of one, in which only the last position is read
-        return Addressing(batch.state_slots, Rows.BY_REQUEST, (1 << 63) - 1, 1, MAX_POSITIONS, 1, 1, 1)
-    table, size, window = batch.req_to_token, batch.page_size, batch.sliding_window
-    ring = (batch.ring_size or window or 0) if batch.ring else 0
-    if window is not None:
-        reach = window - 1
-    elif ring:  # `read_from` may ask for more than the ring holds, and one entry more is enough to show that
-        reach = ring - 1 if batch.read_from is None else ring + 1
-    else:
-        reach = MAX_POSITIONS
-    if batch.kv_indptr is not None:
-        return Addressing(table, Rows.IN_A_LIST, table.numel(), MAX_POSITIONS, MAX_POSITIONS, size, 0, reach)
-    height, width = table.shape
-    columns = min(width * size, MAX_POSITIONS)
-    longest = MAX_POSITIONS if 0 < ring <= columns else columns
-    return Addressing(table, Rows.BY_ROW, height, columns, longest, size, ring, reach)
+def addressing_of(batch: Batch | StateBatch) -> Addressing:
+    if isinstance(batch, StateBatch):
+        return _of_states(batch)
+    return _of_a_table(batch) if batch.kv_indptr is None else _of_flat_lists(batch)
+
+
+def _of_a_table(batch: Batch) -> Addressing:
+    ring = (batch.ring_size or batch.sliding_window or 0) if batch.ring else 0
+    height, width = batch.req_to_token.shape
+    columns = min(width * batch.page_size, MAX_POSITIONS)
+    return Addressing(
+        table=batch.req_to_token,
+        rows=Rows.BY_ROW,
+        height=height,
+        columns=columns,
+        longest=MAX_POSITIONS if 0 < ring <= columns else columns,
+        page_size=batch.page_size,
+        ring=ring,
+        reach=_reach(batch, ring),
+    )
+
+
+def _of_flat_lists(batch: Batch) -> Addressing:
+    return Addressing(
+        table=batch.req_to_token,
+        rows=Rows.IN_A_LIST,
+        height=batch.req_to_token.numel(),
+        columns=MAX_POSITIONS,
+        longest=MAX_POSITIONS,
+        page_size=batch.page_size,
+        ring=0,
+        reach=_reach(batch, ring=0),
+    )
+
+
+def _of_states(batch: StateBatch) -> Addressing:
+    """A state is a ring of one slot, in which only the last position is read. Any row is a good one."""
+    return Addressing(
+        table=batch.state_slots,
+        rows=Rows.BY_REQUEST,
+        height=(1 << 63) - 1,
+        columns=1,
+        longest=MAX_POSITIONS,
+        page_size=1,
+        ring=1,
+        reach=1,
+    )
+
+
+def _reach(batch: Batch, ring: int) -> int:
+    if batch.sliding_window is not None:
+        return batch.sliding_window - 1
+    if not ring:
+        return MAX_POSITIONS
+    # `read_from` may ask for more than the ring holds, and one entry more is enough to show that.
+    return ring - 1 if batch.read_from is None else ring + 1

@@ -1,14 +1,16 @@
 """One forward's bookkeeping, as the engine has it."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from typing import Any, Self
 
 import torch
 
 from . import validation
-from ._forward import SHARED_ARGUMENTS, Forward
+from ._forward import OWN_NAMES, SHARED_ARGUMENTS, Forward, Names
 from .records import MAX_POSITIONS
+
+_OF_A_BLOCK_TABLE = Names(table="block_table", write_slots="slot_mapping")
+_OF_FLAT_LISTS = Names(table="kv_indices", write_slots="slot_mapping")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, slots=True)
@@ -38,16 +40,18 @@ class Batch(Forward):
     pinned_lens: torch.Tensor | None = None
     ring_size: int | None = None
     kv_indptr: torch.Tensor | None = None
+    _names: InitVar[Names] = OWN_NAMES
 
-    def __post_init__(self) -> None:
-        self._validate_tensors()
+    def __post_init__(self, _names: Names) -> None:
+        self._validate_tensors(_names)
         if self.ring_size is not None:
             object.__setattr__(
                 self, "ring_size", validation.positive("ring_size", self.ring_size, maximum=MAX_POSITIONS)
             )
             if not validation.flag("ring", self.ring):
                 raise validation.error("ring_size needs ring=True")
-        page_size, window = checked_addressing(self.page_size, self.sliding_window, not self.ring_size and self.ring)
+        window_sizes_the_ring = self.ring if self.ring_size is None else False
+        page_size, window = checked_addressing(self.page_size, self.sliding_window, window_sizes_the_ring)
         if page_size is not self.page_size or window is not self.sliding_window:
             object.__setattr__(self, "page_size", page_size)
             object.__setattr__(self, "sliding_window", window)
@@ -77,8 +81,17 @@ class Batch(Forward):
             input_ids: `[tokens]`. The new tokens.
             options: Any of the optional keywords of `Batch`.
         """
-        given = {"query_start_loc": query_start_loc, "seq_lens": seq_lens, "input_ids": input_ids}
-        return cls._as_kernels_get_it("block_table", block_table, slot_mapping, page_size=page_size, **given, **options)
+        validation.instance("seq_lens", seq_lens, torch.Tensor)
+        return cls(
+            req_to_token=block_table,
+            page_size=page_size,
+            query_start_loc=query_start_loc,
+            seq_lens=seq_lens,
+            out_cache_loc=slot_mapping,
+            input_ids=input_ids,
+            _names=_OF_A_BLOCK_TABLE,
+            **options,
+        )
 
     @classmethod
     def from_kv_indices(
@@ -102,25 +115,24 @@ class Batch(Forward):
             page_size, query_start_loc, seq_lens, slot_mapping, input_ids, options: As in `from_block_table`.
         """
         validation.instance("kv_indptr", kv_indptr, torch.Tensor)
-        given = {"query_start_loc": query_start_loc, "seq_lens": seq_lens, "input_ids": input_ids}
-        given["kv_indptr"] = kv_indptr
-        return cls._as_kernels_get_it("kv_indices", kv_indices, slot_mapping, page_size=page_size, **given, **options)
+        validation.instance("seq_lens", seq_lens, torch.Tensor)
+        return cls(
+            req_to_token=kv_indices,
+            kv_indptr=kv_indptr,
+            page_size=page_size,
+            query_start_loc=query_start_loc,
+            seq_lens=seq_lens,
+            out_cache_loc=slot_mapping,
+            input_ids=input_ids,
+            _names=_OF_FLAT_LISTS,
+            **options,
+        )
 
-    @classmethod
-    def _as_kernels_get_it(cls, name: str, table: torch.Tensor, slots: torch.Tensor, **fields: Any) -> Self:
-        validation.instance("seq_lens", fields["seq_lens"], torch.Tensor)
-        absent: dict[str, Any] = dict.fromkeys(("req_pool_indices", "prefix_lens", "extend_seq_lens"))
-        try:
-            return cls(req_to_token=table, out_cache_loc=slots, **absent | fields)
-        except ValueError as error:  # in the caller's own words
-            names = {"req_to_token": name, "out_cache_loc": "slot_mapping"}
-            raise ValueError(re.sub("|".join(names), lambda match: names[match[0]], str(error))) from None
-
-    def _validate_tensors(self) -> None:
+    def _validate_tensors(self, names: Names = OWN_NAMES) -> None:
         if self.kv_indptr is None and self._is_plainly_valid(self.req_to_token, self.read_from, self.pinned_lens):
             return
         ranges, bounds = self._named((), "read_from", "pinned_lens"), self._named((), "kv_indptr")
-        self._validate(ranges, bounds, self.req_to_token, rank=1 if bounds else 2)
+        self._validate(ranges, bounds, {names.table: self.req_to_token}, names)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, slots=True)
@@ -138,7 +150,7 @@ class StateBatch(Forward):
         self._validate_tensors()
 
     def _validate_tensors(self) -> None:
-        self._validate({"state_slots": self.state_slots}, {})
+        self._validate({"state_slots": self.state_slots}, bounds={}, tables={})
 
 
 def checked_addressing(page_size: int, sliding_window: int | None, ring: bool) -> tuple[int, int | None]:

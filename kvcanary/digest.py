@@ -13,22 +13,11 @@ import numpy as np
 import torch
 
 from . import validation
-from .records import (
-    FORMAT_VERSION,
-    GOLDEN,
-    MIX_FIRST,
-    MIX_SECOND,
-    RECORD_WORDS,
-    TOKEN_MASK,
-    VERSION_SHIFT,
-    State,
-    blank_head,
-    signed,
-)
+from .records import FORMAT_VERSION, RECORD_WORDS, TOKEN_MASK, VERSION_SHIFT, State, blank_head
+from .splitmix import WORD_MASK, mix_in_place, mix_int, signed
 
 Salt: TypeAlias = "int | str | bytes | tuple[Salt, ...] | None"
 
-_MASK = (1 << 64) - 1
 # Below this many tokens, Python integers beat a dozen array operations.
 _VECTOR_THRESHOLD = 16
 _MARSHALLED = np.dtype([("kind", "u1"), ("token", "<u4")])
@@ -91,15 +80,10 @@ def _token_array(tokens: Iterable[int]) -> np.ndarray:
 
 
 def _links(positions: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    """`records.mix` of each token's content, in place where it can be."""
-    x = positions << 32
-    x |= tokens
-    x += GOLDEN & _MASK
-    for shift, factor in ((30, MIX_FIRST), (27, MIX_SECOND)):
-        x ^= x >> shift
-        x *= factor & _MASK
-    x ^= x >> 31
-    return x
+    """Each token's link in the chain."""
+    contents = positions << 32
+    contents |= tokens
+    return mix_in_place(contents)
 
 
 class PrefixTracker:
@@ -112,7 +96,7 @@ class PrefixTracker:
     __slots__ = ("_chains",)
 
     def __init__(self, salt: Salt = None) -> None:
-        self._chains = array("Q", [anchor(salt) & _MASK])
+        self._chains = array("Q", [anchor(salt) & WORD_MASK])
 
     def __copy__(self) -> "PrefixTracker":
         """For a fork: the copy goes its own way."""
@@ -135,10 +119,8 @@ class PrefixTracker:
     def append(self, token: int) -> None:
         """Add the id of one `token`."""
         chains = self._chains
-        x = (((len(chains) - 1) << 32 | validation.integer("token", token) & TOKEN_MASK) + GOLDEN) & _MASK
-        x = (x ^ x >> 30) * MIX_FIRST & _MASK
-        x = (x ^ x >> 27) * MIX_SECOND & _MASK
-        chains.append((chains[-1] + (x ^ x >> 31)) & _MASK)
+        content = (len(chains) - 1) << 32 | validation.integer("token", token) & TOKEN_MASK
+        chains.append((chains[-1] + mix_int(content)) & WORD_MASK)
 
     def extend(self, tokens: Iterable[int]) -> None:
         """Add `tokens`: a sequence of ids, or a 1-D tensor or array."""
@@ -158,7 +140,7 @@ class PrefixTracker:
             raise validation.error(f"tokens length must be {len(chains)}, got {len(values)}")
         digests = _links(np.fromiter(map(len, chains), np.uint64, len(chains)) - 1, values)
         digests += np.fromiter([each[-1] for each in chains], np.uint64, len(chains))
-        deque(map(array.append, chains, digests.tolist()), 0)
+        deque(map(array.append, chains, digests.tolist()), maxlen=0)  # runs the appends with no loop in Python
         return torch.from_numpy(np.maximum(digests, 1).view(np.int64))
 
     def truncate(self, length: int) -> None:
@@ -178,7 +160,7 @@ def prefix_digest(tokens: Iterable[int], salt: Salt = None) -> int:
     chain = anchor(salt)
     if len(values := _token_array(tokens)):
         chain += int(_links(np.arange(len(values), dtype=np.uint64), values).sum())
-    return signed(chain & _MASK) or 1
+    return signed(chain & WORD_MASK) or 1
 
 
 def records_of(tokens: Iterable[int], salt: Salt) -> torch.Tensor:
@@ -186,6 +168,6 @@ def records_of(tokens: Iterable[int], salt: Salt) -> torch.Tensor:
     values = _token_array(tokens)
     positions, saved = np.arange(len(values), dtype=np.uint64), np.zeros((len(values), RECORD_WORDS), dtype=np.uint64)
     saved[:, 0] = positions << 32 | values | blank_head(State.LIVE)
-    saved[:, 1] = _links(positions, values).cumsum() + (anchor(salt) & _MASK)
+    saved[:, 1] = _links(positions, values).cumsum() + (anchor(salt) & WORD_MASK)
     saved[:, 3] = FORMAT_VERSION << VERSION_SHIFT
     return torch.from_numpy(saved.view(np.int64))

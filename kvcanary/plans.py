@@ -9,9 +9,12 @@ from typing import Any, ParamSpec
 import torch
 
 from . import validation
-from .batch import checked_addressing
+from .batch import Batch, checked_addressing
 
 P = ParamSpec("P")
+
+# Kernels index requests and tokens with 32 bits.
+MAX_TOKENS = 1 << 29
 
 # Values of WritePlan.rows for requests that get no work.
 PADDING_REQUEST = -1
@@ -83,8 +86,6 @@ class PlanInputs:
     ring: bool = False
     padding_row: int | None = None
     tile: int = 512
-    # What a batch may have besides.
-    query_start_loc = seq_lens = read_from = pinned_lens = ring_size = kv_indptr = None
 
     def __post_init__(self) -> None:
         validation.instance("verify_plan", self.verify_plan, VerifyPlan)
@@ -95,7 +96,7 @@ class PlanInputs:
             for plan in ("verify_plan", "write_plan")
             for name, tensor in vars(getattr(self, plan)).items()
         }
-        validation.batch_tensors(per_request, self.req_to_token, {}, offsets)
+        validation.batch_tensors(per_request, {"req_to_token": self.req_to_token}, {}, offsets)
         for name, tensor in offsets.items():
             validation.int64(name, tensor)
         page_size, window = checked_addressing(self.page_size, self.sliding_window, self.ring)
@@ -110,9 +111,20 @@ class PlanInputs:
         for name, value in normalised.items():
             object.__setattr__(self, name, value)
 
-
-# Kernels index requests and tokens with 32 bits.
-MAX_TOKENS = 1 << 29
+    def as_batch(self) -> Batch:
+        """The same requests. A plan reads no token, so the batch has none, and `num_tokens` stands for them."""
+        no_tokens = self.prefix_lens[:0]
+        return Batch(
+            req_pool_indices=self.req_pool_indices,
+            prefix_lens=self.prefix_lens,
+            extend_seq_lens=self.extend_seq_lens,
+            req_to_token=self.req_to_token,
+            input_ids=no_tokens,
+            out_cache_loc=no_tokens,
+            page_size=self.page_size,
+            sliding_window=self.sliding_window,
+            ring=self.ring,
+        )
 
 
 def checked_padding_row(padding_row: int | None) -> int:

@@ -6,9 +6,14 @@
 A saved record is these four words, with the format version in bits 60 to 62 of the writer.
 """
 
+import functools
 from enum import IntEnum
 
 import torch
+
+from .splitmix import GOLDEN
+from .splitmix import mix as mix
+from .splitmix import signed as signed
 
 
 class State(IntEnum):
@@ -16,11 +21,6 @@ class State(IntEnum):
     LIVE = 1
     FREE = 2
     RESERVED = 3
-
-
-def signed(value: int) -> int:
-    """The int64 with the same low 64 bits."""
-    return (value + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
 def blank_head(state: State) -> int:
@@ -46,13 +46,8 @@ RECORD_WORDS = 4
 # Findings about slots outside a batch are grouped by their writer's row, modulo this.
 WRITER_GROUPS = 256
 
-# splitmix64
-GOLDEN = signed(0x9E3779B97F4A7C15)
-MIX_FIRST = signed(0xBF58476D1CE4E5B9)
-MIX_SECOND = signed(0x94D049BB133111EB)
-
 # A fingerprint of 0 means that none was taken, so the sum starts elsewhere: all-zero KV is common.
-FINGERPRINT_BASE = GOLDEN
+FINGERPRINT_BASE = signed(GOLDEN)
 # A word's key is piece_key(view, word // PIECE_WORDS) * lane_key(word % PIECE_WORDS). A product of odd numbers is odd,
 # and in this form the kernel needs one 32-bit multiplication a word and no hash.
 PIECE_WORDS = 512
@@ -67,14 +62,10 @@ POISON_WORD = 0x44C34542
 # Any aligned run of this many poison words is a missing write. One word alone would match real KV too often.
 POISON_RUN = 4
 
-
-def mix(values: torch.Tensor) -> torch.Tensor:
-    """splitmix64 of int64 values. Of a head's content, this is the token's link in the chain."""
-
-    def fold(x: torch.Tensor, bits: int) -> torch.Tensor:
-        return x ^ ((x >> bits) & ((1 << (64 - bits)) - 1))
-
-    return fold(fold(fold(values + GOLDEN, 30) * MIX_FIRST, 27) * MIX_SECOND, 31)
+# A recurrent state is too large to fingerprint whole on every forward, so a longer row than this is sampled.
+WHOLE_ROW_BYTES = 16 << 10
+# The sample has 64 runs for each 2 MiB. A run is what the GPU fetches for any one byte.
+_SAMPLE_RUNS, _SAMPLE_SPAN_BYTES, _RUN_BYTES = 64, 2 << 20, 32
 
 
 def piece_keys(view: int, pieces: torch.Tensor) -> torch.Tensor:
@@ -89,3 +80,15 @@ def poison_words(row_bytes: int) -> int:
     """How many of a row's words are searched for poison: its whole runs, or all that a shorter row has."""
     words = row_bytes // 4
     return words if words < POISON_RUN else words - words % POISON_RUN
+
+
+@functools.lru_cache(maxsize=64)
+def sampled_elements(row_bytes: int, element_bytes: int) -> torch.Tensor | None:
+    """The numbers of a state's sampled elements, or None for all of them. Each of many equal parts gives one run."""
+    if row_bytes <= WHOLE_ROW_BYTES:
+        return None
+    num_runs, num_parts = row_bytes // _RUN_BYTES, _SAMPLE_RUNS * -(-row_bytes // _SAMPLE_SPAN_BYTES)
+    part = torch.arange(num_parts, device="cpu")
+    runs = part * num_runs // num_parts + mix(part) % (num_runs // num_parts)
+    run_length = _RUN_BYTES // element_bytes
+    return (runs[:, None] * run_length + torch.arange(run_length, device="cpu")).flatten()

@@ -19,8 +19,8 @@ from .batch import Batch, StateBatch
 from .digest import anchor
 from .kv_view import KVView
 from .plans import BAD_REQUEST, PADDING_REQUEST, PlanInputs, VerifyPlan, WritePlan, checked_padding_row, plan_launcher
-from .records import CONTENT_MASK, MAX_POSITIONS, TOKEN_MASK, State, blank_head, mix
-from .sampling import WHOLE_ROW_BYTES, sampled_elements
+from .records import CONTENT_MASK, MAX_POSITIONS, TOKEN_MASK, WHOLE_ROW_BYTES, State, blank_head, mix, sampled_elements
+from .splitmix import GOLDEN
 from .violations import UNKNOWN, Reason, Violation, decode
 
 __all__ = ["VerifyPlan", "WritePlan", "fingerprint", "launch_plan_offsets_kernel"]
@@ -77,7 +77,7 @@ def _position(head: Tensor) -> Tensor:
     return (head & CONTENT_MASK) >> 32
 
 
-def _plan(batch: Batch | StateBatch | PlanInputs, num_tokens: int, padding_row: int, pinned: bool = False) -> _Plan:
+def _plan(batch: Batch | StateBatch, num_tokens: int, padding_row: int, pinned: bool = False) -> _Plan:
     """With `pinned`, each request is cut down to its pinned positions, if a gap parts those from the rest it reads."""
     rows, prefix, extend = batch.req_pool_indices.long(), batch.prefix_lens.long(), batch.extend_seq_lens.long()
     table, zeros = addressing_of(batch), torch.zeros_like(rows)
@@ -122,7 +122,7 @@ def _plan(batch: Batch | StateBatch | PlanInputs, num_tokens: int, padding_row: 
 @plan_launcher
 def launch_plan_offsets_kernel(inputs: PlanInputs) -> None:
     """The twin of `kvcanary.kernels.launch_plan_offsets_kernel`, with the same arguments and errors."""
-    plan = _plan(inputs, inputs.num_tokens, checked_padding_row(inputs.padding_row))
+    plan = _plan(inputs.as_batch(), inputs.num_tokens, checked_padding_row(inputs.padding_row))
     size = len(plan.rows)
     inputs.verify_plan.entry_offsets[:size] = _offsets(plan.entries)
     inputs.verify_plan.tile_offsets[:size] = _offsets((plan.entries + inputs.tile - 1) // inputs.tile)
@@ -132,7 +132,7 @@ def launch_plan_offsets_kernel(inputs: PlanInputs) -> None:
 
 def _in_run(entries: Tensor, total: int, budget: int, step: int) -> Tensor:
     """Which `entries` this step checks, of `total`: `budget` in a row, from a golden-ratio multiple of the step."""
-    fraction = (step * records.GOLDEN % (1 << 64)) >> 33
+    fraction = (step * GOLDEN % (1 << 64)) >> 33
     start = total * fraction >> 31
     return (entries - start) % max(total, 1) < budget
 

@@ -6,23 +6,29 @@ from typing import Any
 
 from .violations import CanaryViolation, Violation, summarise
 
+# What a canary counts, and what each total means. `Report` and the backends' `Counters` have a field for each.
+TOTALS = {
+    "steps": "Forwards checked",
+    "tokens_written": "New tokens of real requests",
+    "entries_verified": "Prefix entries whose bookkeeping was checked",
+    "entries_skipped": "Prefix entries beyond per_forward_verify_capacity",
+    "entries_audited": "Prefix entries whose KV bytes were checked",
+    "entries_unaudited": "Prefix entries beyond kv_audit_bytes, or with no kv given",
+    "digests_checked": "Prefixes that were held to a digest",
+    "identity_unchecked": "Prefixes that came with no digest",
+    "overflow_steps": "Batches over per_forward_verify_capacity",
+}
+_TOTALS_AS_ATTRIBUTES = "\n        ".join(f"{name}: {meaning}." for name, meaning in TOTALS.items())
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """Totals since the canary was made or reset. An entry is one prefix position of one request in one step.
+    __doc__ = f"""Totals since the canary was made or reset. An entry is one prefix position of a request in one step.
 
     Attributes:
         violations: What was found, oldest first.
         violations_dropped: How many more were found and counted, beyond what the log keeps.
-        steps: Forwards checked.
-        tokens_written: New tokens of real requests.
-        entries_verified: Entries whose bookkeeping was checked.
-        entries_skipped: Entries beyond `per_forward_verify_capacity`.
-        entries_audited: Entries whose KV bytes were checked.
-        entries_unaudited: Entries beyond `kv_audit_bytes`, or with no `kv` given.
-        digests_checked: Prefixes that were held to a digest.
-        identity_unchecked: Prefixes that came with no digest.
-        overflow_steps: Batches over `per_forward_verify_capacity`.
+        {_TOTALS_AS_ATTRIBUTES}
         notes: Checks that are off, and a canary that is not running.
         before_reset: The totals that `reset` has cleared, with their first violations; None if it was never called.
     """

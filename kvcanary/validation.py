@@ -76,23 +76,23 @@ def on_device(tensors: Mapping[str, torch.Tensor], owner: str, device: torch.dev
 
 def batch_tensors(
     per_request: Mapping[str, torch.Tensor],
-    table: torch.Tensor,
+    tables: Mapping[str, torch.Tensor],
     per_token: Mapping[str, torch.Tensor],
     offsets: Mapping[str, torch.Tensor],
     *,
-    rank: int = 2,
+    table_rank: int = 2,
     exact: bool = False,
 ) -> None:
     """Check a batch's tensors in the documented order: ranks, lengths, least lengths, devices.
 
     The first tensor of `per_request` and of `per_token` sets the length of its kind. `offsets` hold `bs + 1` values,
-    or more unless `exact`. A `rank` of 0 is for a batch with no table.
+    or more unless `exact`.
     """
-    vectors, tables = {**per_request, **per_token, **offsets}, {"req_to_token": table} if rank else {}
+    vectors = {**per_request, **per_token, **offsets}
     for name, tensor in vectors.items():
         index_tensor(name, tensor)
     for name, tensor in tables.items():
-        index_tensor(name, tensor, rank)
+        index_tensor(name, tensor, table_rank)
     for group in (per_request, per_token):
         for name, tensor in group.items():
             length(name, tensor, next(iter(group.values())).numel())

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ..batch import Batch, StateBatch
-from ..records import GOLDEN, MIX_FIRST, MIX_SECOND, TOKEN_MASK
+from ..records import TOKEN_MASK
+from ..splitmix import mix_int
 from ._workloads import MAX_SIZE
 
 WORD = (1 << 64) - 1
@@ -24,11 +25,7 @@ _OTHERS = [(field.name, field.default) for field in fields(Batch) if field.name 
 
 @lru_cache(maxsize=1 << 16)
 def link(content: int) -> int:
-    """`records.mix` of one integer, unsigned."""
-    x = (content + GOLDEN) & WORD
-    x = (x ^ x >> 30) * MIX_FIRST & WORD
-    x = (x ^ x >> 27) * MIX_SECOND & WORD
-    return x ^ x >> 31
+    return mix_int(content)
 
 
 def contents(tokens: Sequence[int], start: int) -> Iterator[int]:

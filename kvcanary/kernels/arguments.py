@@ -6,7 +6,6 @@ import torch
 
 from ..addressing import Addressing, Rows
 from ..batch import Batch, StateBatch
-from ..plans import PlanInputs
 
 # An int on the host and a tensor in a kernel. The metadata is its type in the compiled kernel's signature.
 I32 = Annotated[Any, "i32"]
@@ -127,9 +126,7 @@ class KVArgs(NamedTuple):
     words: I32  # of those three tables, which follow each other
 
 
-def request_args(
-    batch: Batch | StateBatch | PlanInputs, table: Addressing, num_tokens: int, padding_row: int
-) -> RequestArgs:
+def request_args(batch: Batch | StateBatch, table: Addressing, num_tokens: int, padding_row: int) -> RequestArgs:
     rows, lengths, ranged = batch.req_pool_indices, batch.seq_lens, not isinstance(batch, StateBatch)
     size = (batch.prefix_lens if lengths is None else lengths).numel()
     return RequestArgs(

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from triton.language import constexpr
 
-from .. import plans, records, violations
+from .. import plans, records, splitmix, violations
 from ..backend import Counters, Mark
 from ..digest import anchor
 from ..records import State
@@ -13,10 +13,6 @@ from ..violations import Reason
 
 def _numbered(count: int) -> list[constexpr]:
     return [constexpr(number) for number in range(count)]
-
-
-def _unsigned(value: int) -> constexpr:
-    return constexpr(value % (1 << 64))
 
 
 UNKNOWN = constexpr(violations.UNKNOWN)
@@ -39,9 +35,9 @@ PIECE_BYTES = constexpr(4 * records.PIECE_WORDS)
 RECORD_WORDS = constexpr(records.RECORD_WORDS)
 FORMAT_VERSION = constexpr(records.FORMAT_VERSION)
 WRITER_GROUPS = constexpr(records.WRITER_GROUPS)
-GOLDEN = _unsigned(records.GOLDEN)
-MIX_FIRST = _unsigned(records.MIX_FIRST)
-MIX_SECOND = _unsigned(records.MIX_SECOND)
+GOLDEN = constexpr(splitmix.GOLDEN)
+MIX_FIRST = constexpr(splitmix.FIRST_FACTOR)
+MIX_SECOND = constexpr(splitmix.SECOND_FACTOR)
 FINGERPRINT_BASE = constexpr(records.FINGERPRINT_BASE)
 POISON_WORD = constexpr(records.POISON_WORD)
 POISON_PAIR = constexpr(records.POISON_WORD << 32 | records.POISON_WORD)
@@ -60,7 +56,7 @@ REASON_LANES = constexpr(1 << max(reason for reason in Reason if reason < Reason
 
 if TYPE_CHECKING:
 
-    def __getattr__(reason: str) -> constexpr: ...
+    def __getattr__(reason_or_counter: str) -> constexpr: ...
 
 
 # Bits of a launch's `tasks`.
@@ -77,19 +73,8 @@ SAMPLED_SLOTS = constexpr(2)
 RESERVED_SLOTS = constexpr(4)
 OUTSIDE_SLOTS = constexpr(8)  # to report
 
-# PoolArgs.counters, in the order of `Counters`.
-(
-    STEPS,
-    TOKENS_WRITTEN,
-    ENTRIES_VERIFIED,
-    ENTRIES_SKIPPED,
-    ENTRIES_AUDITED,
-    ENTRIES_UNAUDITED,
-    DIGESTS_CHECKED,
-    IDENTITY_UNCHECKED,
-    OVERFLOW_STEPS,
-    VIOLATIONS_FOUND,
-) = _numbered(len(Counters._fields))
+# The place of each counter in PoolArgs.counters, under its name in capitals.
+globals().update({name.upper(): constexpr(place) for place, name in enumerate(Counters._fields)})
 
 # A tally: how many findings, the lowest key among them, and that one's 64-bit value as two words of key << 32 | half.
 TALLY_COUNT, TALLY_KEY, TALLY_LOW, TALLY_HIGH, TALLY_WORDS = _numbered(5)

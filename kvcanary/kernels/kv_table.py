@@ -13,7 +13,7 @@ import torch
 from .. import records
 from ..backend import CanaryState
 from ..kv_view import KVView
-from ..sampling import sampled_elements
+from ..records import sampled_elements
 from .arguments import KVArgs
 
 _PIECE_BYTES = 4 * records.PIECE_WORDS

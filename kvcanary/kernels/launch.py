@@ -22,9 +22,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from . import const
-from .cpu import interpreter
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+if INTERPRETED:  # a worker on a GPU has no use for it, and it leans on more of Triton's internals
+    from .cpu import interpreter
+
 VERSION: str = triton.__version__  # on ROCm, the distribution has another name
 # Any other release gets Triton's public launcher, and must pass a trial before a canary uses it.
 TESTED = VERSION.split(".")[:2] in (["3", minor] for minor in "6789")

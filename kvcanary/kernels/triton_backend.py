@@ -9,8 +9,7 @@ import torch
 from ..addressing import addressing_of
 from ..backend import CanaryState, Counters, Job, Mark, News, allocate_words
 from ..batch import StateBatch
-from ..records import CONSTANT_PIECES, MAX_TAIL_PAGE, RECORD_WORDS, RESERVED_SLOTS, SAMPLED
-from ..sampling import WHOLE_ROW_BYTES
+from ..records import CONSTANT_PIECES, MAX_TAIL_PAGE, RECORD_WORDS, RESERVED_SLOTS, SAMPLED, WHOLE_ROW_BYTES
 from ..violations import Reason
 from . import const, launch
 from .arguments import (

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from hypothesis import strategies as st
 
-from kvcanary.sampling import WHOLE_ROW_BYTES
+from kvcanary.records import WHOLE_ROW_BYTES
 
 from .batch_fields import Convention
 from .batches import TILE_EDGES

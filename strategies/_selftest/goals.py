@@ -1,7 +1,6 @@
 """What a campaign on kvcanary's own kernels should reach, and which of it a case does. Edges are of the real tuning."""
 
-from kvcanary.records import PIECE_WORDS, WRITER_GROUPS
-from kvcanary.sampling import WHOLE_ROW_BYTES
+from kvcanary.records import PIECE_WORDS, WHOLE_ROW_BYTES, WRITER_GROUPS
 
 from .._forward.batches import batch_edges
 from .._forward.kv_layouts import DTYPES, LayerCase

@@ -29,17 +29,26 @@ for label, variant in (variants(Tuning(), width) | others).items():
 """
 
 
-slow = pytest.mark.skipif(
-    (os.cpu_count() or 1) < 4 and not os.environ.get("KVCANARY_SLOW_TESTS"),
-    reason="a target takes a core 90 s; with fewer than four, KVCANARY_SLOW_TESTS=1 runs it, as CI does",
-)
-OTHERS = [pytest.param(*each, marks=slow) for each in (("sm_80", 32), ("sm_100", 128), ("gfx942", 256))]
-
-
-@pytest.mark.parametrize(("target", "kv_width"), [("sm_90", 512), *OTHERS])
-def test_every_kernel_compiles(target, kv_width):
+def compiling(script, *arguments):
+    """The output of a script that runs as on a GPU, without Triton's interpreter."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-c", SCRIPT, target, str(kv_width)]
+    command = [sys.executable, "-c", script, *map(str, arguments)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert {"verify", "write", "fingerprint", "plan"} <= set(result.stdout.split())
+    return result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "kv_width"), [("sm_90", 512), ("sm_80", 32), ("sm_100", 128), ("gfx942", 256)])
+def test_every_kernel_compiles(target, kv_width):
+    assert {"verify", "write", "fingerprint", "plan"} <= set(compiling(SCRIPT, target, kv_width).split())
+
+
+@pytest.mark.slow
+def test_a_process_that_compiles_imports_no_interpreter():
+    script = """
+import sys
+from kvcanary.kernels import token_table, triton_backend, window_list
+print([name for name in sys.modules if name.startswith(("kvcanary.kernels.cpu", "triton.runtime.interpreter"))])
+"""
+    assert compiling(script).strip() == "[]"

@@ -9,8 +9,8 @@ import torch
 
 from kvcanary import Batch, Canary, CanaryLaunchCapacities, Reason, reference
 from kvcanary.backend import Counters, allocate_words
-from kvcanary.records import GOLDEN
 from kvcanary.reference import VerifyPlan, WritePlan
+from kvcanary.splitmix import GOLDEN, signed
 
 from ..._forward.limits import LogCase, LongCase, PlanCase, TokenCase, WindowCase
 from ..._forward.memory import placed, vast
@@ -152,7 +152,7 @@ def check_tokens(case: TokenCase, device: torch.device) -> None:
 
     dtype, size, untouched = torch.int32 if case.int32 else torch.int64, len(case.requests), -7
     lengths, new, known = zip(*case.requests, strict=True)
-    tokens = (torch.arange(size * case.width).view(size, -1) * GOLDEN).to(dtype)
+    tokens = (torch.arange(size * case.width).view(size, -1) * signed(GOLDEN)).to(dtype)
     wanted = [
         ids[position] if 0 <= position < min(held, case.width) else -1
         for ids, (length, count, held) in zip(tokens.flip(0).tolist(), case.requests, strict=True)
@@ -178,7 +178,7 @@ def check_windows(case: WindowCase, device: torch.device) -> None:
 
     dtype, mapped, untouched = torch.int32 if case.int32 else torch.int64, 61, -7
     entries = torch.arange(case.height * case.width).view(case.height, -1) * 5 % (mapped + 2) - 1
-    mapping = (torch.arange(mapped) * GOLDEN).to(dtype)
+    mapping = (torch.arange(mapped) * signed(GOLDEN)).to(dtype)
     slot_of, held, lists = dict(enumerate(mapping.tolist())), entries.tolist(), []
     for row, prefix, new in case.requests:
         sound = prefix >= 0 and 0 <= new <= case.width - prefix

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from kvcanary.records import MAX_POSITIONS, MAX_TAIL_PAGE, PIECE_WORDS, RESERVED_SLOTS
-from kvcanary.sampling import WHOLE_ROW_BYTES
+from kvcanary.records import MAX_POSITIONS, MAX_TAIL_PAGE, PIECE_WORDS, RESERVED_SLOTS, WHOLE_ROW_BYTES
 
 from ..._forward.kv_layouts import DTYPES, LayerCase
 from ..._forward.origin import Origin

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kvcanary.sampling import WHOLE_ROW_BYTES
+from kvcanary.records import WHOLE_ROW_BYTES
 
 from ..._forward.kv_layouts import LayerCase
 from ..._forward.origin import Origin
