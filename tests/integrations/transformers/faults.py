@@ -3,6 +3,7 @@
 from contextlib import contextmanager, nullcontext
 from itertools import count
 from math import nan
+from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -204,3 +205,64 @@ def leaked_page():
         original(pool, request_id, **kwargs)
 
     return wrapped(cache.PagedAttentionCache, "free_blocks", free)
+
+
+def empty_the_prefix_cache(pool):
+    if HAS_SECTORS:
+        pool.evict_cached_blocks()
+    else:
+        pool._block_manager.has_enough_free_blocks(pool.num_blocks)  # it evicts what it must
+
+
+class Row(NamedTuple):
+    """One request of a decode step."""
+
+    place: int
+    reads: torch.Tensor  # its part of `read_index`, without the new token
+
+
+@contextmanager
+def at_the_victim(bug):
+    """Call `bug(io, victim, other)` in the first decode step that the request "victim" shares with another."""
+    struck = []
+
+    def prepare(original, io, *args, **kwargs):
+        original(io, *args, **kwargs)
+        rows, start = {}, 0
+        for place, request in enumerate(io.requests_in_batch):
+            end = start + request.state.position_offset
+            rows[request.state.request_id], start = Row(place, io.read_index_storage[0, start : end - 1]), end
+        decodes = all(request.query_length == 1 for request in io.requests_in_batch)
+        if decodes and "victim" in rows and len(rows) > 1 and not struck:
+            struck.append(True)
+            bug(io, rows.pop("victim"), next(iter(rows.values())))
+            if io.input_ids.is_cuda:
+                torch.cuda.synchronize()
+
+    with wrapped(input_outputs.ContinuousBatchingIOs, "prepare_batch_tensors", prepare):
+        yield
+    assert struck, "the bug never struck"
+
+
+def stray_write(io, victim, other):
+    last_values(io.cache)[int(victim.reads[3])] += 1
+
+
+def foreign_slot(io, victim, other):
+    victim.reads[5] = other.reads[6]
+
+
+def foreign_row(io, victim, other):
+    victim.reads.copy_(other.reads)
+
+
+def wrong_write_slot(io, victim, other):
+    io.write_index_storage[0, victim.place] += 1
+
+
+def wrong_token(io, victim, other):
+    io.input_ids[victim.place] ^= 1
+
+
+def wrong_position(io, victim, other):
+    io.position_ids[victim.place] += 1

@@ -1,9 +1,13 @@
 """Tiny random models, and the real engine behind the harness's `Engine` protocol."""
 
 import gc
+import json
+import os
+import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -13,6 +17,8 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 from transformers.generation.continuous_batching import cache as engine_cache
 
 from kvcanary.integrations.transformers import attach
+from kvcanary.integrations.transformers._switch import _Switch
+from kvcanary.serving import settings, status_files
 
 HAS_SECTORS = "page_size" in ContinuousBatchingConfig.__dataclass_fields__
 CPU = torch.device("cpu")
@@ -40,11 +46,11 @@ KINDS = [kind for kind in _CONFIGS if kind != "latent" or hasattr(engine_cache, 
 
 @cache
 def tiny_model(kind, device=CPU, **overrides):
-    name, settings = _CONFIGS[kind]
-    settings = {**_SHAPE, "num_key_value_heads": 1, "initializer_range": 0.3, **settings, **overrides}
+    name, own = _CONFIGS[kind]
+    fields = {**_SHAPE, "num_key_value_heads": 1, "initializer_range": 0.3, **own, **overrides}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(getattr(transformers, name)(**settings), attn_implementation="sdpa")
+        model = AutoModelForCausalLM.from_config(getattr(transformers, name)(**fields), attn_implementation="sdpa")
     model._supports_flash_attn = False  # else the engine looks for it, on the network too
     model.register_forward_pre_hook(attend_through_block_table, with_kwargs=True)
     return model.to(device).eval()
@@ -146,3 +152,43 @@ class SteppedEngine:
     def finish(self):
         self.canary.sweep()
         self.manager.destroy()
+
+
+class Switch:
+    """Reads what the workers of this process say while the switch is on."""
+
+    def __init__(self, folder):
+        self._folder, self._taken = Path(folder), 0
+
+    def events(self, kind):
+        path = self._folder / "events"
+        lines = path.read_text().splitlines() if path.exists() else []
+        return [event for event in map(json.loads, lines) if event["event"] == kind]
+
+    def findings(self):
+        """Those since the last call, as (reason, request)."""
+        new = self.events("violation")[self._taken :]
+        self._taken += len(new)
+        return [(each["reason"], each["request_id"]) for each in new]
+
+    def statuses(self):
+        return status_files.statuses(self._folder)
+
+    def stats(self):
+        status = self.statuses()[-1]
+        assert (status["attached"], status["failure"]) == (True, None)
+        return status["stats"]
+
+
+@contextmanager
+def switched_on(mode="log", options=""):
+    """The hooks that `kvcanary run` installs, in this process."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        variables = {"KVCANARY": mode, "KVCANARY_OPTIONS": f"stats_seconds=0.1,{options}"}
+        variables |= {"KVCANARY_EVENTS": f"{folder}/events", status_files.VARIABLE: folder}
+        stack.enter_context(patch.dict(os.environ, variables))
+        if chosen := settings.from_environment():
+            hooks = _Switch(chosen)
+            hooks._install()
+            stack.callback(hooks._detach)
+        yield Switch(folder)

@@ -1,0 +1,148 @@
+"""One engine under its own defaults and kvcanary's, which serves on whatever is found."""
+
+import json
+from collections import Counter
+from importlib.metadata import version
+
+import pytest
+from integrations.contract.driver import PAGE, POOL_TOKENS, Ask
+from live_workloads import for_each_workload
+
+
+@pytest.fixture(scope="module")
+def trigger(tmp_path_factory):
+    return tmp_path_factory.mktemp("plant") / "now"
+
+
+@pytest.fixture(scope="module")
+def shared_engine(driver, trigger):
+    with driver.running(options=f"plant_on_file={trigger}") as engine:
+        engine.serve(Ask("first", engine.text(3), 2))
+        yield engine
+
+
+@pytest.fixture
+def engine(shared_engine):
+    shared_engine.forget()
+    return shared_engine
+
+
+def growth(engine, before):
+    return Counter(engine.totals()) - Counter(before)
+
+
+def test_the_worker_says_who_it_is_and_what_it_covers(engine, request):
+    package = request.node.callspec.params["driver"]
+    (event,) = engine.events("attached")
+    assert (event["version"], event["engine"], event["mode"]) == (1, f"{package} {version(package)}", "log")
+    assert any("full attention" in line.replace("_", " ") for line in event["covered"])
+    assert engine.failures() == []
+
+
+def test_the_totals_are_those_of_the_traffic(engine):
+    before = engine.totals()
+    assert len(engine.serve(Ask("only", engine.text(5), 4))["only"].tokens) == 4
+    counted = growth(engine, before)
+    # One prefill of 5 tokens, and then decode steps that read 5, 6 and 7 entries.
+    decodes = counted["steps"] - 1
+    assert 3 <= decodes <= 3 + engine.steps_past_the_end
+    assert (counted["tokens_written"], counted["digests_checked"]) == (5 + decodes, decodes)
+    assert counted["entries_verified"] == sum(range(5, 5 + decodes))
+    assert (counted["exit_audits"], counted["violations_found"], engine.findings()) == (1, 0, [])
+
+
+def test_hits_chunks_and_evictions_raise_no_alarm(engine):
+    before, stem = engine.totals(), engine.text(2 * PAGE + 1)
+    engine.serve(Ask("stem", stem, 2))
+    answers = engine.serve(*(Ask(f"branch{number}", stem + engine.text(2 * PAGE + 10), 4) for number in range(3)))
+    assert [answer.cached_tokens >= 2 * PAGE for answer in answers.values()] == [True] * 3
+    for number in range(2):  # together they fill the pool
+        engine.serve(Ask(f"long{number}", engine.text(POOL_TOKENS // 2 + PAGE), 2))
+    assert engine.serve(Ask("evicted", stem, 2))["evicted"].cached_tokens == 0
+    counted = growth(engine, before)
+    assert engine.findings() == []
+    assert (counted["identity_unchecked"], counted["entries_skipped"], counted["exit_audits"]) == (0, 0, 7)
+
+
+def test_tenants_with_one_prompt_raise_no_alarm(engine):
+    if not engine.has_salts:
+        pytest.skip("this engine has no cache salts")
+    prompt = engine.text(PAGE + 2)
+    salts = [None, "a", "b", "a"]
+    answers = [engine.serve(Ask(f"r{place}", prompt, 2, salt))[f"r{place}"] for place, salt in enumerate(salts)]
+    assert [answer.cached_tokens > 0 for answer in answers] == [False, False, False, True]
+    assert engine.findings() == []
+
+
+def test_preemption_raises_no_alarm(engine):
+    before = engine.totals()
+    assert engine.serve_a_crowd(*(Ask(f"r{number}", engine.text(30), 40) for number in range(5))) > 0
+    counted = growth(engine, before)
+    assert (engine.findings(), counted["identity_unchecked"]) == ([], 0)
+    assert counted["exit_audits"] >= 5
+
+
+def test_generated_workloads_raise_no_alarm(engine):
+    before = engine.totals()
+
+    def play(workload):
+        engine.play(workload)
+        assert engine.findings() == []
+
+    for_each_workload(PAGE, play)
+    assert growth(engine, before)["steps"] > 0
+
+
+def assert_laid_at_the_victim(engine, bug, reason):
+    answers = engine.serve(*engine.pair(), bug=bug)
+    found = engine.findings()
+    assert (reason, "victim") in found
+    assert {name for _, name in found} <= {"victim", None}  # a sweep of the pool names none
+    assert [(len(answer.tokens), answer.failed) for answer in answers.values()] == [(3, False)] * 2
+
+
+@pytest.mark.parametrize(
+    ("bug", "reason"),
+    [
+        ("stray_write", "KV_CHANGED"),
+        ("foreign_row", "WRONG_PREFIX"),
+        ("wrong_write_slot", "WRITE_SLOT_MISMATCH"),
+        ("wrong_token", "WRONG_TOKEN"),
+        ("wrong_position", "WRONG_POSITION"),
+    ],
+)
+def test_a_planted_bug_is_laid_at_its_request(engine, bug, reason):
+    assert_laid_at_the_victim(engine, bug, reason)
+
+
+def test_a_hit_on_another_requests_prefix_is_found_and_no_salt_gets_out(engine):
+    engine.serve_with_one_cache_key("first", "second")
+    found = engine.findings()
+    assert found[0] == ("WRONG_PREFIX", "second")
+    assert {name for _, name in found} == {"second"}
+    assert "secret" not in json.dumps(engine.events("violation"))
+
+
+def test_a_violations_event_says_where_and_who(engine):
+    earlier = len(engine.events("violation"))
+    engine.serve(*engine.pair(), bug="stray_write")
+    (attached,), event = engine.events("attached"), engine.events("violation")[earlier]
+    for field in ("version", "engine", "worker", "mode"):
+        assert event[field] == attached[field]
+    assert (event["reason"], event["time"] > attached["time"]) == ("KV_CHANGED", True)
+    assert 0 <= event["position"] < 2 * PAGE
+    assert event["writer_step"] < event["step"]
+    assert event["expected"] != event["found"]
+
+
+def test_a_file_plants_a_fault_in_a_running_engine(engine, trigger):
+    trigger.touch()
+    engine.serve(Ask("long", engine.text(4), 70))  # the file is looked for every 64 steps
+    assert ("KV_CHANGED", "long") in engine.findings()
+    assert not trigger.exists()
+
+
+def test_the_bugs_that_are_this_engines_own(engine):
+    """These come last, since one may leave the engine's allocator unsound."""
+    for bug, reason in engine.own_bugs.items():
+        assert_laid_at_the_victim(engine, bug, reason)
