@@ -76,7 +76,7 @@ class TransformersDriver(Driver):
     def serve_with_one_cache_key(self, first, second):
         with faults.colliding_cache_keys():
             for name in (first, second):
-                self.serve(Ask(name, self.text(PAGE + 2), 1))
+                self.serve(Ask(name, self.text(PAGE + 2), 2))
 
     def forget(self):
         if manager := getattr(self._model, "_cached_continuous_batching_manager", None):
