@@ -8,12 +8,13 @@ from .report import Report
 class CallOrder:
     def __init__(self) -> None:
         self.was_verify_called = False
-        self.unverified_writes = 0  # calls of `write` less calls of `verify`, since the last `step`
+        # Writes since the last `step` or `verify`. Each `verify` also answers for one write that follows it.
+        self.unverified_writes = 0
         self._verified_digests: set[int] = set()  # the addresses of carried digests that a write may now replace
 
     def after_verify(self, batch: Batch | StateBatch) -> None:
         self.was_verify_called = True
-        self.unverified_writes -= 1
+        self.unverified_writes = min(self.unverified_writes, 0) - 1
         if batch.carried_digests is not None:
             self._verified_digests.add(batch.carried_digests.data_ptr())
 

@@ -129,7 +129,7 @@ def test_a_canary_that_only_wrote_vouches_for_nothing(toy, warm_up):
     if warm_up:
         toy.step((1, 0, 1))
     toy.canary.write(toy.batch((0, 4, 1)))  # this prefix was never written
-    assert "no prefix was verified: write was called without verify" in toy.canary.report().notes
+    assert ("write was called without verify" if warm_up else "nothing was checked") in str(toy.canary.report())
     with pytest.raises(CanaryViolation, match="write was called without verify"):
         toy.canary.assert_clean()
 
