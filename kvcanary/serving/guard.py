@@ -1,65 +1,77 @@
-"""One worker's canaries: what happens to their findings in each mode, and the chores between steps."""
+"""One worker's canaries: builds them from an adapter's survey, delivers their findings, and does the chores."""
 
-import os
 import threading
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 
 from ..canary import Canary
+from ..capacities import CanaryLaunchCapacities
+from ..report import Report, merged
+from ..violation_log import logger
 from ..violations import CanaryViolation, Reason, Violation, summarise
+from .adapter import Adapter, PoolSpec, Survey
+from .findings import PagesByRequest, RecentRequests, Response
 from .pages import poison_pool
 from .patches import ReportingPatches
-from .reporter import Reporter, logger
+from .planting import FaultRequest
+from .reporter import Reporter, cause_of
 from .settings import Settings
-from .status_files import Victims
+from .sinks import Sink
 
-RequestId = str | int
-
-# A GPU reports a violation a step or two late. The requests of this many steps, and exit audits, can still be named.
-_REMEMBERED = 64
 _CHORE_STEPS = 64
 _STALLED_STEPS = 4 * _CHORE_STEPS
 _CUT_SHORT = 2  # forwards that an engine may have begun when it stops
-
-
-class _Audit(NamedTuple):
-    step: int
-    pages: Mapping[RequestId, Sequence[torch.Tensor]]
+_SHARING = 3  # a shared prefix counts once for each request, so a step may verify this many times the pool's tokens
+_LOGGED_IN_FULL, _KEPT = 10, 1024  # of the violations that the host itself finds
 
 
 @dataclass(eq=False)
-class _Pool:
+class _GuardedPool:
+    spec: PoolSpec
     canary: Canary
-    page_size: int
-    audits: deque[_Audit]
     poisons: bool
     has_findings: Callable[[], object]
     swept_to: int = 0
 
 
 class Guard:
-    """An integration builds its canaries here, hooks the engine through `patches`, and says when a forward has run.
+    """An adapter makes one for each worker, and calls it at these times. Hold `lock` while using a canary.
 
-    Every canary must take one step for each call of `begin_step`. Hold `lock` while using one.
+    At start-up          `attach`. Any earlier hooks go inside `attaching`.
+    In each forward      `begin_step`, one step of every canary, `saw_forward`, and `poll`.
+    When requests end    `audit_exits`, before their pages are used again.
+    When it has no work  `idle`.
+    When it drops all KV `reset`.
+    When it stops        `close`.
     """
 
-    def __init__(self, settings: Settings, engine: str, worker: str, scheduler: str | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        engine: str,
+        worker: str,
+        scheduler: str | None = None,
+        sinks: Sequence[Sink] | None = None,
+    ) -> None:
         """Victims, and whatever must stop the engine, go to whoever reads `Victims(scheduler)`."""
         self.settings, self.lock = settings, threading.RLock()
         self.patches = ReportingPatches(self.break_down, harmless=settings.mode == "log")
-        self._reporter = Reporter(settings, engine, worker)
-        self._victims = Victims(scheduler) if settings.mode != "log" and scheduler else None
-        self._pools: list[_Pool] = []
-        self._recent: deque[Callable[[int], RequestId]] = deque(maxlen=_REMEMBERED)
-        self._fatal: list[Violation] = []
-        self._steps = self._forwards = self._exit_audits = 0  # the first two since the last reset
+        self._reporter = Reporter(settings, engine, worker, sinks)
+        self._response = Response(settings.mode, scheduler)
+        self._recent, self._fault = RecentRequests(), FaultRequest(settings)
+        self.begin_step = self._recent.begin_step
+        self._pools: list[_GuardedPool] = []
+        self._forwards = 0  # since the last reset
+        self._host_totals: Counter[str] = Counter(exit_audits=0, violations_found=0)
+        self._host_violations: list[Violation] = []
+        self._not_recomputed: Mapping[str, int] = {}
         self._before_reset: Counter[str] = Counter()
-        self._plants_at, self._trigger = settings.plant_at_step, settings.plant_on_file
+        self._closing_report, self._is_closed = Report(), False
 
     # Starting
 
@@ -75,25 +87,57 @@ class Guard:
             if self.settings.mode != "log":
                 raise
 
-    def canary(self, page_size: int, **arguments: Any) -> Canary:
-        """A canary with the user's options, for a pool that holds no KV yet. `arguments` are `Canary`'s."""
-        number, arguments = len(self._pools), self.settings.canary | arguments
+    def attach(self, adapter: Adapter) -> None:
+        """Survey the engine, build its canaries, let the adapter hook it, and announce it. Call it in `attaching`."""
+        survey = adapter.survey()
+        adapter.connect([self._add_pool(spec) for spec in survey.pools])
+        self._announce(survey)
+
+    def _announce(self, survey: Survey) -> None:
+        gaps = [*survey.not_covered, *(note for pool in self._pools for note in pool.canary.report().notes)]
+        if not self.settings.exit_audit:
+            gaps.append("KV bytes when a request finishes, since exit_audit is off")
+        if self.settings.allow_stale_weights:
+            gaps.append("hits on KV from old weights, since allow_stale_weights is on")
+        self._reporter.attached(replace(survey, not_covered=list(dict.fromkeys(gaps))), Reason.__members__)
+
+    def _add_pool(self, spec: PoolSpec) -> Canary:
+        checks = replace(self.settings.checks(**spec.default_checks), **spec.fixed_checks)
         canary = Canary(
+            num_slots=spec.num_slots,
+            capacities=CanaryLaunchCapacities(
+                per_forward_verify_capacity=_SHARING * (spec.max_tokens or spec.num_slots),
+                per_forward_write_req_capacity=spec.max_requests,
+                per_forward_write_entry_capacity=spec.max_new_tokens,
+            ),
+            kv=spec.kv,
+            reserved_slots=spec.reserved_slots,
+            padding_row=spec.padding_row,
+            constants=spec.constants,
+            device=spec.device,
             mode="log",
-            request_id_of=lambda violation: self._request_id(self._pools[number], violation),
-            on_violation=lambda violation: self._on_violation(self._pools[number], violation),
-            **arguments,
+            request_id_of=lambda violation: self._recent.name(spec, violation),
+            on_violation=lambda violation: self._deliver(
+                violation, lambda: self._recent.pages_in_doubt(spec, violation)
+            ),
+            **asdict(checks),
         )
-        pool = _Pool(canary, page_size, deque(maxlen=_REMEMBERED), arguments.get("poison", False), canary._flag())
-        self._pools.append(pool)
-        if pool.poisons:
+        self._pools.append(_GuardedPool(spec, canary, checks.poison, canary._flag()))
+        if checks.poison:
             poison_pool(canary)
         return canary
 
+    def canary(self, page_size: int, capacities: CanaryLaunchCapacities, **arguments: Any) -> Canary:
+        own = {name: arguments.pop(name) for name in asdict(self.settings.checks()) if name in arguments}
+        sizes: Any = {
+            "max_requests": capacities.per_forward_write_req_capacity,
+            "max_new_tokens": capacities.per_forward_write_entry_capacity,
+            "max_tokens": capacities.per_forward_verify_capacity // 3,
+        }
+        return self._add_pool(PoolSpec(page_size=page_size, fixed_checks=own, **sizes, **arguments))
+
     def announce(self, covered: Sequence[str], not_covered: Sequence[str]) -> None:
-        notes = [note for pool in self._pools for note in pool.canary.report().notes]
-        notes += ["KV bytes when a request finishes, since exit_audit is off"] * (not self.settings.exit_audit)
-        self._reporter.attached(covered, [*not_covered, *dict.fromkeys(notes)])
+        self._announce(Survey(covered=list(covered), not_covered=list(not_covered)))
 
     # Serving
 
@@ -107,46 +151,36 @@ class Guard:
             with self.lock:
                 self._do_chores()
 
-    def begin_step(self, request_at: Callable[[int], RequestId]) -> None:
-        """`request_at` names the request in a row of this step. It is called only for a violation."""
-        self._recent.append(request_at)
-        self._steps += 1
-
     def poll(self) -> None:
         """Deliver the violations that have reached the host. It never waits, and any thread may call it."""
         with self.lock:
             for pool in self._pools:
                 if pool.has_findings():
                     pool.canary.poll()
-            if self._steps <= 2:  # so that even a short life is on record
+            if self._recent.steps <= 2:  # so that even a short life is on record
                 self._count()
-            if self._fatal:
-                fatal, self._fatal = self._fatal, []
-                raise CanaryViolation(summarise(fatal), fatal)
+            if self._response.fatal:
+                self._response.raise_fatal()
 
-    def audit_exits(self, pages: Mapping[Canary, Mapping[RequestId, Sequence[torch.Tensor]]]) -> None:
+    def audit_exits(self, pages: Mapping[Canary, PagesByRequest]) -> None:
         """Check every KV byte of finished requests, before their pages are used again. The tensors must not change."""
         if not self.settings.exit_audit:
             return
         with self.lock:
             for pool in self._pools:
-                if lists := [each for tensors in pages.get(pool.canary, {}).values() for each in tensors]:
-                    pool.audits.append(_Audit(self._steps, pages[pool.canary]))
-                    pool.canary.sweep(torch.cat(lists), page_size=pool.page_size)
-            self._exit_audits += len({name for each in pages.values() for name in each})
+                by_request = pages.get(pool.canary, {})
+                if tensors := [tensor for own in by_request.values() for tensor in own]:
+                    self._recent.audited(pool.spec, by_request)
+                    pool.canary.sweep(torch.cat(tensors), page_size=pool.spec.page_size)
+            self._host_totals["exit_audits"] += len({name for by_request in pages.values() for name in by_request})
 
     def wants_a_fault(self) -> bool:
         """Whether the user has asked for one to be planted by now. If so, call `plant` when there is a prefix."""
-        return self._plants_at is not None and self._steps >= self._plants_at
+        return self._fault.from_step is not None and self._recent.steps >= self._fault.from_step
 
     def plant(self, canary: Canary, slot: int) -> None:
-        """Flip the lowest bit of one element of a slot that a running request reads, to prove that it is seen."""
-        view, slots = canary.kv[-1], torch.tensor([slot], device=canary.device)
-        row = view.read(slots)
-        row.view(-1).view(torch.uint8)[0] ^= 1
-        view.write(slots, row)
-        self._plants_at = None
-        logger.warning("kv-canary: planted a fault in slot %d, as asked", slot)
+        """Flip the lowest bit of one element of a slot that a running request reads."""
+        self._fault.plant(canary, slot)
 
     def idle(self) -> None:
         """The engine has nothing left to run, so no later step would deliver what the last one found."""
@@ -159,122 +193,124 @@ class Guard:
         """The engine has dropped all its KV."""
         with self.lock:
             self._settle()
-            self._before_reset += self._totals()
+            self._before_reset += self._canaries_totals()
             for pool in self._pools:
                 pool.canary.reset()
-                pool.audits.clear()
                 if pool.poisons:
                     poison_pool(pool.canary)
             self._recent.clear()
-            self._steps = self._forwards = self._exit_audits = 0
+            self._forwards = 0
 
     def close(self) -> None:
         """Deliver what is pending, without raising it, and let go of the engine's memory."""
         with self.lock:
             try:
-                if self._pools and self.patches.active:
-                    self._settle()
+                if self._pools:
+                    if self.patches.active:
+                        self._settle()
+                    self._closing_report = replace(self._canaries_report(), notes=())
+                    self._fault.close()
             except Exception as error:  # the engine may be going down with its device
                 self.break_down(error)
-            if self._pools and self._plants_at is not None:
-                logger.warning("kv-canary: the fault that was asked for was never planted: no step could take it")
             self.patches.undo()
             self._pools.clear()
+            self._is_closed = True
             self._reporter.closed()
+
+    # Findings
+
+    @property
+    def steps(self) -> int:
+        """How many steps have begun since the last reset."""
+        return self._recent.steps
+
+    def found(self, violation: Violation, pages: Iterable[int] = ()) -> None:
+        """Take a violation that the host found. In "abort" mode, `pages` leave the prefix cache."""
+        with self.lock:
+            self._host_totals["violations_found"] += 1
+            count = self._host_totals["violations_found"]
+            if count <= _KEPT:
+                self._host_violations.append(violation)
+            if count <= _LOGGED_IN_FULL or count.bit_count() == 1:  # a fault that lasts must not flood the log
+                logger.error("%s", summarise([violation]))
+            self._deliver(violation, lambda: pages)
+
+    def does_not_check(self, text: str) -> None:
+        """Announce a gap that shows only while serving."""
+        self._reporter.does_not_check(text)
+
+    def recomputed(self, progress: Mapping[str, Mapping[str, int]]) -> None:
+        """Take in `Planner.progress()`. Tell only one worker of each scheduler, or the summary counts it twice."""
+        with self.lock:
+            for name, count in progress["totals"].items():
+                self._host_totals[name] = count
+            self._not_recomputed = progress["causes"]
+            self._count()
+
+    def report(self) -> Report:
+        """Wait for the device and describe everything so far. It also works after `close`."""
+        with self.lock:
+            kept = tuple(self._host_violations)
+            of_the_host = Report(violations=kept, violations_dropped=self._host_totals["violations_found"] - len(kept))
+            return merged([self._canaries_report() if self._pools else self._closing_report, of_the_host])
+
+    def break_down(self, error: Exception) -> None:
+        """Announce that this worker is not guarded, or no longer."""
+        if not isinstance(error, CanaryViolation):
+            self._reporter.failed(error)
+            self._response.stop_engine(f"kv-canary: {cause_of(error)}")
+
+    def _deliver(self, violation: Violation, pages_in_doubt: Callable[[], Iterable[int]]) -> None:
+        self._reporter.found(violation)
+        self._response.respond(violation, pages_in_doubt)
+
+    # Chores
 
     def _settle(self) -> None:
         for pool in self._pools:
-            pool.canary.statistics()  # which the next call returns
+            pool.canary.statistics()  # On a GPU this fetches the totals that the next call returns.
             pool.canary.wait()
-        if self._pools and (behind := self._forwards - self._count(at_once=True)["steps"]) > _CUT_SHORT:
+        behind = self._forwards - self._count(at_once=True)
+        if self._pools and behind > _CUT_SHORT:
             self._reporter.failed(f"{behind} forwards went unchecked")
 
     def _do_chores(self) -> None:
         for pool in self._pools:
             pool.canary.poll()  # for news other than violations: overflows, and KV that has moved
         self._sweep_on()
-        if (behind := self._forwards - self._count()["steps"]) > _STALLED_STEPS:
+        if (behind := self._forwards - self._count()) > _STALLED_STEPS:
             raise RuntimeError(f"kv-canary: the checks have stopped running: {behind} forwards went unchecked")
-        if self._trigger:
-            try:
-                os.remove(self._trigger)
-                self._plants_at = 0
-            except FileNotFoundError:
-                pass
-            except OSError as error:
-                logger.error("kv-canary: plant_on_file is now off, since the file cannot be deleted: %s", error)
-                self._trigger = None
+        self._fault.look_for_trigger()
 
     def _sweep_on(self) -> None:
         """Check the next run of each pool's slots: a prefix that no request reads is checked by nothing else."""
-        for pool in self._pools if self.settings.sweep_bytes else ():
+        if not self.settings.sweep_bytes:
+            return
+        for pool in self._pools:
             canary = pool.canary
             if slot_bytes := sum(view.row_bytes for view in canary.kv):
                 end = min(pool.swept_to + max(1, self.settings.sweep_bytes // slot_bytes), canary.num_slots)
                 canary.sweep(torch.arange(pool.swept_to, end, device=canary.device))
                 pool.swept_to = end % canary.num_slots
 
-    def _totals(self) -> Counter[str]:
+    def _canaries_report(self) -> Report:
+        return merged([pool.canary.report() for pool in self._pools], same_steps=True)
+
+    def _canaries_totals(self) -> Counter[str]:
+        """Since the last reset. A step counts once every canary has taken it."""
         each = [pool.canary.statistics() for pool in self._pools]
-        totals = Counter({name: sum(stats[name] for stats in each) for name in (each[0] if each else ())})
-        totals["steps"], totals["exit_audits"] = min((stats["steps"] for stats in each), default=0), self._exit_audits
+        totals: Counter[str] = Counter()
+        for stats in each:
+            totals.update(stats)
+        totals["steps"] = min((stats["steps"] for stats in each), default=0)
         return totals
 
-    def _count(self, at_once: bool = False) -> Counter[str]:
-        totals = self._totals()
-        if self._pools:
-            self._reporter.counted({name: count + self._before_reset[name] for name, count in totals.items()}, at_once)
-        return totals
-
-    # Findings
-
-    def _request_id(self, pool: _Pool, violation: Violation) -> RequestId | None:
-        if violation.row is not None:
-            return self._request_at(violation.step, violation.row)
-        if violation.slot is None:
-            return None
-        for audit in pool.audits:
-            for name, tensors in audit.pages.items() if audit.step == violation.step else ():
-                if any(violation.slot // pool.page_size in each.tolist() for each in tensors):
-                    return name
-        if violation.writer_step == violation.step - 1 and violation.reason in (
-            Reason.NON_FINITE,
-            Reason.KV_NOT_WRITTEN,
-        ):
-            return self._request_at(violation.writer_step, violation.writer_row)  # found just after an early step
-        return None
-
-    def _request_at(self, step: int, row: int | None) -> RequestId | None:
-        if row is not None and row >= 0 and 0 < (age := self._steps - step) <= len(self._recent):
-            with suppress(LookupError):  # padding, or a row that is itself wrong
-                return self._recent[-age](row)
-        return None
-
-    def _on_violation(self, pool: _Pool, violation: Violation) -> None:
-        self._reporter.found(violation)
-        if self.settings.mode == "log":
-            return
-        # A changed constant spoils every request, now and later, so failing some of them would cure nothing.
-        if self._victims is None or self.settings.mode == "raise" or violation.reason is Reason.CONSTANT_CHANGED:
-            self._fatal.append(violation)
-            self._stop(summarise([violation]))
-            return
-        slot = -1 if violation.slot is None else violation.slot
-        pages = {slot // pool.page_size} if 0 <= slot < pool.canary.num_slots else set()
-        for audit in pool.audits if violation.row is None else ():
-            # All that was computed after the damage is in doubt, and one violation may stand for several requests.
-            for tensors in audit.pages.values() if audit.step == violation.step else ():
-                pages.update(*(each.tolist() for each in tensors))
-        self._victims.send([] if violation.request_id is None else [violation.request_id], pages)
-
-    def break_down(self, error: Exception) -> None:
-        """Announce that this worker is not guarded, or no longer."""
-        if not isinstance(error, CanaryViolation):
-            text = str(error)
-            self._reporter.failed(text := text if text.startswith("kv-canary: ") else f"kv-canary: {error!r}")
-            self._stop(text)
-
-    def _stop(self, why: str) -> None:
-        with suppress(OSError):  # the worker raises too
-            if self._victims:
-                self._victims.send(stop=why)
+    def _count(self, at_once: bool = False) -> int:
+        """Pass the totals on, and return the steps that were checked since the last reset."""
+        totals = self._canaries_totals()
+        steps = totals["steps"]
+        totals.update(self._before_reset)
+        totals.update(self._host_totals)
+        if not self._is_closed:
+            self._reporter.counted(totals, at_once, self._not_recomputed)
+        return steps

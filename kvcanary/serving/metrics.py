@@ -1,4 +1,4 @@
-"""Prometheus counters for every worker on the board, to be served by the engine's own `/metrics`."""
+"""Prometheus counters for every worker that has a status file, to be served by the engine's own `/metrics`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +15,10 @@ _COUNTERS = {
     "digests_checked": "Prefixes held to their request's digest",
     "identity_unchecked": "Prefixes with no digest",
     "exit_audits": "Finished requests whose KV bytes were all checked",
+    "requests_recomputed": "Finished requests whose KV was compared with a fresh prefill's",
+    "tokens_recomputed": "The tokens of the requests that were recomputed",
+    "requests_not_recomputed": "Finished requests that were passed over, or could not be recomputed",
+    "tokens_not_recomputed": "The tokens of the requests that were not recomputed",
     "violations_found": "Violations, those that the log could not keep included",
 }
 
@@ -33,10 +37,10 @@ class Collector:
             name: CounterMetricFamily(f"kvcanary_{name}", text, labels=["worker"]) for name, text in _COUNTERS.items()
         }
         for status in workers:
-            worker = status["worker"]
-            guarded.add_metric([worker], status["attached"] and not status["failure"] and not status["closed"])
-            for reason, count in status["reasons"].items():
+            worker = status.worker
+            guarded.add_metric([worker], status.attached and not status.failure and not status.closed)
+            for reason, count in status.reasons.items():
                 reasons.add_metric([worker, reason], count)
             for name, family in totals.items():
-                family.add_metric([worker], status["stats"].get(name, 0))
+                family.add_metric([worker], status.stats.get(name, 0))
         yield from (guarded, reasons, *totals.values())

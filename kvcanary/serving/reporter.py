@@ -1,120 +1,161 @@
-"""Tells the world of one worker: the log, the events file and the board. It touches no device, so any thread may."""
+"""Keeps one worker's status, and passes its news to the sinks. It touches no device, so any thread may call it."""
 
-import logging
 import os
-import secrets
-import sys
 import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from . import status_files
 from .settings import Settings
+from .sinks import Sink, logger, sinks_of_the_switch
+from .status_files import WorkerStatus
 from .versions import Release
 
 if TYPE_CHECKING:
     from ..violations import Violation
+    from .adapter import Survey
 
-EVENT_VERSION = 1
 _SHOWN = 5  # violations in a worker's status
-_EVENTS_A_PERIOD = 100  # violations that get a line in the events file between two lines of statistics
 
-# Engines configure only their own loggers, and what is covered must not go unsaid.
-logger = logging.getLogger("kvcanary.serving")
-logger.setLevel(logging.INFO)
-logger.addHandler(logging.StreamHandler(sys.stderr))
-logger.propagate = False
+_reporters: "weakref.WeakSet[Reporter]" = weakref.WeakSet()
+_uses_of_name: Counter[str] = Counter()
 
 
 class Reporter:
-    def __init__(self, settings: Settings, engine: str, worker: str) -> None:
-        self._settings, self._lock = settings, threading.RLock()
-        self._path = status_files.folder() / f"{os.getpid()}-{secrets.token_hex(4)}.json"
-        self._who = {"engine": engine, "worker": f"{worker} (pid {os.getpid()})", "mode": settings.mode}
-        self._status: dict[str, Any] = self._who | {"began": time.time(), "pid": os.getpid()}
-        self._status |= {"attached": False, "closed": False}
-        self._status |= {"failure": None, "stats": {}, "reasons": Counter(), "violations": [], "not_covered": []}
-        self._told: dict[str, int] = {}  # the last statistics
-        self._told_at, self._events_left, self._unposted = time.monotonic(), _EVENTS_A_PERIOD, False
-        self._complained, self._shown = False, set[object]()
-        self._post()
-        threading.Thread(target=_tick, args=(weakref.ref(self),), name="kvcanary-reporter", daemon=True).start()
+    def __init__(self, settings: Settings, engine: str, worker: str, sinks: Sequence[Sink] | None = None) -> None:
+        """With no `sinks`, the news goes where the switch sends it."""
+        self._sinks = sinks_of_the_switch(settings) if sinks is None else sinks
+        self._name, self._stats_seconds = worker, settings.stats_seconds
+        self._status = WorkerStatus(engine=engine, worker=worker, mode=settings.mode, pid=0, began=0)
+        self._totals: Counter[str] = Counter()  # as they were last given, with any from before a fork
+        self._broken_sinks: set[Sink] = set()
+        self._start_in_this_process()
+        _reporters.add(self)
+        self._wake()
 
-    def attached(self, covered: Sequence[str], not_covered: Sequence[str]) -> None:
-        with self._lock:
-            self._status |= {"attached": True, "not_covered": list(not_covered)}
-            lines = [f"attached to {self._who['engine']}, {self._who['worker']}, in {self._who['mode']} mode"]
-            lines += [f"  checks: {text}" for text in covered] + [f"  does not check: {text}" for text in not_covered]
-            logger.info("kv-canary: %s", "\n".join(lines))
-            self._event("attached", covered=list(covered), not_covered=list(not_covered))
-            self._post()
+    def _start_in_this_process(self) -> None:
+        """A forked child serves on with its parent's guard, but it is a worker of its own, and counts from 0."""
+        name = f"{self._name} (pid {os.getpid()})"
+        _uses_of_name[name] += 1
+        if _uses_of_name[name] > 1:  # metrics tell workers apart by their names alone
+            name += f" #{_uses_of_name[name]}"
+        reasons = Counter(dict.fromkeys(self._status.reasons, 0))
+        self._status = replace(
+            self._status, worker=name, pid=os.getpid(), began=time.time(), stats={}, reasons=reasons, violations=[]
+        )
+        self._lock = threading.RLock()
+        self._inherited = self._totals.copy()
+        self._shown: set[object] = set()
+        self._told: dict[str, int] = {}  # the last line of totals
+        self._told_at = time.monotonic()
+        self._is_awake = self._is_unsaved = False
 
-    def failed(self, cause: str) -> None:
+    def _wake(self) -> None:
+        """Most forks never serve, so a child's worker comes to be only with its first news."""
+        if not self._is_awake:
+            self._is_awake = True
+            self._save()
+            threading.Thread(target=_tick, args=(weakref.ref(self),), name="kvcanary-reporter", daemon=True).start()
+
+    def attached(self, survey: "Survey", reasons: Iterable[str] = ()) -> None:
+        """The counts of `reasons` start at 0, so that a metric's first violation is an increase."""
         with self._lock:
-            if self._status["failure"] is None:
-                self._status["failure"] = cause = cause.removeprefix("kv-canary: ")
-                logger.error("kv-canary: %s is NOT GUARDED: %s", self._who["worker"], cause)
-                self._event("stats", **self._status["stats"], failure=cause)
-                self._post()
+            status = self._status
+            status.attached, status.rank, status.ranks = True, survey.rank, survey.ranks
+            status.covered, status.not_covered = list(survey.covered), list(survey.not_covered)
+            status.reasons = Counter(dict.fromkeys(reasons, 0) | status.reasons)
+            self._tell(lambda sink: sink.attached(status))
+            self._save()
+
+    def does_not_check(self, text: str) -> None:
+        """A gap that shows only while serving. It is told once."""
+        with self._lock:
+            if text not in self._status.not_covered:
+                self._status.not_covered = [*self._status.not_covered, text]
+                self._tell(lambda sink: sink.attached(self._status))
+                self._save()
+
+    def failed(self, error: Exception | str) -> None:
+        with self._lock:
+            if self._status.failure is None:
+                cause = (
+                    error
+                    if isinstance(error, Exception)
+                    else RuntimeError(f"kv-canary: {error.removeprefix('kv-canary: ')}")
+                )
+                self._status.failure = cause_of(cause)
+                self._tell(lambda sink: sink.failed(self._status, cause))
+                self._wake()
+                self._save()
 
     def found(self, violation: "Violation") -> None:
         with self._lock:
-            self._status["reasons"][violation.reason.name] += 1
-            self._unposted = True
-            if self._events_left:
-                self._events_left -= 1
-                self._event("violation", **violation.to_dict())
+            self._wake()
+            self._status.reasons[violation.reason.name] += 1
+            self._is_unsaved = True
+            self._tell(lambda sink: sink.found(self._status, violation))
             place = (violation.reason, violation.request_id, violation.slot)
             if len(self._shown) < _SHOWN and place not in self._shown:  # a fault that lasts is found on every step
                 self._shown.add(place)
-                self._status["violations"].append(str(violation))
-                self._post()  # the engine may be about to die
+                self._status.violations.append(str(violation))
+                self._save()  # the engine may be about to die
 
-    def counted(self, stats: Mapping[str, int], at_once: bool = False) -> None:
+    def counted(
+        self, totals: Mapping[str, int], at_once: bool = False, not_recomputed: Mapping[str, int] | None = None
+    ) -> None:
         with self._lock:
-            is_first = not self._status["stats"].get("tokens_written") and bool(stats["tokens_written"])
-            self._unposted |= stats != self._status["stats"]
-            self._status["stats"] = dict(stats)
+            status, had_checked = self._status, self._status.has_checked
+            self._totals = Counter(totals)
+            stats = {name: count - self._inherited[name] for name, count in totals.items()}
+            if not (self._is_awake or any(stats.values())):
+                return
+            self._wake()
+            self._is_unsaved |= stats != status.stats
+            status.stats, status.not_recomputed = stats, dict(not_recomputed or {})
+            is_first = status.has_checked and not had_checked
             if is_first or at_once:
-                self.tick(tell=is_first)
+                self.tick(total_now=is_first)
 
     def closed(self) -> None:
         with self._lock:
-            self._status["closed"] = self._unposted = True
-            self.tick(tell=True)
+            self._status.closed = self._is_unsaved = True
+            if self._is_awake:
+                self.tick(total_now=True)
 
-    def tick(self, tell: bool = False) -> None:
+    def tick(self, total_now: bool = False) -> None:
         with self._lock:
-            stats, now = self._status["stats"], time.monotonic()
-            if stats != self._told and (tell or now >= self._told_at + self._settings.stats_seconds):
-                self._told, self._told_at, self._events_left = stats, now, _EVENTS_A_PERIOD
-                logger.info("kv-canary: %s: %s", self._who["worker"], describe(stats))
-                self._event("stats", **stats)
-            if self._unposted:
-                self._post()
+            stats, now = self._status.stats, time.monotonic()
+            if stats != self._told and (total_now or now >= self._told_at + self._stats_seconds):
+                self._told, self._told_at = stats, now
+                self._tell(lambda sink: sink.totalled(self._status))
+            if self._is_unsaved:
+                self._save()
 
-    def _post(self) -> None:
-        self._unposted = not self._write(status_files.post, self._path, self._status)
+    def _save(self) -> None:
+        self._is_unsaved = not self._tell(lambda sink: sink.changed(self._status))
 
-    def _event(self, kind: str, **fields: Any) -> None:
-        if self._settings.events:
-            event = {"version": EVENT_VERSION, "event": kind, "time": time.time(), **self._who, **fields}
-            self._write(status_files.append, self._settings.events, event)
+    def _tell(self, news: Callable[[Sink], None]) -> bool:
+        """Whether every sink took it. A full disk must not stop the engine, and the log has the findings too."""
+        is_taken = True
+        for sink in self._sinks:
+            try:
+                news(sink)
+            except OSError as error:
+                is_taken = False
+                if sink not in self._broken_sinks:
+                    self._broken_sinks.add(sink)
+                    logger.error("kv-canary: cannot write what %s reports: %s", self._status.worker, error)
+        return is_taken
 
-    def _write(self, write: Any, path: Any, value: dict[str, Any]) -> bool:
-        """A full disk must not stop the engine. The log has the findings too."""
-        try:
-            write(path, value)
-        except OSError as error:
-            if not self._complained:
-                self._complained = True
-                logger.error("kv-canary: cannot write %s: %s", path, error)
-            return False
-        return True
+
+def cause_of(error: Exception) -> str:
+    """kvcanary's own errors are sentences. Any other needs its type to be understood."""
+    text = str(error)
+    return text.removeprefix("kv-canary: ") if text.startswith("kv-canary: ") else repr(error)
 
 
 @contextmanager
@@ -124,26 +165,22 @@ def announcing_failure(settings: Settings, release: Release, who: str) -> Iterat
         with release.expecting_internals():
             yield
     except Exception as error:
-        Reporter(settings, release.name(), who).failed(str(error))
+        Reporter(settings, release.name(), who).failed(error)
         if settings.mode != "log":
             raise
 
 
 def _tick(reference: "weakref.ref[Reporter]") -> None:
-    while (reporter := reference()) is not None and not reporter._status["closed"]:
+    while (reporter := reference()) is not None and not reporter._status.closed:
         reporter.tick()
-        pause = min(1.0, reporter._settings.stats_seconds)
+        pause = min(1.0, reporter._stats_seconds)
         del reporter
         time.sleep(pause)
 
 
-def describe(stats: Mapping[str, int]) -> str:
-    names = {
-        "steps": "steps",
-        "tokens_written": "new tokens",
-        "entries_verified": "prefix entries",
-        "digests_checked": "digests",
-        "exit_audits": "exit audits",
-        "violations_found": "violations",
-    }
-    return ", ".join(f"{stats.get(name, 0):,} {text}" for name, text in names.items())
+def _after_fork() -> None:
+    for reporter in _reporters:
+        reporter._start_in_this_process()
+
+
+os.register_at_fork(after_in_child=_after_fork)

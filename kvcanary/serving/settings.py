@@ -2,16 +2,45 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
-_Kind = tuple[str, Callable[[str], Any]]  # what an option must be, and how it is read
+from ..checks import Checks
 
 MODE, OPTIONS, EVENTS = "KVCANARY", "KVCANARY_OPTIONS", "KVCANARY_EVENTS"
 MODES = ("log", "raise", "abort")
 _OFF = ("", "0", "off", "none")
 _FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The mode and the options of one guarded engine. docs/serving.md explains each."""
+
+    mode: str
+    chosen_checks: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Checks` that the user gave
+    events: str | None = None
+    recompute: float | None = None  # None is an opening allowance, and then a share that costs next to nothing
+    allow_stale_weights: bool = False
+    exit_audit: bool = True
+    sweep_bytes: int = 64 << 20
+    stats_seconds: float = 10.0
+    plant_at_step: int | None = None
+    plant_on_file: str | None = None
+
+    def checks(self, **engine_defaults: Any) -> Checks:
+        """What the user chose, over an engine's own defaults, over kvcanary's."""
+        return Checks(**{**engine_defaults, **self.chosen_checks})
+
+    @property
+    def canary(self) -> Any:
+        return dict(self.chosen_checks)
+
+
+class _Syntax(NamedTuple):
+    wanted: str  # completes "the option must be"
+    read: Callable[[str], Any]  # raises KeyError or ValueError
 
 
 def _count(text: str) -> int:
@@ -26,49 +55,48 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
-def _one_of(*words: str) -> _Kind:
-    return " or ".join(words), lambda text: words[words.index(text.lower())]
+def _share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise ValueError
+    return float(text)
 
 
-_FLAG: _Kind = ("true or false", lambda text: _FLAGS[text.lower()])
-_COUNT: _Kind = ("a whole number", _count)
-_OF_A_CANARY: dict[str, _Kind] = {
-    "track_allocations": _FLAG,
-    "check_finite": _FLAG,
-    "check_unowned": _FLAG,
-    "poison": _FLAG,
-    "kv_audit_bytes": _COUNT,
-    "on_overflow": _one_of("rotate", "skip"),
-    "backend": _one_of("auto", "triton", "reference"),
+def _syntax_of(kind: Any) -> _Syntax:
+    """For `int`, and for `bool`, a `Literal` of words, or a union of those two."""
+    if kind is int:
+        return _Syntax("a whole number", _count)
+    names: list[str] = []
+    values: dict[str, Any] = {}
+    for part in get_args(kind) or [kind]:
+        if part is bool:
+            names += ["true", "false"]
+            values |= _FLAGS
+        else:
+            words = get_args(part) if get_origin(part) is Literal else [part]
+            names += words
+            values |= {word: word for word in words}
+    return _Syntax(" or ".join(names), lambda text: values[text.lower()])
+
+
+_OF_CHECKS = {name: _syntax_of(kind) for name, kind in get_type_hints(Checks).items()}
+SYNTAX = _OF_CHECKS | {
+    "recompute": _Syntax("a share from 0 to 1", _share),
+    "allow_stale_weights": _syntax_of(bool),
+    "exit_audit": _syntax_of(bool),
+    "sweep_bytes": _syntax_of(int),
+    "stats_seconds": _Syntax("a positive number", _seconds),
+    "plant_at_step": _syntax_of(int),
+    "plant_on_file": _Syntax("a path", os.path.abspath),
 }
-_KINDS: dict[str, _Kind] = _OF_A_CANARY | {
-    "exit_audit": _FLAG,
-    "sweep_bytes": _COUNT,
-    "stats_seconds": ("a positive number", _seconds),
-    "plant_at_step": _COUNT,
-    "plant_on_file": ("a path", os.path.abspath),
-}
-
-
-@dataclass(frozen=True)
-class Settings:
-    mode: str
-    canary: dict[str, Any]  # the options that are `Canary`'s
-    events: str | None = None
-    exit_audit: bool = True
-    sweep_bytes: int = 64 << 20
-    stats_seconds: float = 10.0
-    plant_at_step: int | None = None
-    plant_on_file: str | None = None
 
 
 def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
     options = {}
     for pair in filter(str.strip, pairs):
         name, equals, text = (part.strip() for part in pair.partition("="))
-        if name not in _KINDS:
-            raise ValueError(f"kv-canary: there is no option {name!r}; the options are {', '.join(_KINDS)}")
-        wanted, read = _KINDS[name]
+        if name not in SYNTAX:
+            raise ValueError(f"kv-canary: there is no option {name!r}; the options are {', '.join(SYNTAX)}")
+        wanted, read = SYNTAX[name]
         try:
             if not (equals and text):
                 raise ValueError
@@ -90,6 +118,6 @@ def from_environment() -> Settings | None:
     if (chosen := mode()) is None:
         return None
     options = parse_options(os.environ.get(OPTIONS, "").split(","))
-    canary = {name: options.pop(name) for name in _OF_A_CANARY if name in options}
+    checks = {name: options.pop(name) for name in _OF_CHECKS if name in options}
     events = os.environ.get(EVENTS)
-    return Settings(chosen, canary, os.path.abspath(events) if events else None, **options)
+    return Settings(chosen, checks, os.path.abspath(events) if events else None, **options)

@@ -6,45 +6,89 @@ Each worker keeps its status in a file of its own. Workers also append to a file
 import atexit
 import json
 import os
+import secrets
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 VARIABLE = "KVCANARY_BOARD"
 
 
+@dataclass(kw_only=True)
+class WorkerStatus:
+    """All that is known of one worker. Each field is a JSON value."""
+
+    engine: str
+    worker: str
+    mode: str
+    pid: int
+    began: float
+    rank: int = 0
+    ranks: int = 1
+    attached: bool = False
+    closed: bool = False
+    failure: str | None = None  # why it is not guarded
+    covered: list[str] = field(default_factory=list)
+    not_covered: list[str] = field(default_factory=list)
+    stats: dict[str, int] = field(default_factory=dict)
+    not_recomputed: dict[str, int] = field(default_factory=dict)  # requests, by the cause
+    reasons: dict[str, int] = field(default_factory=Counter)  # violations, by the name of the reason
+    violations: list[str] = field(default_factory=list)  # the first few, as sentences
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+    @property
+    def has_checked(self) -> bool:
+        return bool(self.stats.get("tokens_written") or self.stats.get("tokens_recomputed"))
+
+
+def new_folder() -> Path:
+    """A server may change its user, so anyone who knows this folder's name can write in it.
+
+    Only its owner can list its parent, so the name is known only to the processes that inherit it.
+    """
+    parent = Path(tempfile.mkdtemp(prefix="kvcanary-"))
+    (path := parent / secrets.token_hex(16)).mkdir()
+    path.chmod(0o777)
+    parent.chmod(0o711)
+    return path
+
+
+def remove_folder(path: Path) -> None:
+    shutil.rmtree(path.parent, ignore_errors=True)
+
+
 def folder() -> Path:
     """The one that this process inherited; else a new one, which its children inherit and which goes when it does."""
     if not os.path.isdir(os.environ.get(VARIABLE, "")):
-        path, owner = tempfile.mkdtemp(prefix="kvcanary-"), os.getpid()
-        atexit.register(lambda: shutil.rmtree(path, ignore_errors=True) if os.getpid() == owner else None)
-        os.environ[VARIABLE] = path
+        path, owner = new_folder(), os.getpid()
+        atexit.register(lambda: remove_folder(path) if os.getpid() == owner else None)
+        os.environ[VARIABLE] = str(path)
     return Path(os.environ[VARIABLE])
 
 
-def post(path: Path, status: dict[str, Any]) -> None:
+def post(path: Path, status: WorkerStatus) -> None:
     """On a full disk this leaves its draft behind, which takes no space and tells the reader."""
     draft = path.with_suffix(".draft")
-    with suppress(FileNotFoundError):  # the board's owner, and so its reader, has gone before this worker
-        draft.write_text(json.dumps(status))
+    with suppress(FileNotFoundError):  # the folder's owner, and so its reader, has gone before this worker
+        draft.write_text(json.dumps(vars(status)))
+        draft.chmod(0o644)  # the reader may be another user
         draft.replace(path)
 
 
-def statuses(board: Path) -> list[dict[str, Any]]:
-    return sorted((json.loads(path.read_text()) for path in board.glob("*.json")), key=lambda each: each["began"])
+def statuses(path: Path) -> list[WorkerStatus]:
+    found = [WorkerStatus(**json.loads(file.read_text())) for file in path.glob("*.json")]
+    return sorted(found, key=lambda status: status.began)
 
 
-def is_stale(board: Path) -> bool:
-    return any(board.glob("*.draft"))
-
-
-def append(path: str | Path, value: Any) -> None:
-    """One line in one write, so that the lines of many processes do not mix."""
-    with open(path, "ab", buffering=0) as file:
-        file.write(json.dumps(value).encode() + b"\n")
+def is_stale(path: Path) -> bool:
+    return any(path.glob("*.draft"))
 
 
 class Victims:
@@ -63,7 +107,7 @@ class Victims:
             self._file.close()
 
     def send(self, request_ids: Iterable[str | int] = (), pages: Iterable[int] = (), stop: str | None = None) -> None:
-        self._file.write(json.dumps([list(request_ids), list(pages), stop]).encode() + b"\n")
+        self._file.write(json.dumps([list(request_ids), list(pages), stop], default=str).encode() + b"\n")
 
     def take(self) -> tuple[set[Any], set[int]]:
         """Raises `CanaryViolation` if a worker has said to stop."""

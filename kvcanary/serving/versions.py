@@ -1,6 +1,6 @@
 """The two ways of saying no: a feature that cannot be checked, and internals that are not the expected ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
@@ -12,6 +12,13 @@ MISMATCHES = (ImportError, AttributeError, KeyError, TypeError)
 
 def unsupported(feature: str, advice: str) -> ValueError:
     return ValueError(f"kv-canary: cannot check {feature}; {advice}")
+
+
+def refuse(features: Mapping[str, object], advice: str = "run without it, or unset KVCANARY") -> None:
+    """Raise `unsupported` for the first of these features that is on."""
+    for feature, is_on in features.items():
+        if is_on:
+            raise unsupported(feature, advice)
 
 
 class Release(NamedTuple):

@@ -13,10 +13,11 @@ from kvcanary import cli
 
 WORKER = """
 import sys
+from types import SimpleNamespace
 from kvcanary.serving import reporter, settings
 worker = reporter.Reporter(settings.from_environment(), "toy", "rank 0")
 """
-ATTACHES = WORKER + "worker.attached(['KV'], ['drafts'])\n"
+ATTACHES = WORKER + "worker.attached(SimpleNamespace(covered=['KV'], not_covered=['drafts'], rank=0, ranks=1))\n"
 CHECKS = ATTACHES + "worker.counted({'steps': 3, 'tokens_written': 7}, True)\n"
 FINDING = "from kvcanary import Reason, Violation; worker.found(Violation(reason=Reason.FREED, step=2))\n"
 FINDS = CHECKS + FINDING
@@ -36,12 +37,15 @@ def run(program, *flags):
         (FINDS + "import os; os.kill(os.getpid(), 9)", 1, "FOUND 1 FREED."),
         ("pass", 2, "nothing attached"),
         ("raise SystemExit(5)", 2, "The command's status was 5."),
+        (WORKER + "worker.failed('cannot check this')", 2, "a worker was not guarded: cannot check this."),
+        (CHECKS.replace("ranks=1", "ranks=2"), 2, "only 1 of an engine's 2 ranks"),
+        (CHECKS.replace("ranks=1", "ranks=2") + CHECKS.replace("rank=0, ranks=1", "rank=1, ranks=2"), 0, "clean."),
         (ATTACHES, 2, "no step was checked"),
         (CHECKS + WORKER + "worker.failed('it broke')", 2, "a worker was not guarded"),
         (CHECKS + WORKER, 2, "a worker was not guarded"),
         (CHECKS + FULL_DISK + FINDING, 2, "could not write its status"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_the_verdict(program, status, last_line, capfd):
     assert run(program) == status

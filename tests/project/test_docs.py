@@ -77,7 +77,7 @@ def test_every_option_is_listed(capsys):
     with pytest.raises(SystemExit):
         cli.main(["fuzz", "--help"])
     flags = re.findall(r"^ +(--?[a-z][a-z-]*)", capsys.readouterr().out, re.M)
-    assert first_column("docs/serving.md", "Option").keys() == settings._KINDS.keys()
+    assert first_column("docs/serving.md", "Option").keys() == settings.SYNTAX.keys()
     assert [flag for flag in flags if f"`{flag}" not in (ROOT / "docs/fuzzing.md").read_text()] == ["-h"]
 
 

@@ -2,15 +2,17 @@
 
 import json
 import logging
+from collections import Counter
 from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
-from toy import Toy, capacities
+from toy import Toy
 
 from kvcanary import CanaryViolation
 from kvcanary.serving import status_files
+from kvcanary.serving.adapter import PoolSpec, Survey
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.metrics import Collector
 from kvcanary.serving.patches import Patches, ReportingPatches
@@ -25,8 +27,14 @@ class Worker(Toy):
         self.folder, canary = folder, {"backend": backend} | options.pop("canary", {})
         self.guard = Guard(Settings(mode, canary, str(folder / "events"), **options), "toy 1", "rank 0", "toy")
         with self.guard.attaching():
-            self.canary = self.guard.canary(4, num_slots=32, capacities=capacities(), kv=self.kv)
-            self.guard.announce(["everything"], ["the weather"])
+            self.guard.attach(self)
+
+    def survey(self):
+        pool = PoolSpec(num_slots=32, page_size=4, max_requests=4, max_new_tokens=32, kv=self.kv)
+        return Survey(pools=[pool], covered=["everything"], not_covered=["the weather"])
+
+    def connect(self, canaries):
+        (self.canary,) = canaries
 
     def forward(self, *requests, **changes):
         self.guard.begin_step({row: f"r{row}" for row, _, _ in requests}.__getitem__)
@@ -66,8 +74,10 @@ def test_the_last_steps_violation_is_delivered_at_the_end_and_counted(worker, tm
     assert toy.events("attached")[0]["not_covered"] == ["the weather"]
     assert (toy.events("stats")[-1]["steps"], toy.events("stats")[-1]["violations_found"]) == (2, 1)
 
-    pytest.importorskip("prometheus_client", reason="the engines bring prometheus_client")
-    samples = {each.name: each.value for family in Collector(tmp_path).collect() for each in family.samples}
+    samples = Counter()
+    for family in Collector(tmp_path).collect():
+        for each in family.samples:
+            samples[each.name] += each.value
     assert [samples[f"kvcanary_{name}"] for name in ("guarded", "steps_total", "violations_total")] == [0, 2, 1]
 
 
@@ -122,7 +132,7 @@ def test_checks_that_stop_running_raise_an_alarm(worker, tmp_path):
     toy = worker(sweep_bytes=0)
     for _ in range(320):
         toy.guard.patches.run(toy.guard.saw_forward)
-    assert "the checks have stopped running" in status_files.statuses(tmp_path)[0]["failure"]
+    assert "the checks have stopped running" in status_files.statuses(tmp_path)[0].failure
 
 
 @pytest.mark.parametrize("end", ["idle", "reset", "close"])
@@ -131,7 +141,7 @@ def test_a_few_unchecked_forwards_show_when_the_engine_rests(worker, tmp_path, e
     for _ in range(3):
         toy.guard.saw_forward()
     getattr(toy.guard, end)()
-    assert status_files.statuses(tmp_path)[0]["failure"] == "3 forwards went unchecked"
+    assert status_files.statuses(tmp_path)[0].failure == "3 forwards went unchecked"
 
 
 def test_a_trigger_that_cannot_be_deleted_does_no_harm(worker, tmp_path):
@@ -167,7 +177,7 @@ def test_totals_outlive_a_reset_and_an_events_file_that_cannot_be_written(worker
     logging.getLogger("kvcanary.serving").addHandler(caplog.handler)
     toy.guard.close()
     logging.getLogger("kvcanary.serving").removeHandler(caplog.handler)
-    assert status_files.statuses(tmp_path)[0]["stats"]["tokens_written"] == 9
+    assert status_files.statuses(tmp_path)[0].stats["tokens_written"] == 9
     assert "cannot write" in caplog.text
 
 
