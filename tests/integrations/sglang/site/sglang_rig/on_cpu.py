@@ -80,11 +80,12 @@ def _allow_gated_delta_nets():
 
 
 def _pad_as_graphs_do():
-    from kvcanary.serving import replays
+    from kvcanary.serving import captured_checks
 
-    start = replays.CapturedChecks.__init__
-    replays._captured = lambda check, size: SimpleNamespace(replay=partial(check, size))
-    replays.CapturedChecks.__init__ = lambda self, before, after, most, captures: start(self, before, after, most, True)
+    checks = captured_checks.CapturedChecks
+    start = checks.__init__
+    captured_checks._captured = lambda check, size: SimpleNamespace(replay=partial(check, size))
+    checks.__init__ = lambda self, before, after, most, captures: start(self, before, after, most, True)
 
 
 def _fill_lists_as_graphs_do(attention):
