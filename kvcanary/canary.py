@@ -279,7 +279,8 @@ class Canary:
         if self._poisons_first_use and self._call_order.was_verify_called:
             notes.append("without step, poison does not cover a slot until it has been freed")
         totals = self._totals(counters)
-        if totals.steps and self._call_order.only_wrote(totals):  # with no step, it says that nothing was checked
+        # With no step at all, the report says that nothing was checked.
+        if self._steps_launched and self._call_order.only_wrote(totals):
             notes.append(_ONLY_WROTE)
         if self._closed:
             notes.append("the canary is closed")
