@@ -56,12 +56,11 @@ def test_hits_chunks_and_evictions_raise_no_alarm(engine):
     engine.serve(Ask("stem", stem, 2))
     answers = engine.serve(*(Ask(f"branch{number}", stem + engine.text(2 * PAGE + 10), 4) for number in range(3)))
     assert [answer.cached_tokens >= 2 * PAGE for answer in answers.values()] == [True] * 3
-    for number in range(2):  # together they fill the pool
-        engine.serve(Ask(f"long{number}", engine.text(POOL_TOKENS // 2 + PAGE), 2))
-    assert engine.serve(Ask("evicted", stem, 2))["evicted"].cached_tokens == 0
+    engine.serve(Ask("long", engine.text(POOL_TOKENS - PAGE - 4), 2))  # it leaves room for one page at most
+    assert engine.serve(Ask("evicted", stem, 2))["evicted"].cached_tokens < 2 * PAGE
     counted = growth(engine, before)
     assert engine.findings() == []
-    assert (counted["identity_unchecked"], counted["entries_skipped"], counted["exit_audits"]) == (0, 0, 7)
+    assert (counted["identity_unchecked"], counted["entries_skipped"], counted["exit_audits"]) == (0, 0, 6)
 
 
 def test_tenants_with_one_prompt_raise_no_alarm(engine):

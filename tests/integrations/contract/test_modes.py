@@ -16,7 +16,8 @@ def test_abort_fails_the_victim_alone_and_its_retry_is_computed_afresh(driver):
         with pytest.raises(EngineStoppedError, match="in abort mode"), driver.running("abort") as engine:
             engine.serve(*engine.pair())
         return
-    with driver.running("abort") as engine:
+    # A sweep would find the damage again in its freed page, and drop the pages of a request that has just ended.
+    with driver.running("abort", "sweep_bytes=0") as engine:
         neighbour, victim = engine.pair(6)
         healthy = tokens(engine.serve(neighbour, victim))
         engine.forget()
