@@ -60,13 +60,15 @@ class RecentRequests:
         return None
 
     def pages_in_doubt(self, pool: PoolSpec, violation: Violation) -> set[int]:
-        """The damaged page. After an exit audit, also all pages of its requests, which may have read the damage."""
-        pages = set()
-        if violation.slot is not None and 0 <= violation.slot < pool.num_slots:
-            pages.add(violation.slot // pool.page_size)
-        if violation.row is None:
-            pages.update(*(own for _, own in self._audited_with(pool, violation)))
-        return pages
+        """The damaged page. If an exit audit found it, also all pages of that audit's requests.
+
+        What they computed after the damage is in doubt, and one violation may stand for several of them.
+        """
+        if violation.slot is None or not 0 <= violation.slot < pool.num_slots:
+            return set()
+        damaged = violation.slot // pool.page_size
+        audited = {page for _, pages in self._audited_with(pool, violation) for page in pages}
+        return audited if violation.row is None and damaged in audited else {damaged}
 
     def _audited_with(self, pool: PoolSpec, violation: Violation) -> Iterable[tuple[RequestId, list[int]]]:
         for audit in self._audits:

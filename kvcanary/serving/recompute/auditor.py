@@ -1,0 +1,124 @@
+"""In each worker: keeps the sketches of served requests, compares their reruns with them, and reports a mismatch."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ...violations import Reason, Violation
+from ..guard import Guard
+from ..requests import Stretch
+from .judging import Judge, Levels, Numerics, errors_between, noise_in
+from .planner import Stage, Ticket, Verdict
+from .sketches import Sketch, Span, coarsen, sketch_each
+
+_REMEMBERED_CONTROLS = 9
+# One request in this many gets control runs though it seems sound, so that one bad measure of the noise does not last.
+_CONTROL_EVERY = 128
+
+
+@dataclass
+class _Case:
+    ticket: Ticket
+    served: dict[str, Sketch]
+    reruns: dict[Stage, dict[str, Sketch]] = field(default_factory=dict)
+
+
+class Auditor:
+    """Every call runs on the current stream. Noise is learned from reruns alone, and never from served KV."""
+
+    def __init__(self, guard: Guard, numerics: Numerics) -> None:
+        self._guard, self._numerics = guard, numerics
+        self._cases: dict[int, _Case] = {}
+        self._noise: dict[str, deque[Levels]] = {}  # of the last control runs, by layer group
+        self._since_control = 0
+
+    def keep(self, requests: Sequence[tuple[Ticket, Sequence[Span]]]) -> None:
+        """Sketch what chosen requests hold, before their slots are used again. This does not wait for the device."""
+        for (given, _), served in zip(requests, sketch_each([spans for _, spans in requests]), strict=True):
+            ticket = Ticket(*given)
+            self._cases[ticket.number] = _Case(ticket, served)
+
+    def coarsen(self, spans: Sequence[Span]) -> None:
+        """Call it after each forward of a rerun that `coarsens`, with all that the rerun has written so far."""
+        coarsen(spans, self._numerics.precision)
+
+    def compare(self, reruns: Sequence[tuple[int, int, Sequence[Span]]]) -> list[Verdict]:
+        """Each is a ticket's number, a `Stage`, and what that rerun holds at its end. This waits for the device."""
+        verdicts = []
+        for (number, stage, _), sketches in zip(reruns, sketch_each([spans for *_, spans in reruns]), strict=True):
+            if (case := self._cases.get(number)) is None:  # it is another rank's suspect
+                verdicts.append(Verdict.AGREES if stage != Stage.FRESH else Verdict.NOT_COMPARED)
+                continue
+            case.reruns[Stage(stage)] = sketches
+            verdicts.append(self._judge(case, Stage(stage)))
+            if verdicts[-1] is not Verdict.SUSPECT:
+                del self._cases[number]
+        return verdicts
+
+    def forget(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._cases.pop(number, None)
+
+    def _judge(self, case: _Case, stage: Stage) -> Verdict:
+        if stage is Stage.CONTROL:
+            return Verdict.SUSPECT
+        if not (groups := [name for name in case.served if _can_compare(case, name)]):
+            return Verdict.NOT_COMPARED
+        found = [violation for name in groups if (violation := self._mismatch(case, name))]
+        if stage is Stage.FRESH:
+            self._since_control += 1
+            is_stale = bool(self._noise) and self._since_control % _CONTROL_EVERY == 0
+            return Verdict.SUSPECT if found or is_stale else Verdict.AGREES
+        self._since_control = 0
+        if not found:
+            return Verdict.AGREES
+        self._guard.found(min(found, key=lambda violation: (violation.layer, violation.position)))
+        return Verdict.CONFIRMED
+
+    def _mismatch(self, case: _Case, group: str) -> Violation | None:
+        """With control runs, the served KV must differ from both plain reruns, and by more than its own noise too."""
+        served, (start, end) = case.served[group], _shared_positions(case, group)
+        values = served.between(start, end)
+        reruns = {stage: sketches[group].between(start, end) for stage, sketches in case.reruns.items()}
+        errors, noise = errors_between(values, reruns[Stage.FRESH]), self._usual_noise(group)
+        if Stage.COARSE in reruns:
+            errors = np.minimum(errors, errors_between(values, reruns[Stage.CONTROL]))
+            own = noise_in(errors_between(reruns[Stage.COARSE], reruns[Stage.CONTROL]))
+            self._noise.setdefault(group, deque(maxlen=_REMEMBERED_CONTROLS)).append(own)
+            noise = Levels(*np.maximum(own, noise or own))
+        judge = Judge(served.parts, self._numerics, served.is_state, case.ticket.has_media)
+        stretches = [Stretch(*each) for each in case.ticket.stretches]
+        bounds = sorted({0, end - start, *(each.start - start for each in stretches if start < each.start < end)})
+        if (excess := judge.first_excess(errors, bounds, judge.limits(noise))) is None:
+            return None
+        position = start + excess.index
+        return Violation(
+            Reason.RECOMPUTE_MISMATCH,
+            self._guard.steps,
+            position=position,
+            count=excess.tokens,
+            request_id=case.ticket.request_id,
+            layer=excess.layer,
+            origin=next((each.origin for each in stretches if position < each.end), "prefill"),
+            error=excess.error,
+            limit=excess.limit,
+        )
+
+    def _usual_noise(self, group: str) -> Levels | None:
+        return Levels(*np.median(self._noise[group], axis=0)) if group in self._noise else None
+
+
+def _shared_positions(case: _Case, group: str) -> tuple[int, int]:
+    """The start and the end of the positions that the request and each of its reruns all held."""
+    sketches = [case.served[group], *(each[group] for each in case.reruns.values())]
+    return max(each.start for each in sketches), min(each.end for each in sketches)
+
+
+def _can_compare(case: _Case, group: str) -> bool:
+    """A rerun that is itself NaN proves nothing, and the canary reports NaN that was served."""
+    if any(group not in each for each in case.reruns.values()):
+        return False
+    start, end = _shared_positions(case, group)
+    return start < end and all(np.isfinite(each[group].between(start, end)).all() for each in case.reruns.values())

@@ -1,0 +1,147 @@
+"""The comparison, on KV whose rounding and damage are known."""
+
+import pytest
+import torch
+
+from kvcanary import KVView, Reason
+from kvcanary.serving.guard import Guard
+from kvcanary.serving.recompute import Auditor, LayerGroup, Numerics, Planner, Span, Stage
+from kvcanary.serving.requests import Request
+from kvcanary.serving.settings import Settings
+
+LAYERS, TOKENS = 8, 96
+
+
+class Model:
+    """Its KV is `truth`, off by `noise` in each layer after the first. K is a hundred times as large as V."""
+
+    def __init__(self, device, dtype=torch.bfloat16, noise=0.005, is_state=False, **numerics):
+        self.random, self.noise, self.dtype = torch.Generator().manual_seed(0), noise, dtype
+        self.device, self.is_state = device, is_state
+        self.scale = torch.tensor([100.0] * 32 + [1.0] * 32)
+        self.truth = self.draw()
+        self.guard = Guard(Settings("log"), "toy", "rank 0", sinks=[])
+        self.auditor = Auditor(self.guard, Numerics(torch.bfloat16, **numerics))
+        self.stages = []
+
+    def draw(self):
+        return torch.randn(LAYERS, 1 if self.is_state else TOKENS, 2, 64, generator=self.random) * self.scale
+
+    def compute(self):
+        return self.truth + self.draw() * self.noise * (torch.arange(LAYERS) > 0).view(-1, 1, 1, 1)
+
+    def spans(self, kv, start=0):
+        views = [(number, KVView(layer.clone())) for number, layer in enumerate(kv.to(self.device, self.dtype))]
+        slots = torch.arange(start, kv.shape[1], device=self.device)
+        return [Span(LayerGroup("all", views, self.is_state), slots, TOKENS - 1 if self.is_state else start)]
+
+    def audit(self, served, start=0, rerun=None):
+        """The violations that one request adds."""
+        before, planner = len(self.guard.report().violations), Planner(1)
+        ticket = planner.offer(Request(id="r", tokens=range(TOKENS), hit_end=32, load_end=48, prefill_end=80))
+        self.auditor.keep([(tuple(ticket), self.spans(served, start))])
+        while planner:
+            (order,) = planner.take(TOKENS, 1)
+            self.stages.append(order.stage)
+            spans = self.spans(rerun(order.stage) if rerun else self.compute())
+            if order.coarsens:
+                self.auditor.coarsen(spans)
+            planner.finish(order, *self.auditor.compare([(order.number, int(order.stage), spans)]))
+        self.progress = planner.progress()
+        return self.guard.report().violations[before:]
+
+
+@pytest.fixture
+def model(kvcanary_device):
+    return lambda *arguments, **options: Model(kvcanary_device, *arguments, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize(
+    ("place", "found"),
+    [
+        ((slice(None), slice(16, 32)), (0, 16, "prefix hit")),
+        ((slice(None), 40), (0, 40, "load")),
+        ((slice(5, None), slice(53, 69)), (5, 53, "prefill")),
+        ((1, slice(80, None), slice(None), slice(32, None)), (1, 80, "decode")),  # V alone
+    ],
+)
+def test_foreign_kv_is_named_by_its_first_layer_position_and_origin(model, dtype, place, found):
+    toy = model(dtype)
+    served = toy.compute()
+    assert toy.audit(served) == ()
+    served[place] = toy.draw()[place]
+    (violation,) = toy.audit(served)
+    assert (violation.reason, violation.request_id) == (Reason.RECOMPUTE_MISMATCH, "r")
+    assert (violation.layer, violation.position, violation.origin) == found
+    assert violation.limit < violation.error < 3
+    assert f"layer {found[0]}" in str(violation)
+
+
+def test_a_noisy_model_is_a_suspect_once_and_never_reported(model):
+    toy = model(noise=0.1)
+    assert [toy.audit(toy.compute()) for _ in range(5)] == [()] * 5
+    assert toy.stages == [Stage.FRESH, Stage.CONTROL, Stage.COARSE] + [Stage.FRESH] * 4
+
+
+def test_traffic_that_is_all_wrong_never_becomes_the_norm(model):
+    toy = model()
+    for _ in range(20):
+        served = toy.compute()
+        served[2:, 80:] *= 1.2
+        assert [each.layer for each in toy.audit(served)] == [2]
+
+
+@pytest.mark.parametrize(
+    ("layer", "has_experts", "is_found"), [(1, False, True), (6, False, False), (1, True, False), (0, True, True)]
+)
+def test_one_token_is_judged_only_where_rounding_cannot_make_it_jump(model, layer, has_experts, is_found):
+    toy = model(has_experts=has_experts)
+    served = toy.compute()
+    served[layer, 50] = toy.draw()[layer, 50]
+    assert bool(toy.audit(served)) == is_found
+
+
+def test_a_rerun_that_alone_is_wrong_is_not_held_against_the_request(model):
+    toy = model()
+    assert toy.audit(toy.compute(), rerun=lambda stage: toy.draw() if stage is Stage.FRESH else toy.compute()) == ()
+
+
+def test_reruns_that_disagree_do_not_blind_the_first_layer(model):
+    toy = model()
+    assert [each.layer for each in toy.audit(toy.draw(), rerun=lambda stage: toy.draw())] == [0]
+
+
+@pytest.mark.parametrize("value", [0, torch.nan, torch.inf])
+def test_a_window_is_compared_where_both_hold_it(model, value):
+    toy = model()
+    served = toy.compute()
+    served[:, :70] = value
+    assert toy.audit(served, start=70) == ()
+    assert [each.position for each in toy.audit(served, start=64)] == [64]
+
+
+def test_a_rerun_of_nan_is_not_counted_as_a_comparison(model):
+    toy = model()
+    assert toy.audit(toy.compute(), rerun=lambda stage: toy.compute() * torch.nan) == ()
+    assert toy.progress["causes"] == {"with no KV that could be compared": 1}
+
+
+def test_a_foreign_state_is_found(model):
+    toy = model(is_state=True)
+    served = toy.compute()
+    assert toy.audit(served) == ()
+    served[3] = toy.draw()[3]
+    assert [(each.layer, each.position) for each in toy.audit(served)] == [(3, TOKENS - 1)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz])
+def test_coarsening_keeps_every_finite_number_finite_and_near(model, dtype):
+    toy = model()
+    values = torch.arange(256, dtype=torch.uint8, device=toy.device).view(dtype)[None]
+    before = values.float()
+    toy.auditor.coarsen([Span(LayerGroup("all", [(0, KVView(values))]), torch.tensor([0], device=toy.device))])
+    finite, limits = before.isfinite(), torch.finfo(dtype)
+    moved = (values.float() - before)[finite].abs()
+    assert moved.any()
+    assert (moved <= (before[finite].abs() + limits.tiny) * limits.eps).all()
