@@ -1,6 +1,13 @@
 """Every kernel's twin in vectorised PyTorch: the specification, and the backend where Triton cannot run.
 
-It lays out every prefix entry and new token of a batch as one element of flat tensors, which the kernels never do.
+It reads from the top down:
+
+1. The rules: what a request, a prefix entry, a new token and a recurrent state must satisfy.
+2. Addressing: which positions a request reads, and how each finds its slot.
+3. Chains, fingerprints and budgets.
+4. The backend, which gathers what the rules need from a batch, applies them, and reports.
+
+Every prefix entry and new token of a batch is one element of flat tensors, which the kernels never build.
 int64 arithmetic wraps, so sums and products are modulo 2^64.
 """
 
@@ -19,8 +26,8 @@ from .batch import Batch, StateBatch
 from .digest import anchor
 from .kv_view import KVView
 from .plans import BAD_REQUEST, PADDING_REQUEST, PlanInputs, VerifyPlan, WritePlan, checked_padding_row, plan_launcher
-from .records import CONTENT_MASK, MAX_POSITIONS, TOKEN_MASK, WHOLE_ROW_BYTES, State, blank_head, mix, sampled_elements
-from .splitmix import GOLDEN
+from .records import CONTENT_MASK, MAX_POSITIONS, TOKEN_MASK, State, blank_head
+from .splitmix import GOLDEN, mix
 from .violations import UNKNOWN, Reason, Violation, decode
 
 __all__ = ["VerifyPlan", "WritePlan", "fingerprint", "launch_plan_offsets_kernel"]
@@ -30,93 +37,365 @@ _CHUNK_BYTES = 4 << 20
 # Prefixes are laid out in groups of whole requests, of about this many entries. Shared ones can outnumber the slots.
 _CHUNK_ENTRIES = 1 << 17
 
-# A rule: its reason, which elements break it, and what was expected and found.
-_Rule = tuple[Reason, Tensor, Tensor | int, Tensor | int]
+
+# 1. The rules
 
 
-class _Plan(NamedTuple):
-    """Per request, but for `rows` and `token_offsets`, whose last element stands for the trailing padding."""
+class _Rule(NamedTuple):
+    """An element that breaks several rules of one list is reported for the one whose `Reason` comes first."""
 
-    rows: Tensor
-    prefix: Tensor  # 0 for a request that gets no work
-    entries: Tensor  # how many of the last prefix positions are read
-    token_offsets: Tensor
-    rules: list[_Rule]
-    table: Addressing
-    origin: Tensor  # how many positions are pinned
-    base: Tensor  # where the entry of its page 0 lies in a flat table, or would
+    reason: Reason
+    broken: Tensor  # which elements break it
+    expected: Tensor | int = UNKNOWN
+    found: Tensor | int = UNKNOWN
+
+
+class _Records(NamedTuple):
+    """The hot records of some slots. A slot outside the pool reads as unwritten."""
+
+    head: Tensor
+    chain: Tensor
+
+    @property
+    def state(self) -> Tensor:
+        return _state(self.head)
+
+    @property
+    def position(self) -> Tensor:
+        return (self.head & CONTENT_MASK) >> 32
+
+    @property
+    def link(self) -> Tensor:
+        """What the slot's token added to the chain."""
+        return mix(self.head & CONTENT_MASK)
+
+    def holds(self, position: Tensor) -> Tensor:
+        return (self.state == State.LIVE) & (self.position == position)
+
+
+class _Place(NamedTuple):
+    """Where the table says that some positions lie."""
+
+    entry: Tensor  # the table's own value
+    named: Tensor  # the slot that it stands for, which may be anywhere
+    slot: Tensor  # the same if it is in the pool, else -1
+
+
+class _Requests(NamedTuple):
+    """Each request as it was given, and the limits that it must keep."""
+
+    real: Tensor  # not padding
+    row: Tensor
+    prefix: Tensor
+    extend: Tensor
+    longest: Tensor  # the most tokens that its row has room for
+    tokens_left: Tensor  # in the batch's token tensors, from its first
+    pages_wanted: Tensor  # in its flat list. These two are 0 with no list
+    pages_listed: Tensor
+
+
+class _RequestRules(NamedTuple):
+    row: _Rule
+    prefix: _Rule
+    extend: _Rule
+    flat_list: _Rule
+
+
+def _request_rules(requests: _Requests, table: Addressing) -> _RequestRules:
+    """A request's row is in the table, its lengths fit that row and the token tensors, and its list fits them."""
+    real, prefix, extend = requests.real, requests.prefix, requests.extend
+    bad_row = real & (requests.row >= table.height) & (table.rows is not Rows.IN_A_LIST)
+    bad_prefix = real & ((prefix < 0) | (prefix > requests.longest))
+    # A list can be judged only by lengths that make sense.
+    bad_list = real & ~bad_prefix & _extend_fits_its_row(requests) & (requests.pages_listed != requests.pages_wanted)
+    room = torch.minimum(requests.longest - prefix, requests.tokens_left)
+    bad_extend = real & ~bad_list & ((extend < 0) | (extend > room))
+    return _RequestRules(
+        row=_Rule(Reason.BAD_ROW, bad_row, table.height, requests.row),
+        prefix=_Rule(Reason.BAD_LENGTH, bad_prefix, requests.longest, prefix),
+        extend=_Rule(Reason.BAD_LENGTH, bad_extend, room, extend),
+        flat_list=_Rule(Reason.BAD_LIST, bad_list, requests.pages_wanted, requests.pages_listed),
+    )
+
+
+def _extend_fits_its_row(requests: _Requests) -> Tensor:
+    return (requests.extend >= 0) & (requests.extend <= requests.longest - requests.prefix)
+
+
+def _record_rules(record: _Records, position: Tensor, digest: Tensor) -> list[_Rule]:
+    """A slot that is read is live and holds that position. Where a digest is not 0, the slot's chain equals it."""
+    return [
+        _Rule(Reason.RESERVED_SLOT, record.state == State.RESERVED),
+        _Rule(Reason.UNWRITTEN, record.state == State.UNWRITTEN),
+        _Rule(Reason.FREED, record.state == State.FREE),
+        _Rule(Reason.MISPLACED, record.position != position, position, record.position),
+        _Rule(Reason.WRONG_PREFIX, (digest != 0) & (record.chain != digest), digest, record.chain),
+    ]
+
+
+class _Entries(NamedTuple):
+    """The prefix positions that some requests read, each request's in order."""
+
+    request: Tensor
+    index: Tensor  # among those of its request
+    position: Tensor
+    place: _Place
+    record: _Records
+    digest: Tensor  # the request's at its last entry, and 0 at the others
+
+    def count(self, mask: Tensor) -> Tensor:
+        """For each entry, how many entries of its request are in `mask`."""
+        return torch.bincount(self.request[mask], minlength=int(self.request[-1]) + 1)[self.request]
+
+
+def _entry_rules(entries: _Entries, num_pages: int) -> list[_Rule]:
+    """An entry names a slot of the pool, and the request's digest vouches for its last."""
+    outside = _Rule(Reason.BAD_SLOT, entries.place.slot < 0, num_pages, entries.place.entry)
+    return [outside, *_record_rules(entries.record, entries.position, entries.digest)]
+
+
+def _is_unlinked(entries: _Entries) -> Tensor:
+    """An entry's chain is that of the entry before it, plus its own link. So one digest vouches for them all."""
+    record = entries.record
+    return (entries.index > 0) & (record.chain != record.chain.roll(1) + record.link)
+
+
+def _chain_rules(entries: _Entries) -> list[_Rule]:
+    """Who is blamed for unlinked entries. A break does not say which side is wrong, so only the digest can tell.
+
+    If the digest matches, the entry before the last break is wrong; and of two breaks, the entry after the first.
+    If it does not match, the entry after a lone break is wrong. With no verdict from a digest, both ends are named.
+    """
+    chain, link = entries.record.chain, entries.record.link
+    sound = entries.record.holds(entries.position)
+    vouched = sound & (entries.digest != 0)
+    matches = entries.count(vouched & (chain == entries.digest)) > 0
+    differs = entries.count(vouched & (chain != entries.digest)) > 0
+
+    breaks = _is_unlinked(entries) & sound & sound.roll(1)
+    num_breaks = entries.count(breaks)
+    first_of_request = torch.arange(len(breaks), device=breaks.device) - entries.index
+    rank = breaks.cumsum(0) - _offsets(breaks)[first_of_request]
+    after_first = breaks & (rank == 1) & (~matches | (num_breaks == 2)) & (~differs | (num_breaks == 1))
+    before_last = (breaks & (rank == num_breaks) & ~differs).roll(-1) & ~after_first
+    return [
+        _Rule(Reason.BROKEN_CHAIN, after_first, chain.roll(1) + link, chain),
+        _Rule(Reason.BROKEN_CHAIN, before_last, (chain - link).roll(-1), chain),
+    ]
+
+
+def _bytes_are_unchanged(due: Tensor, recorded: Tensor, fresh: Tensor) -> _Rule:
+    """A slot's bytes are those that were written. A recorded fingerprint of 0 means that none was taken."""
+    return _Rule(Reason.KV_CHANGED, due & (recorded != 0) & (fresh != recorded), recorded, fresh)
 
 
 class _Tokens(NamedTuple):
+    """The new tokens of a batch, padding included."""
+
     request: Tensor
-    offset: Tensor  # within the request
-    head: Tensor
-    chain: Tensor
-    stored: Tensor
+    index: Tensor  # among those of its request
+    row: Tensor  # or PADDING_REQUEST, or BAD_REQUEST
+    slot: Tensor
+    record: _Records  # what its slot should now hold
+    stored: Tensor  # whether its slot took a record
 
 
-def _offsets(lengths: Tensor) -> Tensor:
-    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+def _write_rules(tokens: _Tokens, held: _Records, num_slots: int) -> list[_Rule]:
+    """Padding writes to a dummy slot, and a real token to an allocated one that no other takes from it."""
+    own = tokens.record
+    overwritten = tokens.stored & ((held.head != own.head) | (held.chain != own.chain))
+    return [
+        _Rule(Reason.BAD_WRITE_SLOT, (tokens.row != BAD_REQUEST) & (tokens.slot >= num_slots), num_slots, tokens.slot),
+        _Rule(Reason.PADDING_WRITE, (tokens.row == PADDING_REQUEST) & ~_is_dummy(tokens.slot, held)),
+        _Rule(Reason.WRITE_TO_FREE, (tokens.row >= 0) & (held.state == State.FREE)),
+        _Rule(Reason.WRITE_CONFLICT, overwritten, own.chain, held.chain),
+    ]
 
 
-def _spread(offsets: Tensor, flat: Tensor) -> tuple[Tensor, Tensor]:
-    """For each element numbered in `flat`, the request that owns it and its index within that request."""
-    request = torch.searchsorted(offsets, flat, right=True) - 1
-    return request, flat - offsets[request]
+def _table_names_the_write_slot(tokens: _Tokens, held: _Records, place: _Place, held_at_place: _Records) -> _Rule:
+    """Later steps will read a token where the table says. Any two dummy slots agree."""
+    agrees = torch.where(_is_dummy(tokens.slot, held), _is_dummy(place.entry, held_at_place), place.slot == tokens.slot)
+    return _Rule(Reason.WRITE_SLOT_MISMATCH, (tokens.row >= 0) & ~agrees, place.named, tokens.slot)
 
 
-def _extended(values: Tensor, last: int) -> Tensor:
-    return torch.cat([values.long(), values.new_full((1,), last, dtype=torch.int64)])
+def _is_dummy(slot: Tensor, record: _Records) -> Tensor:
+    return (slot < 0) | (record.state == State.RESERVED)
+
+
+def _input_rules(tokens: _Tokens, batch: Batch | StateBatch) -> list[_Rule]:
+    """The model is given the request's own tokens, at their positions, and a draft comes after its parent."""
+    real, position, rules = tokens.row >= 0, tokens.record.position, []
+    if (parents := batch.parents) is not None:
+        bad_parent = (parents < -1) | (parents >= tokens.index)
+        rules.append(_Rule(Reason.BAD_PARENT, real & bad_parent, tokens.index, parents))
+    if batch.positions is not None:
+        rules.append(_Rule(Reason.WRONG_POSITION, real & (batch.positions != position), position, batch.positions))
+    if (expected := batch.expected_tokens) is not None:
+        differs = (expected != -1) & ((expected.long() ^ batch.input_ids) & TOKEN_MASK != 0)
+        rules.append(_Rule(Reason.WRONG_TOKEN, real & differs, expected, batch.input_ids))
+    return rules
+
+
+class _Contents(NamedTuple):
+    """What was seen in the KV of some slots."""
+
+    fingerprint: Tensor
+    non_finite: Tensor
+    poisoned: Tensor
+
+
+def _contents_rules(contents: _Contents) -> list[_Rule]:
+    """Written KV holds no NaN or infinity, and none of the poison that lay in the slot before."""
+    return [_Rule(Reason.NON_FINITE, contents.non_finite), _Rule(Reason.KV_NOT_WRITTEN, contents.poisoned)]
+
+
+class _Loads(NamedTuple):
+    """The recurrent state that each request is about to load."""
+
+    slot: Tensor
+    continues: Tensor  # it has a prefix
+    starts: Tensor  # it has none, and loads a slot all the same
+    position: Tensor  # of the prefix's last token
+    digest: Tensor
+    record: _Records
+
+
+def _state_rules(loads: _Loads, contents: _Contents, num_slots: int) -> list[_Rule]:
+    """A request loads the state after exactly its prefix. With no prefix, it loads none, or one of zeros."""
+    outside = (loads.continues | loads.starts) & (loads.slot >= num_slots)
+    return [
+        _Rule(Reason.BAD_SLOT, outside, num_slots, loads.slot),
+        *_only(loads.continues & (loads.slot >= 0), _record_rules(loads.record, loads.position, loads.digest)),
+        _Rule(Reason.STATE_NOT_LOADED, loads.continues & (loads.slot < 0)),
+        _Rule(Reason.STALE_STATE, loads.starts & (contents.fingerprint != records.FINGERPRINT_BASE)),
+    ]
+
+
+def _only(mask: Tensor, rules: Sequence[_Rule]) -> list[_Rule]:
+    """The same rules, for the elements in `mask` alone."""
+    return [rule._replace(broken=rule.broken & mask) for rule in rules]
+
+
+def _is_of_a_state(writer: Tensor) -> Tensor:
+    return (writer & records.SAMPLED) != 0
 
 
 def _state(head: Tensor) -> Tensor:
     return (head >> records.STATE_SHIFT) & 3
 
 
-def _position(head: Tensor) -> Tensor:
-    return (head & CONTENT_MASK) >> 32
+# 2. Addressing
 
 
-def _plan(batch: Batch | StateBatch, num_tokens: int, padding_row: int, pinned: bool = False) -> _Plan:
-    """With `pinned`, each request is cut down to its pinned positions, if a gap parts those from the rest it reads."""
-    rows, prefix, extend = batch.req_pool_indices.long(), batch.prefix_lens.long(), batch.extend_seq_lens.long()
-    table, zeros = addressing_of(batch), torch.zeros_like(rows)
-    read_from, origin = (
-        zeros if (given := getattr(batch, name, None)) is None else given.long().clamp(0, MAX_POSITIONS)
-        for name in ("read_from", "pinned_lens")
-    )
-    longest = torch.where(origin + table.ring > table.columns, table.columns, table.longest)
+class _Plan(NamedTuple):
+    """Each request's share of the work. `rows` and `token_offsets` have one more element, for trailing padding."""
+
+    table: Addressing
+    rules: _RequestRules
+    rows: Tensor  # PADDING_REQUEST or BAD_REQUEST for a request that gets no work
+    token_offsets: Tensor
+    prefix: Tensor  # 0 for a request that gets no work
+    oldest: Tensor  # it reads the positions from this one to the end of its prefix
+    pinned: Tensor  # how many first positions it reads whatever its window
+    list_begin: Tensor  # where its flat list begins
+    skipped_pages: Tensor  # how many its flat list leaves out, between the pinned ones and the rest
+
+    @property
+    def entries(self) -> Tensor:
+        return self.prefix - self.oldest
+
+    def pinned_part(self) -> "_Plan":
+        """Each request cut down to its pinned positions, if a gap parts those from the rest that it reads."""
+        zeros = torch.zeros_like(self.prefix)
+        return self._replace(prefix=self.pinned.masked_fill(self.oldest == 0, 0), oldest=zeros, skipped_pages=zeros)
+
+
+def _plan(batch: Batch | StateBatch, num_tokens: int, padding_row: int) -> _Plan:
+    row, prefix, extend = batch.req_pool_indices.long(), batch.prefix_lens.long(), batch.extend_seq_lens.long()
+    table, zeros = addressing_of(batch), torch.zeros_like(row)
+    read_from = pinned = list_begin = skipped_pages = pages_wanted = pages_listed = zeros
+    if isinstance(batch, Batch) and batch.read_from is not None:
+        read_from = batch.read_from.long().clamp(0, MAX_POSITIONS)
+    if isinstance(batch, Batch) and batch.pinned_lens is not None:
+        pinned = batch.pinned_lens.long().clamp(0, MAX_POSITIONS)
+    oldest = _oldest_position(prefix, table.reach, read_from, pinned)
+
+    if isinstance(batch, Batch) and batch.kv_indptr is not None:
+        list_begin, list_end = batch.kv_indptr[:-1].long(), batch.kv_indptr[1:].long()
+        skipped_pages = (oldest // table.page_size - _pages(pinned, table)).clamp(min=0)
+        pages_wanted = _pages(prefix + extend, table) - skipped_pages
+        pages_listed = _list_length(list_begin, list_end, pages_wanted, table)
+
     token_offsets = _offsets(extend.clamp(0, num_tokens)).clamp(max=num_tokens)
-    room = torch.minimum(longest - prefix, num_tokens - token_offsets[:-1])
+    # A ring that does not fit its row beside the pinned positions cannot wrap.
+    longest = torch.where(pinned + table.ring > table.columns, table.columns, table.longest)
+    real = (row >= 0) & (row != padding_row)
+    requests = _Requests(
+        real, row, prefix, extend, longest, num_tokens - token_offsets[:-1], pages_wanted, pages_listed
+    )
+    rules = _request_rules(requests, table)
 
-    padding = (rows < 0) | (rows == padding_row)
-    bad_row = ~padding & (rows >= table.height) & (table.rows is not Rows.IN_A_LIST)
-    bad_prefix = ~padding & ((prefix < 0) | (prefix > longest))
-    bad_extend = ~padding & ((extend < 0) | (extend > room))
-    rules: list[_Rule] = [
-        (Reason.BAD_ROW, bad_row, table.height, rows),
-        (Reason.BAD_LENGTH, bad_prefix, longest, prefix),
-    ]
-    # A request that only runs past the token tensors is reported, and checked with the tokens that it has.
-    unsafe = bad_row | bad_prefix | (extend < 0) | (extend > longest - prefix)
-    oldest = torch.maximum(prefix - table.reach, torch.minimum(read_from, prefix))
-    oldest = oldest.masked_fill(origin >= oldest, 0)
-    base = torch.arange(len(rows), device=rows.device)
-    if (indptr := getattr(batch, "kv_indptr", None)) is not None:
-        begin, end, size = indptr[:-1].long(), indptr[1:].long(), table.page_size
-        skipped = (oldest // size - -(-origin // size)).clamp(min=0)
-        wanted = -(-(prefix + extend) // size) - skipped
-        found = torch.where(
-            end - begin == wanted, end.clamp(0, table.height) - begin.clamp(0, table.height), end - begin
-        )
-        rules.append((Reason.BAD_LIST, ~padding & ~unsafe & (found != wanted), wanted, found))
-        unsafe, base = unsafe | rules[-1][1], begin - skipped * (not pinned)
-    rules.append((Reason.BAD_LENGTH, bad_extend, room, extend))
-    if pinned:
-        prefix, oldest = origin.masked_fill(oldest == 0, 0), zeros
-    rows = rows.masked_fill(unsafe, BAD_REQUEST).masked_fill(padding, PADDING_REQUEST)
-    prefix, entries = (values.masked_fill(rows < 0, 0) for values in (prefix, prefix - oldest))
-    return _Plan(_extended(rows, PADDING_REQUEST), prefix, entries, token_offsets, rules, table, origin, base)
+    # A request that only runs past the token tensors is reported, and is checked with the tokens that it has.
+    unsafe = rules.row.broken | rules.prefix.broken | rules.flat_list.broken | ~_extend_fits_its_row(requests)
+    rows = row.masked_fill(unsafe, BAD_REQUEST).masked_fill(~real, PADDING_REQUEST)
+    return _Plan(
+        table=table,
+        rules=rules,
+        rows=_extended(rows, PADDING_REQUEST),
+        token_offsets=token_offsets,
+        prefix=prefix.masked_fill(rows < 0, 0),
+        oldest=oldest.masked_fill(rows < 0, 0),
+        pinned=pinned,
+        list_begin=list_begin,
+        skipped_pages=skipped_pages,
+    )
+
+
+def _oldest_position(prefix: Tensor, reach: int, read_from: Tensor, pinned: Tensor) -> Tensor:
+    """The later of the window's start and `read_from`; or 0, if the pinned positions reach that far."""
+    oldest = torch.maximum(prefix - reach, torch.minimum(read_from, prefix))
+    return oldest.masked_fill(pinned >= oldest, 0)
+
+
+def _pages(tokens: Tensor, table: Addressing) -> Tensor:
+    return -(-tokens // table.page_size)
+
+
+def _list_length(begin: Tensor, end: Tensor, wanted: Tensor, table: Addressing) -> Tensor:
+    """What the bounds say; or if they say the right number, how much of that lies inside `kv_indices`."""
+    inside = end.clamp(0, table.height) - begin.clamp(0, table.height)
+    return torch.where(end - begin == wanted, inside, end - begin)
+
+
+def _column(plan: _Plan, request: Tensor, position: Tensor) -> Tensor:
+    """A position is its own column, except that in a ring those past the pinned ones wrap round."""
+    if not plan.table.ring:
+        return position
+    pinned = plan.pinned[request]
+    return torch.minimum(position, pinned + (position - pinned) % plan.table.ring)
+
+
+def _entry(plan: _Plan, request: Tensor, page: Tensor) -> Tensor:
+    """The table's value for one of each request's pages."""
+    match plan.table.rows:
+        case Rows.BY_ROW:
+            return plan.table.table[plan.rows[request], page]
+        case Rows.IN_A_LIST:
+            return plan.table.table[plan.list_begin[request] + page - plan.skipped_pages[request]]
+        case Rows.BY_REQUEST:
+            return plan.table.table[request]
+
+
+def _look_up(plan: _Plan, request: Tensor, position: Tensor, wanted: Tensor, num_slots: int) -> _Place:
+    """The table is read only where `wanted`. Elsewhere the entry and the slot are -1."""
+    page_size = plan.table.page_size
+    column, entry = position.clone(), torch.full_like(position, -1)
+    column[wanted] = _column(plan, request[wanted], position[wanted])
+    entry[wanted] = _entry(plan, request[wanted], column[wanted] // page_size).long()
+    named = entry * page_size + column % page_size
+    # The entry is tested too, since a wild one can wrap round into the pool when it is multiplied.
+    inside = (entry >= 0) & (entry < num_slots) & (named < num_slots)
+    return _Place(entry, named, named.masked_fill(~inside, -1))
 
 
 @plan_launcher
@@ -130,11 +409,41 @@ def launch_plan_offsets_kernel(inputs: PlanInputs) -> None:
     inputs.write_plan.rows[:size] = plan.rows
 
 
-def _in_run(entries: Tensor, total: int, budget: int, step: int) -> Tensor:
-    """Which `entries` this step checks, of `total`: `budget` in a row, from a golden-ratio multiple of the step."""
-    fraction = (step * GOLDEN % (1 << 64)) >> 33
-    start = total * fraction >> 31
-    return (entries - start) % max(total, 1) < budget
+def _offsets(lengths: Tensor) -> Tensor:
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def _spread(offsets: Tensor, flat: Tensor) -> tuple[Tensor, Tensor]:
+    """For each element numbered in `flat`, the request that owns it and its index within that request."""
+    request = torch.searchsorted(offsets, flat, right=True) - 1
+    return request, flat - offsets[request]
+
+
+def _extended(values: Tensor, last: int) -> Tensor:
+    """The requests' values, and one more for the tokens past the last request."""
+    return torch.cat([values.long(), values.new_full((1,), last, dtype=torch.int64)])
+
+
+def _numbers(values: Tensor) -> Tensor:
+    return torch.arange(len(values), device=values.device)
+
+
+# 3. Chains, fingerprints and budgets
+
+
+def _new_records(batch: Batch | StateBatch, index: Tensor, prefix: Tensor, seed: Tensor) -> _Records:
+    """A token's chain is its request's seed, plus the links of the new tokens up to it. Arguments are per token."""
+    token, first = batch.input_ids.long() & TOKEN_MASK, _numbers(index) - index
+    if batch.parents is None:
+        content = (prefix + index) << 32 | token
+        sums = _offsets(mix(content))
+        links = sums[1:] - sums[first]
+    else:  # in a draft tree, the tokens up to it are its ancestors
+        parent = torch.where((batch.parents >= 0) & (batch.parents < index), first + batch.parents, -1)
+        depth = _tree_sum(torch.ones_like(index), parent) - 1
+        content = (prefix + depth) << 32 | token
+        links = _tree_sum(mix(content), parent)
+    return _Records(content | blank_head(State.LIVE), seed + links)
 
 
 def _tree_sum(values: Tensor, parent: Tensor) -> Tensor:
@@ -143,6 +452,36 @@ def _tree_sum(values: Tensor, parent: Tensor) -> Tensor:
         values = values + values[parent].masked_fill(parent < 0, 0)
         parent = parent[parent].masked_fill(parent < 0, -1)
     return values
+
+
+def _carried_rows(batch: Batch | StateBatch, plan: _Plan, height: int) -> Tensor:
+    """Each request's row among the carried digests, or -1."""
+    rows = plan.rows[:-1] if batch.carried_rows is None else batch.carried_rows.long()
+    return rows.masked_fill((plan.rows[:-1] < 0) | (rows < 0) | (rows >= height), -1)
+
+
+def _digests(batch: Batch | StateBatch, plan: _Plan) -> Tensor:
+    """Each request's digest as given, else as it was carried for just this length, else 0."""
+    given = torch.zeros_like(plan.prefix) if batch.prefix_digests is None else batch.prefix_digests
+    if (carried := batch.carried_digests) is None:
+        return given
+    height, depth, _ = carried.shape
+    rows = _carried_rows(batch, plan, height)
+    length, digest = carried[rows, (plan.prefix - 1) % depth].unbind(1)
+    return torch.where((given == 0) & (rows >= 0) & (plan.prefix > 0) & (length == plan.prefix), digest, given)
+
+
+def _carry_digests(carried: Tensor, batch: Batch | StateBatch, plan: _Plan, tokens: _Tokens) -> None:
+    """Keep the length and the chain after each request's last new tokens, for its next step."""
+    height, depth, _ = carried.shape
+    row = _extended(_carried_rows(batch, plan, height), -1)[tokens.request]
+    extend = _extended(plan.token_offsets.diff(), 0)[tokens.request]
+    column = _extended(plan.prefix, 0)[tokens.request] + tokens.index
+    kept = (row >= 0) & (extend - tokens.index <= depth)
+    # In a tree, a column does not say which path is accepted. No prefix matches a length of 0.
+    length = column + 1 if batch.parents is None else torch.zeros_like(column)
+    with torch.inference_mode():
+        carried[row[kept], column[kept] % depth] = torch.stack([length, tokens.record.chain], 1)[kept]
 
 
 def _words(rows: Tensor) -> Tensor:
@@ -154,13 +493,15 @@ def _words(rows: Tensor) -> Tensor:
 
 
 def _inspect(
-    kv: Sequence[KVView], slots: Tensor, finite: bool, poison: bool, sampled: bool = False
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For each slot: its fingerprint, whether it holds NaN or infinity, and whether it holds poison."""
+    kv: Sequence[KVView], slots: Tensor, *, finite: bool = False, poison: bool = False, sampled: bool = False
+) -> _Contents:
+    """Read each slot's row in every view, or its sample. NaN and poison are looked for only if asked."""
     total = torch.full_like(slots, records.FINGERPRINT_BASE, dtype=torch.int64)
-    non_finite, poisoned = torch.zeros((2, len(slots)), dtype=torch.bool, device=slots.device)
-    for number, view in enumerate(kv if len(slots) else ()):
-        sample = sampled_elements(view.row_bytes, view.element_bytes) if sampled else None
+    contents = _Contents(total, *torch.zeros((2, len(slots)), dtype=torch.bool, device=slots.device))
+    if not len(slots):
+        return contents
+    for number, view in enumerate(kv):
+        sample = records.sampled_elements(view.row_bytes, view.element_bytes) if sampled else None
         row_bytes = view.row_bytes if sample is None else len(sample) * view.element_bytes
         place = torch.arange((row_bytes + 3) // 4, device=slots.device)
         keys = records.piece_keys(number, place // records.PIECE_WORDS) * records.lane_keys(place % records.PIECE_WORDS)
@@ -170,18 +511,38 @@ def _inspect(
             part = slice(start, start + chunk)
             rows = view.read(slots[part]) if sample is None else view._read_elements(slots[part], sample)
             words = _words(rows)
-            total[part] += (words * keys).sum(1)
+            contents.fingerprint[part] += (words * keys).sum(1)
             if finite and view.dtype in FINITE_DTYPES:
-                non_finite[part] |= ~rows.view(view.dtype).float().isfinite().reshape(len(rows), -1).all(1)
+                contents.non_finite[part] |= ~rows.view(view.dtype).float().isfinite().reshape(len(rows), -1).all(1)
             if poison and searched:
                 runs = words[:, :searched].reshape(len(rows), -1, min(searched, records.POISON_RUN))
-                poisoned[part] |= (runs == records.POISON_WORD).all(2).any(1)
-    return total, non_finite, poisoned
+                contents.poisoned[part] |= (runs == records.POISON_WORD).all(2).any(1)
+    return contents
 
 
 def fingerprint(kv: Sequence[KVView], slots: Tensor) -> Tensor:
     """The int64 fingerprint of each of `slots` over the views `kv`: every 32-bit word times its place's key, summed."""
-    return _inspect(kv, slots, finite=False, poison=False)[0]
+    return _inspect(kv, slots).fingerprint
+
+
+def _in_run(items: Tensor, total: int, budget: int, step: int) -> Tensor:
+    """Which `items` this step checks, of `total`: `budget` in a row, from a golden-ratio multiple of the step."""
+    fraction = (step * GOLDEN % (1 << 64)) >> 33
+    start = total * fraction >> 31
+    return (items - start) % max(total, 1) < budget
+
+
+# 4. The backend
+
+
+class _PlannedJob(NamedTuple):
+    """A job whose records are stored, and which is yet to be checked."""
+
+    job: Job
+    batch: Batch | StateBatch  # with its rows and lengths spelled out
+    plan: _Plan
+    digests: Tensor
+    tokens: _Tokens | None  # None unless it writes
 
 
 class ReferenceBackend:
@@ -192,123 +553,84 @@ class ReferenceBackend:
         self._found: list[Violation] = []
         self._constants: list[Tensor] = []
 
+    # A step
+
     def run(self, jobs: Sequence[Job], advance: bool) -> None:
-        planned, pool = [], self._pool
-        if advance and pool.audits_constants:
+        if advance and self._pool.audits_constants:
             self._check_constants(records.CONSTANT_PIECES)
+        planned = []
         for job in jobs:
             batch = job.batch.spelled_out()
-            padding_row = -1 if job.batch.req_pool_indices is None else pool.padding_row
+            padding_row = -1 if job.batch.req_pool_indices is None else self._pool.padding_row
             plan = _plan(batch, len(batch.input_ids), padding_row)
-            digests = self._digests(batch, plan)
+            digests = _digests(batch, plan)
             if isinstance(batch, StateBatch) and job.verify:
                 self._verify_states(batch, plan, digests)
-                if not (job.write or advance):
+                if not (job.write or advance):  # the write that follows the forward will report its requests
                     continue
-            requests = torch.arange(len(plan.prefix), device=plan.prefix.device)
-            # A bad extend length is reported at the position where it starts; a bad prefix length has none.
-            position = batch.prefix_lens.long().masked_fill(plan.rules[0][1] | plan.rules[1][1], UNKNOWN)
-            self._report(plan.rules, requests, row=batch.req_pool_indices, position=position)
+            self._check_requests(batch, plan)
             tokens = self._write(batch, plan, digests) if job.write else None
-            planned.append((job, batch, padding_row, plan, digests, tokens))
-        for job, batch, padding_row, plan, digests, tokens in planned:
-            if isinstance(batch, Batch) and job.verify and batch.pinned_lens is not None:
-                self._verify(_plan(batch, 0, padding_row, pinned=True), torch.zeros_like(digests))
-            if tokens is not None:
-                self._check_tokens(batch, plan, tokens, job.early)
-            if isinstance(batch, Batch) and job.verify:
-                self._verify(plan, digests)
-                if pool.check_unowned:
-                    self._check_unowned(plan)
+            planned.append(_PlannedJob(job, batch, plan, digests, tokens))
+        # Every record is stored by now, since a request may read what another writes in the same step.
+        for each in planned:
+            self._check(each)
         self._totals["steps"] += advance
 
-    def _carried_rows(self, batch: Batch | StateBatch, plan: _Plan, height: int) -> Tensor:
-        """Each request's row among the carried digests, or -1."""
-        rows = plan.rows[:-1] if batch.carried_rows is None else batch.carried_rows.long()
-        return rows.masked_fill((plan.rows[:-1] < 0) | (rows < 0) | (rows >= height), -1)
+    def _check(self, planned: _PlannedJob) -> None:
+        job, batch, plan, digests, tokens = planned
+        verifies = job.verify and isinstance(batch, Batch)
+        if verifies and isinstance(batch, Batch) and batch.pinned_lens is not None:
+            self._verify(plan.pinned_part(), torch.zeros_like(digests))
+        if tokens is not None:
+            self._check_tokens(batch, plan, tokens, job.early)
+        if verifies:
+            self._verify(plan, digests)
+            if self._pool.check_unowned:
+                self._check_unowned(plan)
 
-    def _digests(self, batch: Batch | StateBatch, plan: _Plan) -> Tensor:
-        """Each request's digest as given, else as it was carried for just this length, else 0."""
-        given = torch.zeros_like(plan.prefix) if batch.prefix_digests is None else batch.prefix_digests
-        if (carried := batch.carried_digests) is None:
-            return given
-        rows = self._carried_rows(batch, plan, len(carried))
-        length, digest = carried[rows, (plan.prefix - 1) % carried.shape[1]].unbind(1)
-        return torch.where((given == 0) & (rows >= 0) & (plan.prefix > 0) & (length == plan.prefix), digest, given)
+    def _check_requests(self, batch: Batch | StateBatch, plan: _Plan) -> None:
+        # A bad extend length is reported at the position where it starts. A bad row or prefix length has none.
+        position = batch.prefix_lens.long().masked_fill(plan.rules.row.broken | plan.rules.prefix.broken, UNKNOWN)
+        self._report(plan.rules, _numbers(position), row=batch.req_pool_indices, position=position)
 
     def _write(self, batch: Batch | StateBatch, plan: _Plan, digests: Tensor) -> _Tokens:
-        request, index = _spread(plan.token_offsets, torch.arange(len(batch.input_ids), device=plan.rows.device))
-        first = plan.token_offsets[request]
-        prefix, token = _extended(plan.prefix, 0)[request], batch.input_ids.long() & TOKEN_MASK
-        if batch.parents is None:
-            content = (prefix + index) << 32 | token
-            links = _offsets(mix(content))
-            gain = links[1:] - links[first]
-        else:
-            parent = torch.where((batch.parents >= 0) & (batch.parents < index), first + batch.parents, -1)
-            content = (prefix + _tree_sum(torch.ones_like(index), parent) - 1) << 32 | token
-            gain = _tree_sum(mix(content), parent)
-        head = content | blank_head(State.LIVE)
-        chain = _extended(self._seeds(plan, digests), 0)[request] + gain
-
+        request, index = _spread(plan.token_offsets, _numbers(batch.input_ids))
+        prefix, seed = _extended(plan.prefix, 0)[request], _extended(self._seeds(plan, digests), 0)[request]
+        record = _new_records(batch, index, prefix, seed)
         row, slot = plan.rows[request], batch.out_cache_loc.long()
-        stored = (row >= 0) & self._writable(slot)
+        tokens = _Tokens(request, index, row, slot, record, stored=(row >= 0) & self._writable(slot))
+        if batch.carried_digests is not None:
+            _carry_digests(batch.carried_digests, batch, plan, tokens)
+
         writer = (self._totals["steps"] & records.STEP_MASK) << records.ROW_BITS | (row + 1).clamp(max=records.ROW_MASK)
-        writer |= records.SAMPLED * isinstance(batch, StateBatch)
-        if (carried := batch.carried_digests) is not None:
-            own = _extended(self._carried_rows(batch, plan, len(carried)), -1)[request]
-            owned = _extended(plan.token_offsets.diff(), 0)[request]
-            kept, column = (own >= 0) & (owned - index <= carried.shape[1]), prefix + index
-            # In a tree, a column does not say which path is accepted, so nothing is carried.
-            pairs = torch.stack([(column + 1) * (batch.parents is None), chain], 1)
-            with torch.inference_mode():
-                carried[own[kept], column[kept] % carried.shape[1]] = pairs[kept]
-        self._store(slot[stored], torch.stack([head, chain, torch.zeros_like(head), writer], 1)[stored])
+        if isinstance(batch, StateBatch):
+            writer |= records.SAMPLED
+        no_fingerprint = torch.zeros_like(writer)
+        words = torch.stack([record.head, record.chain, no_fingerprint, writer], 1)
+        self._store(slot[tokens.stored], words[tokens.stored])
         self._totals["tokens_written"] += int((row >= 0).sum())
-        return _Tokens(request, index, head, chain, stored)
+        return tokens
 
     def _seeds(self, plan: _Plan, digests: Tensor) -> Tensor:
         """The chain before each request's new tokens: its digest, else what its last prefix slot holds."""
-        requests = torch.arange(len(digests), device=digests.device)
-        last_slot = self._look_up(plan, requests, plan.prefix - 1, plan.entries > 0)[2]
-        seeds = self._read(self._pool.hot, last_slot)[:, 1].masked_fill(plan.prefix == 0, anchor(None))
+        last = _look_up(plan, _numbers(digests), plan.prefix - 1, plan.entries > 0, self._num_slots)
+        seeds = self._records(last.slot).chain.masked_fill(plan.prefix == 0, anchor(None))
         return torch.where(digests != 0, digests, seeds)
 
     def _check_tokens(self, batch: Batch | StateBatch, plan: _Plan, tokens: _Tokens, early: bool) -> None:
-        pool, slot, row = self._pool, batch.out_cache_loc.long(), plan.rows[tokens.request]
-        real, position = row >= 0, _position(tokens.head)
-        head, chain = self._read(pool.hot, slot).unbind(1)
-        dummy = (slot < 0) | (_state(head) == State.RESERVED)
-        rules: list[_Rule] = [
-            (Reason.BAD_WRITE_SLOT, (row != BAD_REQUEST) & (slot >= self._num_slots), self._num_slots, slot),
-            (Reason.PADDING_WRITE, (row == PADDING_REQUEST) & ~dummy, UNKNOWN, UNKNOWN),
-        ]
+        pool, held, real = self._pool, self._records(tokens.slot), tokens.row >= 0
+        rules = _write_rules(tokens, held, self._num_slots) + _input_rules(tokens, batch)
         if not plan.table.ring:
-            column = _extended(plan.prefix, 0)[tokens.request] + tokens.offset
-            entry, named, valid = self._look_up(plan, tokens.request, column, real)
-            named_dummy = (entry < 0) | (_state(self._read(pool.hot, valid)[:, 0]) == State.RESERVED)
-            agree = torch.where(dummy, named_dummy, valid == slot)
-            rules.append((Reason.WRITE_SLOT_MISMATCH, real & ~agree, named, slot))
-        rules.append((Reason.WRITE_TO_FREE, real & (_state(head) == State.FREE), UNKNOWN, UNKNOWN))
-        lost = tokens.stored & ((head != tokens.head) | (chain != tokens.chain))
-        rules.append((Reason.WRITE_CONFLICT, lost, tokens.chain, chain))
-        if (parents := batch.parents) is not None:
-            rules.append(
-                (Reason.BAD_PARENT, real & ((parents < -1) | (parents >= tokens.offset)), tokens.offset, parents)
-            )
-        if batch.positions is not None:
-            rules.append((Reason.WRONG_POSITION, real & (batch.positions != position), position, batch.positions))
-        if (expected := batch.expected_tokens) is not None:
-            differs = (expected != -1) & ((expected.long() ^ batch.input_ids) & TOKEN_MASK != 0)
-            rules.append((Reason.WRONG_TOKEN, real & differs, expected, batch.input_ids))
+            column = _extended(plan.prefix, 0)[tokens.request] + tokens.index
+            place = _look_up(plan, tokens.request, column, real, self._num_slots)
+            rules.append(_table_names_the_write_slot(tokens, held, place, self._records(place.slot)))
         if pool.kv and not early:
-            sampled = isinstance(batch, StateBatch)
-            fresh, *flags = _inspect(pool.kv, slot[tokens.stored], pool.check_finite, pool.poison, sampled)
-            pool.cold[slot[tokens.stored], 0] = fresh
-            for reason, flag in zip((Reason.NON_FINITE, Reason.KV_NOT_WRITTEN), flags, strict=True):
-                rules.append((reason, tokens.stored.masked_scatter(tokens.stored, flag), UNKNOWN, UNKNOWN))
-        rows = _extended(batch.req_pool_indices, UNKNOWN)[tokens.request]
-        self._report(rules, tokens.request, row=rows, position=position.masked_fill(~real, UNKNOWN), slot=slot)
+            contents = self._contents(tokens.slot, tokens.stored, sampled=isinstance(batch, StateBatch))
+            pool.cold[tokens.slot[tokens.stored], 0] = contents.fingerprint[tokens.stored]
+            rules += _contents_rules(contents)
+        given_row = _extended(batch.req_pool_indices, UNKNOWN)[tokens.request]
+        position = tokens.record.position.masked_fill(~real, UNKNOWN)
+        self._report(rules, tokens.request, row=given_row, position=position, slot=tokens.slot)
 
     def _verify(self, plan: _Plan, digests: Tensor) -> None:
         offsets = _offsets(plan.entries)
@@ -322,28 +644,20 @@ class ReferenceBackend:
         for begin, end in pairwise(dict.fromkeys([*cuts, total])):
             self._verify_requests(plan, digests, torch.arange(begin, end, device=offsets.device), offsets)
 
-    def _verify_requests(self, plan: _Plan, digests: Tensor, entries: Tensor, offsets: Tensor) -> None:
-        """`entries` number all that some requests read, among those of the batch."""
+    def _verify_requests(self, plan: _Plan, digests: Tensor, numbers: Tensor, offsets: Tensor) -> None:
+        """`numbers` are those of all that some requests read, among the entries of the batch."""
         pool, step, total = self._pool, self._totals["steps"], int(offsets[-1])
-        request, index = _spread(offsets, entries)
-        row, prefix = plan.rows[request], plan.prefix[request]
-        position = prefix - plan.entries[request] + index
-        entry, named, slot = self._look_up(plan, request, position, row >= 0)
-        head, chain = self._read(pool.hot, slot).unbind(1)
-        state, link = _state(head), mix(head & CONTENT_MASK)
-        digest = digests[request]
+        request, index = _spread(offsets, numbers)
+        row, position = plan.rows[request], plan.oldest[request] + index
+        place = _look_up(plan, request, position, row >= 0, self._num_slots)
+        record = self._records(place.slot)
+        digest = digests[request].masked_fill(position != plan.prefix[request] - 1, 0)
+        entries = _Entries(request, index, position, place, record, digest)
 
-        sound = (state == State.LIVE) & (_position(head) == position)
-        unlinked = (index > 0) & (chain != chain.roll(1) + link)
-        vouched = (position == prefix - 1) & (digest != 0)
-        foreign = vouched & (chain != digest)
-
-        # The budgets decide which requests come under suspicion. A suspect's whole prefix is then diagnosed.
-        overflow = total > pool.verify_budget
-        verified = _in_run(entries, total, 0 if overflow and not pool.rotate else pool.verify_budget, step)
-        audited = _in_run(entries, total, pool.audit_budget, step)
-        changed, recorded, fresh = self._audit(slot.masked_fill(~audited, -1))
-        alarm = verified & (~sound | unlinked) | vouched & ~sound | foreign | changed
+        skips_all = total > pool.verify_budget and not pool.rotate
+        verified = _in_run(numbers, total, 0 if skips_all else pool.verify_budget, step)
+        audited = _in_run(numbers, total, pool.audit_budget, step)
+        vouched = digest != 0
         self._totals.update(
             entries_verified=int(verified.sum()),
             entries_skipped=int((~verified).sum()),
@@ -351,86 +665,77 @@ class ReferenceBackend:
             entries_unaudited=int((~audited).sum()),
             digests_checked=int(vouched.sum()),
         )
+
+        # The budgets decide which requests come under suspicion. A suspect's whole prefix is then diagnosed.
+        unsound = ~record.holds(position)
+        changed = self._audit(place.slot, audited & (record.state == State.LIVE))
+        alarm = verified & (unsound | _is_unlinked(entries))
+        alarm |= vouched & (unsound | (record.chain != digest))
+        alarm |= changed.broken
         if not alarm.any():
             return
+        suspect = entries.count(alarm) > 0
+        where = {"row": row, "position": position, "slot": place.named}
+        num_pages = -(-self._num_slots // plan.table.page_size)
+        self._report(_only(suspect, _entry_rules(entries, num_pages)), request, **where)
+        for rule in _only(suspect, [changed, *_chain_rules(entries)]):
+            self._report([rule], request, **where)
 
-        def count(mask: Tensor) -> Tensor:
-            """For each entry, how many entries of its request are in `mask`."""
-            return torch.bincount(request[mask], minlength=len(digests))[request]
-
-        suspect = count(alarm) > 0
-        where = {"row": row, "position": position, "slot": named}
-        rules: list[_Rule] = [
-            (Reason.BAD_SLOT, slot < 0, -(-self._num_slots // plan.table.page_size), entry),
-            (Reason.RESERVED_SLOT, state == State.RESERVED, UNKNOWN, UNKNOWN),
-            (Reason.UNWRITTEN, state == State.UNWRITTEN, UNKNOWN, UNKNOWN),
-            (Reason.FREED, state == State.FREE, UNKNOWN, UNKNOWN),
-            (Reason.MISPLACED, ~sound, position, _position(head)),
-            (Reason.WRONG_PREFIX, foreign, digest, chain),
-        ]
-        self._report([(reason, broken & suspect, *rest) for reason, broken, *rest in rules], request, **where)  # type: ignore[misc]
-        self._report([(Reason.KV_CHANGED, changed, recorded, fresh)], request, **where)
-
-        # A break does not say which side of it is wrong, so blame only what the digest proves. If it matches, the
-        # entry before the last break is wrong; and of two breaks, the entry after the first. If it does not, the entry
-        # after a lone break is. With no verdict from a digest, name both ends.
-        breaks = suspect & unlinked & sound & sound.roll(1)
-        num_breaks, cleared, accused = count(breaks), count(vouched & sound & ~foreign) > 0, count(sound & foreign) > 0
-        rank = breaks.cumsum(0) - _offsets(breaks)[entries - entries[0] - index]
-        after_first = breaks & (rank == 1) & (~cleared | (num_breaks == 2)) & (~accused | (num_breaks == 1))
-        before_last = (breaks & (rank == num_breaks) & ~accused).roll(-1) & ~after_first
-        for blamed, expected in ((after_first, chain.roll(1) + link), (before_last, (chain - link).roll(-1))):
-            self._report([(Reason.BROKEN_CHAIN, blamed, expected, chain)], request, **where)
+    def _audit(self, slots: Tensor, due: Tensor) -> _Rule:
+        recorded = self._read(self._pool.cold, slots)[:, 0]
+        fresh = recorded.masked_scatter(due, fingerprint(self._pool.kv, slots[due])) if self._pool.kv else recorded
+        return _bytes_are_unchanged(due, recorded, fresh)
 
     def _verify_states(self, batch: StateBatch, plan: _Plan, digests: Tensor) -> None:
         """No budget limits this: the forward rewrites each state, and would approve any damage for good."""
-        pool, prefix, rows, slot = self._pool, plan.prefix, plan.rows[:-1], batch.state_slots.long()
-        reads = prefix > 0
-        starts = (rows >= 0) & ~reads & (slot >= 0) & (batch.extend_seq_lens > 0)
-        head, chain = self._read(pool.hot, slot).unbind(1)
-        state, (recorded, writer) = _state(head), self._read(pool.cold, slot).unbind(1)
+        pool, row, slot = self._pool, plan.rows[:-1], batch.state_slots.long()
+        continues = plan.prefix > 0
+        starts = (row >= 0) & ~continues & (slot >= 0) & (batch.extend_seq_lens > 0)
+        loads = _Loads(slot, continues, starts, plan.prefix - 1, digests, self._records(slot))
+        contents = self._contents(slot, (continues | starts) & self._inside(slot), sampled=True)
+
         # `adopt` takes the fingerprint of a whole slot, which says nothing of a sample.
-        is_whole = all(view.row_bytes <= WHOLE_ROW_BYTES for view in pool.kv)
-        audited = reads & ((writer < 0) | (recorded == 0) | is_whole) & bool(pool.kv)
-        fresh, loaded = torch.full_like(slot, records.FINGERPRINT_BASE), (reads | starts) & self._inside(slot)
-        fresh[loaded] = _inspect(pool.kv, slot[loaded], False, False, sampled=True)[0]
-        rules: list[_Rule] = [
-            (Reason.BAD_SLOT, (reads | starts) & (slot >= self._num_slots), self._num_slots, slot),
-            (Reason.STALE_STATE, starts & (fresh != records.FINGERPRINT_BASE), UNKNOWN, UNKNOWN),
-            (Reason.STATE_NOT_LOADED, reads & (slot < 0), UNKNOWN, UNKNOWN),
-            (Reason.RESERVED_SLOT, reads & (state == State.RESERVED), UNKNOWN, UNKNOWN),
-            (Reason.UNWRITTEN, reads & (state == State.UNWRITTEN), UNKNOWN, UNKNOWN),
-            (Reason.FREED, reads & (state == State.FREE), UNKNOWN, UNKNOWN),
-            (Reason.MISPLACED, reads & (_position(head) != prefix - 1), prefix - 1, _position(head)),
-            (Reason.WRONG_PREFIX, reads & (digests != 0) & (chain != digests), digests, chain),
-            (Reason.KV_CHANGED, audited & (recorded != 0) & (fresh != recorded), recorded, fresh),
-        ]
-        where = {"row": rows, "position": (prefix - 1).clamp(min=0), "slot": slot.masked_fill(slot < 0, UNKNOWN)}
-        self._report(rules, torch.arange(len(slot), device=slot.device), **where)
+        recorded, writer = self._read(pool.cold, slot).unbind(1)
+        sample_is_whole = all(view.row_bytes <= records.WHOLE_ROW_BYTES for view in pool.kv)
+        comparable = _is_of_a_state(writer) | (recorded == 0) | sample_is_whole
+        audited = continues & comparable & bool(pool.kv)
+
+        rules = _state_rules(loads, contents, self._num_slots)
+        rules.append(_bytes_are_unchanged(audited, recorded, contents.fingerprint))
+        named = slot.masked_fill(slot < 0, UNKNOWN)
+        self._report(rules, _numbers(slot), row=row, position=loads.position.clamp(min=0), slot=named)
+        # With no KV, nothing shows that a slot which a new request loads is empty.
+        unchecked = continues & (digests == 0) | starts & (not pool.kv)
         self._totals.update(
-            entries_verified=int(reads.sum()),
+            entries_verified=int(continues.sum()),
             entries_audited=int(audited.sum()),
-            entries_unaudited=int((reads & ~audited).sum()),
-            digests_checked=int((reads & (digests != 0)).sum()),
-            identity_unchecked=int((reads & (digests == 0) | starts & (not pool.kv)).sum()),
+            entries_unaudited=int((continues & ~audited).sum()),
+            digests_checked=int((continues & (digests != 0)).sum()),
+            identity_unchecked=int(unchecked.sum()),
         )
 
     def _check_unowned(self, plan: _Plan) -> None:
         """Attention loads whole pages, and dummy ones, and NaN survives being masked by multiplication."""
-        pool, size, device = self._pool, plan.table.page_size, plan.rows.device
-        slots = [plan.rows[:0]]
-        if pool.reserved is not None:
-            count, budget = len(pool.reserved), max(pool.audit_budget, records.RESERVED_SLOTS)
-            slots.append(
-                pool.reserved[_in_run(torch.arange(count, device=device), count, budget, self._totals["steps"])]
-            )
-        if not plan.table.ring and size <= records.MAX_TAIL_PAGE:
-            end = (plan.prefix + plan.token_offsets.diff())[:, None]
-            request, past = (-end % size > torch.arange(size - 1, device=device)).nonzero().unbind(1)
-            read = (plan.rows[request] >= 0) & (end[request, 0] > (plan.prefix - plan.entries)[request])
-            slots.append(self._look_up(plan, request, end[request, 0] + past, read)[2])
-        searched = (listed := torch.cat(slots))[listed >= 0]
-        self._report_slots(Reason.NON_FINITE, searched[_inspect(pool.kv, searched, True, False)[1]])
+        pool, slots = self._pool, self._page_tails(plan)
+        if (reserved := pool.reserved) is not None:
+            budget = max(pool.audit_budget, records.RESERVED_SLOTS)
+            due = _in_run(_numbers(reserved), len(reserved), budget, self._totals["steps"])
+            slots = torch.cat([reserved[due], slots])
+        self._report_slots(Reason.NON_FINITE, slots[_inspect(pool.kv, slots, finite=True).non_finite])
+
+    def _page_tails(self, plan: _Plan) -> Tensor:
+        """The slots after each request's last token, in the same page."""
+        page_size = plan.table.page_size
+        if plan.table.ring or page_size > records.MAX_TAIL_PAGE:
+            return plan.rows[:0]
+        end = plan.prefix + plan.token_offsets.diff()
+        unwritten = -end % page_size
+        request, past = (unwritten[:, None] > torch.arange(page_size - 1, device=end.device)).nonzero().unbind(1)
+        reads_the_page = (plan.rows[:-1] >= 0) & (end > plan.oldest)
+        slots = _look_up(plan, request, end[request] + past, reads_the_page[request], self._num_slots).slot
+        return slots[slots >= 0]
+
+    # Constants
 
     def remember_constants(self) -> None:
         self._constants = [self._bytes_of(view) for view in self._pool.constants]
@@ -440,17 +745,18 @@ class ReferenceBackend:
 
     def _check_constants(self, budget: int | None = None) -> None:
         """In pieces, of which `budget` are due. One violation names the first constant, and counts the pieces."""
-        changed: list[int | None] = []
+        changed: list[int | None] = []  # for each piece: its constant's number, if it has changed
         for number, (view, before) in enumerate(zip(self._pool.constants, self._constants, strict=True)):
-            pieces = (self._bytes_of(view) != before).split(4 * records.PIECE_WORDS) if len(before) else ()
-            changed += [number if piece.any() else None for piece in pieces]
-        count = len(changed)
-        due = _in_run(torch.arange(count, device="cpu"), count, budget or count, self._totals["steps"]).tolist()
+            if len(before):
+                pieces = (self._bytes_of(view) != before).split(4 * records.PIECE_WORDS)
+                changed += [number if piece.any() else None for piece in pieces]
+        count, step = len(changed), self._totals["steps"]
+        due = _in_run(torch.arange(count, device="cpu"), count, budget or count, step).tolist()
         if found := [number for number, is_due in zip(changed, due, strict=True) if is_due and number is not None]:
-            self._found.append(
-                Violation(Reason.CONSTANT_CHANGED, self._totals["steps"], found=found[0], count=len(found))
-            )
+            self._found.append(Violation(Reason.CONSTANT_CHANGED, step, found=found[0], count=len(found)))
             self._totals["violations_found"] += 1
+
+    # Slots outside a batch
 
     def mark(self, slots: Tensor, mark: Mark) -> None:
         pool = self._pool
@@ -461,11 +767,10 @@ class ReferenceBackend:
         if mark is Mark.ABANDON:
             slots = slots[state == State.LIVE]
         elif pool.track_allocations:
-            freeing = mark is Mark.FREE
-            allowed = ((state == State.FREE) != freeing).long()
-            self._report_slots(
-                Reason.DOUBLE_FREE if freeing else Reason.DOUBLE_ALLOCATION, slots.repeat_interleave(uses - allowed)
-            )
+            # The first mention of a slot is allowed if it changes the slot's owner. No later one is.
+            changes_owner = (state != State.FREE) if mark is Mark.FREE else (state == State.FREE)
+            reason = Reason.DOUBLE_FREE if mark is Mark.FREE else Reason.DOUBLE_ALLOCATION
+            self._report_slots(reason, slots.repeat_interleave(uses - changes_owner.long()))
         new_state = State.FREE if mark is Mark.FREE else State.UNWRITTEN
         pool.hot[slots, 0] = pool.hot[slots, 0] & CONTENT_MASK | blank_head(new_state)
         if mark is Mark.FREE and pool.poison and pool.kv:
@@ -478,8 +783,10 @@ class ReferenceBackend:
         self._poison(slots[fingerprint(pool.kv, slots) == pool.cold[slots, 0]])
 
     def _poison(self, slots: Tensor) -> None:
+        if not len(slots):
+            return
         word = torch.tensor([records.POISON_WORD], dtype=torch.int32, device=slots.device).view(torch.uint8)
-        for view in self._pool.kv if len(slots) else ():
+        for view in self._pool.kv:
             row = word.repeat(view.row_bytes // 4 + 1)[: view.row_bytes].clone()
             view.write(slots, row.view(view.row_dtype).reshape(view.row_shape))
 
@@ -508,7 +815,7 @@ class ReferenceBackend:
     def sweep(self, slots: Tensor | None = None) -> None:
         if slots is None:
             self._check_constants()
-            self._check_bytes(torch.arange(self._num_slots, device=self._pool.hot.device), reserved=True)
+            self._check_bytes(_numbers(self._pool.hot), reserved=self._pool.reserved is not None)
         elif self._pool.kv:
             self._check_range(slots)
             self._check_bytes(slots[self._inside(slots)].long())
@@ -517,6 +824,32 @@ class ReferenceBackend:
         state = _state(self._pool.hot[:, 0])
         held = (state == State.LIVE) | ((state == State.UNWRITTEN) & self._pool.track_allocations)
         self._report_slots(Reason.LEAK, held.nonzero()[:, 0])
+
+    def _check_bytes(self, slots: Tensor, reserved: bool = False) -> None:
+        """Audit live slots, and give a fingerprint to one that has none. With `reserved`, search those for NaN too."""
+        pool = self._pool
+        if not pool.kv:
+            return
+        state = _state(pool.hot[slots, 0])
+        slots = slots[(state == State.LIVE) | (state == State.RESERVED) & reserved]
+        live = _state(pool.hot[slots, 0]) == State.LIVE
+        recorded, writer = pool.cold[slots].unbind(1)
+        is_state = _is_of_a_state(writer)
+        samples, wholes = self._contents(slots, is_state, sampled=True), self._contents(slots, ~is_state, sampled=False)
+        contents = _Contents(*(torch.where(is_state, *pair) for pair in zip(samples, wholes, strict=True)))
+
+        changed = _bytes_are_unchanged(live, recorded, contents.fingerprint).broken
+        self._report_slots(Reason.KV_CHANGED, slots[changed], recorded[changed], contents.fingerprint[changed])
+        # Bytes that were adopted never met the checks on a write.
+        self._report_slots(Reason.NON_FINITE, slots[~changed & contents.non_finite])
+        self._report_slots(Reason.KV_NOT_WRITTEN, slots[live & ~changed & ~contents.non_finite & contents.poisoned])
+        pool.cold[slots, 0] = torch.where(live & (recorded == 0), contents.fingerprint, recorded)
+
+    def _check_range(self, slots: Tensor) -> None:
+        beyond = slots[slots >= self._num_slots].long()
+        self._report_slots(Reason.BAD_SLOT, beyond, self._num_slots, beyond)
+
+    # Results
 
     def has_findings(self) -> bool:
         return bool(self._found)
@@ -534,32 +867,31 @@ class ReferenceBackend:
         self._totals = Counter(counters._asdict())
         self._found = []
 
-    def _look_up(self, plan: _Plan, request: Tensor, position: Tensor, real: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Where `real`: the table's entry, the slot that it names, and that slot if it is in the pool. Else -1."""
-        table, size, request = plan.table, plan.table.page_size, request[real]
-        column, entry = position.clone(), torch.full_like(position, -1)
-        if table.ring:
-            origin = plan.origin[request]
-            column[real] = torch.minimum(position[real], origin + (position[real] - origin) % table.ring)
-        page = column[real] // size
-        place = (plan.rows[request], page) if table.rows is Rows.BY_ROW else plan.base[request] + page
-        entry[real] = table.table[place].long()
-        named = entry * size + column % size
-        return entry, named, named.masked_fill(~self._inside(entry) | ~self._inside(named), -1)
+    # Reading and storing records
 
     def _inside(self, slots: Tensor) -> Tensor:
         return (slots >= 0) & (slots < self._num_slots)
 
+    def _records(self, slots: Tensor) -> _Records:
+        return _Records(*self._read(self._pool.hot, slots).unbind(1))
+
+    def _contents(self, slots: Tensor, wanted: Tensor, sampled: bool) -> _Contents:
+        """KV is read only where `wanted`. Elsewhere the result is that of a slot of zeros."""
+        pool = self._pool
+        seen = _inspect(pool.kv, slots[wanted], finite=pool.check_finite, poison=pool.poison, sampled=sampled)
+        blank = _inspect((), slots)
+        return _Contents(*(whole.masked_scatter(wanted, part) for whole, part in zip(blank, seen, strict=True)))
+
     def _read(self, array: Tensor, slots: Tensor) -> Tensor:
         """Rows of `hot` or `cold`; zeros for a slot outside the pool."""
         inside = self._inside(slots)
-        return array[slots * inside] * inside[:, None]
+        return array[slots.masked_fill(~inside, 0)].masked_fill(~inside[:, None], 0)
 
     def _usable(self, slots: Tensor) -> Tensor:
-        return self._inside(slots) & (_state(self._read(self._pool.hot, slots)[:, 0]) != State.RESERVED)
+        return self._inside(slots) & (self._records(slots).state != State.RESERVED)
 
     def _writable(self, slots: Tensor) -> Tensor:
-        free = _state(self._read(self._pool.hot, slots)[:, 0]) == State.FREE
+        free = self._records(slots).state == State.FREE
         return self._usable(slots) & ~(free & self._pool.track_allocations)
 
     def _store(self, slots: Tensor, words: Tensor) -> None:
@@ -569,67 +901,52 @@ class ReferenceBackend:
         winners = words[torch.zeros_like(slots).scatter_reduce(0, which, order, "amax")]
         self._pool.hot[slots], self._pool.cold[slots] = winners[:, :2], winners[:, 2:]
 
-    def _audit(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Which live slots' bytes have changed, their recorded fingerprints, and their fresh ones."""
-        recorded = self._read(self._pool.cold, slots)[:, 0]
-        due = (_state(self._read(self._pool.hot, slots)[:, 0]) == State.LIVE) & (recorded != 0)
-        fresh = recorded.masked_scatter(due, fingerprint(self._pool.kv, slots[due])) if self._pool.kv else recorded
-        return fresh != recorded, recorded, fresh
-
-    def _check_bytes(self, slots: Tensor, reserved: bool = False) -> None:
-        """Audit live slots; one with no fingerprint gets one. Adopted bytes never met the checks on a write."""
-        pool = self._pool
-        if not pool.kv:
-            return
-        state = _state(pool.hot[slots, 0])
-        slots = slots[(state == State.LIVE) | (state == State.RESERVED) & (reserved and pool.reserved is not None)]
-        (recorded, writer), live = pool.cold[slots].unbind(1), _state(pool.hot[slots, 0]) == State.LIVE
-        fresh, (non_finite, poisoned) = (
-            torch.zeros_like(slots),
-            torch.zeros((2, *live.shape), dtype=torch.bool, device=live.device),
-        )
-        for sampled in (False, True):
-            part = (writer < 0) == sampled
-            found = _inspect(pool.kv, slots[part], pool.check_finite, pool.poison, sampled)
-            fresh[part], non_finite[part], poisoned[part] = found
-        changed = live & (recorded != 0) & (fresh != recorded)
-        self._report_slots(Reason.KV_CHANGED, slots[changed], recorded[changed], fresh[changed])
-        self._report_slots(Reason.NON_FINITE, slots[~changed & non_finite])
-        self._report_slots(Reason.KV_NOT_WRITTEN, slots[live & ~changed & ~non_finite & poisoned])
-        pool.cold[slots, 0] = torch.where(live & (recorded == 0), fresh, recorded)
-
-    def _check_range(self, slots: Tensor) -> None:
-        beyond = slots[slots >= self._num_slots].long()
-        self._report_slots(Reason.BAD_SLOT, beyond, self._num_slots, beyond)
+    # Reporting
 
     def _report_slots(
         self, reason: Reason, slots: Tensor, expected: Tensor | int = UNKNOWN, found: Tensor | int = UNKNOWN
     ) -> None:
-        """Report the lowest of `slots` for each last writer."""
-        if len(slots):
-            # The kernel breaks ties between mentions of one slot by the lowest value found.
-            order = (found if isinstance(found, Tensor) else slots).argsort(stable=True)
-            order = order[slots[order].argsort(stable=True)]
-            slots = slots[order]
-            values = [value[order] if isinstance(value, Tensor) else value for value in (expected, found)]
-            group = (self._read(self._pool.cold, slots)[:, 1] & records.ROW_MASK) % records.WRITER_GROUPS
-            self._report([(reason, torch.ones_like(slots, dtype=torch.bool), values[0], values[1])], group, slot=slots)
+        """Report the lowest of `slots` for each last writer. Of two mentions of a slot, the lower `found` is kept."""
+        if not len(slots):
+            return
+        order = found.argsort(stable=True) if isinstance(found, Tensor) else _numbers(slots)
+        order = order[slots[order].argsort(stable=True)]
+        slots = slots[order]
+        expected, found = (value[order] if isinstance(value, Tensor) else value for value in (expected, found))
+        writer_row = self._read(self._pool.cold, slots)[:, 1] & records.ROW_MASK
+        rule = _Rule(reason, torch.ones_like(slots, dtype=torch.bool), expected, found)
+        self._report([rule], writer_row % records.WRITER_GROUPS, slot=slots)
 
-    def _report(self, rules: Sequence[_Rule], group: Tensor, **where: Tensor) -> None:
+    def _report(
+        self,
+        rules: Sequence[_Rule],
+        group: Tensor,
+        row: Tensor | int = UNKNOWN,
+        position: Tensor | int = UNKNOWN,
+        slot: Tensor | int = UNKNOWN,
+    ) -> None:
         """Charge each element with the first rule it breaks; report the first element of each group for each rule."""
-        if not torch.stack([rule[1] for rule in rules]).any():
+        if not torch.stack([rule.broken for rule in rules]).any():
             return
         innocent = torch.ones_like(group, dtype=torch.bool)
-        writer = self._read(self._pool.cold, where["slot"])[:, 1] if "slot" in where else 0
-        for reason, broken, expected, found in rules:
-            guilty = (broken & innocent).nonzero()[:, 0]
-            innocent &= ~broken
+        writer = self._read(self._pool.cold, slot)[:, 1] if isinstance(slot, Tensor) else 0
+        for rule in sorted(rules, key=lambda rule: rule.reason):
+            guilty = (rule.broken & innocent).nonzero()[:, 0]
+            innocent &= ~rule.broken
             _, which, counts = group[guilty].unique(return_inverse=True, return_counts=True)
             first = torch.zeros_like(counts).scatter_reduce(0, which, guilty, "amin", include_self=False)
-            places = [where.get(name, UNKNOWN) for name in ("row", "position", "slot")]
             columns = [
                 value[first].tolist() if isinstance(value, Tensor) else [value] * len(first)
-                for value in (reason, self._totals["steps"], *places, expected, found, writer)
+                for value in (
+                    rule.reason,
+                    self._totals["steps"],
+                    row,
+                    position,
+                    slot,
+                    rule.expected,
+                    rule.found,
+                    writer,
+                )
             ]
             self._found += map(decode, zip(*columns, counts.tolist(), strict=True))
             self._totals["violations_found"] += len(first)

@@ -14,7 +14,11 @@ UNKNOWN = -(1 << 63)
 
 
 class Reason(IntEnum):
-    """Why a violation was reported. A token or entry that breaks several rules is reported for the first here."""
+    """Why a violation was reported.
+
+    A request, token, entry or state that breaks several rules is reported for the first here. Only a prefix entry's
+    links and bytes are judged apart, so it may get `BROKEN_CHAIN` and `KV_CHANGED` besides.
+    """
 
     # A request
     BAD_ROW = 1
