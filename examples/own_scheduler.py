@@ -166,7 +166,7 @@ class Scheduler(PagedScheduler):
     def forward(self, seqs: list[Sequence], arguments: dict[str, torch.Tensor]) -> list[int]:
         digests = torch.tensor([prefix_digest(seq.tokens[: seq.computed], seq.request.salt) for seq in seqs])
         batch = Batch.from_block_table(**arguments, page_size=self.page_size, prefix_digests=digests)
-        with self.canary.step(batch):
+        with self.canary.step(batch, request_ids=[seq.request.id for seq in seqs]):
             hidden = self.model.forward(batch)
         ends = arguments["query_start_loc"].tolist()[1:]
         return [self.model.sample(hidden[end - 1], s.request, s.sample) for s, end in zip(seqs, ends, strict=True)]

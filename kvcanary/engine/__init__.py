@@ -1,12 +1,14 @@
 """The protocol that lets the harness drive any engine, the workloads it is driven with, and the verdict."""
 
-from ._coverage import GOALS, Coverage
-from ._driver import Driver, EngineCrash, Patience, diagnosis_of, run_workload
+from ._coverage import SITUATIONS, Coverage
+from ._driver import EngineCrash, EngineDriver, Patience, diagnosis_of, run_workload
 from ._model import ToyModel, continuation
 from ._protocol import Checker, Engine
 from ._stacks import engine_frames, is_engines, place, stack_lines, stack_of
+from ._stream import ToyStream
 from ._trace import current
-from ._workloads import MAX_SIZE, Cancel, Event, Launch, Request, Sizing, Step, Submit, Workload
+from ._traffic import MAX_SIZE, Cancel, Event, Launch, Request, Step, Submit, Traffic
+from ._workloads import Sizing, Workload
 
 __all__ = [
     "Cancel",
@@ -20,6 +22,7 @@ __all__ = [
     "Step",
     "Submit",
     "ToyModel",
+    "ToyStream",
     "Workload",
     "run_workload",
 ]

@@ -1,15 +1,15 @@
 """What clean runs can vouch for: the situations that came up, and the checks that were on."""
 
 from collections import Counter
-from collections.abc import Iterator
 
-from ._stints import Stint, Stints, fits
+from ._runs import RequestRun, RequestRuns, may_end, outnumber_their_samples
 from ._trace import Trace
-from ._workloads import Cancel, Launch, Step
+from ._traffic import Cancel, Launch, Request, Step
 
-SITUATIONS = ("cache hit", "chunked prefill", "page reuse", "preemption", "cancel", "cancel in flight", "early stop")
-# Each with what turns it on.
-CHECKS = {
+# What a workload can reach: things that happen to an engine...
+_HAPPENINGS = ("cache hit", "chunked prefill", "page reuse", "preemption", "cancel", "cancel in flight", "early stop")
+# ...and checks that are on, each with what turns it on.
+_CHECKS = {
     "digest check": "give Batch prefix_digests",
     "position check": "give Batch positions",
     "token check": "give Batch expected_tokens",
@@ -18,7 +18,8 @@ CHECKS = {
     "KV byte check": "give Canary kv",
     "output check": "deliver whole outputs to a ToyModel",
 }
-GOALS = {name: name for name in SITUATIONS} | {name: f"{name} ({advice})" for name, advice in CHECKS.items()}
+# Each situation's name, and its wording for when it was not reached.
+SITUATIONS = {name: name for name in _HAPPENINGS} | {name: f"{name} ({advice})" for name, advice in _CHECKS.items()}
 
 
 class Coverage:
@@ -36,61 +37,77 @@ class Coverage:
     @property
     def not_reached(self) -> list[str]:
         """The situations that never came up, and then the checks that were never on."""
-        return [name for name in GOALS if not self.reached[name]]
+        return [name for name in SITUATIONS if not self.reached[name]]
 
     def __str__(self) -> str:
-        counts = "".join(f", {self.reached[name]:,} with {name}" for name in SITUATIONS if self.reached[name])
-        missing = ", ".join(GOALS[name] for name in self.not_reached) or "nothing"
+        counts = "".join(f", {self.reached[name]:,} with {name}" for name in _HAPPENINGS if self.reached[name])
+        missing = ", ".join(SITUATIONS[name] for name in self.not_reached) or "nothing"
         return f"kv-canary: {self.workloads:,} clean workloads{counts}.\nNot reached: {missing}."
 
 
 def notes(reached: set[str]) -> tuple[str, ...]:
     """The same for the report of one workload."""
-    gaps = {"never came up": SITUATIONS, "left off": CHECKS}
-    missing = {how: [GOALS[name] for name in names if name not in reached] for how, names in gaps.items()}
+    gaps = {"never came up": _HAPPENINGS, "left off": _CHECKS}
+    missing = {how: [SITUATIONS[name] for name in names if name not in reached] for how, names in gaps.items()}
     return tuple(f"{how}: {', '.join(names)}" for how, names in missing.items() if names)
 
 
-def _began_in_its_prompt(stint: Stint) -> bool:
-    return all(stint.first.row.start < len(request.prompt) for request in stint.requests)
-
-
-def situations(trace: Trace, stints: Stints) -> Iterator[str]:
+def happenings(trace: Trace, runs: RequestRuns) -> set[str]:
     """Where the forwards leave it in doubt, a situation is not counted."""
-    known = [stint for stint in stints.all if stint.sure and stint.requests]
-    for stint in known:
-        if stint.first.row.start and _began_in_its_prompt(stint):
-            yield "cache hit"
-        if all(stint.first.row.end < len(each.prompt) for each in trace.requests() if fits(each, stint.first)):
-            yield "chunked prefill"
+    admitted = [run for run in runs.all if _begins_in_its_prompt(run, runs)]
+    cancels = [(index, event.id) for index, event in enumerate(trace.events) if isinstance(event, Cancel)]
+    holds = {
+        "cache hit": any(run.first.row.start for run in admitted),
+        "chunked prefill": any(
+            all(run.first.row.end < len(request.prompt) for request in runs.requests_of[run.first]) for run in admitted
+        ),
+        "page reuse": _reuses_a_slot(runs),
+        "preemption": outnumber_their_samples([runs.requests_of[run.first] for run in admitted]),
+        "cancel": any(_is_under_way(request_id, index, runs) for index, request_id in cancels),
+        "cancel in flight": any(_is_in_flight(request_id, index, trace, runs) for index, request_id in cancels),
+        "early stop": any(_stops_early(request, runs) for request in trace.requests()),
+    }
+    return {name for name, held in holds.items() if held}
 
-    cancelled = {event.id for event in trace.events if isinstance(event, Cancel)}
-    for request in trace.requests():
-        if request.id not in cancelled and request.stop_after not in (None, request.max_new_tokens):
-            yield "early stop"
 
-    owners: dict[int, object] = {}
-    for work, stint in stints.of.items():
-        if work.writes and any(owners.setdefault(slot, stint) is not stint for slot in work.row.written if slot >= 0):
-            yield "page reuse"
-            break
+def _begins_in_its_prompt(run: RequestRun, runs: RequestRuns) -> bool:
+    """One that begins past its prompt may only be a fork, or one whose track was lost, as after a tree of drafts."""
+    requests = runs.requests_of[run.first]
+    return bool(requests) and all(run.first.row.start < len(request.prompt) for request in requests)
 
-    # More stints began than there are samples. They are counted by their first token, which no mistake between requests
-    # changes. One that begins past its prompt may only be one whose track was lost, as after a tree of drafts.
-    began = Counter(each.requests[0].prompt[0] for each in known if _began_in_its_prompt(each))
-    if began - Counter(request.prompt[0] for request in trace.requests() for _ in range(request.samples)):
-        yield "preemption"
 
-    launched = None
-    for index, event in enumerate(trace.events):
-        if isinstance(event, Step | Launch):
-            launched = None if isinstance(event, Step) else index if launched is None else launched
-        elif isinstance(event, Cancel):
-            own = [stint for stint in stints.all if any(each.id == event.id for each in stint.requests)]
-            begun = [
-                each for each in own if each in known and len(each.requests) == 1 and each.first.moment.event < index
-            ]
-            if begun and not any(stint.may_be_complete(begun[0].requests[0]) for stint in own):
-                yield "cancel"
-            if any(stint.last.moment.event == launched for stint in begun):
-                yield "cancel in flight"
+def _reuses_a_slot(runs: RequestRuns) -> bool:
+    writers: dict[int, RequestRun] = {}
+    for step, run in runs.run_of.items():
+        if step.writes and any(writers.setdefault(slot, run) is not run for slot in step.row.written if slot >= 0):
+            return True
+    return False
+
+
+def _is_under_way(request_id: int, event: int, runs: RequestRuns) -> bool:
+    """Whether, by that event, a forward had surely been this request's, and none may have been its last."""
+    begun = False
+    for step, requests in runs.requests_of.items():
+        for request in requests:
+            if request.id == request_id and step.moment.event < event:
+                if may_end(request, step):
+                    return False
+                begun |= len(requests) == 1
+    return begun
+
+
+def _is_in_flight(request_id: int, event: int, trace: Trace, runs: RequestRuns) -> bool:
+    """Whether it was in a forward that was launched before that event, with no step since."""
+    return any(
+        [request.id for request in requests] == [request_id]
+        and step.moment.event < event
+        and isinstance(trace.events[step.moment.event], Launch)
+        and not any(isinstance(each, Step) for each in trace.events[step.moment.event : event])
+        for step, requests in runs.requests_of.items()
+    )
+
+
+def _stops_early(request: Request, runs: RequestRuns) -> bool:
+    if request.id in runs.cancelled_at or request.stop_after in (None, request.max_new_tokens):
+        return False
+    return any(request in requests and may_end(request, step) for step, requests in runs.requests_of.items())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TypeVar
@@ -15,9 +15,10 @@ from . import _coverage, _outputs, _trace
 from ._coverage import Coverage
 from ._history import Diagnosis, diagnose
 from ._protocol import Checker, Engine
-from ._stacks import place, stack_lines, stack_of_error
-from ._stints import Stints
-from ._workloads import Cancel, Event, Launch, Request, Sizing, Step, Submit, Workload
+from ._runs import RequestRuns
+from ._stacks import place, source_line, stack_lines, stack_of_error
+from ._traffic import Cancel, Event, Launch, Request, Step, Submit
+from ._workloads import Sizing, Workload
 
 T = TypeVar("T")
 E = TypeVar("E", bound=Exception)
@@ -53,11 +54,14 @@ def diagnosis_of(failure: Exception) -> Diagnosis:
 
 def _crash(doing: str, crash: BaseException) -> EngineCrash:
     stack = stack_of_error(crash)
-    text = "\n".join([f"kv-canary: the engine crashed {doing}: {crash!r}", *stack_lines(stack)])
-    return diagnosed(EngineCrash(text), Diagnosis((), (" at ".join([type(crash).__name__, *map(place, stack[:1])]),)))
+    headline, cause = f"kv-canary: the engine crashed {doing}: {crash!r}", type(crash).__name__
+    if stack:
+        headline += f" at {place(stack[0])}: {source_line(stack[0])}".removesuffix(": ")
+        cause += f" at {place(stack[0])}"
+    return diagnosed(EngineCrash("\n".join([headline, *stack_lines(stack[1:])])), Diagnosis((), (cause,)))
 
 
-class Driver:
+class EngineDriver:
     """Feeds one engine its events one at a time, and tells a violation from a crash."""
 
     def __init__(self, factory: Callable[[Sizing], Engine], sizing: Sizing, coverage: Coverage | None = None) -> None:
@@ -145,11 +149,17 @@ class Driver:
         """Step until idle, at most `limit` times. Return whether work remains."""
         self._in_flight = False
         for _ in range(limit):
+            self.trace.turns += 1
             if (busy := self._judged("step()", self.engine.step)) is None:
                 raise error("step() must return whether any request is unfinished, got None")
             if not busy:
                 return False
         return True
+
+    def play(self, events: Iterable[Event]) -> Report:
+        for event in events:
+            self.apply(event)
+        return self.finish()
 
     def finish(self) -> Report:
         self._failed = True
@@ -157,29 +167,44 @@ class Driver:
         if self._step(self._patience.steps):
             self._raise_violations()
             raise diagnosed(self._patience.exhausted(), Diagnosis((), ("stuck",), [self.trace.forwards]))
+        for stream in self.trace.streams:  # a GPU gets through its work in the end, whether or not anybody waits
+            self._judged("work that was left on a stream", stream.synchronize)
         self._judged("finish()", getattr(self.engine, "finish", lambda: None))
         self._raise_violations()
-        report, followed = self.engine.canary.report(), [Stints(self.trace, each) for each in self.trace.observers]
+        report, followed = self.engine.canary.report(), self._follow()
         self._require_done(merged([report]), followed)
-        reached = self.trace.checks.union(*(_coverage.situations(self.trace, stints) for stints in followed))
+        reached = self._reached(followed)
         self._coverage.workloads += 1
         self._coverage.reached.update(reached)
-        notes = _coverage.notes(reached) + (_UNSEEN,) * (not _outputs.saw_everything(self.trace, merged([report])))
+        notes = _coverage.notes(reached)
+        if not _outputs.saw_everything(self.trace, merged([report])):
+            notes += (_UNSEEN,)
         self._failed = False
         return replace(report, notes=report.notes + notes)
 
-    def _require_done(self, report: Report, followed: list[Stints]) -> None:
+    def reached(self) -> set[str]:
+        """The situations that have come up so far, whether or not the engine has failed."""
+        return self._reached(self._follow())
+
+    def _follow(self) -> list[RequestRuns]:
+        return [RequestRuns(self.trace, recorder) for recorder in self.trace.recorders]
+
+    def _reached(self, followed: list[RequestRuns]) -> set[str]:
+        return self.trace.checks.union(*(_coverage.happenings(self.trace, runs) for runs in followed))
+
+    def _require_done(self, report: Report, followed: list[RequestRuns]) -> None:
         due = list(self._uncancelled.values())
         if due:
             require_clean(report, "is the canary attached to the forward, in 'raise' or 'log' mode?")
-            if not report.steps:
-                raise CanaryViolation(
-                    "kv-canary: no step was checked; the engine calls write, but neither step nor verify"
-                )
         wrong = _outputs.wrong_output(self.trace, followed, due, self._sizing.vocab_size)
         given_up = {output.request.id for output in self.trace.outputs or () if output.aborted}
         due = [request for request in due if request.id not in given_up]
-        if diagnosis := wrong or _outputs.unchecked(self.trace, followed, due, report):
+        diagnosis = (
+            wrong
+            or _outputs.dropped_request(self.trace, followed, due, report)
+            or _outputs.ignored_cancel(followed, due)
+        )
+        if diagnosis:
             raise diagnosed(CanaryViolation("kv-canary: " + "\n".join(diagnosis.lines)), diagnosis)
 
     def close(self) -> None:
@@ -204,12 +229,10 @@ def run_workload(
     The report's notes say which situations never came up, and which checks the engine leaves off. `coverage` gathers
     the same over many workloads.
 
-    Raises `CanaryViolation` if the canary saw a violation, if it did not see every request that was not cancelled, or
-    if an output of a `ToyModel` is wrong. Raises `EngineCrash`, which is no `AssertionError`, if the engine raised or
-    got stuck with no violation.
+    Raises `CanaryViolation` if the canary saw a violation, if it did not see every request that was not cancelled, if
+    a cancel was ignored, or if an output of a `ToyModel` is wrong. Raises `EngineCrash`, which is no `AssertionError`,
+    if the engine raised or got stuck with no violation.
     """
     instance("workload", workload, Workload)
-    with closing(Driver(factory, workload.sizing, coverage)) as driver:
-        for event in workload.events:
-            driver.apply(event)
-        return driver.finish()
+    with closing(EngineDriver(factory, workload.sizing, coverage)) as driver:
+        return driver.play(workload.events)

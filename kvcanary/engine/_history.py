@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ..violations import OF_A_READ, Reason, Violation
+from ._runs import RequestRun, RequestRuns
 from ._stacks import Stack, stack_lines
-from ._stints import Stint, Stints
-from ._trace import Moment, Observer, SlotCall, Trace, Work
-from ._workloads import Cancel
+from ._trace import Moment, Recorder, RowStep, SlotCall, Trace
+from ._traffic import Cancel
 
 _ENTRIES, _TABLES, _COLUMNS = 8, 4, 10  # the most that are shown
 _DIAGNOSED = 64  # an engine in "log" mode may go on to find thousands
@@ -24,51 +24,56 @@ class Diagnosis(NamedTuple):
     forwards: Sequence[int] = ()  # the engine probably went wrong on the way to one of these
 
 
-class _Seen:
+class _Sighting:
     """One violation, and all that its canary had been told by then."""
 
-    def __init__(self, trace: Trace, violation: Violation, observer: Observer, count: int, stints: Stints) -> None:
-        self._trace, self._violation, self._stints = trace, violation, stints
-        entries = [entry for entry in observer.entries[:count] if entry.moment.event >= 0]
+    def __init__(self, trace: Trace, violation: Violation, recorder: Recorder, count: int, runs: RequestRuns) -> None:
+        self._trace, self._violation, self._runs = trace, violation, runs
+        entries = [entry for entry in recorder.entries[:count] if entry.moment.event >= 0]
         # Within a forward, the slot is written before it is read.
         self._entries = [
             entry
             for _, group in groupby(entries, key=lambda each: id(each.moment))
             for entry in sorted(
-                group, key=lambda each: isinstance(each, Work) and violation.slot not in each.row.written
+                group, key=lambda each: isinstance(each, RowStep) and violation.slot not in each.row.written
             )
         ]
-        works = [entry for entry in self._entries if isinstance(entry, Work) and entry.moment.step == violation.step]
-        self._work = next((work for work in reversed(works) if work.row.number == violation.row), None)
-        self.stint = stints.of[self._work] if self._work else None
+        steps = [entry for entry in self._entries if isinstance(entry, RowStep) and entry.moment.step == violation.step]
+        self._at_fault = next((step for step in reversed(steps) if step.row.number == violation.row), None)
+        self._run = runs.run_of[self._at_fault] if self._at_fault else None
+
+    def request_id(self) -> int | None:
+        """That of the row at fault, if it can be only one request."""
+        requests = self._runs.requests_of[self._at_fault] if self._at_fault else []
+        return requests[0].id if len(requests) == 1 else None
 
     def diagnosis(self) -> Diagnosis:
         reason, slot = self._violation.reason, self._violation.slot
-        found = self._work or next(reversed(self._entries), None)
+        found = self._at_fault or next(reversed(self._entries), None)
         if found is None:
             return Diagnosis((), (reason.name,))
         if slot is None:
             lines = [f"  found in step {found.moment.step}", *stack_lines(found.moment.stack)]
             return Diagnosis(lines, (reason.name,), [found.moment.forward])
-        holders = [entry for entry in self._entries if isinstance(entry, Work) and _holds(entry, slot)]
+        holders = [entry for entry in self._entries if isinstance(entry, RowStep) and _holds(entry, slot)]
         lines = [*self._history(slot, holders), *self._tables(slot, holders)]
         calls = [entry for entry in self._entries if isinstance(entry, SlotCall) and slot in entry.slots]
         frees = [call.moment for call in calls if call.verb == "freed"]
         # When the slot came into the request's table, and when the last of its other users let go of it.
-        gained = next((work for work in holders if self._stints.of[work] is self.stint), found).moment.forward
-        others = {self._stints.of[work] for work in holders} - {self.stint}
-        left = sorted(stint.last.moment.forward + 1 for stint in others)[-1:]
+        gained = next((step for step in holders if self._runs.run_of[step] is self._run), found).moment.forward
+        others = {self._runs.run_of[step] for step in holders} - {self._run}
+        left = sorted(run.last.moment.forward + 1 for run in others)[-1:]
         born = max((call.moment.forward for call in calls if call.verb == "allocated"), default=0)
         if reason is Reason.LEAK and holders:  # a reference may have been lost at any time since it was allocated
             return Diagnosis(lines, (reason.name,), range(born, max(born, holders[-1].moment.forward) + 2))
         if reason in _OF_THE_FREED or (reason in _OF_SHARING and frees and frees[-1].forward > gained):
             kind = reason.name if reason is Reason.DOUBLE_FREE else "use after free"
-            freers = [code.co_name for free in frees[-1:] for code, _ in free.stack[:3]]
+            freers = [code.co_name for code, _ in frees[-1].stack[:3]] if frees else []
             return Diagnosis(lines, (kind, *freers), [gained, *left])
         cause = ("another's KV" if reason in _OF_ANOTHERS else reason.name,)
         if reason is Reason.UNWRITTEN:
             return Diagnosis(lines, cause, [born, gained])
-        if self.stint is None:
+        if self._run is None:
             return Diagnosis(lines, cause, left)
         return Diagnosis(lines, cause, [gained if reason in OF_A_READ else found.moment.forward])
 
@@ -76,80 +81,90 @@ class _Seen:
         event = self._trace.events[moment.event]
         return f"in cancel({event.id})" if isinstance(event, Cancel) else f"before step {moment.step}"
 
-    def _history(self, slot: int, holders: list[Work]) -> Iterator[str]:
+    def _history(self, slot: int, holders: list[RowStep]) -> Iterator[str]:
         story = list(self._story(slot, holders))
         yield f"The history of slot {slot}:" if story else f"The canary was never told of slot {slot}."
-        yield from [f"  ... {len(story) - _ENTRIES} earlier"] * (len(story) > _ENTRIES)
+        if len(story) > _ENTRIES:
+            yield f"  ... {len(story) - _ENTRIES} earlier"
         shown: list[Stack] = []
         for text, stack in story[-_ENTRIES:]:
-            yield f"  {text}" + ", from the same lines" * (bool(stack) and stack in shown)
-            yield from () if stack in shown else stack_lines(stack)
+            if stack and stack in shown:
+                yield f"  {text}, from the same lines"
+            else:
+                yield f"  {text}"
+                yield from stack_lines(stack)
             shown.append(stack)
 
-    def _story(self, slot: int, holders: list[Work]) -> Iterator[tuple[str, Stack]]:
+    def _story(self, slot: int, holders: list[RowStep]) -> Iterator[tuple[str, Stack]]:
         """Of a request's reads, only its first and the one at fault."""
-        coming, holder, readers = list(holders), None, set[Stint]()
+        coming, holder, readers = list(holders), None, set[RequestRun]()
         for entry in self._entries:
             if isinstance(entry, SlotCall):
                 if slot in entry.slots:
                     whose = ""
                     if entry.verb == "allocated" and coming and not self._freed_between(slot, entry, coming[0]):
-                        whose = f" for {self._stints.of[coming[0]].name}"
+                        whose = f" for {self._runs.name(coming[0])}"
                     elif entry.verb == "freed" and holder:
-                        whose = f" after its use by {holder.name},"
+                        whose = f" after its use by {self._runs.name(holder)},"
                     yield f"{entry.verb}{whose} {self._when(entry.moment)}", entry.moment.stack
             elif coming and entry is coming[0]:
-                holder, row = self._stints.of[coming.pop(0)], entry.row
+                holder, run, row = coming.pop(0), self._runs.run_of[entry], entry.row
                 if entry.writes and slot in row.written:
-                    verb, position, readers = "written", row.start + row.written.index(slot), {holder}
-                elif entry.reads and (holder not in readers or entry is self._work):
+                    verb, position, readers = "written", row.start + row.written.index(slot), {run}
+                elif entry.reads and (run not in readers or entry is self._at_fault):
                     verb, position = "read", row.position_read(slot) or 0
-                    readers.add(holder)
+                    readers.add(run)
                 else:
                     continue
-                yield f"{verb} by {holder.name} in step {entry.moment.step}, at position {position}", entry.moment.stack
+                text = f"{verb} by {self._runs.name(entry)} in step {entry.moment.step}, at position {position}"
+                yield text, entry.moment.stack
         if holder and self._violation.reason is Reason.LEAK:
             for event in self._trace.events[holders[-1].moment.event :]:
-                if isinstance(event, Cancel) and any(each.id == event.id for each in holder.requests):
+                if isinstance(event, Cancel) and any(each.id == event.id for each in self._runs.requests_of[holder]):
                     yield f"still held after cancel({event.id})", []
 
-    def _freed_between(self, slot: int, call: SlotCall, work: Work) -> bool:
-        start, end = (next(i for i, entry in enumerate(self._entries) if entry is each) for each in (call, work))
+    def _freed_between(self, slot: int, call: SlotCall, step: RowStep) -> bool:
+        start, end = (next(i for i, entry in enumerate(self._entries) if entry is each) for each in (call, step))
         between = self._entries[start + 1 : end]
         return any(isinstance(entry, SlotCall) and entry.verb == "freed" and slot in entry.slots for entry in between)
 
-    def _tables(self, slot: int, holders: list[Work]) -> Iterator[str]:
+    def _tables(self, slot: int, holders: list[RowStep]) -> Iterator[str]:
         """The last table of each request that held it, with the tokens that each page stands for there."""
-        latest = {self._stints.of[work]: work for work in holders if work.row.pages}
-        shown = sorted(latest.items(), key=lambda pair: pair[1].moment.forward)[-_TABLES:]
-        labels = [f"{stint.name} in step {work.moment.step}" for stint, work in shown]
-        for number, (label, (_, work)) in enumerate(zip(labels, shown, strict=True)):
-            page, pages = slot // work.row.page_size, work.row.pages
-            if not number:
-                yield f"The tables that hold its page, {page}:"
-            first = max(0, min(pages.index(page) - _COLUMNS // 2, len(pages) - _COLUMNS)) if page in pages else 0
-            cells = [f">{each}<" if each == page else f"{each} " for each in pages[first : first + _COLUMNS]]
-            cells = [*[f"({first} more)"] * bool(first), *cells, *["..."] * (first + _COLUMNS < len(pages))]
-            yield f"  {label:<{max(map(len, labels))}} " + "".join(f"{cell:>5}" for cell in cells).rstrip()
+        latest = {self._runs.run_of[step]: step for step in holders if step.row.pages}
+        shown = sorted(latest.values(), key=lambda step: step.moment.forward)[-_TABLES:]
+        labels = [f"{self._runs.name(step)} in step {step.moment.step}" for step in shown]
+        if shown:
+            yield f"The tables that hold its page, {slot // shown[0].row.page_size}:"
+        for label, step in zip(labels, shown, strict=True):
+            yield f"  {label:<{max(map(len, labels))}} {_table_around(step.row.pages, slot // step.row.page_size)}"
 
 
-def _holds(work: Work, slot: int) -> bool:
-    return slot in work.row.written or work.row.position_read(slot) is not None
+def _table_around(pages: list[int], page: int) -> str:
+    first = max(0, min(pages.index(page) - _COLUMNS // 2, len(pages) - _COLUMNS)) if page in pages else 0
+    cells = [f">{each}<" if each == page else f"{each} " for each in pages[first : first + _COLUMNS]]
+    if first:
+        cells.insert(0, f"({first} more)")
+    if first + _COLUMNS < len(pages):
+        cells.append("...")
+    return "".join(f"{cell:>5}" for cell in cells).rstrip()
+
+
+def _holds(step: RowStep, slot: int) -> bool:
+    return slot in step.row.written or step.row.position_read(slot) is not None
 
 
 def diagnose(trace: Trace, violations: Sequence[Violation]) -> tuple[list[Violation], Diagnosis]:
     """The violations with their requests' ids, where those are certain, and the diagnosis of the first."""
-    seen: dict[tuple[object, ...], _Seen] = {}
-    for observer in trace.observers:
-        if observer.found:
-            stints = Stints(trace, observer)
-            for violation, count in observer.found[:_DIAGNOSED]:
-                seen.setdefault(_key(violation), _Seen(trace, violation, observer, count, stints))
+    seen: dict[tuple[object, ...], _Sighting] = {}
+    for recorder in trace.recorders:
+        if recorder.found:
+            runs = RequestRuns(trace, recorder)
+            for violation, count in recorder.found[:_DIAGNOSED]:
+                seen.setdefault(_key(violation), _Sighting(trace, violation, recorder, count, runs))
     named = []
     for violation in violations:
-        stint = seen[key].stint if (key := _key(violation)) in seen else None
-        if stint and len(stint.requests) == 1 and violation.request_id is None:
-            violation = replace(violation, request_id=stint.requests[0].id)
+        if violation.request_id is None and (sighting := seen.get(_key(violation))):
+            violation = replace(violation, request_id=sighting.request_id())
         named.append(violation)
     first = seen.get(_key(violations[0]))
     return named, first.diagnosis() if first else Diagnosis((), (violations[0].reason.name,))

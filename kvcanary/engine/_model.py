@@ -1,6 +1,6 @@
 """A model so small that the harness knows what every request must get from it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 
@@ -10,15 +10,16 @@ from .. import validation
 from ..batch import Batch
 from ..records import MAX_POSITIONS
 from . import _trace
-from ._rows import Rows, contents, link
-from ._workloads import Request, Sizing
+from ._listed import ListedBatch, contents, link
+from ._traffic import Request
+from ._workloads import Sizing
 
 # Saved workloads hold prompts made from this model's outputs, so its arithmetic must not change.
 _PRIME = (1 << 31) - 1
 _HARMLESS = ("kv_indptr", "carried_digests", "carried_rows")
 
 
-def _first_layer(tokens: list[int] | tuple[int, ...], start: int) -> list[int]:
+def _first_layer(tokens: Sequence[int], start: int) -> list[int]:
     return [link(content) >> 33 for content in contents(tokens, start)]
 
 
@@ -79,8 +80,11 @@ class ToyModel:
         outside the pool, which is the canary's to report.
         """
         validation.instance("batch", batch, Batch)
-        rows = Rows(batch)
-        if features := [name for name in rows.features if name not in _HARMLESS] + ["a window"] * bool(rows.window):
+        rows = ListedBatch(batch)
+        features = [name for name in rows.features if name not in _HARMLESS]
+        if rows.window:
+            features.append("a window")
+        if features:
             raise validation.error(f"the toy model attends to whole prefixes, and cannot take {', '.join(features)}")
         tables = [row.slots() for row in rows.rows]
         values = [_first_layer(row.tokens, row.start) for row in rows.rows]
@@ -117,7 +121,8 @@ class ToyModel:
         if trace := self._expect_outputs():
             assert trace.outputs is not None
             trace.outputs.append(_trace.Output(trace.now(), request, sample, new, aborted))
-            trace.checks |= set() if aborted else {"output check"}
+            if not aborted:
+                trace.checks.add("output check")
 
     def _expect_outputs(self) -> _trace.Trace | None:
         if (trace := _trace.current.get()) and trace.outputs is None:

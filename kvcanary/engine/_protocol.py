@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Protocol, runtime_checkable
 
 from ..report import Report
-from ._workloads import Request
+from ._traffic import Request
 
 
 @runtime_checkable

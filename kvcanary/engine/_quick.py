@@ -11,7 +11,7 @@ from ..backend import CanaryState, Mark
 from ..digest import anchor
 from ..records import CONTENT_MASK, MAX_POSITIONS, ROW_BITS, ROW_MASK, STATE_SHIFT, STEP_MASK, State
 from ..reference import ReferenceBackend
-from ._rows import WORD, Row, Rows, contents, link
+from ._listed import WORD, ListedBatch, ListedRow, contents, link
 
 UNSALTED = anchor(None) & WORD
 _LIVE, _FREE = State.LIVE << STATE_SHIFT, State.FREE << STATE_SHIFT
@@ -34,12 +34,12 @@ class QuickBackend(ReferenceBackend):
         allowed = {State.UNWRITTEN, State.LIVE} if freeing else {State.FREE}
         if not {heads[slot] >> STATE_SHIFT for slot in slots} <= allowed:
             return False
-        state = _FREE * freeing
+        state = _FREE if freeing else 0
         for slot in slots:
             heads[slot] = heads[slot] & CONTENT_MASK | state
         return True
 
-    def try_step(self, batches: Sequence[Rows]) -> bool:
+    def try_step(self, batches: Sequence[ListedBatch]) -> bool:
         """Write and verify each batch, and end the step."""
         if not all(batch.usual and batch.window != 1 and _inputs_agree(batch) for batch in batches):
             return False
@@ -55,12 +55,8 @@ class QuickBackend(ReferenceBackend):
         if not all(self._reads(row, slots[row.first_read : row.start], fresh) for row, slots in tables if row.start):
             return False
         for slot, (head, chain, writer) in fresh.items():
-            self._heads[slot], self._chains[slot], self._fingerprints[slot], self._writers[slot] = (
-                head,
-                chain,
-                0,
-                writer,
-            )
+            self._heads[slot], self._chains[slot] = head, chain
+            self._fingerprints[slot], self._writers[slot] = 0, writer
         totals: Counter[str] = self._totals
         totals["steps"] += 1
         totals["tokens_written"] += len(fresh)
@@ -73,7 +69,7 @@ class QuickBackend(ReferenceBackend):
     def _distinct(self, slots: list[int]) -> bool:
         return not slots or (min(slots) >= 0 and max(slots) < self._num_slots and len(set(slots)) == len(slots))
 
-    def _writes(self, row: Row, slots: list[int], fresh: dict[int, _Record]) -> bool:
+    def _writes(self, row: ListedRow, slots: list[int], fresh: dict[int, _Record]) -> bool:
         read = slots[row.first_read : row.start]
         if slots[row.start :] != row.written or not self._distinct(read) or row.end > MAX_POSITIONS:
             return False
@@ -86,7 +82,7 @@ class QuickBackend(ReferenceBackend):
             fresh[slot] = (content | _LIVE, chain, writer)
         return True
 
-    def _reads(self, row: Row, slots: list[int], fresh: dict[int, _Record]) -> bool:
+    def _reads(self, row: ListedRow, slots: list[int], fresh: dict[int, _Record]) -> bool:
         heads, chains = self._heads, self._chains
         chain = chains[slots[0]] - link(heads[slots[0]] & CONTENT_MASK)
         for place, slot in enumerate(slots, (_LIVE >> 32) + row.first_read):
@@ -97,7 +93,7 @@ class QuickBackend(ReferenceBackend):
         return row.digest in (0, chain) and fresh.keys().isdisjoint(slots)
 
 
-def _inputs_agree(batch: Rows) -> bool:
+def _inputs_agree(batch: ListedBatch) -> bool:
     if batch.positions not in (None, [position for row in batch.rows for position in range(row.start, row.end)]):
         return False
     tokens = (token for row in batch.rows for token in row.tokens)

@@ -56,8 +56,10 @@ def place(frame: tuple[CodeType, int]) -> str:
     return f"{path}:{line} in {code.co_name}"
 
 
+def source_line(frame: tuple[CodeType, int]) -> str:
+    code, line = frame
+    return linecache.getline(code.co_filename, line).strip()
+
+
 def stack_lines(stack: Stack) -> list[str]:
-    sources = [
-        (place((code, line)), linecache.getline(code.co_filename, line).strip()) for code, line in stack[:_SHOWN]
-    ]
-    return [f"      {where}: {source}".removesuffix(": ") for where, source in sources]
+    return [f"      {place(frame)}: {source_line(frame)}".removesuffix(": ") for frame in stack[:_SHOWN]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import accumulate
@@ -14,16 +14,17 @@ import torch
 from ..backend import Backend, CanaryState, Counters, Job, Mark, News
 from ..reference import ReferenceBackend
 from ..violations import Violation
+from ._listed import WORD, ListedBatch, ListedRow, contents, link
 from ._quick import UNSALTED, QuickBackend
-from ._rows import WORD, Row, Rows, contents, link
 from ._stacks import Stack, stack_of
-from ._workloads import Event, Request, Submit
+from ._traffic import Event, Request, Submit
 
 _MARKS = {Mark.ALLOCATE: "allocated", Mark.FREE: "freed", Mark.ABANDON: "abandoned"}
 
 
 class Moment(NamedTuple):
     event: int  # the latest of the workload, or -1
+    turn: int  # how many times the engine's `step` had been called
     forward: int  # how many had ended, on all canaries
     step: int  # as this canary counts
     stack: Stack
@@ -36,14 +37,15 @@ class SlotCall(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Work:
+class RowStep:
     """One request's share of a forward."""
 
     moment: Moment
-    row: Row
+    row: ListedRow
     writes: bool
     reads: bool
     chains: list[int]  # before its new tokens, and after each
+    request_id: Hashable  # as the engine gave it, or None
 
 
 class Output(NamedTuple):
@@ -54,17 +56,29 @@ class Output(NamedTuple):
     aborted: bool
 
 
+class LateWork(NamedTuple):
+    launched: Moment
+    waiting_frames: int  # how many of the engine's frames belong to the call that waits for it
+
+
 class Trace:
     def __init__(self) -> None:
         self.events: list[Event] = []
-        self.observers: list[Observer] = []
-        self.forwards = 0
+        self.recorders: list[Recorder] = []
+        self.turns = self.forwards = 0
         self.checks: set[str] = set()  # that were on
         self.outputs: list[Output] | None = None  # None unless the engine uses the toy model
         self.lost_a_chain = False
+        self.streams: list[Any] = []  # the engine's `ToyStream`s
+        self.late: LateWork | None = None  # while one of them runs some
 
     def now(self, step: int = 0) -> Moment:
-        return Moment(len(self.events) - 1, self.forwards, step, stack_of(sys._getframe(1)))
+        """Work that lands late belongs to the event that launched it, and to the lines that did."""
+        stack = stack_of(sys._getframe(1))
+        if self.late:
+            launched, own_frames = self.late.launched, stack[: len(stack) - self.late.waiting_frames]
+            return launched._replace(forward=self.forwards, step=step, stack=own_frames + launched.stack)
+        return Moment(len(self.events) - 1, self.turns, self.forwards, step, stack)
 
     def requests(self, until: int | None = None) -> list[Request]:
         """Those submitted, up to and including an event."""
@@ -72,26 +86,28 @@ class Trace:
         return [event.request for event in events if isinstance(event, Submit)]
 
     def observe(self, backend: Backend, pool: CanaryState) -> Any:
-        self.observers.append(observer := Observer(self, backend, pool))
-        return observer
+        self.recorders.append(recorder := Recorder(self, backend, pool))
+        return recorder
 
 
 # The trace of the workload whose engine is running.
 current = ContextVar[Trace | None]("trace", default=None)
 
 
-class Observer:
-    """Stands in front of one canary's backend."""
+class Recorder:
+    """Stands in front of one canary's backend, and notes each call on its way there."""
 
     def __init__(self, trace: Trace, backend: Backend, pool: CanaryState) -> None:
         suits = type(backend) is ReferenceBackend and pool.hot.device.type == "cpu" and not pool.kv
         self._quick = QuickBackend(pool) if suits and not pool.constants else None
         self._trace, self._backend, self._pool = trace, self._quick or backend, pool
         self._step = 0
-        self.entries: list[SlotCall | Work] = []
+        self.entries: list[SlotCall | RowStep] = []
         self.found: list[tuple[Violation, int]] = []  # each with how many entries there were by then
-        trace.checks |= {"lifetime check"} if pool.track_allocations else set()
-        trace.checks |= {"KV byte check"} if pool.kv else set()
+        if pool.track_allocations:
+            trace.checks.add("lifetime check")
+        if pool.kv:
+            trace.checks.add("KV byte check")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_backend"), name)
@@ -104,18 +120,26 @@ class Observer:
     def run(self, jobs: Sequence[Job], advance: bool) -> None:
         done = False
         if self._can_look():
-            moment, batches = self._trace.now(self._step), [Rows(job.batch, self._pool.padding_row) for job in jobs]
+            moment, batches = (
+                self._trace.now(self._step),
+                [ListedBatch(job.batch, self._pool.padding_row) for job in jobs],
+            )
             for job, batch in zip(jobs, batches, strict=True):
                 self._note_checks(batch)
-                self.entries += [Work(moment, row, job.write, job.verify, self._chains(row)) for row in batch.rows]
+                ids = job.request_ids or {}
+                self.entries += [
+                    RowStep(moment, row, job.write, job.verify, self._chains(row), ids.get(row.number))
+                    for row in batch.rows
+                ]
             whole = advance and all(job.write and job.verify for job in jobs)
             done = whole and self._quick is not None and self._quick.try_step(batches)
         if not done:
             self._backend.run(jobs, advance)
-        self._step += advance
-        self._trace.forwards += advance
+        if advance:
+            self._step += 1
+            self._trace.forwards += 1
 
-    def _note_checks(self, batch: Rows) -> None:
+    def _note_checks(self, batch: ListedBatch) -> None:
         given = {
             "digest check": any(row.digest for row in batch.rows),
             "position check": batch.positions,
@@ -123,7 +147,7 @@ class Observer:
         }
         self._trace.checks.update(name for name, is_on in given.items() if is_on)
 
-    def _chains(self, row: Row) -> list[int]:
+    def _chains(self, row: ListedRow) -> list[int]:
         seed = row.digest or UNSALTED
         if row.start and not row.digest:
             slots = row.slots()[row.start - 1 : row.start]

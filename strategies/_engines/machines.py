@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from kvcanary.engine import Cancel, Coverage, Driver, Engine, Launch, Request, Sizing, Step, Submit, Workload
+from kvcanary.engine import Cancel, Coverage, Engine, EngineDriver, Launch, Request, Sizing, Step, Submit, Workload
 from kvcanary.simulator import COMMON_FAULTS, FAULTS, Event, Inject, Run, Simulation, SimulatorConfig
 
 from .simulations import DISTURBANCES, simulator_bounds, simulator_configs
@@ -104,11 +104,11 @@ def engine_machine(
     base, sizings = _machine(bounds)
 
     class EngineMachine(base):  # type: ignore[misc, valid-type]
-        driver: Driver | None = None
+        driver: EngineDriver | None = None
 
         @initialize(sizing=sizings)
         def start(self, sizing: Sizing) -> None:
-            self.sizing, self.driver, self.healthy = sizing, Driver(factory, sizing, coverage), True
+            self.sizing, self.driver, self.healthy = sizing, EngineDriver(factory, sizing, coverage), True
 
         def apply(self, event: Submit | Cancel | Step | Launch) -> None:
             assert self.driver

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -12,7 +12,7 @@ import torch
 from hypothesis.errors import InvalidArgument
 
 from kvcanary import CanaryViolation, validation
-from kvcanary.engine import GOALS, Coverage, Driver, EngineCrash, Step, Workload, diagnosis_of, run_workload
+from kvcanary.engine import SITUATIONS, Coverage, EngineCrash, EngineDriver, Step, Workload, diagnosis_of
 from kvcanary.integrations import sglang, vllm
 from kvcanary.integrations.loading import with_options
 
@@ -38,38 +38,41 @@ _FIRST_BUILD_SECONDS = 120
 _ADVICE = "If it does not support that, say what it does in its attribute kvcanary_bounds"
 
 
-class _Finding(AssertionError):
-    def __init__(self, message: str, cause: Cause, forwards: Sequence[int] = ()) -> None:
+class _EngineFailure(AssertionError):
+    def __init__(self, message: str, cause: Cause, reached: list[str], forwards: Sequence[int] = ()) -> None:
         super().__init__(message)
-        self.cause, self.forwards = cause, forwards
+        self.cause, self.reached, self.forwards = cause, reached, forwards
 
 
-class _Subject:
-    """An engine under test. `goals` has the wording of each thing that a workload may reach."""
+class _EngineUnderTest:
+    """`wording` has the text under which a campaign counts each situation."""
 
-    def __init__(self, factory: Any, goals: Mapping[str, str]) -> None:
-        self._factory, self.goals, self._timer = factory, goals, HangTimer()
+    def __init__(self, factory: Any, wording: Mapping[str, str]) -> None:
+        self._factory, self.wording, self._timer = factory, wording, HangTimer()
 
     def check(self, case: Workload | VllmWorkload | SglangWorkload, device: object = None) -> list[str]:
         if isinstance(case, Workload):
             factory, workload = self._factory, case
         else:
             factory, workload = with_options(self._factory, **options_of(case)), case.workload
-        coverage = Coverage()
+        coverage, driver = Coverage(), None
         try:
-            with self._timer.running():
-                run_workload(factory, workload, coverage=coverage)
+            with self._timer.running(), closing(driver := EngineDriver(factory, workload.sizing, coverage)):
+                driver.play(workload.events)
         except Hang as hang:
-            raise _Finding(str(hang), (f"hang in {hang.function}",)) from None
+            raise _EngineFailure(str(hang), (f"hang in {hang.function}",), self._reached_by(driver)) from None
         except (CanaryViolation, EngineCrash, ValueError) as error:
             diagnosis = diagnosis_of(error)
-            raise _Finding(str(error), diagnosis.cause, diagnosis.forwards) from None
-        return [self.goals[name] for name in coverage.reached]
+            raise _EngineFailure(str(error), diagnosis.cause, self._reached_by(driver), diagnosis.forwards) from None
+        return [self.wording[name] for name in coverage.reached]
+
+    def _reached_by(self, failed: EngineDriver | None) -> list[str]:
+        return [self.wording[name] for name in failed.reached()] if failed else []
 
     def explain(self, case: Any) -> str:
         try:
             self.check(case)
-        except _Finding as finding:
+        except _EngineFailure as finding:
             forwards = finding.forwards
         else:
             return "\nThe same workload passed when it was run again: the engine is not deterministic."
@@ -78,7 +81,7 @@ class _Subject:
 
 
 def _cause(error: Exception) -> Cause:
-    return error.cause if isinstance(error, _Finding) else (type(error).__name__,)
+    return error.cause if isinstance(error, _EngineFailure) else (type(error).__name__,)
 
 
 def _simpler(case: Workload | VllmWorkload | SglangWorkload, bounds: Bounds) -> Iterator[Any]:
@@ -87,9 +90,10 @@ def _simpler(case: Workload | VllmWorkload | SglangWorkload, bounds: Bounds) -> 
         return
     usual = options_of(type(case)(case.workload))
     for name, value in options_of(case).items():
-        for option in [usual[name], *simpler(value)] if value != usual[name] else ():
-            with suppress(ValueError):
-                yield replace(case, **{name: option})
+        if value != usual[name]:
+            for option in (usual[name], *simpler(value)):
+                with suppress(ValueError):
+                    yield replace(case, **{name: option})
     yield from (replace(case, workload=each) for each in simpler_workloads(case.workload, bounds))
 
 
@@ -113,7 +117,7 @@ def _try_building(target: str, factory: Any, bounds: Bounds) -> None:
     sizings = [draw_workload(bounds, Seeded(Random(seed))).sizing for seed in range(8)]
     try:
         with HangTimer(_FIRST_BUILD_SECONDS).running():
-            driver = Driver(factory, min(sizings, key=lambda sizing: sizing.page_size))
+            driver = EngineDriver(factory, min(sizings, key=lambda sizing: sizing.page_size))
         has_launch = getattr(driver.engine, "launch", None) is not None
         try:
             with suppress(CanaryViolation, EngineCrash, Hang), HangTimer().running():  # which the search will report
@@ -134,7 +138,7 @@ def engine_suite(config: WorkerConfig, device: torch.device) -> Suite:
     if target in _BUILT_IN:
         make_factory, case_type, declared = _BUILT_IN[target]
         try:
-            subject = _Subject(make_factory(), {name: name for name in GOALS})
+            subject = _EngineUnderTest(make_factory(), {name: name for name in SITUATIONS})
         except ImportError as error:
             raise ValueError(str(error)) from None
         logging.getLogger(target).setLevel(logging.ERROR)  # or each tiny sizing would get advice on performance
@@ -142,7 +146,7 @@ def engine_suite(config: WorkerConfig, device: torch.device) -> Suite:
     else:
         factory, case_type = load_target(target), None
         declared = getattr(factory, "kvcanary_bounds", {})
-        name, bounds, subject = "workloads", _bounds(declared), _Subject(factory, GOALS)
+        name, bounds, subject = "workloads", _bounds(declared), _EngineUnderTest(factory, SITUATIONS)
         _try_building(target, factory, bounds)
     if config.given and (saved_for := config.given[-1].property_name) != name:
         if saved_for != "workloads":
@@ -166,5 +170,5 @@ def engine_suite(config: WorkerConfig, device: torch.device) -> Suite:
         explain=subject.explain,
     )
     return Suite(
-        [tested], f"the engine {target}", list(subject.goals.values()), goes_on=True, enough_cases=_ENOUGH_CASES
+        [tested], f"the engine {target}", list(subject.wording.values()), goes_on=True, enough_cases=_ENOUGH_CASES
     )

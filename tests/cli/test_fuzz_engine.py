@@ -66,7 +66,7 @@ def test_the_example_is_clean_and_its_glue_is_short(capsys, stop_after):
 def test_a_planted_bug_is_found_shrunk_traced_to_its_function_and_replayed(name, capsys, stop_after, monkeypatch):
     monkeypatch.setattr(watching, "HANG_SECONDS", 0.5 if name == "preemption_never_ends" else 60)
     output = fuzz(capsys, planted.write(name, "."), *stop_after(), status=1).out
-    named = re.findall(r"^      \S+:\d+ in (\w+): ", output, re.M)
+    named = re.findall(r" \S+:\d+ in (\w+): ", output, re.M)
     named += ", ".join(re.findall(r"^  before step.*?: (.*)", output, re.M)).split(", ")
     assert planted.BUGS[name].function in named
     command = shlex.split(re.search("To run it again: kvcanary (.*)", output)[1])
@@ -121,7 +121,7 @@ def test_workers_find_it_too(workers, capsys):
         ("Engine = 3", "factory must be a class or function"),
         (
             "def Engine(sizing): 1 / 0",
-            r"being built.*ZeroDivisionError.*\n.*mine.py:2 in Engine(.*\n)+.*kvcanary_bounds",
+            r"being built.*ZeroDivisionError.* at mine.py:2 in Engine(.*\n)+.*kvcanary_bounds",
         ),
         ("class Engine(Scheduler): cancel = None", "has no 'cancel'"),
         ("class Engine(Scheduler): launch = None", "have in_flight, and the engine has no 'launch'"),

@@ -60,6 +60,9 @@ BUGS = {
         "admit", "        self.lock(hits)\n", "        self.lock([p for p in hits if not self.users[p]])\n"
     ),
     "cancelled_in_flight_advances": Bug("step", "if seq in self.running:  #", "if seq.pages:  #"),
+    "cancel_is_ignored": Bug(
+        "cancel", "self.running if seq.request.id == request_id]", "self.running if seq is request_id]"
+    ),
     "early_stop_keeps_pages": Bug(
         "advance",
         "self.release(seq)\n                self.on_f",
@@ -75,6 +78,18 @@ def drawn(count, seed=0, **bounds):
     """Seeded workloads that use all that the example supports."""
     source, bounds = Seeded(Random(seed)), Bounds.of({"early_stops": True, "in_flight": True, **bounds})
     return [draw_workload(bounds, source) for _ in range(count)]
+
+
+def without_ids(engine):
+    """The same engine, but it does not tell its canary whose each row is."""
+
+    class Nameless(engine):
+        def __init__(self, sizing):
+            super().__init__(sizing)
+            step = self.canary.step
+            self.canary.step = lambda batch, request_ids: step(batch)
+
+    return Nameless
 
 
 def write(name, folder):

@@ -5,11 +5,23 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
-from engine.planted import Scheduler, drawn
+from engine.planted import Scheduler, drawn, without_ids
 
 from kvcanary import CanaryViolation
-from kvcanary.engine import Cancel, Coverage, Driver, Launch, Request, Sizing, Step, Submit, Workload, run_workload
-from kvcanary.engine._stints import Stints
+from kvcanary.engine import (
+    Cancel,
+    Coverage,
+    EngineDriver,
+    Launch,
+    Request,
+    Sizing,
+    Step,
+    Submit,
+    Workload,
+    continuation,
+    run_workload,
+)
+from kvcanary.engine._runs import RequestRuns
 from kvcanary.simulator import SimulatedEngine, SimulatorConfig
 
 ONE = Workload(Sizing(), (Submit(Request(0, (1, 2, 3), 2)),))
@@ -54,30 +66,57 @@ class Honest(Scheduler):
         super().on_finish(seq)
 
 
-def alike(one, other):
-    return one.salt == other.salt and all(a == b for a, b in zip(one.prompt, other.prompt, strict=False))
-
-
-def test_nothing_is_claimed_that_did_not_happen_and_most_of_what_did_is():
-    claimed, happened, rows = Counter(), Counter(), Counter()
+@pytest.mark.parametrize("engine", [Honest, without_ids(Honest)], ids=["with ids", "without"])
+def test_nothing_is_claimed_that_did_not_happen_and_much_of_what_did_is(engine):
+    claimed, happened = Counter(), Counter()
     for workload in drawn(150, max_prompt_len=10):
-        with closing(Driver(Honest, workload.sizing, coverage := Coverage())) as driver:
-            for event in workload.events:
-                driver.apply(event)
-            driver.finish()
+        with closing(EngineDriver(engine, workload.sizing, coverage := Coverage())) as driver:
+            driver.play(workload.events)
         situations = {name for name in coverage.reached if not name.endswith("check")}
         assert situations <= driver.engine.happened, workload
         claimed.update(situations)
         happened.update(driver.engine.happened)
-        stints = Stints(driver.trace, driver.trace.observers[0])
-        for stint, truth in zip(stints.of.values(), driver.engine.rows, strict=True):
-            assert any(alike(truth, each) for each in stint.requests), workload
-            rows[
-                "right" if stint.requests == [truth] else "among several" if truth in stint.requests else "another"
-            ] += 1
+        runs = RequestRuns(driver.trace, driver.trace.recorders[0])
+        for requests, truth in zip(runs.requests_of.values(), driver.engine.rows, strict=True):
+            assert requests == [truth] if engine is Honest else truth in requests, workload
     assert len(happened) == 7
     assert all(claimed[name] >= count / 4 for name, count in happened.items()), (claimed, happened)
-    assert rows["right"] > rows["among several"] > 50 * rows["another"]
+
+
+@pytest.mark.parametrize("names_its_rows", [True, False])
+@pytest.mark.parametrize("steps_late", [0, 4, 5])
+def test_a_cancel_may_take_a_few_steps_and_no_more(steps_late, names_its_rows):
+    class Slow(Scheduler):
+        countdown = None
+
+        def cancel(self, request_id):
+            self.countdown = steps_late
+
+        def step(self):
+            if self.countdown == 0:
+                super().cancel(1)
+            self.countdown = self.countdown and self.countdown - 1
+            return super().step()
+
+    engine = Slow if names_its_rows else without_ids(Slow)
+    workload = Workload(Sizing(), (*ONE.events, Submit(Request(1, (4, 5), 8)), Step(), Cancel(1)))
+    if steps_late <= 4:
+        assert run_workload(engine, workload).steps
+    else:
+        with pytest.raises(CanaryViolation, match="a cancel was ignored: request 1 got new tokens in 5 steps after it"):
+            run_workload(engine, workload)
+
+
+def test_with_ids_a_dropped_request_is_found_though_another_had_its_prompt():
+    class Drops(Scheduler):
+        def submit(self, request):
+            if request.id == 0:
+                super().submit(request)
+            else:
+                self.model.deliver(request, continuation(request, 0, self.sizing.vocab_size))
+
+    with pytest.raises(CanaryViolation, match="no forward computed the prompt of request 1"):
+        run_workload(Drops, Workload(Sizing(), (*ONE.events, Submit(Request(1, (1, 2, 3))))))
 
 
 def test_a_quiet_run_says_what_it_left_out():
@@ -151,8 +190,8 @@ def test_a_canary_that_was_built_beforehand_still_works_and_the_report_says_what
 
 
 def test_nothing_is_recorded_once_the_workload_is_over():
-    driver = Driver(Scheduler, ONE.sizing)
+    driver = EngineDriver(Scheduler, ONE.sizing)
     driver.engine.submit(ONE.requests[0])
     driver.engine.step()
     assert driver.engine.canary.report().steps == 1
-    assert driver.trace.observers[0].entries == []
+    assert driver.trace.recorders[0].entries == []

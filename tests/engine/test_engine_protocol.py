@@ -124,7 +124,7 @@ def test_an_engine_that_only_writes_does_not_pass():
         self.canary.step = lambda batch: nullcontext(self.canary.write(batch))
         return SimulatedEngine.step(self)
 
-    with pytest.raises(CanaryViolation, match="neither step nor verify"):
+    with pytest.raises(CanaryViolation, match="write was called without verify"):
         run_workload(engine(step=step, finish=lambda self: None), WORKLOAD)
 
 

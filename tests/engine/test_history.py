@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from engine.planted import Scheduler
+from engine.planted import Scheduler, without_ids
 
 from kvcanary import CanaryViolation
 from kvcanary.engine import EngineCrash, Request, Sizing, Step, Submit, Workload, run_workload
@@ -24,7 +24,7 @@ class Logging(Hasty):
         self.canary.mode = "log"
 
 
-@pytest.mark.parametrize("engine", [Hasty, Logging])
+@pytest.mark.parametrize("engine", [Hasty, Logging, without_ids(Hasty)])
 def test_a_use_after_free_is_told_from_its_allocation_on(engine):
     with pytest.raises(CanaryViolation) as failure:
         run_workload(engine, WORKLOAD)
@@ -56,8 +56,11 @@ def test_requests_that_cannot_be_told_apart_are_both_named():
             return (arguments := super().kernel_arguments(counts)) | {"positions": arguments["positions"] + 1}
 
     with pytest.raises(CanaryViolation, match="written by request 0 or 1 in step 0") as failure:
-        run_workload(Shifted, twins)
+        run_workload(without_ids(Shifted), twins)
     assert failure.value.violations[0].request_id is None
+    with pytest.raises(CanaryViolation, match="written by request 0 in step 0") as failure:
+        run_workload(Shifted, twins)
+    assert failure.value.violations[0].request_id == 0
 
 
 def test_a_crash_shows_the_engines_frames():
@@ -65,5 +68,7 @@ def test_a_crash_shows_the_engines_frames():
         def lock(self, pages):
             raise KeyError
 
-    with pytest.raises(EngineCrash, match=r"KeyError\(\)\n.* in lock: raise KeyError\n.* in admit: self.lock\(hits\)"):
+    with pytest.raises(
+        EngineCrash, match=r"KeyError\(\) at .* in lock: raise KeyError\n.* in admit: self.lock\(hits\)"
+    ):
         run_workload(Broken, WORKLOAD)

@@ -10,9 +10,9 @@ from engine.planted import Scheduler, drawn
 from kvcanary import Batch
 from kvcanary.backend import Job, Mark
 from kvcanary.engine import run_workload
+from kvcanary.engine._listed import ListedBatch
 from kvcanary.engine._quick import QuickBackend
-from kvcanary.engine._rows import Rows
-from kvcanary.engine._trace import Observer
+from kvcanary.engine._trace import Recorder
 from kvcanary.reference import ReferenceBackend
 
 
@@ -69,24 +69,26 @@ def test_it_equals_the_reference_or_does_nothing(monkeypatch):
         assert torch.equal(quick._pool.hot, reference._pool.hot)
         assert torch.equal(quick._pool.cold, reference._pool.cold)
 
-    def run(self, jobs, advance, original=Observer.run):
+    def run(self, jobs, advance, original=Recorder.run):
         for _ in range(5):
             batches = [varied(random, jobs[0].batch) for _ in range(random.choice([1] * 9 + [2]))]
             compare(
                 "step",
                 self._pool,
-                lambda quick, given=batches: quick.try_step([Rows(each, quick._pool.padding_row) for each in given]),
+                lambda quick, given=batches: quick.try_step(
+                    [ListedBatch(each, quick._pool.padding_row) for each in given]
+                ),
                 lambda reference, given=batches: reference.run([Job(each, True, True) for each in given], True),
             )
         original(self, jobs, advance)
 
-    def mark(self, slots, mark, original=Observer.mark):
+    def mark(self, slots, mark, original=Recorder.mark):
         given, how = random.choice([slots, slots, nudged(random, slots)]), random.choice([mark, mark, *Mark])
         compare("mark", self._pool, lambda q: q.try_mark(given.tolist(), how), lambda r: r.mark(given, how))
         original(self, slots, mark)
 
-    monkeypatch.setattr(Observer, "run", run)
-    monkeypatch.setattr(Observer, "mark", mark)
+    monkeypatch.setattr(Recorder, "run", run)
+    monkeypatch.setattr(Recorder, "mark", mark)
     for workload in drawn(25, max_prompt_len=10):
         run_workload(Scheduler, workload)
     assert min(outcomes[kind, taken] for kind in ("step", "mark") for taken in (False, True)) > 50

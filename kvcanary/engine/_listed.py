@@ -11,10 +11,10 @@ import torch
 from ..batch import Batch, StateBatch
 from ..records import TOKEN_MASK
 from ..splitmix import mix_int
-from ._workloads import MAX_SIZE
+from ._traffic import MAX_SIZE
 
 WORD = (1 << 64) - 1
-# All that `Rows` understands of a batch. Any other field, once it is set, makes the batch unusual.
+# All that `ListedBatch` understands of a batch. Any other field, once it is set, makes the batch unusual.
 _UNDERSTOOD = {
     *("req_pool_indices", "prefix_lens", "extend_seq_lens", "req_to_token", "input_ids", "out_cache_loc"),
     *("prefix_digests", "positions", "expected_tokens", "page_size", "sliding_window"),
@@ -39,7 +39,7 @@ def slots_in(pages: list[int], page_size: int) -> list[int]:
 
 
 @dataclass(eq=False, slots=True)
-class Row:
+class ListedRow:
     """One real request of a batch."""
 
     number: int  # in the table
@@ -80,7 +80,7 @@ def _listed(tensor: torch.Tensor | None) -> list[int] | None:
     return None if tensor is None else tensor.tolist()
 
 
-class Rows:
+class ListedBatch:
     """`usual` says that the rows tell all: there is no padding, no row or length out of range, and no other feature."""
 
     def __init__(self, batch: Batch | StateBatch, padding_row: int = -1) -> None:
@@ -93,7 +93,7 @@ class Rows:
         tokens, written = batch.input_ids.tolist(), batch.out_cache_loc.tolist()
         digests = _listed(batch.prefix_digests) or [0] * batch.size
         self.num_tokens = len(tokens)
-        self.rows: list[Row] = []
+        self.rows: list[ListedRow] = []
         padding_row = -1 if batch.req_pool_indices is None else padding_row
         table = paged and paged.req_to_token.numpy(force=True)
         offset, whole = 0, True
@@ -107,7 +107,7 @@ class Rows:
                 whole &= len(pages) * size >= max(1, start + count)
                 digest = digests[index] & WORD
                 self.rows.append(
-                    Row(number, start, tokens[part], written[part], pages, size, first, digest, part.start)
+                    ListedRow(number, start, tokens[part], written[part], pages, size, first, digest, part.start)
                 )
         self.usual = whole and len(self.rows) == len(digests) and offset == len(tokens) and not self.features
 
