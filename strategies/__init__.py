@@ -4,9 +4,9 @@ Every strategy can be called with no arguments, and gives frozen, plain-Python c
 """
 
 from . import _case_types  # noqa: F401
-from ._engines.machines import engine_machine, simulator_machine
+from ._engines.machines import engine_machine
 from ._engines.simulations import check_simulation, faulty_simulations, healthy_simulations
-from ._engines.workloads import workload_edges, workloads
+from ._engines.workloads import workloads
 from ._forward.batch_case import BatchCase
 from ._forward.batch_fields import RequestCase
 from ._forward.batches import Lengths, batches, prefix_extend_lengths
@@ -62,9 +62,7 @@ __all__ = [
     "prefix_extend_lengths",
     "range_batches",
     "save_case",
-    "simulator_machine",
     "state_batches",
     "supports",
-    "workload_edges",
     "workloads",
 ]

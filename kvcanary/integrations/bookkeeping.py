@@ -27,7 +27,7 @@ class Script:
         return self.tokens[min(position, len(self.tokens) - 1)]
 
 
-class Work(NamedTuple):
+class ScheduledTokens(NamedTuple):
     """One sequence's share of a forward, as the engine describes it."""
 
     script: Script
@@ -41,7 +41,7 @@ def _tensor(values: Iterable[int]) -> torch.Tensor:
     return torch.tensor(list(values), dtype=torch.int64, device="cpu")
 
 
-class Watcher:
+class Bookkeeper:
     """Tells a canary of one engine's pages and forwards, and counts the situations that they reach.
 
     Page 0 is the dummy page in both engines, and `num_pages` more follow it.
@@ -84,7 +84,7 @@ class Watcher:
         if pages:
             self.canary.free(_tensor(pages), page_size=self._sizing.page_size)
 
-    def batch(self, works: Sequence[Work], group: int = 0, **addressing: Any) -> Batch:
+    def batch(self, works: Sequence[ScheduledTokens], group: int = 0, **addressing: Any) -> Batch:
         """Digests and expected tokens come from the scripts; everything else is the engine's word."""
         expected: list[int] = []
         for script, start, tokens, _, drafts in works:
@@ -100,10 +100,13 @@ class Watcher:
             **addressing,
         )
 
-    def forward(self, works: Sequence[Work], *batches: Batch) -> None:
+    def forward(self, works: Sequence[ScheduledTokens], *batches: Batch) -> None:
         for script, start, tokens, admitted, _ in works:
             self.count("cache hit", admitted and start > 0)
             self.count("salted cache hit", admitted and start > 0 and script.request.salt is not None)
             self.count("chunked prefill", start + len(tokens) < len(script.request.prompt))
-        with self.canary.step(*batches):
+        rows = batches[0].req_pool_indices.tolist()
+        with self.canary.step(
+            *batches, request_ids={row: work.script.request.id for row, work in zip(rows, works, strict=True)}
+        ):
             pass  # there is no model

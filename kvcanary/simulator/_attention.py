@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import count
+from typing import NamedTuple
 
 from ._memory import Memory
 from ._model import is_right, next_state
@@ -26,6 +27,13 @@ class WrongRead:
         return f"wrong read at step {self.step}, request row {self.row}, {where}"
 
 
+class _Read(NamedTuple):
+    row: int
+    position: int
+    slot: int
+    write_slot: int | None
+
+
 def new_states(entry: Entry, tokens: list[int], positions: list[int]) -> list[int]:
     """The model's state after each of an entry's new tokens."""
     before = entry.stream.states[entry.true_prefix_len] if entry.stream else 0
@@ -42,7 +50,7 @@ def attend(plan: Plan, memory: Memory, step: int, *, rings: bool, judge_inputs: 
     `judge_inputs`, a wrong input token counts only once a later step reads its KV.
     """
     wrong: list[WrongRead] = []
-    reads: list[tuple[int, int, int, int | None]] = []
+    reads: list[_Read] = []
     states: list[int] = []
     _, rows, width = plan.tables.shape
     for entry, stream, row in plan.attending:
@@ -60,10 +68,10 @@ def attend(plan: Plan, memory: Memory, step: int, *, rings: bool, judge_inputs: 
             places += zip(count(entry.prefix_len), entry.true_positions, entry.slots)
         for index, position, write_slot in places:
             column, offset = stream.locate(index)
-            reads.append((row, position, table[column] * stream.page_size + offset, write_slot))
+            reads.append(_Read(row, position, table[column] * stream.page_size + offset, write_slot))
     if reads:
-        live = [slot in memory.live for _, _, slot, _ in reads]
-        found = memory.read([read[2] if is_live else 0 for read, is_live in zip(reads, live, strict=True)])
+        live = [read.slot in memory.live for read in reads]
+        found = memory.read([read.slot if is_live else 0 for read, is_live in zip(reads, live, strict=True)])
         right = is_right(found, states) & live
         wrong += [WrongRead(step, *read) for read, is_ok in zip(reads, right.tolist(), strict=True) if not is_ok]
     return wrong

@@ -10,7 +10,7 @@ from ._config import Blueprint
 from ._faults import HYBRID, SINKS
 from ._memory import Memory
 from ._plan import Entry, Plan
-from ._sequence import Stream
+from ._sample import Stream
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,11 @@ BEHAVIOURS = {
 }
 
 
-class Observer:
+class BehaviourSpotter:
     """Notes the behaviours that show in a plan; the scheduler and the allocator note the rest."""
 
-    def __init__(self, config: Blueprint, memory: Memory, seen: set[str]) -> None:
-        self._config, self._memory, self._seen = config, memory, seen
+    def __init__(self, config: Blueprint, memory: Memory, reached: set[str]) -> None:
+        self._config, self._memory, self._reached = config, memory, reached
         self._rows: dict[int, Stream] = {}
         self._last_writes: dict[int, tuple[Stream, int, bool, bool]] = {}  # slot: by, position, rejected, rounding
 
@@ -119,4 +119,4 @@ class Observer:
             self._last_writes[slot] = stream, position, token != stream.tokens[position], round_up
 
     def _note(self, shown: Mapping[str, object]) -> None:
-        self._seen.update(name for name, holds in shown.items() if holds)
+        self._reached.update(name for name, holds in shown.items() if holds)

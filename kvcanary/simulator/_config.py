@@ -62,7 +62,7 @@ class SimulatorConfig:
     expected_tokens: bool = False
     lifetimes: Lifetimes = "untold"
     poison: bool = False
-    check_finite: bool = False
+    check_finite: bool = True
     verify_capacity: int | None = None
     kv_audit_bytes: int | None = None
 

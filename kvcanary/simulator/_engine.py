@@ -13,12 +13,12 @@ from kvcanary.engine import MAX_SIZE, Cancel, Request, Step, Submit, Workload
 from kvcanary.validation import bounded_field, choice, error, instance
 
 from ._config import Blueprint, SimulatorConfig
-from ._faults import FAULTS, Switch
+from ._faults import FAULTS, FaultInjector
 from ._memory import Memory
 from ._pages import PagePool
-from ._scheduler import Scheduler
+from ._scheduler import SimulatedScheduler
 from ._tamper import tamper_with_idle_page
-from ._worker import Worker
+from ._worker import SimulatedWorker
 
 _MAX_QUEUED = 3
 
@@ -108,12 +108,12 @@ class SimulatedEngine:
         mode: Literal["raise", "log", "none"] = "raise",
     ) -> None:
         self._config = config = Blueprint.of(config)
-        self._seen: set[str] = set()
-        self._switch = Switch()
-        self._memory = Memory(config, self._switch, checked_device(device, ()), backend=backend, mode=mode)
-        self._pool = PagePool(config, self._memory, self._switch, self._seen)
-        self._worker = Worker(config, self._memory, self._pool, self._switch, self._seen)
-        self._scheduler = Scheduler(config, self._pool, self._worker, self._switch, self._seen)
+        self._reached: set[str] = set()
+        self._injector = FaultInjector()
+        self._memory = Memory(config, self._injector, checked_device(device, ()), backend=backend, mode=mode)
+        self._pool = PagePool(config, self._memory, self._injector, self._reached)
+        self._worker = SimulatedWorker(config, self._memory, self._pool, self._injector, self._reached)
+        self._scheduler = SimulatedScheduler(config, self._pool, self._worker, self._injector, self._reached)
 
     @property
     def canary(self) -> Canary:
@@ -159,7 +159,7 @@ class SimulatedEngine:
                 all(self.step() for _ in range(count))
             case Action("run-ahead") if len(self._worker.queue) < _MAX_QUEUED:
                 if self._plan() and len(self._worker.queue) > 1:
-                    self._seen.add("run-ahead")
+                    self._reached.add("run-ahead")
             case Action("preempt"):
                 self._scheduler.preempt_youngest()
             case Action("sweep"):
@@ -167,7 +167,7 @@ class SimulatedEngine:
             case Transfer(index) if self._worker.reloads:
                 self._worker.land_reload(index % len(self._worker.reloads))
             case Inject(fault, seed):
-                self._switch.turn_on(FAULTS[fault], seed)
+                self._injector.turn_on(FAULTS[fault], seed)
 
     def _plan(self) -> bool:
         """Queue a forward, unless its batch is empty. Return whether it computes anything."""
@@ -177,5 +177,5 @@ class SimulatedEngine:
         return plan.has_tokens
 
     def _sweep(self) -> None:
-        tamper_with_idle_page(self._config, self._pool, self._memory, self._switch)
+        tamper_with_idle_page(self._config, self._pool, self._memory, self._injector)
         self.canary.sweep()

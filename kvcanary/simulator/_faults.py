@@ -1,4 +1,4 @@
-"""The fault model, and the switch that turns one fault on."""
+"""The fault model, and what injects one fault into an engine."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ HYBRID: dict[str, Any] = {"groups": ("full", "state")}
 _SURVIVING = HYBRID | _OFFLOAD  # a preempted request keeps its state, and so goes on to load it
 SINKS = {"groups": ("sinks",)}
 
-COMMON_FAULTS = {
+FAULTS = {
     fault.name: fault
     for fault in (
         Fault("live-slot-reused", 1, "A live page is given to a second request, in a later step"),
@@ -93,12 +93,6 @@ COMMON_FAULTS = {
         Fault("skipped-copy", None, "A fork's copy is skipped altogether"),
         Fault("lost-copy", None, "A fork's copy is reported to the canary, but moves no bytes", unread=True),
         Fault("skipped-write", None, "A token's KV is never written", {**_FREED, "poison": True}, unread=True),
-    )
-}
-# These need a layer group that strategies do not draw unasked, so a strategy plants one only when it is named.
-FAULTS = COMMON_FAULTS | {
-    fault.name: fault
-    for fault in (
         Fault(
             "stale-state", None, "A new request loads the state that its slot's last owner left", {}, HYBRID | _UNCACHED
         ),
@@ -111,8 +105,8 @@ FAULTS = COMMON_FAULTS | {
 }
 
 
-class Switch:
-    """Once turned on, a fault fires at its first chance. The switch remembers when, and on which slots."""
+class FaultInjector:
+    """Once turned on, a fault fires at its first chance. The injector remembers when, and on which slots."""
 
     def __init__(self) -> None:
         self.fault: Fault | None = None

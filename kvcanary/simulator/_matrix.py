@@ -17,7 +17,7 @@ _OVERFLOW = "overflow/"
 
 
 @dataclass(frozen=True)
-class Row:
+class MatrixRow:
     name: str
     kind: int | None  # in the fault model
     description: str
@@ -96,11 +96,11 @@ def select(wanted: str | None) -> list[str]:
     return names
 
 
-def run_row(name: str, device: torch.device | str) -> Row:
+def run_row(name: str, device: torch.device | str) -> MatrixRow:
     if behaviour := BEHAVIOURS.get(name):
-        return Row(name, None, behaviour.description, True, simulate(healthy_scenario(behaviour), device))
+        return MatrixRow(name, None, behaviour.description, True, simulate(healthy_scenario(behaviour), device))
     fault = FAULTS[name.removeprefix(_OVERFLOW)]
     if name == fault.name:
-        return Row(name, fault.kind, fault.description, False, simulate(fault_scenario(fault), device))
+        return MatrixRow(name, fault.kind, fault.description, False, simulate(fault_scenario(fault), device))
     description = f"{fault.description}, while the verify capacity overflows"
-    return Row(name, _OVERFLOW_KIND, description, False, simulate(overflow_scenario(fault), device))
+    return MatrixRow(name, _OVERFLOW_KIND, description, False, simulate(overflow_scenario(fault), device))

@@ -14,7 +14,7 @@ import torch
 from kvcanary import Canary, CanaryLaunchCapacities
 
 from ._config import Blueprint
-from ._faults import Switch
+from ._faults import FaultInjector
 from ._model import KV_SHAPE, SLOT_BYTES, Values, same_bits
 
 
@@ -26,8 +26,8 @@ class HostCopy:
 
 
 class Memory:
-    def __init__(self, config: Blueprint, switch: Switch, device: torch.device, **canary_options: Any) -> None:
-        self._config, self._switch, self.device = config, switch, device
+    def __init__(self, config: Blueprint, injector: FaultInjector, device: torch.device, **canary_options: Any) -> None:
+        self._config, self._injector, self.device = config, injector, device
         self._kv = torch.zeros(KV_SHAPE[0], config.num_slots, *KV_SHAPE[1:], dtype=torch.float32, device=device)
         self.live: set[int] = set()  # slots written, and not declared free or new since
         sizing, groups = config.sizing, len(config.groups)
@@ -99,9 +99,9 @@ class Memory:
             return
         sources, targets = zip(*pairs, strict=True)
         values, live = self.read(sources), [slot in self.live for slot in sources]
-        if for_fork and self._switch.fires("skipped-copy", targets):
+        if for_fork and self._injector.fires("skipped-copy", targets):
             return
-        if for_fork and self._switch.armed == "lost-copy":
+        if for_fork and self._injector.armed == "lost-copy":
             values = self._keep_stale(targets, values, live, slice(None))
         self._land(targets, values, live)
         self.canary.copy(self.indices(sources), self.indices(targets))
@@ -112,8 +112,8 @@ class Memory:
 
     def reload(self, slots: Sequence[int], host: HostCopy) -> None:
         values = host.values
-        if self._switch.armed == "stale-layer":
-            layer = self._switch.random.randrange(len(values))
+        if self._injector.armed == "stale-layer":
+            layer = self._injector.random.randrange(len(values))
             values = self._keep_stale(slots, values, host.live, slice(layer, layer + 1))
         self._land(slots, values, host.live)
         self.canary.restore(self.indices(slots), host.records)
@@ -130,5 +130,5 @@ class Memory:
         changed = [slots[i] for i in np.flatnonzero(np.array(live) & ~same_bits(stale, values)).tolist()]
         if not changed:
             return values
-        self._switch.fire(changed)
+        self._injector.fire(changed)
         return stale

@@ -103,7 +103,7 @@ def _counts(violation: Violation, read: WrongRead, reads: list[WrongRead]) -> bo
     return any(bad.row == violation.row and bad.position in run and bad.write_slot == read.slot for bad in reads)
 
 
-class Run:
+class SimulationRun:
     """Applies events until the canary reports a fault, or has had its chance to."""
 
     def __init__(
@@ -135,7 +135,7 @@ class Run:
         """Return whether there is more to do."""
         engine, worker = self._engine, self._engine._worker
         for _ in range(limit):
-            if engine._switch.fired_at is not None and not self.over:  # a healthy run never waits for the canary
+            if engine._injector.fired_at is not None and not self.over:  # a healthy run never waits for the canary
                 overdue = bool(worker.wrong_reads) and worker.steps > worker.wrong_reads[0].step + self._grace()
                 self.over = overdue or bool(engine.canary.report().violations)
             if self.over or not engine.step():
@@ -149,7 +149,7 @@ class Run:
         return _ROTATIONS * -(-entries // budget) if budget < entries else 0
 
     def finish(self) -> Outcome:
-        engine, switch = self._engine, self._engine._switch
+        engine, injector = self._engine, self._engine._injector
         with quiet():
             if self._step(self._patience.steps):
                 raise self._patience.exhausted()
@@ -160,10 +160,10 @@ class Run:
         return Outcome(
             report=report,
             wrong_reads=tuple(engine._worker.wrong_reads),
-            behaviours=frozenset(engine._seen),
-            fault=switch.fault.name if switch.fault and switch.fired_at is not None else None,
-            fired_at=switch.fired_at,
-            damaged_slots=frozenset(switch.slots),
+            behaviours=frozenset(engine._reached),
+            fault=injector.fault.name if injector.fault and injector.fired_at is not None else None,
+            fired_at=injector.fired_at,
+            damaged_slots=frozenset(injector.slots),
             grace=self._grace(),
         )
 
@@ -176,9 +176,9 @@ def simulate(
 ) -> Outcome:
     """Run `simulation` to its end, or to the first report of its fault. `device` and `backend` are `Canary`'s."""
     instance("simulation", simulation, Simulation)
-    return Run(simulation.config, device, backend).play(simulation.events)
+    return SimulationRun(simulation.config, device, backend).play(simulation.events)
 
 
 def simulate_unchecked(simulation: Simulation) -> Outcome:
     """What happens, found quickly with the canary off. The outcome's `problem` means nothing."""
-    return Run(simulation.config, "cpu", checked=False).play(simulation.events)
+    return SimulationRun(simulation.config, "cpu", checked=False).play(simulation.events)

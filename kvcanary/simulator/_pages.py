@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ._config import Blueprint
-from ._faults import Switch
+from ._faults import FaultInjector
 from ._memory import Memory
 
 
@@ -18,18 +18,23 @@ class PageKey(NamedTuple):
     tokens: int  # a hash of all tokens up to the end of the page
 
 
+class _Taking(NamedTuple):
+    step: int
+    group: int
+
+
 class PagePool:
     """A page goes back to the free list when no request holds it, no queued work pins it and the cache drops it."""
 
-    def __init__(self, config: Blueprint, memory: Memory, switch: Switch, seen: set[str]) -> None:
-        self._config, self._memory, self._switch, self._seen = config, memory, switch, seen
+    def __init__(self, config: Blueprint, memory: Memory, injector: FaultInjector, reached: set[str]) -> None:
+        self._config, self._memory, self._injector, self._reached = config, memory, injector, reached
         self._free = dict.fromkeys(reversed(range(config.first_real, config.num_pages)))  # last freed, first reused
         self._idle: dict[int, None] = {}  # cached and unused, oldest first
         self._holders: Counter[int] = Counter()
         self._pins: Counter[int] = Counter()
         self._cache: dict[PageKey, int] = {}
         self._keys: dict[int, PageKey] = {}
-        self._taken: dict[int, tuple[int, int]] = {}  # for each page: in which step, and for which group
+        self._taken: dict[int, _Taking] = {}  # each page's latest
 
     @property
     def available(self) -> int:
@@ -49,23 +54,23 @@ class PagePool:
         page = self._wrongly_taken()
         if page is None:
             if not self._free:
-                self._seen.add("eviction")
+                self._reached.add("eviction")
                 self.discard(next(iter(self._idle)))
             page, _ = self._free.popitem()
             self._holders[page] = 1
-        if page in self._taken and self._taken[page][1] != group:
-            self._seen.add("groups-take-turns")
-        self._taken[page] = self._switch.now, group
+        if page in self._taken and self._taken[page].group != group:
+            self._reached.add("groups-take-turns")
+        self._taken[page] = _Taking(self._injector.now, group)
         self._memory.allocate(self._config.slots_of(page))
         return page
 
     def _wrongly_taken(self) -> int | None:
-        if self._switch.armed not in ("live-slot-reused", "slot-given-twice", "double-allocation"):
+        if self._injector.armed not in ("live-slot-reused", "slot-given-twice", "double-allocation"):
             return None
-        same_step = self._switch.armed == "slot-given-twice"
-        held = [page for page in +self._holders if (self._taken[page][0] == self._switch.now) == same_step]
-        if (page := self._switch.pick(held)) is not None:
-            self._switch.fire(self._config.slots_of(page))
+        same_step = self._injector.armed == "slot-given-twice"
+        held = [page for page in +self._holders if (self._taken[page].step == self._injector.now) == same_step]
+        if (page := self._injector.pick(held)) is not None:
+            self._injector.fire(self._config.slots_of(page))
         return page
 
     def hold(self, page: int) -> None:
@@ -75,7 +80,7 @@ class PagePool:
     def release(self, page: int, *, cancelled: bool = False) -> None:
         self._holders[page] = max(0, self._holders[page] - 1)
         in_flight = cancelled and self._pins[page] and not self._holders[page]
-        if in_flight and self._switch.fires("freed-in-flight", self._config.slots_of(page)):
+        if in_flight and self._injector.fires("freed-in-flight", self._config.slots_of(page)):
             self.discard(page)
         self._settle(page)
 
@@ -104,17 +109,17 @@ class PagePool:
         self._free[page] = None
         slots = self._config.slots_of(page)
         if self._config.lifetimes != "untold" and 0 < len(self._memory.live.intersection(slots)) < len(slots):
-            self._seen.add("partial-page-freed")
+            self._reached.add("partial-page-freed")
         self._memory.free(slots)
-        if self._switch.fires("double-free", slots):
+        if self._injector.fires("double-free", slots):
             self._memory.free(slots)
 
     def lookup(self, key: PageKey) -> int | None:
-        if key not in self._cache and self._switch.armed in ("key-collision", "salt-ignored"):
-            ignored = "tokens" if self._switch.armed == "key-collision" else "salt"
+        if key not in self._cache and self._injector.armed in ("key-collision", "salt-ignored"):
+            ignored = "tokens" if self._injector.armed == "key-collision" else "salt"
             for other, page in self._cache.items():
                 if other._replace(**{ignored: getattr(key, ignored)}) == key:
-                    self._switch.fire(self._config.slots_of(page))
+                    self._injector.fire(self._config.slots_of(page))
                     return page
         return self._cache.get(key)
 

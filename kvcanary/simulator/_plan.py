@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._config import Blueprint
-from ._sequence import Stream
+from ._sample import Stream
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Plan:
     @property
     def attending(self) -> list[tuple[Entry, Stream, int]]:
         """The requests that read KV through a table, and not a state."""
-        return [request for request in self.requests if request[1].kind != "state"]
+        return [(entry, stream, row) for entry, stream, row in self.requests if stream.kind != "state"]
 
     @property
     def prefix_slots(self) -> list[int]:

@@ -70,5 +70,5 @@ def overflow_scenario(fault: Fault) -> Simulation:
 
 def healthy_scenario(behaviour: Behaviour) -> Simulation:
     """Every optional check is on."""
-    strict = SimulatorConfig(_SIZING, expected_tokens=True, lifetimes="tracked", poison=True, check_finite=True)
+    strict = SimulatorConfig(_SIZING, expected_tokens=True, lifetimes="tracked", poison=True)
     return Simulation(replace(strict, **behaviour.setting), (*_OPENING, *_BUSY))

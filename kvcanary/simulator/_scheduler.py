@@ -10,33 +10,35 @@ import numpy as np
 from kvcanary.engine import Request
 
 from ._config import Blueprint
-from ._faults import Switch
+from ._faults import FaultInjector
 from ._pages import PagePool
 from ._plan import Plan, Shape, pad
-from ._sequence import Sequence, Stream
+from ._sample import Offloaded, Sample, Stream
 from ._states import choose_load, place_chunk, roll_back
 from ._tamper import tamper_with_plan
-from ._worker import Worker
+from ._worker import SimulatedWorker
 
 
-class Scheduler:
-    def __init__(self, config: Blueprint, pool: PagePool, worker: Worker, switch: Switch, seen: set[str]) -> None:
-        self._config, self._pool, self._worker, self._switch, self._seen = config, pool, worker, switch, seen
+class SimulatedScheduler:
+    def __init__(
+        self, config: Blueprint, pool: PagePool, worker: SimulatedWorker, injector: FaultInjector, reached: set[str]
+    ) -> None:
+        self._config, self._pool, self._worker, self._injector, self._reached = config, pool, worker, injector, reached
         self._random = Random(config.seed)
         self._tables = np.zeros((len(config.groups), *config.table_shape), dtype=np.int64)
         self._free_rows = list(reversed(range(config.first_real, config.table_shape[0])))
-        self._waiting: deque[Sequence] = deque()
-        self._running: list[Sequence] = []  # oldest first; the youngest is preempted first
+        self._waiting: deque[Sample] = deque()
+        self._running: list[Sample] = []  # oldest first; the youngest is preempted first
 
     @property
     def has_work(self) -> bool:
         return bool(self._waiting or self._running)
 
     def submit(self, request: Request) -> None:
-        self._waiting.append(Sequence(self._config, request))
+        self._waiting.append(Sample(self._config, request))
 
     def cancel(self, request_id: int) -> None:
-        self._switch.now = self._worker.steps
+        self._injector.now = self._worker.steps
         self._waiting = deque(seq for seq in self._waiting if seq.request.id != request_id)
         for seq in [seq for seq in self._running if seq.request.id == request_id]:
             self._stop(seq, cancelled=True)
@@ -49,16 +51,16 @@ class Scheduler:
         if self._config.offload and places:
             self._worker.synchronize()
             slots = self._config.slots_of(*(stream.pages[column] for stream, column in places))
-            seq.offloaded = places, self._worker.memory.offload(slots)
+            seq.offloaded = Offloaded(places, self._worker.memory.offload(slots))
         else:
-            self._seen.add("preemption")
+            self._reached.add("preemption")
             seq.computed = 0
         self._stop(seq)
         self._waiting.appendleft(seq)
 
     def plan(self) -> Plan:
         """Give out this step's tokens, to running requests first."""
-        self._switch.now = self._worker.next_step
+        self._injector.now = self._worker.next_step
         plan = Plan([[] for _ in self._config.groups], self._tables)
         budget, population = self._config.sizing.chunk_size, len(self._running)
         for seq in self._running:  # preemption shortens the list from its end
@@ -74,17 +76,17 @@ class Scheduler:
                 budget -= self._schedule(seq, Shape.chunk(count), plan)
         if self._config.padding:
             pad(plan, self._config, self._random)
-        tamper_with_plan(plan, self._config, self._switch)
+        tamper_with_plan(plan, self._config, self._injector)
         plan.tables = self._tables.copy()
         for seq in self._running.copy():
             self._after_planning(seq)
         return plan
 
-    def _is_ready(self, seq: Sequence) -> bool:
+    def _is_ready(self, seq: Sample) -> bool:
         pending = self._worker.pending_reload(seq)
-        return not pending or self._switch.fires("reload-not-awaited", pending)
+        return not pending or self._injector.fires("reload-not-awaited", pending)
 
-    def _shape(self, seq: Sequence, budget: int) -> Shape:
+    def _shape(self, seq: Sample, budget: int) -> Shape:
         if self._config.idle_rows and seq is not self._running[0] and self._random.random() < 0.25:
             return Shape.chunk(0)
         if budget and seq.decoding and self._config.drafts:
@@ -93,7 +95,7 @@ class Scheduler:
 
     # Pages
 
-    def _map(self, seq: Sequence, stream: Stream, column: int, page: int) -> None:
+    def _map(self, seq: Sample, stream: Stream, column: int, page: int) -> None:
         stream.pages[column] = self._tables[stream.group, seq.row, column] = page
 
     def _must_copy(self, stream: Stream, column: int) -> bool:
@@ -101,7 +103,7 @@ class Scheduler:
         page = stream.pages[column]
         return self._pool.is_shared(page) and self._pool.key_of(page) != stream.keys[column]
 
-    def _fits(self, seq: Sequence, count: int) -> bool:
+    def _fits(self, seq: Sample, count: int) -> bool:
         needed = sum(
             column not in stream.pages or self._must_copy(stream, column)
             for stream in seq.streams
@@ -109,7 +111,7 @@ class Scheduler:
         )
         return needed <= self._pool.available
 
-    def _make_room(self, seq: Sequence, count: int) -> bool:
+    def _make_room(self, seq: Sample, count: int) -> bool:
         """Return False if the request had to preempt itself."""
         self._slide(seq)
         while not self._fits(seq, count):
@@ -119,34 +121,34 @@ class Scheduler:
                     return False
         return True
 
-    def _slide(self, seq: Sequence) -> None:
+    def _slide(self, seq: Sample) -> None:
         for stream in seq.streams:
             if stream.kind not in ("sliding", "sinks", "state"):
                 continue
             keep, _ = stream.locate(stream.window_start(seq.computed))
             if stream.kind == "sliding" and keep in stream.pages and (keep + 1) * stream.page_size <= seq.computed:
                 slots = self._config.slots_of(stream.pages[keep])
-                keep += self._switch.fires("window-page-freed", slots) or self._switch.fires(
-                    "window-page-unmapped", slots
-                )
+                if any(self._injector.fires(fault, slots) for fault in ("window-page-freed", "window-page-unmapped")):
+                    keep += 1
             for column in [column for column in stream.pages if column < keep]:
                 if column * stream.page_size < stream.pinned:
-                    self._seen.add("sinks-kept")
+                    self._reached.add("sinks-kept")
                     continue
-                self._seen.add("window-release")
+                self._reached.add("window-release")
                 self._pool.release(stream.pages.pop(column))
                 if self._config.reserve_zero:
                     self._tables[stream.group, seq.row, column] = 0
 
-    def _prepare_writes(self, seq: Sequence, stream: Stream, count: int, plan: Plan) -> None:
+    def _prepare_writes(self, seq: Sample, stream: Stream, count: int, plan: Plan) -> None:
         slots_of = self._config.slots_of
         uncopied = "state-not-copied" if stream.kind == "state" else "no-copy-on-write"
         for column in stream.columns(seq.computed, seq.computed + count):
             old = stream.pages.get(column)
             if old is None:
                 self._map(seq, stream, column, self._pool.take(stream.group))
-            elif self._must_copy(stream, column) and not self._switch.fires(uncopied, slots_of(old)):
-                self._seen.update(["state-fork"] * (stream.kind == "state"))
+            elif self._must_copy(stream, column) and not self._injector.fires(uncopied, slots_of(old)):
+                if stream.kind == "state":
+                    self._reached.add("state-fork")
                 self._map(seq, stream, column, self._pool.take(stream.group))
                 plan.copies += zip(slots_of(old), slots_of(stream.pages[column]), strict=True)
                 self._pin(plan, [old])
@@ -158,7 +160,7 @@ class Scheduler:
         plan.pinned += pages
         self._pool.pin(pages)
 
-    def _publish(self, seq: Sequence, *, merge: bool) -> None:
+    def _publish(self, seq: Sample, *, merge: bool) -> None:
         if not self._config.caches:
             return
         for stream in seq.streams:
@@ -167,7 +169,7 @@ class Scheduler:
                 own = stream.pages[column]
                 cached = self._pool.publish(stream.keys[column], own)
                 if merge and self._config.merge_duplicates and cached != own:
-                    self._seen.add("merged-pages")
+                    self._reached.add("merged-pages")
                     self._pool.hold(cached)
                     self._map(seq, stream, column, cached)
                     self._pool.release(own)
@@ -178,7 +180,7 @@ class Scheduler:
 
     def _admit(self, budget: int) -> bool:
         seq = self._waiting[0]
-        if seq.offloaded and len(seq.offloaded[0]) > self._pool.available:
+        if seq.offloaded and len(seq.offloaded.places) > self._pool.available:
             return False
         self._start(self._waiting.popleft())
         if seq.offloaded:
@@ -196,11 +198,11 @@ class Scheduler:
         self._waiting.appendleft(seq)
         return False
 
-    def _start(self, seq: Sequence) -> None:
+    def _start(self, seq: Sample) -> None:
         seq.row = self._free_rows.pop()
         self._running.append(seq)
 
-    def _match_prefix(self, seq: Sequence) -> None:
+    def _match_prefix(self, seq: Sample) -> None:
         size, hits = self._config.sizing.page_size, 0
         longest = seq.known - self._config.recurs  # a state cannot go back a token, to compute the last one again
         while self._config.caches and (hits + 1) * size <= longest:
@@ -210,24 +212,24 @@ class Scheduler:
             for stream, page in zip(seq.streams, pages, strict=True):
                 self._pool.hold(page)
                 leftover = int(self._tables[stream.group, seq.row, hits])
-                if leftover != page and self._switch.fires("stale-row", self._config.slots_of(leftover, page)):
+                if leftover != page and self._injector.fires("stale-row", self._config.slots_of(leftover, page)):
                     stream.pages[hits] = page
                 else:
                     self._map(seq, stream, hits, page)
             hits += 1
         if hits and self._config.recurs:
-            self._seen.add("state-checkpoint")
+            self._reached.add("state-checkpoint")
         for stream in seq.streams:
             stream.published = hits
         seq.computed = min(hits * size, seq.known - 1)  # the last token is always computed, for its logits
 
-    def _schedule(self, seq: Sequence, shape: Shape, plan: Plan) -> int:
+    def _schedule(self, seq: Sample, shape: Shape, plan: Plan) -> int:
         """Add the request to the plan. Return the tokens charged to the step's budget; drafts are free."""
         count, speculates = len(shape.parents), seq.decoding and len(shape.parents) > 1
         for stream in seq.streams:
             self._prepare_writes(seq, stream, count, plan)
             self._pin(plan, list(stream.pages.values()))
-        if count > 1 and not speculates and self._switch.fires("unwritten-prefix", self._next_slots(seq)):
+        if count > 1 and not speculates and self._injector.fires("unwritten-prefix", self._next_slots(seq)):
             seq.advance(1)
             shape = Shape.chunk(count - 1)
         entries = [shape.entry(stream, seq.row, seq.computed, self._config.dummy) for stream in seq.streams]
@@ -236,14 +238,14 @@ class Scheduler:
             if stream.kind != "state":
                 plan.moves += [(entry.slots[i], entry.slots[n]) for n, i in enumerate(shape.accepted) if i != n]
                 continue
-            choose_load(entry, stream, seq.row, self._switch)
+            choose_load(entry, stream, seq.row, self._injector)
             if speculates:
-                roll_back(entry, stream, shape, plan, self._switch, self._seen)
+                roll_back(entry, stream, shape, plan, self._injector, self._reached)
             else:
-                place_chunk(entry, stream, self._switch)
+                place_chunk(entry, stream, self._injector)
         seq.advance(len(shape.accepted))
         will_read_it = len(shape.accepted) < len(shape.parents) and seq.known + 1 < seq.request.max_len
-        if will_read_it and self._switch.fires("rejected-draft-kept", self._next_slots(seq)):
+        if will_read_it and self._injector.fires("rejected-draft-kept", self._next_slots(seq)):
             seq.advance(1)
         for entry in entries:
             entry.last = seq.done
@@ -253,10 +255,10 @@ class Scheduler:
         return 1 if speculates else count
 
     @staticmethod
-    def _next_slots(seq: Sequence) -> list[int]:
+    def _next_slots(seq: Sample) -> list[int]:
         return [stream.home(seq.computed) for stream in seq.streams]
 
-    def _after_planning(self, seq: Sequence) -> None:
+    def _after_planning(self, seq: Sample) -> None:
         if not self._worker.pending_reload(seq):
             self._publish(seq, merge=True)
         if seq.unforked and seq.computed >= len(seq.request.prompt):
@@ -266,8 +268,8 @@ class Scheduler:
         if seq.done:
             self._stop(seq)
 
-    def _fork(self, parent: Sequence, sample: int) -> None:
-        child = Sequence(self._config, parent.request, sample)
+    def _fork(self, parent: Sample, sample: int) -> None:
+        child = Sample(self._config, parent.request, sample)
         child.known += 1
         if not self._free_rows or {"draft", "state"} <= set(self._config.groups):  # a state cannot go back a token
             self._waiting.append(child)
@@ -281,11 +283,11 @@ class Scheduler:
                 self._pool.hold(page)
                 self._map(child, stream, column, page)
 
-    def _stop(self, seq: Sequence, *, cancelled: bool = False) -> None:
+    def _stop(self, seq: Sample, *, cancelled: bool = False) -> None:
         self._running.remove(seq)
         self._free_rows.append(seq.row)
         for stream in seq.streams:
             while stream.pages:
                 _, page = stream.pages.popitem()
-                if not (seq.done and self._switch.fires("leak", self._config.slots_of(page))):
+                if not (seq.done and self._injector.fires("leak", self._config.slots_of(page))):
                     self._pool.release(page, cancelled=cancelled)

@@ -12,29 +12,31 @@ import torch
 from kvcanary import Batch, StateBatch
 
 from ._attention import WrongRead, attend, load_states, new_states
-from ._behaviours import Observer
+from ._behaviours import BehaviourSpotter
 from ._config import Blueprint
-from ._faults import Switch
+from ._faults import FaultInjector
 from ._memory import HostCopy, Memory
 from ._model import kv_values
 from ._pages import PagePool
 from ._plan import Entry, Plan
-from ._sequence import SINKS, Sequence
+from ._sample import SINKS, Sample
 from ._states import zero_new_states
 from ._tamper import tamper_with_output, tamper_with_prefix
 
 
 @dataclass(frozen=True)
 class _Reload:
-    owner: Sequence
+    owner: Sample
     pages: list[int]
     host: HostCopy
 
 
-class Worker:
-    def __init__(self, config: Blueprint, memory: Memory, pool: PagePool, switch: Switch, seen: set[str]) -> None:
-        self._config, self.memory, self._pool, self._switch, self._seen = config, memory, pool, switch, seen
-        self._observer = Observer(config, memory, seen)
+class SimulatedWorker:
+    def __init__(
+        self, config: Blueprint, memory: Memory, pool: PagePool, injector: FaultInjector, reached: set[str]
+    ) -> None:
+        self._config, self.memory, self._pool, self._injector, self._reached = config, memory, pool, injector, reached
+        self._spotter = BehaviourSpotter(config, memory, reached)
         self.queue: deque[Plan] = deque()
         self.reloads: list[_Reload] = []
         self.steps = 0
@@ -55,28 +57,28 @@ class Worker:
             self.land_reload(0)
         return busy
 
-    def start_reload(self, owner: Sequence, pages: list[int], host: HostCopy) -> None:
+    def start_reload(self, owner: Sample, pages: list[int], host: HostCopy) -> None:
         self._pool.pin(pages)
         self.reloads.append(_Reload(owner, pages, host))
 
-    def pending_reload(self, owner: Sequence) -> list[int]:
+    def pending_reload(self, owner: Sample) -> list[int]:
         """The slots that `owner` is still waiting for."""
         return [slot for job in self.reloads if job.owner is owner for slot in self._config.slots_of(*job.pages)]
 
     def land_reload(self, index: int) -> None:
         job = self.reloads.pop(index)
-        self._seen.add("offload")
+        self._reached.add("offload")
         self.memory.reload(self._config.slots_of(*job.pages), job.host)
         self._pool.unpin(job.pages)
 
     def run_next(self) -> None:
         plan, memory, step = self.queue.popleft(), self.memory, self.steps
-        planning, self._switch.now = self._switch.now, step
+        planning, self._injector.now = self._injector.now, step
         round_up = step % 2 == 1
-        self._observer.observe(plan, round_up)
+        self._spotter.observe(plan, round_up)
         memory.copy(plan.copies, for_fork=True)
-        zero_new_states(plan, memory, self._switch, self._seen)
-        tamper_with_prefix(plan, self._config, self._pool, memory, self._switch)
+        zero_new_states(plan, memory, self._injector, self._reached)
+        tamper_with_prefix(plan, self._config, self._pool, memory, self._injector)
         self.most_entries = max(self.most_entries, len(plan.prefix_slots))
         self.steps += 1
         with memory.canary.step(*(self._batch(plan, group) for group in range(len(plan.batches)))):
@@ -85,10 +87,10 @@ class Worker:
             self.wrong_reads += attend(plan, memory, step, rings=True, judge_inputs=judge_inputs)
             self._write_kv([entry for batch in plan.batches for entry in batch], round_up)
             self.wrong_reads += attend(plan, memory, step, rings=False, judge_inputs=judge_inputs)
-        self._switch.now = self.steps
+        self._injector.now = self.steps
         memory.copy(plan.moves)
         self._pool.unpin(plan.pinned)
-        self._switch.now = max(planning, self.steps)
+        self._injector.now = max(planning, self.steps)
 
     def _write_kv(self, entries: list[Entry], round_up: bool) -> None:
         writes = [
@@ -101,7 +103,7 @@ class Worker:
         states = dict(reversed(writes) if round_up else writes)
         if states:
             slots, values = list(states), kv_values(list(states.values()), round_up)
-            tamper_with_output(slots, values, self._config, self.memory, self._switch)
+            tamper_with_output(slots, values, self._config, self.memory, self._injector)
             self.memory.write(slots, values)
             self.memory.live.update(slot for slot in slots if slot != self._config.dummy)
 

@@ -4,33 +4,26 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from kvcanary.engine import Workload
-from kvcanary.validation import bounded_field, choice, error
+from kvcanary.integrations.vllm.fuzz.options import VllmOptions
+from kvcanary.validation import error
 
-from .._fields import check_types
+from .._fields import Checked
+from .._saved.registry import saved_as
 from .sources import Source
 
 _MAX_TOKENS = 1 << 16  # of an option
 
 
+@saved_as("vllm workloads")
 @dataclass(frozen=True)
-class VllmWorkload:
+class VllmWorkload(Checked, VllmOptions):
     workload: Workload
-    prefix_caching: bool = True
-    async_scheduling: bool = False
-    policy: Literal["fcfs", "priority"] = "fcfs"
-    long_prefill_threshold: int = 0
-    sliding_window: int | None = None
-    draft_tokens: int = 0
 
     def __post_init__(self) -> None:
-        check_types(self)
-        choice("policy", self.policy, ("fcfs", "priority"))
-        bounded_field("long_prefill_threshold", self.long_prefill_threshold, 0, _MAX_TOKENS)
-        bounded_field("draft_tokens", self.draft_tokens, 0, _MAX_TOKENS)
-        if self.sliding_window is not None:
-            bounded_field("sliding_window", self.sliding_window, 1, _MAX_TOKENS)
-        if self.draft_tokens and self.async_scheduling:
-            raise error("draft_tokens needs async_scheduling=False")
+        Checked.__post_init__(self)
+        VllmOptions.__post_init__(self)
+        if max(self.long_prefill_threshold, self.sliding_window or 0, self.draft_tokens) > _MAX_TOKENS:
+            raise error(f"long_prefill_threshold, sliding_window and draft_tokens must be at most {_MAX_TOKENS}")
 
     @classmethod
     def around(cls, workload: Workload, source: Source) -> "VllmWorkload":
@@ -44,18 +37,15 @@ class VllmWorkload:
             policy=source.choice(("fcfs", "priority")),
             long_prefill_threshold=source.choice((0, threshold, threshold)),
             sliding_window=source.choice((None, None, source.integer(1, min(2 * page + 2, _MAX_TOKENS)))),
-            draft_tokens=source.integer(1, 4) * (ahead == "drafts"),
+            draft_tokens=source.integer(1, 4) if ahead == "drafts" else 0,
         )
 
 
+@saved_as("sglang workloads")
 @dataclass(frozen=True)
-class SglangWorkload:
+class SglangWorkload(Checked):
     workload: Workload
     cache: Literal["radix", "unified"] = "radix"
-
-    def __post_init__(self) -> None:
-        check_types(self)
-        choice("cache", self.cache, ("radix", "unified"))
 
     @classmethod
     def around(cls, workload: Workload, source: Source) -> "SglangWorkload":
@@ -63,4 +53,4 @@ class SglangWorkload:
 
 
 def options_of(case: VllmWorkload | SglangWorkload) -> dict[str, Any]:
-    return {field.name: getattr(case, field.name) for field in fields(case)[1:]}
+    return {field.name: getattr(case, field.name) for field in fields(case) if field.name != "workload"}

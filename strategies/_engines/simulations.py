@@ -10,7 +10,6 @@ from hypothesis.errors import InvalidArgument
 
 from kvcanary.engine import Cancel, Launch, Sizing, Step, Workload
 from kvcanary.simulator import (
-    COMMON_FAULTS,
     FAULTS,
     SLOT_BYTES,
     Action,
@@ -26,31 +25,33 @@ from kvcanary.simulator import (
 from kvcanary.validation import instance
 
 from .._bounds import as_invalid_argument
+from .._saved.registry import saved_as
 from .workloads import workloads
 
+saved_as("healthy engines", "faulty engines")(Simulation)
+
+_GROUPS = ["full", "full", "sliding", "sliding", "state", "state", "draft", "ring", "sinks"]
 # Run-ahead is listed twice because it takes two in a row to overlap steps.
-DISTURBANCES: st.SearchStrategy[Event] = st.sampled_from(
+_DISTURBANCES: st.SearchStrategy[Event] = st.sampled_from(
     [Action("run-ahead"), Action("run-ahead"), Action("preempt"), Transfer(0), Transfer(1), Action("sweep")]
 )
 
 
-def simulator_bounds(bounds: dict[str, Any]) -> dict[str, Any]:
+def _simulator_bounds(bounds: dict[str, Any]) -> dict[str, Any]:
     for name in ("early_stops", "in_flight"):
         if bounds.get(name):
             raise InvalidArgument(f"{name} does not apply to the simulator")
     return bounds
 
 
-def simulator_configs(sizing: Sizing, *, budgets: bool) -> st.SearchStrategy[SimulatorConfig]:
+def _simulator_configs(sizing: Sizing, *, budgets: bool) -> st.SearchStrategy[SimulatorConfig]:
     """Each run enables its own subset of features."""
     with as_invalid_argument("these bounds are too large for the simulator: "):
         SimulatorConfig(sizing)
     return st.builds(
         SimulatorConfig,
         sizing=st.just(sizing),
-        groups=st.lists(
-            st.sampled_from(["full", "full", "sliding", "sliding", "draft", "ring"]), min_size=1, max_size=2
-        ).map(tuple),
+        groups=st.lists(st.sampled_from(_GROUPS), min_size=1, max_size=2).map(tuple),
         window=st.integers(1, 12),
         prefix_cache=st.sampled_from([True, True, True, False]),
         merge_duplicates=st.booleans(),
@@ -77,7 +78,7 @@ def simulator_configs(sizing: Sizing, *, budgets: bool) -> st.SearchStrategy[Sim
 def _events(draw: st.DrawFn, workload: Workload) -> list[Event]:
     """The workload's events and a tail of steps, with run-ahead, preemption, transfers and sweeps among them."""
     events: list[Event] = []
-    between = st.lists(DISTURBANCES | st.builds(Step, st.integers(1, 3)), max_size=4)
+    between = st.lists(_DISTURBANCES | st.builds(Step, st.integers(1, 3)), max_size=4)
     for event in workload.events:
         assert not isinstance(event, Launch)
         if isinstance(event, Cancel) and draw(st.booleans()):  # cancelled while its next forward is queued
@@ -85,14 +86,14 @@ def _events(draw: st.DrawFn, workload: Workload) -> list[Event]:
         events.append(event)
         if draw(st.booleans()):
             events += draw(between | st.just([Step(), Action("preempt")]))
-    return events + draw(st.lists(DISTURBANCES | st.just(Step()), max_size=12))
+    return events + draw(st.lists(_DISTURBANCES | st.just(Step()), max_size=12))
 
 
 @st.composite
 def _simulations(draw: st.DrawFn, workload: st.SearchStrategy[Workload], faults: list[str]) -> Simulation:
     fault = FAULTS[draw(st.sampled_from(faults))] if faults else None
     drawn = draw(workload)
-    config, events = draw(simulator_configs(drawn.sizing, budgets=not fault)), draw(_events(drawn))
+    config, events = draw(_simulator_configs(drawn.sizing, budgets=not fault)), draw(_events(drawn))
     if fault:
         config = fault.enable(config)
         events.insert(draw(st.just(0) | st.integers(0, len(events))), Inject(fault.name, draw(st.integers(0, 255))))
@@ -101,7 +102,7 @@ def _simulations(draw: st.DrawFn, workload: st.SearchStrategy[Workload], faults:
 
 def healthy_simulations(**bounds: Any) -> st.SearchStrategy[Simulation]:
     """A healthy simulated engine with any features and budgets, under a workload within `workloads`' `bounds`."""
-    return _simulations(workloads(**simulator_bounds(bounds)), [])
+    return _simulations(workloads(**_simulator_bounds(bounds)), [])
 
 
 def faulty_simulations(*, fault: str | None = None, **bounds: Any) -> st.SearchStrategy[Simulation]:
@@ -110,12 +111,12 @@ def faulty_simulations(*, fault: str | None = None, **bounds: Any) -> st.SearchS
     The canary's budgets are ample, since the bound on a rotating check holds only for a steady batch.
 
     Args:
-        fault: The name of a fault that `kvcanary faults` lists, or None for any that needs no "state" or "sinks" group.
+        fault: The name of a fault that `kvcanary faults` lists, or None for any.
         bounds: Those of `workloads`.
     """
     if fault is not None and fault not in list(FAULTS):
         raise InvalidArgument(f"fault must be one of {', '.join(FAULTS)}; got {fault!r}")
-    return _simulations(workloads(**simulator_bounds(bounds)), [fault] if fault else list(COMMON_FAULTS))
+    return _simulations(workloads(**_simulator_bounds(bounds)), [fault] if fault else list(FAULTS))
 
 
 def check_simulation(case: Simulation, device: torch.device | str = "cpu") -> None:
@@ -125,12 +126,12 @@ def check_simulation(case: Simulation, device: torch.device | str = "cpu") -> No
         raise AssertionError(problem)
 
 
-def simulation_edges(case: Simulation) -> set[str]:
+def simulation_situations(case: Simulation) -> set[str]:
     """The healthy behaviours that take place in a case, and the fault that fires. Runs it, with the canary off."""
     outcome = simulate_unchecked(case)
-    edges = set(outcome.behaviours)
+    situations = set(outcome.behaviours)
     if outcome.fault:
-        edges.add(f"fault {outcome.fault}")
+        situations.add(f"fault {outcome.fault}")
     if outcome.wrong_reads:
-        edges.add("wrong read")
-    return edges
+        situations.add("wrong read")
+    return situations

@@ -9,7 +9,7 @@ import torch
 from kvcanary import validation
 from kvcanary.configure import triton_obstacle
 
-from .._engines.simulations import check_simulation, faulty_simulations, healthy_simulations, simulation_edges
+from .._engines.simulations import check_simulation, faulty_simulations, healthy_simulations, simulation_situations
 from .._forward.batches import Lengths, batch_edges, prefix_extend_lengths
 from .._forward.capacity_configs import (
     capacity_configs,
@@ -65,8 +65,8 @@ _PORTABLE = [
     Property("capacities", capacity_configs, check_capacities, 1, capacity_edges),
     Property("capacity errors", invalid_capacity_configs, check_invalid_capacities, 1),
     Property("batch errors", invalid_batches, check_invalid_batch, 1),
-    Property("healthy engines", healthy_simulations, check_simulation, 6, simulation_edges),
-    Property("faulty engines", faulty_simulations, check_simulation, 6, simulation_edges),
+    Property("healthy engines", healthy_simulations, check_simulation, 6, simulation_situations),
+    Property("faulty engines", faulty_simulations, check_simulation, 6, simulation_situations),
 ]
 _OF_THE_KERNELS = [
     Property("wide batches", FromSeed(partial(swarm, _CPU_MEMBERS)), check_wide, 100, wide_goals, planned_wide),

@@ -3,8 +3,9 @@
 import re
 import runpy
 from contextlib import suppress
-from itertools import pairwise
+from itertools import combinations, pairwise
 from pathlib import Path
+from random import Random
 
 import pytest
 from hypothesis import Phase, find, given, settings
@@ -12,9 +13,11 @@ from hypothesis.errors import InvalidArgument
 from hypothesis.stateful import run_state_machine_as_test
 
 from kvcanary import CanaryViolation
-from kvcanary.engine import Cancel, Coverage, EngineCrash, Launch, run_workload
+from kvcanary.engine import Cancel, Coverage, EngineCrash, Launch, Step, Submit, run_workload
 from kvcanary.simulator import SimulatedEngine, SimulatorConfig
-from kvcanary.strategies import engine_machine, workload_edges, workloads
+from kvcanary.strategies import engine_machine, workloads
+from kvcanary.strategies._engines.sources import Seeded
+from kvcanary.strategies._engines.traffic import PACES, Clients, PromptScale, TrafficBounds
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "own_scheduler.py"))
 Scheduler, SaltlessScheduler = EXAMPLE["Scheduler"], EXAMPLE["SaltlessScheduler"]
@@ -31,6 +34,43 @@ class LeakyScheduler(Scheduler):
         super().cancel(request_id)
 
 
+def situations_in(workload):
+    """Name the situations, known to find bugs, that a workload holds."""
+    sizing, requests = workload.sizing, workload.requests
+    page, chunk = sizing.page_size, sizing.chunk_size
+    lengths = [len(request.prompt) for request in requests]
+    pages = [request.pages_needed(page) for request in requests]
+    pairs = list(combinations(requests, 2))
+    neighbours = list(zip(workload.events, workload.events[1:], strict=False))
+    reached = {
+        "one-token prompt": 1 in lengths,
+        "prompt ends at a page edge": page > 1 and any(n % page == 0 for n in lengths),
+        "prompt ends just past a page edge": page > 1 and any(n > page and n % page == 1 for n in lengths),
+        "prompt ends at a chunk edge": chunk > 1 and any(n % chunk == 0 for n in lengths),
+        "prompt ends just past a chunk edge": chunk > 1 and any(n > chunk and n % chunk == 1 for n in lengths),
+        "no spare page": sizing.num_pages in pages,
+        "requests outgrow the pool": sum(pages) > sizing.num_pages,
+        "fork": any(request.samples > 1 for request in requests),
+        "cancel": any(isinstance(event, Cancel) for event in workload.events),
+        "cancel after a step": any(isinstance(a, Step) and isinstance(b, Cancel) for a, b in neighbours),
+        "shared page, then different tokens": any(
+            a.salt == b.salt
+            and a.prompt[:page] == b.prompt[:page]
+            and any(x != y for x, y in zip(a.prompt, b.prompt, strict=False))
+            for a, b in pairs
+        ),
+        "same prompt, another salt": any(a.prompt == b.prompt and a.salt != b.salt for a, b in pairs),
+        "identical prompts arrive together": any(
+            isinstance(a, Submit) and isinstance(b, Submit) and a.request.prompt == b.request.prompt
+            for a, b in neighbours
+        ),
+        "a prompt returns after another": any(
+            a.prompt == c.prompt != b.prompt for a, b, c in zip(requests, requests[1:], requests[2:], strict=False)
+        ),
+    }
+    return {name for name, holds in reached.items() if holds}
+
+
 def test_200_examples_are_valid_and_reach_every_edge():
     reached = set()
 
@@ -42,7 +82,7 @@ def test_200_examples_are_valid_and_reach_every_edge():
             assert request.samples * (len(request.prompt) + request.max_new_tokens) <= sizing.num_slots
             assert request.samples <= sizing.max_running
             assert all(0 <= token < sizing.vocab_size for token in request.prompt)
-        reached.update(workload_edges(workload))
+        reached.update(situations_in(workload))
 
     explore()
     assert reached == {
@@ -91,11 +131,21 @@ def test_bounds_are_kept(workload):
 
 
 @given(workloads())
-def test_an_engine_gets_nothing_by_default_that_the_first_release_did_not_give(workload):
+def test_by_default_an_engine_needs_no_large_page_no_launch_and_no_early_stop(workload):
     assert workload.sizing.page_size <= 8
     assert (workload.sizing.max_seq_len, workload.sizing.chunk_size <= 32) == (32, True)
     assert Launch() not in workload.events
     assert all(request.stop_after is None for request in workload.requests)
+
+
+def test_traffic_can_be_drawn_for_an_engine_of_unknown_size():
+    bounds = TrafficBounds(2, 6, 4, 1, 1000, [None], cancels=True, early_stops=False, in_flight=False)
+    source, scale = Seeded(Random(0)), PromptScale(page=16, chunk=64, longest=200)
+    drawn = [Clients(bounds, scale, pace, source).traffic(source) for pace in PACES * 20]
+    assert all(2 <= len(traffic.requests) <= 6 for traffic in drawn)
+    lengths = {len(request.prompt) for traffic in drawn for request in traffic.requests}
+    assert {16, 17, 64, 200} <= lengths
+    assert max(lengths) == 200
 
 
 def is_spliced(workload):
@@ -169,6 +219,7 @@ def shrinking(**more):
     return settings(max_examples=2000, phases=[Phase.generate, Phase.shrink], report_multiple_bugs=False, **more)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", [SaltlessScheduler, LocklessScheduler, LeakyScheduler])
 def test_a_planted_bug_shrinks_to_at_most_two_requests(engine):
     tried = []
@@ -187,6 +238,7 @@ def test_a_planted_bug_shrinks_to_at_most_two_requests(engine):
     assert len(tried[-1].requests) <= 2
 
 
+@pytest.mark.slow
 def test_the_machine_shrinks_a_planted_bug_and_prints_its_workload():
     machine = engine_machine(SaltlessScheduler, max_prompt_len=3, max_new_tokens=1, max_samples=1, max_page_size=1)
     with pytest.raises(CanaryViolation, match="WRONG_PREFIX") as failure:

@@ -27,7 +27,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from kvcanary.engine import Request, Sizing
-from kvcanary.integrations.bookkeeping import Script, Watcher, Work
+from kvcanary.integrations.bookkeeping import Bookkeeper, ScheduledTokens, Script
 from kvcanary.serving.patches import Patches
 
 # SGLang admits a request only if more than a page would be left over.
@@ -68,8 +68,8 @@ class SglangEngine:
         self._sizing = sizing
         self._num_pages = sizing.num_pages + _ADMISSION_PAGES
         self._context = _context(sizing.page_size)
-        self._watcher = Watcher(sizing, self._num_pages, reached)
-        self.canary = self._watcher.canary
+        self._bookkeeper = Bookkeeper(sizing, self._num_pages, reached)
+        self.canary = self._bookkeeper.canary
         with use_context(self._context):
             self._cache = _build_cache(sizing, self._num_pages, unified)
         self._allocator = self._cache.token_to_kv_pool_allocator
@@ -99,40 +99,40 @@ class SglangEngine:
         result = original(*args, **kwargs)
         before, self._times_free = self._times_free, self._count_free()
         change = self._times_free - before
-        self._watcher.freed(torch.repeat_interleave(change.clamp(min=0)).tolist())
-        self._watcher.allocated(torch.repeat_interleave((-change).clamp(min=0)).tolist())
+        self._bookkeeper.freed(torch.repeat_interleave(change.clamp(min=0)).tolist())
+        self._bookkeeper.allocated(torch.repeat_interleave((-change).clamp(min=0)).tolist())
         return result
 
     def submit(self, request: Request) -> None:
         with use_context(self._context):
-            for script in self._watcher.submitted(request):
+            for script in self._bookkeeper.submitted(request):
                 self._scripts[script.name] = script
-                params = SamplingParams(max_new_tokens=request.max_new_tokens, stop_token_ids=[self._watcher.eos])
+                params = SamplingParams(max_new_tokens=request.max_new_tokens, stop_token_ids=[self._bookkeeper.eos])
                 params.normalize(tokenizer=None)
                 self._waiting.append(
                     Req(script.name, "", array("q", request.prompt), params, cache_salt=script.cache_salt)
                 )
 
     def cancel(self, request_id: int) -> None:
-        names = {script.name for script in self._watcher.scripts(request_id)}
+        names = {script.name for script in self._bookkeeper.scripts(request_id)}
         with use_context(self._context):
             for req in [req for req in self._waiting if req.rid in names]:
                 self._waiting.remove(req)
                 self._retirer.abort(req)
             if self._chunked is not None and self._chunked.rid in names:
-                self._watcher.count("cancel while running")
+                self._bookkeeper.count("cancel while running")
                 self._retirer.abort(self._chunked)
                 self._chunked = None
             for req in self._running.reqs:
                 if req.rid in names:
-                    self._watcher.count("cancel while running")
+                    self._bookkeeper.count("cancel while running")
                     req.request_finish(FINISH_ABORT())  # it leaves after one more forward
 
     def step(self) -> bool:
         with use_context(self._context):
             cached = self._cached()
             batch = self._next_prefill() or self._next_decode()
-            self._watcher.count("eviction", self._cached() < cached)
+            self._bookkeeper.count("eviction", self._cached() < cached)
             if batch is not None:
                 self._forward(batch)
                 self._settle(batch)
@@ -193,12 +193,12 @@ class SglangEngine:
             return None
         if not batch.check_decode_mem():
             retracted, _, aborted = retract_decode(batch=batch, request_retirer=self._retirer)
-            self._watcher.count("preemption", len(retracted))
+            self._bookkeeper.count("preemption", len(retracted))
             self._waiting += retracted
             for req in aborted:  # a chunked prompt holds the rest of the pool
-                self._watcher.count("abort for lack of memory")
+                self._bookkeeper.count("abort for lack of memory")
                 self._retirer.abort_retracted(req, reason=req.to_finish)
-                self._watcher.ended(self._scripts[req.rid], req.output_ids, aborted=True)
+                self._bookkeeper.ended(self._scripts[req.rid], req.output_ids, aborted=True)
             if batch.is_empty():
                 return None
         batch.prepare_for_decode()
@@ -207,17 +207,22 @@ class SglangEngine:
     def _forward(self, batch: Any) -> None:
         if batch.forward_mode.is_decode():
             lengths = zip(batch.reqs, batch.seq_lens.tolist(), strict=True)
-            works = [Work(self._scripts[req.rid], length - 1, req.output_ids[-1:], False) for req, length in lengths]
+            works = [
+                ScheduledTokens(self._scripts[req.rid], length - 1, req.output_ids[-1:], False)
+                for req, length in lengths
+            ]
         else:
             chunks = zip(
                 batch.reqs, batch.prefix_lens, batch.prefill_input_ids_cpu.split(batch.extend_lens), strict=True
             )
             works = [
-                Work(self._scripts[req.rid], start, tokens.tolist(), req.extend_batch_idx == 1)
+                ScheduledTokens(self._scripts[req.rid], start, tokens.tolist(), req.extend_batch_idx == 1)
                 for req, start, tokens in chunks
             ]
         addressing = {"req_pool_indices": batch.req_pool_indices, "out_cache_loc": batch.out_cache_loc}
-        self._watcher.forward(works, self._watcher.batch(works, req_to_token=self._rows.req_to_token, **addressing))
+        self._bookkeeper.forward(
+            works, self._bookkeeper.batch(works, req_to_token=self._rows.req_to_token, **addressing)
+        )
 
     def _settle(self, batch: Any) -> None:
         """Hand out the sampled tokens, cache what was prefilled, and release what has finished."""
@@ -230,7 +235,7 @@ class SglangEngine:
                 req.update_finish_state()
             if req.finished():
                 self._retirer.release(req, checkpoint=True)
-                self._watcher.ended(self._scripts[req.rid], req.output_ids)
+                self._bookkeeper.ended(self._scripts[req.rid], req.output_ids)
             elif not decoding:
                 checkpoint_kv_cache(req, self._cache)
         batch.filter_batch(reqs_to_exclude=self._chunked)

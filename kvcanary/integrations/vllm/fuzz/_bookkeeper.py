@@ -15,7 +15,7 @@ from vllm.v1.request import RequestStatus
 
 from kvcanary.batch import Batch
 from kvcanary.engine import Request, Sizing
-from kvcanary.integrations.bookkeeping import Script, Watcher, Work
+from kvcanary.integrations.bookkeeping import Bookkeeper, ScheduledTokens, Script
 from kvcanary.serving.patches import Patches
 
 
@@ -33,8 +33,8 @@ class VllmEngine:
         self._sizing = sizing
         self._windows = (None,) if sliding_window is None else (None, sliding_window)
         self._pool = scheduler.kv_cache_manager.block_pool
-        self._watcher = Watcher(sizing, self._pool.num_gpu_blocks - 1, reached)
-        self.canary = self._watcher.canary
+        self._bookkeeper = Bookkeeper(sizing, self._pool.num_gpu_blocks - 1, reached)
+        self.canary = self._bookkeeper.canary
         self._scripts: dict[str, Script] = {}
         self._residents: dict[str, _Resident] = {}
         self._in_flight: deque[tuple[Any, Any]] = deque()
@@ -54,31 +54,31 @@ class VllmEngine:
     def _on_allocation(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         cached = len(self._pool.cached_block_hash_to_block)
         blocks = original(*args, **kwargs)
-        self._watcher.count("eviction", len(self._pool.cached_block_hash_to_block) < cached)
-        self._watcher.allocated([block.block_id for block in blocks])
+        self._bookkeeper.count("eviction", len(self._pool.cached_block_hash_to_block) < cached)
+        self._bookkeeper.allocated([block.block_id for block in blocks])
         return blocks
 
     def _on_release(self, original: Callable[..., Any], ordered_blocks: Iterable[Any], *args: Any, **kw: Any) -> None:
         blocks = list(ordered_blocks)
         original(blocks, *args, **kw)
-        self._watcher.freed([block.block_id for block in blocks if block.ref_cnt == 0 and block.block_hash is None])
+        self._bookkeeper.freed([block.block_id for block in blocks if block.ref_cnt == 0 and block.block_hash is None])
         # More releases than references is a double free, even of a block that the cache had kept.
-        self._watcher.freed(2 * [block.block_id for block in blocks if block.ref_cnt < 0])
+        self._bookkeeper.freed(2 * [block.block_id for block in blocks if block.ref_cnt < 0])
 
     def _on_eviction(self, original: Callable[..., Any], block: Any) -> Any:
         if block.ref_cnt == 0 and block.block_hash is not None:
-            self._watcher.freed([block.block_id])
+            self._bookkeeper.freed([block.block_id])
         return original(block)
 
     def submit(self, request: Request) -> None:
-        for script in self._watcher.submitted(request):
+        for script in self._bookkeeper.submitted(request):
             self._scripts[script.name] = script
             self._scheduler.add_request(
                 VllmRequest(
                     request_id=script.name,
                     prompt_token_ids=list(request.prompt),
                     sampling_params=SamplingParams(
-                        max_tokens=request.max_new_tokens, stop_token_ids=[self._watcher.eos]
+                        max_tokens=request.max_new_tokens, stop_token_ids=[self._bookkeeper.eos]
                     ),
                     pooling_params=None,
                     cache_salt=script.cache_salt,
@@ -89,8 +89,8 @@ class VllmEngine:
             )
 
     def cancel(self, request_id: int) -> None:
-        names = [script.name for script in self._watcher.scripts(request_id)]
-        self._watcher.count("cancel while running", sum(r.request_id in names for r in self._scheduler.running))
+        names = [script.name for script in self._bookkeeper.scripts(request_id)]
+        self._bookkeeper.count("cancel while running", sum(r.request_id in names for r in self._scheduler.running))
         self._scheduler.finish_requests(names, RequestStatus.FINISHED_ABORTED)
 
     def launch(self) -> None:
@@ -116,7 +116,7 @@ class VllmEngine:
         for output in (output for client in by_client for output in client.outputs):
             self._outputs[output.request_id] += output.new_token_ids
             if output.finished:
-                self._watcher.ended(self._scripts[output.request_id], self._outputs[output.request_id])
+                self._bookkeeper.ended(self._scripts[output.request_id], self._outputs[output.request_id])
 
     def finish(self) -> None:
         self._pool.evict_blocks(set(range(self._pool.num_gpu_blocks)))
@@ -125,16 +125,16 @@ class VllmEngine:
     def _execute(self, output: Any) -> Any:
         works = self._read(output)
         if works:
-            self._watcher.forward(works, *(self._batch(works, group) for group in range(len(self._windows))))
+            self._bookkeeper.forward(works, *(self._batch(works, group) for group in range(len(self._windows))))
         return ModelRunnerOutput(
             req_ids=[work.script.name for work in works], sampled_token_ids=[self._sample(work) for work in works]
         )
 
-    def _read(self, output: Any) -> list[Work]:
+    def _read(self, output: Any) -> list[ScheduledTokens]:
         if output.kv_cache_block_copies or output.new_block_ids_to_zero:
             raise NotImplementedError("kv-canary: this integration does not follow vLLM's block copies or zeroing")
         preempted = output.preempted_req_ids or set()
-        self._watcher.count("preemption", len(preempted))
+        self._bookkeeper.count("preemption", len(preempted))
         for name in output.finished_req_ids | preempted:
             self._residents.pop(name, None)
         admitted = {new.req_id: new.num_computed_tokens for new in output.scheduled_new_reqs}
@@ -151,10 +151,10 @@ class VllmEngine:
             tokens = self._residents[name].tokens[start : start + count - len(drafts)] + drafts
             if len(tokens) != count:
                 raise RuntimeError(f"vLLM scheduled {count} tokens of request {name}, which has {len(tokens)} left")
-            works.append(Work(self._scripts[name], start, tokens, name in admitted, len(drafts)))
+            works.append(ScheduledTokens(self._scripts[name], start, tokens, name in admitted, len(drafts)))
         return works
 
-    def _batch(self, works: list[Work], group: int) -> Batch:
+    def _batch(self, works: list[ScheduledTokens], group: int) -> Batch:
         size = self._sizing.page_size
         tables = [self._residents[work.script.name].pages[group] for work in works]
         width = max(-(-self._sizing.max_seq_len // size), *map(len, tables))
@@ -164,7 +164,7 @@ class VllmEngine:
             for work, table in zip(works, tables, strict=True)
             for position in range(work.start, work.start + len(work.tokens))
         ]
-        return self._watcher.batch(
+        return self._bookkeeper.batch(
             works,
             group,
             req_pool_indices=torch.arange(len(works), device="cpu"),
@@ -174,7 +174,7 @@ class VllmEngine:
             sliding_window=self._windows[group],
         )
 
-    def _sample(self, work: Work) -> list[int]:
+    def _sample(self, work: ScheduledTokens) -> list[int]:
         """The drafts that were right and one token more; nothing in the middle of a prompt."""
         known = self._residents[work.script.name].tokens
         first = len(known)
@@ -183,9 +183,9 @@ class VllmEngine:
         for draft in (*work.tokens[len(work.tokens) - work.drafts :], None):
             known.append(work.script.token(len(known)))
             if draft != known[-1]:
-                self._watcher.count("rejected draft", draft is not None)
+                self._bookkeeper.count("rejected draft", draft is not None)
                 break
-            self._watcher.count("accepted draft")
+            self._bookkeeper.count("accepted draft")
         return known[first:]
 
     def _draft(self, name: str) -> list[int]:

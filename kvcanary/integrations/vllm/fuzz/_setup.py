@@ -15,6 +15,8 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from kvcanary.engine import Sizing
 
+from .options import VllmOptions
+
 
 class KvCanaryForCausalLM(torch.nn.Module):
     """Never built. vLLM looks for these signatures to decide that a model generates text."""
@@ -41,38 +43,30 @@ def _model_config(max_seq_len: int) -> Any:
     return ModelConfig(model=_model_folder().name, skip_tokenizer_init=True, max_model_len=max_seq_len, dtype="float32")
 
 
-def build_scheduler(
-    sizing: Sizing,
-    *,
-    prefix_caching: bool,
-    async_scheduling: bool,
-    policy: str,
-    long_prefill_threshold: int,
-    sliding_window: int | None,
-    draft_tokens: int,
-) -> Any:
+def build_scheduler(sizing: Sizing, options: VllmOptions) -> Any:
+    draft_tokens = options.draft_tokens
     # With no room for a token and its drafts, vLLM never schedules a prompt that is cached but for its last token.
     budget = max(min(sizing.chunk_size, sizing.max_running * sizing.max_seq_len), draft_tokens + 1)
     drafting = {"method": "ngram", "num_speculative_tokens": draft_tokens}
     config = VllmConfig(
         model_config=_model_config(sizing.max_seq_len),
         device_config=DeviceConfig("cpu"),
-        cache_config=CacheConfig(block_size=sizing.page_size, enable_prefix_caching=prefix_caching),
+        cache_config=CacheConfig(block_size=sizing.page_size, enable_prefix_caching=options.prefix_caching),
         speculative_config=SpeculativeConfig(**drafting) if draft_tokens else None,
         scheduler_config=SchedulerConfig(
             max_num_batched_tokens=budget,
             max_num_seqs=min(sizing.max_running, budget),  # vLLM refuses more sequences than tokens
             max_model_len=sizing.max_seq_len,
             is_encoder_decoder=False,
-            async_scheduling=async_scheduling,
-            policy=policy,
-            long_prefill_token_threshold=min(long_prefill_threshold, sizing.max_seq_len),
+            async_scheduling=options.async_scheduling,
+            policy=options.policy,
+            long_prefill_token_threshold=min(options.long_prefill_threshold, sizing.max_seq_len),
         ),
     )
     spec = AttentionSpec(block_size=sizing.page_size, num_kv_heads=1, head_size=1, dtype=torch.float32)
     layers = {"full": FullAttentionManager.layer_config(spec)}
-    if sliding_window is not None:
-        layers["sliding"] = SlidingWindowManager.layer_config(spec, sliding_window=sliding_window)
+    if options.sliding_window is not None:
+        layers["sliding"] = SlidingWindowManager.layer_config(spec, sliding_window=options.sliding_window)
     # Each group takes pages of its own, drafts run past a request's end, and block 0 is the null block.
     num_blocks = len(layers) * (sizing.num_pages + -(-draft_tokens // sizing.page_size)) + 1
     config.cache_config.num_gpu_blocks = num_blocks

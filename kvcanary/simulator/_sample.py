@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import accumulate
+from typing import NamedTuple
 
 from kvcanary import PrefixTracker
 from kvcanary.engine import Request
@@ -61,7 +62,12 @@ class Stream:
         return sorted({self.locate(position)[0] for position in range(start, end)})
 
 
-class Sequence:
+class Offloaded(NamedTuple):
+    places: list[tuple[Stream, int]]  # the stream and the column of each page
+    host: HostCopy
+
+
+class Sample:
     """The model's output is worked out in advance, so that the scheduler can plan ahead of the forwards."""
 
     def __init__(self, config: Blueprint, request: Request, sample: int = 0) -> None:
@@ -72,7 +78,7 @@ class Sequence:
         self.computed = 0  # tokens whose KV is written, or planned
         self.row = -1
         self.unforked = range(1, request.samples if sample == 0 and request.max_new_tokens > 1 else 1)
-        self.offloaded: tuple[list[tuple[Stream, int]], HostCopy] | None = None
+        self.offloaded: Offloaded | None = None
 
     @property
     def decoding(self) -> bool:
