@@ -8,7 +8,7 @@ from kvcanary.serving import settings
 
 def vllm() -> None:
     if chosen := settings.from_environment():
-        import_module("kvcanary.integrations.vllm._plugin").install(chosen)
+        import_module("kvcanary.integrations.vllm.plugin").install(chosen)
 
 
 def sglang() -> None:

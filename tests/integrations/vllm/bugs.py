@@ -55,7 +55,11 @@ def axes_spoiled(runner, spoil):
 def _states(runner):
     """Of the first recurrent layer, with its group's table."""
     groups = runner.kv_cache_config.kv_cache_groups
-    index = next(index for index, group in enumerate(groups) if "Mamba" in type(group.distinct_specs[0]).__name__)
+    index = next(
+        index
+        for index, group in enumerate(groups)
+        if "Mamba" in type(next(iter(group.kv_cache_specs.values()))).__name__
+    )
     layer = runner.vllm_config.compilation_config.static_forward_context[groups[index].layer_names[0]]
     return layer.kv_cache[-1], runner.block_tables.input_block_tables[index], groups[index].block_size
 

@@ -36,6 +36,20 @@ def small_engine():
     return options | {"kv_cache_memory_bytes": 2 << 20, "kernel_config": {"enable_jit_warmup": False}}
 
 
+def saved_adapter(folder, seed, **arguments):
+    """A request for a LoRA adapter of the tiny Llama, which is written to `folder`."""
+    from safetensors.torch import save_file
+    from vllm.lora.request import LoRARequest
+
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    layer, generator = "base_model.model.model.layers.0.self_attn.v_proj", torch.Generator().manual_seed(seed)
+    shapes = {f"{layer}.lora_A.weight": (8, 64), f"{layer}.lora_B.weight": (128, 8)}
+    weights = {name: torch.randn(shape, generator=generator) / 4 for name, shape in shapes.items()}
+    save_file(weights, folder / "adapter_model.safetensors")
+    return LoRARequest("adapter", 1, str(folder), **arguments)
+
+
 def read_events(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()] if Path(path).exists() else []
 
@@ -87,8 +101,8 @@ class Engine:
         from kvcanary.serving import status_files
 
         status = status_files.statuses(status_files.folder())[-1]
-        assert (status["attached"], status["failure"]) == (True, None)
-        return status["stats"]
+        assert (status.attached, status.failure) == (True, None)
+        return status.stats
 
     def metric(self, name):
         return sum(each.value for each in self.llm.get_metrics() if each.name == f"vllm:{name}")

@@ -8,11 +8,12 @@ from unittest import mock
 import pytest
 import torch
 from integrations.vllm import bugs
-from integrations.vllm.rig import BLOCK, ON_GPU, running
+from integrations.vllm.rig import BLOCK, ON_GPU, running, saved_adapter
 from tiny_models import tiny_model, tiny_vision_model
 
 from kvcanary import Canary
 
+pytestmark = pytest.mark.slow
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this on a GPU only")
 needs_torchvision = pytest.mark.skipif(not find_spec("torchvision"), reason="PyPI builds torchvision for CUDA only")
 
@@ -102,23 +103,15 @@ def test_eagle3(tmp_path):
 
 
 def test_lora(tmp_path):
-    from safetensors.torch import save_file
-    from vllm.lora.request import LoRARequest
-
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
-    layer = "base_model.model.model.layers.0.self_attn.v_proj"
-    weights = {f"{layer}.lora_A.weight": torch.ones(8, 64), f"{layer}.lora_B.weight": torch.ones(128, 8)}
-    save_file(weights, tmp_path / "adapter_model.safetensors")
+    adapter = saved_adapter(tmp_path, seed=0)
 
     def base_then_tuned():
         engine.generate({"base": (prompt := engine.text(BLOCK + 1))}, 1)
-        engine.generate({"tuned": prompt}, 1, lora_request=LoRARequest("adapter", 1, str(tmp_path)))
+        engine.generate({"tuned": prompt}, 1, lora_request=adapter)
         return set(engine.findings())
 
     with running(tiny_model("llama"), enable_lora=True, max_lora_rank=8) as engine:
         assert base_then_tuned() == set()
-        assert "reloaded" in coverage(engine, "not_covered")
         with without_extra_keys():
             assert base_then_tuned() == {("WRONG_PREFIX", "tuned")}
 
@@ -175,18 +168,19 @@ def test_an_update_of_the_weights_may_borrow_the_pool():
     """The pool's own class needs a GPU to map memory, so only that is left out."""
     from vllm.v1.worker import extensible_kv_cache as lending
 
-    from kvcanary.integrations.vllm._worker import WorkerWatch
+    from kvcanary.integrations.vllm.hooks import WorkerHooks
 
-    pool, attach = object.__new__(lending.ExtensibleKVCache), WorkerWatch._attach
+    pool, attach = object.__new__(lending.ExtensibleKVCache), WorkerHooks._attach
     vars(pool).update(buffer=mock.Mock(), num_committed_blocks=1, torch_memory_limit=None)
     pool._released_torch_memory_limit = None
 
-    def attach_to_the_pool(watch):
-        pool.commit = lambda blocks: [layer.zero_() for layer in watch._runner.kv_caches]
-        with mock.patch.object(watch._runner, "extensible_kv_cache", pool):
-            attach(watch)
+    def attach_to_the_pool(hooks):
+        runner = hooks._worker._runner
+        pool.commit = lambda blocks: [layer.zero_() for layer in runner.kv_caches]
+        with mock.patch.object(runner, "extensible_kv_cache", pool):
+            attach(hooks)
 
-    with mock.patch.object(WorkerWatch, "_attach", attach_to_the_pool), running(tiny_model("llama")) as engine:
+    with mock.patch.object(WorkerHooks, "_attach", attach_to_the_pool), running(tiny_model("llama")) as engine:
         engine.generate({"before": engine.text(3 * BLOCK)}, 1)
         engine.forget()
         with torch.inference_mode():

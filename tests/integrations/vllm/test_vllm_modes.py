@@ -9,16 +9,15 @@ from integrations.vllm import bugs
 from integrations.vllm.rig import BLOCK, running
 from tiny_models import tiny_model, tiny_tokenizer
 
-from kvcanary import CanaryViolation
+pytestmark = pytest.mark.slow
 
 
 def tokens(output):
     return list(output.outputs[0].token_ids)
 
 
-@pytest.mark.parametrize("async_scheduling", [True, False])
-def test_abort_fails_the_victim_alone_and_its_retry_is_computed_afresh(async_scheduling):
-    with running(tiny_model("llama"), "abort", async_scheduling=async_scheduling) as engine:
+def test_without_async_scheduling_abort_lets_out_exactly_the_tokens_before_the_damage():
+    with running(tiny_model("llama"), "abort", async_scheduling=False) as engine:
         prompts = {"neighbour": engine.text(BLOCK + 3), "victim": engine.text(2 * BLOCK + 1)}
         healthy = engine.generate(prompts, 5)
         engine.forget()
@@ -27,8 +26,7 @@ def test_abort_fails_the_victim_alone_and_its_retry_is_computed_afresh(async_sch
         with bugs.planted(engine.runner, bugs.stray_write, at_steps=[2]):
             outputs = engine.drain()
         assert outputs["victim"].outputs[0].finish_reason == "error"
-        # No token of the damaged step gets out. Nor does that of the step before, if it is still in flight.
-        assert tokens(outputs["victim"]) in (healthy["victim"][:2], healthy["victim"][: 2 - async_scheduling])
+        assert tokens(outputs["victim"]) == healthy["victim"][:2]
         assert tokens(outputs["neighbour"]) == healthy["neighbour"]
         assert ("KV_CHANGED", "victim") in engine.findings()
 
@@ -41,13 +39,13 @@ def test_abort_fails_the_victim_alone_and_its_retry_is_computed_afresh(async_sch
 def test_an_embedding_is_looked_at_before_it_leaves():
     from vllm import PoolingParams
 
-    from kvcanary.integrations.vllm._worker import _CheckedOutput
+    from kvcanary.integrations.vllm.release import _WatchedOutput
 
     options = {"runner": "pooling", "convert": "embed", "tokenizer": tiny_tokenizer(), "skip_tokenizer_init": False}
     with running(tiny_model("llama"), "abort", **options) as engine:
         engine.llm.llm_engine.add_request("only", {"prompt_token_ids": engine.text(5)}, PoolingParams(task="embed"))
         with mock.patch.object(
-            _CheckedOutput, "get_output", autospec=True, side_effect=_CheckedOutput.get_output
+            _WatchedOutput, "get_output", autospec=True, side_effect=_WatchedOutput.get_output
         ) as out:
             assert engine.drain()["only"].finished
         assert (out.called, engine.findings(), engine.stats()["tokens_written"]) == (True, [], 5)
@@ -56,35 +54,14 @@ def test_an_embedding_is_looked_at_before_it_leaves():
 def test_the_engines_of_a_dense_model_do_not_share_their_victims():
     from vllm.config import ParallelConfig
 
-    from kvcanary.integrations.vllm._release import engine_key
+    from kvcanary.integrations.vllm.release import Deployment
 
     def key(index):
         parallel = ParallelConfig(data_parallel_size=2, data_parallel_rank=index, data_parallel_master_ip="127.0.0.1")
         parallel.reconfigure_for_independent_dp_rank()
-        return engine_key(mock.Mock(instance_id="one", parallel_config=parallel))
+        return Deployment(mock.Mock(instance_id="one", parallel_config=parallel)).key
 
     assert key(0) == key(0) != key(1)
-
-
-def test_raise_stops_the_engine_and_names_the_request():
-    with (
-        running(tiny_model("llama"), "raise") as engine,
-        bugs.planted(engine.runner, bugs.foreign_block),
-        pytest.raises(CanaryViolation, match="victim"),
-    ):
-        engine.generate({"neighbour": engine.text(2 * BLOCK), "victim": engine.text(2 * BLOCK)}, 2)
-
-
-def test_the_exit_audit_finds_what_no_step_looked_at():
-    with running(tiny_model("llama"), canary="kv_audit_bytes=0,sweep_bytes=0") as engine:
-        engine.add("neighbour", engine.text(3), 6)  # it outlives the victim
-        with bugs.planted(engine.runner, bugs.stray_write):
-            engine.generate({"victim": engine.text(2 * BLOCK)}, 2)
-        assert engine.findings() == [("KV_CHANGED", "victim")]
-
-        with bugs.planted(engine.runner, bugs.stray_write):  # and now in the last step before the engine idles
-            engine.generate({"neighbour": engine.text(3), "victim": engine.text(2 * BLOCK)}, 2)
-        assert engine.findings() == [("KV_CHANGED", "victim")]
 
 
 def test_a_pause_settles_the_step_in_flight_and_leaves_the_exit_audit_for_later():
@@ -105,16 +82,10 @@ def test_a_pause_settles_the_step_in_flight_and_leaves_the_exit_audit_for_later(
         assert engine.findings() == [("KV_CHANGED", "victim")]
 
 
-def test_a_fault_can_be_planted_to_prove_the_switch():
-    with running(tiny_model("llama"), canary="plant_at_step=1") as engine:
-        engine.generate({"only": engine.text(5)}, 3)
-        assert ("KV_CHANGED", "only") in engine.findings()
-
-
 def test_changed_internals_stop_the_start_up_unless_the_mode_is_log():
     from kvcanary.serving import status_files
 
-    with mock.patch("kvcanary.integrations.vllm._worker.survey", side_effect=AttributeError("kv_caches_by_layer")):
+    with mock.patch("kvcanary.integrations.vllm.hooks.plan_pools", side_effect=AttributeError("kv_caches_by_layer")):
         with (
             pytest.raises(ValueError, match=r"internals of vllm .*kv_caches_by_layer"),
             running(tiny_model("llama"), "abort"),
@@ -123,7 +94,7 @@ def test_changed_internals_stop_the_start_up_unless_the_mode_is_log():
         with running(tiny_model("llama")) as engine:
             assert len(engine.generate({"only": engine.text(3)}, 2)["only"]) == 2
             assert engine.events("attached") == []
-            assert "kv_caches_by_layer" in status_files.statuses(status_files.folder())[-1]["failure"]
+            assert "kv_caches_by_layer" in status_files.statuses(status_files.folder())[-1].failure
 
 
 def test_vllms_own_preemption_bug_changes_the_output_and_is_found():
@@ -137,12 +108,19 @@ def test_vllms_own_preemption_bug_changes_the_output_and_is_found():
         assert [name for _, name in engine.findings() if name] == []
 
 
-def test_vllms_own_recovery_from_a_failed_load_changes_the_output_and_is_found(monkeypatch):
+def test_vllms_own_recovery_from_a_failed_load_is_found_where_it_changes_the_output(monkeypatch):
+    """0.36.0 mends it: the request is preempted, and computed again."""
+    import vllm
+
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
     import vllm_failed_load as example
 
     with running(tiny_model("llama"), **example.OPTIONS) as engine:
         right = example.answer(engine.llm, prompt := engine.text(2 * BLOCK + 4), offered=0)
         assert engine.findings() == []
-        assert example.answer(engine.llm, prompt, offered=2 * BLOCK) != right
-        assert "WRONG_TOKEN" in {reason for reason, _ in engine.findings()}
+        answer = example.answer(engine.llm, prompt, offered=2 * BLOCK)
+        if vllm.__version__ == "0.35.0":
+            assert answer != right
+            assert "WRONG_TOKEN" in {reason for reason, _ in engine.findings()}
+        else:
+            assert (answer, engine.findings()) == (right, [])

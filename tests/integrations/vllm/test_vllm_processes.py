@@ -13,6 +13,8 @@ import pytest
 from integrations.vllm.rig import ON_GPU, read_events, small_engine
 from tiny_models import tiny_model
 
+pytestmark = pytest.mark.slow
+
 RUN = [sys.executable, "-m", "kvcanary", "run"]
 SEPARATE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 

@@ -21,6 +21,7 @@ ENGINES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not STEPS, reason="it takes minutes on a GPU: set KVCANARY_SOAK_STEPS")
 @pytest.mark.parametrize("name", ENGINES)
 def test_healthy_traffic_raises_no_alarm(name):

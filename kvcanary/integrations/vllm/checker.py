@@ -1,0 +1,216 @@
+"""In each worker: tells the canaries of every forward, and of what becomes of the pool's blocks between forwards."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from kvcanary import Canary, Reason, Violation
+from kvcanary.serving.captured_checks import CapturedChecks
+from kvcanary.serving.guard import Guard
+from kvcanary.serving.pages import PageQueue
+from kvcanary.serving.uploads import upload
+
+from .digests import FirstDigests
+from .notes import ConnectorLoad, StepNotes
+from .pools import PoolPlan
+from .release import CacheGroup, Checkpoints, ForwardBatch, ScheduledStep, VllmWorker
+from .steps import Extras, ForwardChecks
+from .weights import StaleHit, Weights
+
+
+class _Forward(NamedTuple):
+    """One whose checks have begun."""
+
+    tokens: int
+    extras: Extras | None  # None, if the captured checks will do
+
+
+class PoolChecker:
+    """A step calls `before_step`, then `before_forward` if it has one, and then `after_step`."""
+
+    def __init__(
+        self, worker: VllmWorker, guard: Guard, plan: PoolPlan, canaries: dict[Canary, list[CacheGroup]]
+    ) -> None:
+        self._worker, self._guard, self._canaries = worker, guard, canaries
+        self._state_groups = [group for group in plan.checked if group.is_state]
+        self._checks = checks = ForwardChecks(worker, canaries, plan.checks_axes)
+        self._digests = FirstDigests(worker.num_groups, worker.device)
+        self.weights = Weights(worker, plan.known, guard.patches)
+        self._pages = [PageQueue(canary, groups[0].page_size) for canary, groups in canaries.items()]
+        # A block's records go stale when other layers take it, or it is zeroed or loaded. Otherwise the next write
+        # replaces them in time, and a decode step is spared the upload.
+        options = guard.settings.checks()
+        is_shared = len(canaries) > 1 or len(plan.checked) < worker.num_groups
+        is_tracked = options.track_allocations or options.poison
+        self._follows_pages = is_shared or is_tracked or worker.zeroes_blocks or worker.has_connector
+        captures = worker.device.type == "cuda" and next(iter(canaries)).backend == "triton"
+        before = checks.before if self._state_groups else None
+        self._captured = CapturedChecks(before, checks.after, worker.most_tokens, captures)
+
+        self._forward: _Forward | None = None
+        self._copies: list[tuple[int, int]] | None = None  # that the step has yet to make
+        self._started: set[str] = set()  # requests that have had a forward, and have not finished
+        self._audited: set[str] = set()  # requests that have finished, though no step has said so yet
+
+    # Each step
+
+    def before_step(self, step: ScheduledStep, notes: StepNotes) -> None:
+        if self.weights.may_have_changed and step.total_num_scheduled_tokens:
+            self.weights.look_for_change()
+            for canary in self._canaries:
+                canary.accept_constants()
+        if step.finished_req_ids or step.preempted_req_ids:
+            self.let_go(step.finished_req_ids, step.preempted_req_ids or ())
+        for request in step.scheduled_new_reqs:
+            self._digests.admit(request, notes.identities[request.req_id])
+            self._audited.discard(request.req_id)
+            if self._checks.axes:
+                self._checks.axes.admit(request)
+        if notes.arrived or notes.pages:
+            self.follow_blocks(notes)
+        if notes.starts_a_load:  # no stream orders it after an audit of what its blocks held
+            with self._guard.lock:
+                next(iter(self._canaries)).wait()
+        self._copies, self._forward = step.kv_cache_block_copies, None
+
+    def before_forward(self, _: None, batch: ForwardBatch, *args: Any, **kwargs: Any) -> None:
+        digests, checks, guard, tokens = self._digests, self._checks, self._guard, batch.num_tokens
+        with guard.lock:
+            if self._copies:
+                self._follow_copies(self._copies)
+            if guard.wants_a_fault() and not batch.has_prefill:
+                self._plant()
+            guard.begin_step(batch.req_ids.__getitem__)
+            checks.note_rows(batch)
+            firsts = digests.take(batch) if digests.admitted else ()
+            has_stand_ins = digests.stand_ins and batch.has_prefill
+            ids = digests.own_ids(batch, checks.read_expected(tokens)) if has_stand_ins else None
+            has_bends = checks.axes and checks.axes.take_in(batch)
+            may_checkpoint = self._state_groups and batch.has_prefill
+            if firsts or ids is not None or has_bends or may_checkpoint:
+                extras = Extras(ids, firsts)
+                self._forward = _Forward(tokens, extras)
+                checks.before(tokens, extras, self._planned_checkpoints(batch) if may_checkpoint else ())
+            else:
+                self._forward = _Forward(tokens, None)
+                if self._state_groups:
+                    self._captured.before(tokens)
+
+    def after_step(self, step: ScheduledStep, notes: StepNotes) -> None:
+        guard = self._guard
+        with guard.lock:
+            if self._copies:
+                self._follow_copies(self._copies)
+            forward, self._forward = self._forward, None
+            if forward is None:
+                if not self._worker.rows:
+                    guard.idle()
+            elif forward.extras is None:
+                self._captured.after(forward.tokens)
+            else:
+                self._adopt(notes.arriving)
+                self._checks.after(forward.tokens, forward.extras)
+            if step.scheduled_new_reqs or self.weights.changes:
+                self._look_for_stale_hits(step, notes)
+            if step.total_num_scheduled_tokens:
+                guard.saw_forward()
+            guard.poll()
+
+    def _planned_checkpoints(self, batch: ForwardBatch) -> list[Checkpoints]:
+        planned = []
+        for group, by_place in self._worker.planned_checkpoints(batch).items():
+            offsets, blocks = zip(*by_place.values(), strict=True)
+            planned.append(Checkpoints(group, *upload([list(by_place), offsets, blocks], self._worker.device)))
+        return planned
+
+    def add_checkpoints(self, plan: Any, planner: Any, *args: Any, **kwargs: Any) -> None:
+        """For a release in which the worker plans them, after `before_forward`."""
+        if plan is not None and self._forward is not None:
+            for checkpoints in self._worker.read_checkpoints(planner, plan, self._state_groups):
+                self._checks.add_checkpoints(checkpoints)
+
+    def _look_for_stale_hits(self, step: ScheduledStep, notes: StepNotes) -> None:
+        """A request that was in flight when the weights changed may go on with its old KV, after a preemption too."""
+        for hit in self.weights.follow(step, notes):
+            if hit.request.req_id not in self._started and not self._guard.settings.allow_stale_weights:
+                self._report_stale(hit)
+        self._started.update(request.req_id for request in step.scheduled_new_reqs)
+
+    def _report_stale(self, hit: StaleHit) -> None:
+        name, slot = hit.request.req_id, hit.block * hit.group.page_size
+        violation = Violation(
+            Reason.STALE_WEIGHTS, self._guard.steps - 1, position=hit.position, slot=slot, request_id=name
+        )
+        self._guard.found(violation, [block for blocks in hit.request.block_ids for block in blocks])
+
+    def _plant(self) -> None:
+        buffers = self._worker.buffers()
+        for canary, (group, *_) in self._canaries.items():
+            if canary.kv and not group.is_state:
+                column, offset = divmod(int(buffers.positions[0]) - 1, group.block_size)
+                self._guard.plant(canary, int(buffers.block_tables[group.index][0, column]) * group.block_size + offset)
+                return
+
+    # Blocks
+
+    def follow_blocks(self, notes: StepNotes) -> None:
+        with self._guard.lock:
+            self._adopt(notes.arrived)
+            if not self._follows_pages:
+                return
+            for queue in self._pages:
+                for is_allocated, pages in notes.pages:
+                    if is_allocated:
+                        queue.allocate(pages)
+                    else:
+                        queue.free(pages)
+                queue.flush()
+
+    def _adopt(self, loads: list[ConnectorLoad]) -> None:
+        for load in loads:
+            for canary, groups in self._canaries.items():
+                for group in groups:
+                    (pages,) = upload([load.block_ids[group.index]], self._worker.device)
+                    salt = (*load.salt, group.index)
+                    canary.adopt(pages, load.tokens, salt=salt, start=load.start, page_size=group.page_size)
+
+    def _follow_copies(self, copies: list[tuple[int, int]]) -> None:
+        self._copies = None
+        sources, targets = upload(list(zip(*copies, strict=True)), self._worker.device)
+        for canary, groups in self._canaries.items():
+            canary.copy(sources, targets, page_size=groups[0].page_size)
+
+    # Requests that end
+
+    def let_go(self, finished: set[str], preempted: Iterable[str]) -> None:
+        """The scheduler has freed their blocks, but nothing has written to them yet."""
+        names = finished.union(preempted)
+        self._audit(names - self._audited)
+        self._audited -= names
+        self._started -= finished
+        for name in names:
+            self._digests.forget(name)
+            if self._checks.axes:
+                self._checks.axes.forget(name)
+
+    def audit_the_rest(self) -> None:
+        """Every request has finished, though the next step, if there is one, has yet to say so."""
+        names = self._worker.rows.keys() - self._audited
+        self._audit(names)
+        self._audited |= names
+
+    def _audit(self, names: set[str]) -> None:
+        rows = self._worker.rows
+        ended = {name: rows[name] for name in names if name in rows}
+        if not (ended and self._guard.settings.exit_audit):
+            return
+        pages: dict[Canary, dict[Any, list[torch.Tensor]]] = {}
+        for canary, groups in self._canaries.items():
+            pages[canary] = {name: [] for name in ended}
+            for group in groups:
+                blocks = [self._worker.blocks_in_row(group.index, row) for row in ended.values()]
+                # One copy for all: the rows are about to be given to other requests.
+                for name, own in zip(ended, torch.cat(blocks).split(list(map(len, blocks))), strict=True):
+                    pages[canary][name].append(own)
+        self._guard.audit_exits(pages)

@@ -1,0 +1,178 @@
+"""In each worker: sets memory aside, builds the canaries once the pool has its size, and hooks the worker's life."""
+
+import atexit
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import Enum, auto
+from typing import Any
+
+from kvcanary import Canary
+from kvcanary.serving.adapter import Survey
+from kvcanary.serving.guard import Guard
+from kvcanary.serving.patches import Hook
+from kvcanary.serving.settings import Settings
+from kvcanary.serving.versions import unsupported
+
+from .checker import PoolChecker
+from .notes import ATTRIBUTE, StepNotes
+from .pools import PoolPlan, less_our_share, plan_pools, refuse_what_cannot_be_checked
+from .release import ScheduledStep, VllmWorker, calling_on_arrival, free_to_wait
+from .scheduler import local_workers
+from .version import VLLM
+
+
+class WorkerPhase(Enum):
+    STARTING = auto()  # the warm-up sends made-up requests, and the pool may have no size yet
+    SERVING = auto()
+    ASLEEP = auto()  # the pool has no memory
+    WOKEN = auto()  # the pool is empty, and the next notes still tell of the time before
+    CLOSED = auto()
+
+
+class WorkerHooks:
+    """vLLM's `Adapter`. docs/vllm.md has a timeline of its hooks."""
+
+    def __init__(self, wrapper: Any, settings: Settings) -> None:
+        rank, self._deployment = VllmWorker.identify(wrapper)
+        self._rank = rank
+        name = (
+            f"rank {rank} of engine {self._deployment.index}" if self._deployment.is_one_of_several else f"rank {rank}"
+        )
+        self.guard = guard = Guard(settings, VLLM.name(), name, scheduler=self._deployment.key)
+        self._phase = WorkerPhase.STARTING
+        with guard.attaching(), VLLM.expecting_internals():
+            self._worker = worker = VllmWorker(wrapper)
+            refuse_what_cannot_be_checked(worker, self._deployment, settings)
+            guard.patches.wrap(*worker.measure_memory, self._set_memory_aside)
+            guard.patches.wrap(*worker.warm_up, self._warm_up)
+            guard.patches.wrap(*worker.extend_pool, self._extend_pool)
+            guard.patches.wrap(*worker.shut_down, self._shut_down)
+
+    # Starting
+
+    def _less_our_share(self, kv_bytes: int) -> int:
+        with VLLM.expecting_internals():
+            return less_our_share(kv_bytes, self._worker.layer_costs())
+
+    def _set_memory_aside(self, original: Hook) -> int:
+        available = original()
+        return available if self._worker.has_fixed_pool else self._less_our_share(available)
+
+    def _warm_up(self, original: Hook) -> Any:
+        result = original()
+        if not self._worker.has_extensible_pool:
+            self._attach()
+        elif not self._worker.has_fixed_pool:
+            return self._worker.shrink_measured_pool(result, self._less_our_share)
+        return result
+
+    def _extend_pool(self, original: Hook, num_blocks: int) -> None:
+        original(num_blocks)
+        self._attach()
+
+    def _attach(self) -> None:
+        if self._phase is not WorkerPhase.STARTING:
+            raise unsupported("a pool that is set up a second time", "restart the engine")
+        with self.guard.attaching(), VLLM.expecting_internals():
+            self.guard.attach(self)
+
+    def survey(self) -> Survey:
+        self._plan = plan = plan_pools(self._worker)
+        return Survey(
+            pools=plan.pools(self._worker),
+            covered=plan.covered,
+            not_covered=plan.not_covered,
+            rank=self._rank,
+            ranks=self._deployment.ranks,
+        )
+
+    def connect(self, canaries: Sequence[Canary]) -> None:
+        if canaries:
+            groups = dict(zip(canaries, self._plan.overlays(), strict=True))
+            self._checker = PoolChecker(self._worker, self.guard, self._plan, groups)
+            self._hook_steps(self._plan)
+            self._phase = WorkerPhase.SERVING
+        atexit.register(self._close)
+
+    def _hook_steps(self, plan: PoolPlan) -> None:
+        worker, patches = self._worker, self.guard.patches
+        patches.follow(*worker.execute, after=free_to_wait(self._executed), before=free_to_wait(self._before_executing))
+        patches.follow(*worker.before_forward, after=free_to_wait(self._checker.before_forward))
+        if any(group.is_state for group in plan.checked) and (planner := worker.checkpoint_planner()):
+            patches.follow(*planner, after=self._checker.add_checkpoints)
+        if self.guard.settings.mode != "log":
+            patches.wrap(*worker.sample, self._look_before_handing_out)
+            patches.wrap(*worker.embed, self._look_before_handing_out)
+        patches.follow(*worker.sleep, before=self._fall_asleep)
+        patches.follow(*worker.discard, before=self._before_discarding)
+        patches.follow(*worker.wake_up, after=self._woke_up)
+        if lending := worker.lending_sites():
+            release, recommit = lending
+            patches.follow(*release, before=self._fall_asleep)
+            patches.follow(*recommit, after=self._begin_afresh)
+        local_workers[self._deployment.key] = self
+
+    # Serving
+
+    def _before_executing(self, step: ScheduledStep, *args: Any, dummy_run: bool = False, **kwargs: Any) -> None:
+        if dummy_run or self._phase is WorkerPhase.ASLEEP:
+            return
+        if not hasattr(step, ATTRIBUTE):
+            scheduler = "a scheduler that is not vLLM's own, or that kvcanary could not hook"
+            raise unsupported(scheduler, "use the default one")
+        notes: StepNotes = getattr(step, ATTRIBUTE)
+        if self._phase is WorkerPhase.WOKEN:
+            self._phase = WorkerPhase.SERVING
+            del notes.pages[: notes.emptied_at]  # emptying the pool has already freed what was freed before it
+        self._checker.before_step(step, notes)
+
+    def _executed(self, _: Any, step: ScheduledStep, *args: Any, dummy_run: bool = False, **kwargs: Any) -> None:
+        if not dummy_run and self._phase is WorkerPhase.SERVING:
+            self._checker.after_step(step, getattr(step, ATTRIBUTE))
+
+    def _look_before_handing_out(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
+        """By the time that a step's tokens reach the host, so has all that its checks found."""
+        return calling_on_arrival(original(*args, **kwargs), self._poll)
+
+    def _poll(self) -> None:
+        self.guard.patches.run(self.guard.poll)
+
+    def idle(self, is_paused: bool) -> None:
+        if self._phase in (WorkerPhase.SERVING, WorkerPhase.WOKEN):
+            if not is_paused:
+                self.guard.patches.run(self._checker.audit_the_rest)
+            self.guard.patches.run(self.guard.idle)
+
+    # Sleeping and stopping
+
+    def _fall_asleep(self, *args: Any, **kwargs: Any) -> None:
+        self.idle(is_paused=False)
+        self._phase = WorkerPhase.ASLEEP
+
+    def _before_discarding(self, tags: Sequence[str]) -> None:
+        if self._worker.includes_pool(tags):
+            self._fall_asleep()
+
+    def _woke_up(self, _: None, tags: Sequence[str] | None = None) -> None:
+        if self._worker.includes_pool(tags):
+            self._begin_afresh(None)
+
+    def _begin_afresh(self, _: None) -> None:
+        if self._phase is WorkerPhase.ASLEEP:
+            self._phase = WorkerPhase.WOKEN
+            self.guard.reset()
+
+    def _shut_down(self, original: Hook) -> None:
+        self._close()
+        original()
+
+    def _close(self) -> None:
+        atexit.unregister(self._close)
+        local_workers.pop(self._deployment.key, None)
+        if self._phase in (WorkerPhase.SERVING, WorkerPhase.WOKEN):
+            with suppress(Exception):  # the engine may be going down with its device; the guard has said so
+                self.guard.patches.run(self._checker.audit_the_rest)
+        self.guard.close()
+        self._phase = WorkerPhase.CLOSED
+        for holder_of_memory in ("_plan", "_checker"):
+            vars(self).pop(holder_of_memory, None)

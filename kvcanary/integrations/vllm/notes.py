@@ -1,0 +1,70 @@
+"""What the scheduler tells its workers with each step, beyond what vLLM does."""
+
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from kvcanary.serving.tokens import StandIns, own_tokens
+
+from .release import VllmRequest
+
+_Record = TypeVar("_Record")
+
+ATTRIBUTE = "kvcanary"  # of each `SchedulerOutput`
+
+
+def portable(record: _Record) -> _Record:
+    """The same fields in a built-in type, since a worker on a host without kvcanary must still unpickle its steps.
+
+    When a step fails, vLLM logs whatever `anon_repr` returns in place of the fields, which hold salts and tokens.
+    """
+    return cast(_Record, SimpleNamespace(**vars(record), anon_repr=str))
+
+
+@dataclass
+class RequestIdentity:
+    """What a request's KV depends on, besides its token ids. Workers are not sent all of it."""
+
+    salt: tuple[Any, ...]  # each layer group adds its index
+    stand_ins: tuple[np.ndarray, np.ndarray] | None  # the fields of `StandIns`
+
+    @classmethod
+    def of(cls, request: VllmRequest) -> "RequestIdentity":
+        stand_ins = _stand_ins(request)
+        return portable(cls(_salt(request), stand_ins and (stand_ins.positions, stand_ins.ids)))
+
+
+@dataclass
+class ConnectorLoad:
+    """KV that a connector brings: that of `tokens`, from `start` on."""
+
+    tokens: np.ndarray
+    start: int
+    salt: tuple[Any, ...]
+    block_ids: tuple[list[int], ...]  # by layer group
+
+    @classmethod
+    def of(cls, request: VllmRequest, positions: range, block_ids: tuple[list[int], ...]) -> "ConnectorLoad":
+        tokens = own_tokens(request.tokens, positions.stop, _stand_ins(request))
+        return portable(cls(np.asarray(tokens), positions.start, _salt(request), block_ids))
+
+
+@dataclass
+class StepNotes:
+    pages: list[tuple[bool, list[int]]] = field(default_factory=list)  # whether they were allocated or freed, in order
+    emptied_at: int = 0  # how many of those came before the prefix cache was last reset
+    identities: dict[str, RequestIdentity] = field(default_factory=dict)  # of the new requests
+    arrived: list[ConnectorLoad] = field(default_factory=list)  # since the last step
+    arriving: list[ConnectorLoad] = field(default_factory=list)  # during this step's forward
+    starts_a_load: bool = False  # that runs beside the forward
+
+
+def _salt(request: VllmRequest) -> tuple[Any, ...]:
+    adapter = request.adapter
+    return (adapter and (adapter.name, adapter.path), request.cache_salt)
+
+
+def _stand_ins(request: VllmRequest) -> StandIns | None:
+    return StandIns.of(request.media, request.embeddings, request.is_token)

@@ -1,0 +1,118 @@
+"""Decides what can be checked in a worker's pool, and says what cannot."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kvcanary.serving.adapter import PoolSpec
+from kvcanary.serving.settings import Settings
+from kvcanary.serving.versions import refuse, unsupported
+
+from .release import CacheGroup, Deployment, LayerCost, StrangeGroup, VllmWorker
+
+_RECORD_BYTES = 32
+_FIXED_BYTES = 32 << 20  # workspaces, tables and graphs
+
+
+def refuse_what_cannot_be_checked(worker: VllmWorker, deployment: Deployment, settings: Settings) -> None:
+    refuse(worker.features_beyond_reach())
+    if settings.mode == "abort" and deployment.may_span_hosts:
+        raise unsupported("an engine on several hosts, or on Ray, in abort mode", "use raise or log")
+    if settings.checks().poison and worker.has_connector:
+        raise unsupported("a KV connector with poison", "poison could land on a transfer, so turn it off")
+
+
+def less_our_share(kv_bytes: int, layers: Iterable[LayerCost]) -> int:
+    """What is left for KV beside its records, however vLLM will group the layers."""
+    slot_bytes: dict[object, float] = defaultdict(float)
+    for layer in layers:
+        slot_bytes[layer.kind] += layer.slot_bytes
+    share = _RECORD_BYTES * len(slot_bytes) / min(slot_bytes.values()) if slot_bytes else 0
+    return max(0, int((kv_bytes - _FIXED_BYTES) / (1 + share)))
+
+
+@dataclass
+class PoolPlan:
+    known: list[CacheGroup] = field(default_factory=list)  # every group whose blocks are understood
+    checked: list[CacheGroup] = field(default_factory=list)  # those that a canary can follow from step to step
+    checks_axes: bool = False  # M-RoPE's
+    not_covered: list[str] = field(default_factory=list)
+
+    @property
+    def constants(self) -> list[torch.Tensor]:
+        return [scale for group in self.checked for layer in group.layers for scale in layer.scales]
+
+    @property
+    def covered(self) -> list[str]:
+        covered = [f"layer group {group.index}: {group.kind.value}, {len(group.kv)} tensors" for group in self.checked]
+        if self.checks_axes:
+            covered.append("M-RoPE's axes")
+        if self.constants:
+            covered.append(f"{len(self.constants)} KV scales")
+        return covered
+
+    def overlays(self) -> list[list[CacheGroup]]:
+        """Groups that lie over the same bytes in the same way, and so can share a canary."""
+        overlays: dict[Any, list[CacheGroup]] = defaultdict(list)
+        for group in self.checked:
+            places = frozenset((view.tensor.data_ptr(), view.row_shape, view.byte_strides) for view in group.kv)
+            overlays[group.is_state, group.page_size, places].append(group)
+        return list(overlays.values())
+
+    def pools(self, worker: VllmWorker) -> list[PoolSpec]:
+        """One for each of `overlays`."""
+        return [
+            PoolSpec(
+                num_slots=worker.num_blocks * group.page_size,
+                page_size=group.page_size,
+                max_requests=worker.most_requests,
+                max_new_tokens=worker.most_tokens,
+                max_tokens=worker.num_blocks * group.block_size,
+                kv=group.kv,
+                reserved_slots=range(group.page_size),  # the null block
+                constants=self.constants if number == 0 else (),
+                device=worker.device,
+                # Where vLLM clears each new block, NaN in the unwritten rest of one is a broken promise.
+                default_checks={"check_unowned": "tails"} if worker.zeroes_blocks and not group.is_state else {},
+            )
+            for number, (group, *_) in enumerate(self.overlays())
+        ]
+
+
+def plan_pools(worker: VllmWorker) -> PoolPlan:
+    """A model with no KV cache, such as an encoder, gets a plan with no groups."""
+    plan = PoolPlan()
+    if worker.drafter_layers():
+        plan.not_covered.append("the draft model's KV, which is written after the check")
+    for group in worker.layer_groups():
+        if isinstance(group, StrangeGroup):
+            plan.not_covered.append(f"layer group {group.number} ({group.layers} layers): {group.what}")
+            continue
+        plan.known.append(group)
+        if group.is_state and (feature := worker.moves_states_unseen()):
+            layers = len(group.layers)
+            plan.not_covered.append(f"layer group {group.index} ({layers} layers): recurrent state with {feature}")
+            continue
+        plan.checked.append(group)
+        unknown = Counter(layer.unknown_layout for layer in group.layers if layer.unknown_layout)
+        for layout, layers in unknown.items():
+            plan.not_covered.append(f"the bytes of {layers} layers of group {group.index}, laid out by {layout}")
+    if not worker.num_groups:
+        return plan
+    if not plan.checked:
+        raise unsupported("this model", "; ".join(plan.not_covered))
+
+    if worker.uses_mrope:
+        has_attention = not all(group.is_state for group in plan.checked)
+        if obstacle := worker.obstacle_to_axes() if has_attention else "no checked group of attention layers":
+            plan.not_covered.append(f"M-RoPE's axes, with {obstacle}")
+        else:
+            plan.checks_axes = True
+    if worker.derives_tables():
+        plan.not_covered.append("the page lists that the attention backend derives from the block table")
+    if worker.has_connector:
+        plan.not_covered.append("the transfer of KV that a connector brings; it is checked from its arrival on")
+    return plan

@@ -1,0 +1,715 @@
+"""Every name that the live adapter takes from vLLM, and where its releases differ.
+
+The other modules reach vLLM in three ways. They call a `Vllm...` class here. They hook a `Site`. And on each step they
+read the fields of vLLM's own records, which the protocols list, and which are looked for at start-up.
+
+Modules of vLLM's workers are imported where they are used, since an API server has no need of them.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
+
+import numpy as np
+import torch
+from vllm import envs
+from vllm.ray import ray_env
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec, SparseCacheRole
+from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.v1.request import RequestStatus
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from kvcanary import KVView
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+NULL_BLOCK = 0
+
+# From 0.36.0 the scheduler plans the states that a prefill leaves on its way. Before, each worker did.
+_SCHEDULER_PLANS_CHECKPOINTS = hasattr(SchedulerOutput, "mamba_prefill_checkpoints")
+
+
+# Records that are read on each step
+
+
+class ContinuingRequests(Protocol):
+    """`CachedRequestData`."""
+
+    new_block_ids: list[tuple[list[int], ...] | None]
+
+
+class NewRequest(Protocol):
+    """`NewRequestData`: a request that is new to the workers. One that was preempted comes this way again."""
+
+    req_id: str
+    prefill_token_ids: list[int]
+    num_computed_tokens: int
+    block_ids: tuple[list[int], ...]
+    lora_request: Any
+    mm_features: list[Any]
+    sampling_params: Any
+
+
+class ScheduledStep(Protocol):
+    """`SchedulerOutput`."""
+
+    scheduled_new_reqs: list[NewRequest]
+    scheduled_cached_reqs: ContinuingRequests
+    total_num_scheduled_tokens: int
+    finished_req_ids: set[str]
+    preempted_req_ids: set[str] | None
+    kv_cache_block_copies: list[tuple[int, int]] | None
+
+
+class ForwardBatch(Protocol):
+    """`InputBatch`. Its arrays go by each request's place in the forward."""
+
+    req_ids: list[str]
+    num_reqs: int
+    num_tokens: int
+    has_prefill: bool
+    input_ids: torch.Tensor
+    idx_mapping: torch.Tensor  # each request's row in the runner's tables
+    idx_mapping_np: np.ndarray
+    query_start_loc_np: np.ndarray
+    num_scheduled_tokens: np.ndarray
+    is_prefilling_np: np.ndarray
+    prefill_len_np: np.ndarray
+    num_computed_prefill_tokens_np: np.ndarray
+
+
+class PoolBlock(Protocol):
+    """`KVCacheBlock`."""
+
+    block_id: int
+    ref_cnt: int
+    block_hash: object
+    is_null: bool
+
+
+def _require_fields(record: type, protocol: type) -> None:
+    present = {field.name for field in dataclasses.fields(record)}
+    if missing := inspect.get_annotations(protocol).keys() - present:
+        raise AttributeError(f"{record.__name__} has no {', '.join(sorted(missing))}")
+
+
+# Methods to hook
+
+
+class Site(NamedTuple):
+    owner: Any
+    method: str
+
+
+def _site(owner: Any, method: str, *parameters: str) -> Site:
+    """`parameters` are those that the hook takes by name. If one were renamed, the hook would only see its default."""
+    if missing := set(parameters) - inspect.signature(getattr(owner, method)).parameters.keys():
+        raise TypeError(f"{method} has no parameter {', '.join(sorted(missing))}")
+    return Site(owner, method)
+
+
+SCHEDULER_BUILT = Site(Scheduler, "__init__")
+# Plugins are loaded inside `init_worker`, so this is the first call that has a worker.
+WORKER_BUILT = Site(WorkerWrapperBase, "init_device")
+
+
+def keep_on_worker(wrapper: Any, hooks: object) -> None:
+    """A function that is sent with `collective_rpc` finds them as `worker.kvcanary`."""
+    wrapper.worker.kvcanary = hooks
+
+
+def pass_on_to_ray(prefix: str) -> None:
+    """On a cluster that is already up, an engine gets only the variables that vLLM lists."""
+    ray_env.DEFAULT_ENV_VAR_PREFIXES.add(prefix)
+
+
+def free_to_wait(hook: _Function) -> _Function:
+    """vLLM's CI forbids a wait for the device inside a step. A hook waits on purpose, as when the engine falls idle."""
+    if not envs.VLLM_GPU_SYNC_CHECK:
+        return hook
+
+    def allowed(*args: Any, **kwargs: Any) -> Any:
+        with gpu_sync_allowed():
+            return hook(*args, **kwargs)
+
+    return cast(_Function, allowed)
+
+
+def calling_on_arrival(output: Any, arrived: Callable[[], None]) -> Any:
+    """The same output of a step. If it is still on its way to the host, it calls `arrived` before it is handed on."""
+    return _WatchedOutput(output, arrived) if isinstance(output, AsyncModelRunnerOutput) else output
+
+
+class _WatchedOutput(AsyncModelRunnerOutput):
+    def __init__(self, output: Any, arrived: Callable[[], None]) -> None:
+        self._output, self._arrived = output, arrived
+
+    def get_output(self) -> Any:
+        output = self._output.get_output()
+        self._arrived()
+        return output
+
+    def get_kv_connector_output(self) -> Any:
+        return self._output.get_kv_connector_output()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._output, name)
+
+
+# The engine's configuration
+
+
+class Deployment:
+    """How an engine is spread over processes and hosts."""
+
+    def __init__(self, config: Any) -> None:
+        parallel = config.parallel_config
+        self.index: int = parallel.data_parallel_index  # every engine of a dense model has `data_parallel_rank` 0
+        self.key = f"vllm-{config.instance_id}-{self.index}"  # the same in a scheduler and in its workers
+        self.is_one_of_several = self.index > 0 or parallel.data_parallel_size > 1
+        self.ranks: int = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+        self.may_span_hosts = parallel.nnodes > 1 or parallel.distributed_executor_backend == "ray"
+        # Under torchrun, each rank has a scheduler of its own, and they stay alike only by doing the same.
+        self.has_twin_schedulers = parallel.distributed_executor_backend == "external_launcher" and self.ranks > 1
+
+
+def largest_among_twins(values: torch.Tensor) -> torch.Tensor:
+    """Every one of the twin schedulers must call this at the same point, with integers of the same shape."""
+    from vllm.distributed import get_tp_group
+
+    torch.distributed.all_reduce(values, torch.distributed.ReduceOp.MAX, get_tp_group().cpu_group)
+    return values
+
+
+# Requests
+
+
+class Lora(NamedTuple):
+    """A LoRA adapter. vLLM's prefix cache knows it by its name and path, and its workers by its number."""
+
+    name: str
+    path: str
+    number: int
+
+
+def adapter_of(request: Any) -> Lora | None:
+    """It takes a `Request` or a `NewRequest`."""
+    lora = request.lora_request
+    return None if lora is None else Lora(lora.lora_name, lora.lora_path, lora.lora_int_id)
+
+
+class VllmRequest:
+    """A request in the scheduler. Its values are those of the moment at which they are read."""
+
+    def __init__(self, request: Any) -> None:
+        self.raw = request
+        self.name: str = request.request_id
+        self.tokens: Sequence[int] = request.all_token_ids
+        self.adapter = adapter_of(request)
+        self.cache_salt: str | None = request.cache_salt or None
+        self.embeddings: torch.Tensor | None = request.prompt_embeds
+        self.is_token: list[bool] | None = request.prompt_is_token_ids
+
+    @property
+    def media(self) -> list[tuple[int, int, str]]:
+        """The offset, length and identifier of each."""
+        return [(each.mm_position.offset, each.mm_position.length, each.identifier) for each in self.raw.mm_features]
+
+    @property
+    def computed(self) -> int:
+        """The tokens that have been scheduled, those in flight too."""
+        return self.raw.num_computed_tokens
+
+    @property
+    def is_prefilled_elsewhere(self) -> bool:
+        params = self.raw.kv_transfer_params
+        return params is not None and "remote_engine_id" in params
+
+    def forbid_loads(self) -> None:
+        """vLLM lets no connector load KV for a request whose hits are limited, whatever the limit is."""
+        if self.raw.prefix_cache_hit_limit is None:
+            self.raw.prefix_cache_hit_limit = len(self.tokens)
+
+
+# The scheduler
+
+
+class VllmScheduler:
+    def __init__(self, scheduler: Any) -> None:
+        _require_fields(SchedulerOutput, ScheduledStep)
+        _require_fields(NewRequestData, NewRequest)
+        self._scheduler, self._manager = scheduler, scheduler.kv_cache_manager
+        self._pool, cache = self._manager.block_pool, scheduler.kv_cache_config
+        self.deployment = Deployment(scheduler.vllm_config)
+        self.num_blocks: int = cache.num_blocks
+        self.smallest_hit: int = scheduler.hash_block_size  # in tokens
+        self.num_groups = len(cache.kv_cache_groups)
+        self.zeroes_blocks: bool = cache.needs_kv_cache_zeroing
+        self.has_connector = scheduler.connector is not None
+
+        self.schedule = _site(scheduler, "schedule")
+        self.take_output = _site(scheduler, "update_from_output")
+        self.finish = _site(scheduler, "_free_request")
+        self.look_up_prefix = _site(scheduler, "_get_local_prefix_cache_hit")
+        self.load_arrived = _site(scheduler, "_update_waiting_for_remote_kv")
+        loads = ("num_new_computed_tokens", "num_external_computed_tokens", "delay_cache_blocks")
+        self.allocate_slots = _site(self._manager, "allocate_slots", *loads)
+        self.allocate_blocks = _site(self._pool, "get_new_blocks")
+        self.free_blocks = _site(self._pool, "free_blocks")
+        self.reset_blocks = _site(self._pool, "reset_prefix_cache")
+
+    @property
+    def reset_store(self) -> Site:
+        return _site(self._scheduler.connector, "reset_cache")
+
+    def names(self) -> list[str]:
+        """Of all its requests, in the order of their arrival."""
+        return list(self._scheduler.requests)
+
+    def request(self, name: str) -> VllmRequest | None:
+        request = self._scheduler.requests.get(name)
+        return None if request is None else VllmRequest(request)
+
+    def blocks_of(self, name: str) -> tuple[list[int], ...]:
+        """By layer group."""
+        return self._manager.get_block_ids(name)
+
+    def is_running(self) -> bool:
+        return bool(self._scheduler.running) and not self._scheduler.pause_state
+
+    def has_work(self) -> bool:
+        """A pause hides the requests that it holds up."""
+        return self._scheduler.has_unfinished_requests()
+
+    def holds_running_requests(self) -> bool:
+        return bool(self._scheduler.running)
+
+    def evict(self, blocks: set[int]) -> None:
+        self._pool.evict_blocks(blocks)
+
+    def fail(self, names: Iterable[str]) -> list[VllmRequest]:
+        """Their clients hear of it only through `add_failures`."""
+        return [VllmRequest(each) for each in self._scheduler.finish_requests(names, RequestStatus.FINISHED_ERROR)]
+
+    @staticmethod
+    def add_failures(outputs: dict[int, Any], failed: list[VllmRequest]) -> None:
+        """`outputs` is what `take_output` has returned."""
+        for request in (each.raw for each in failed):
+            output = EngineCoreOutput(
+                request_id=request.request_id,
+                new_token_ids=[],
+                finish_reason=request.get_finished_reason(),
+                events=request.take_events(),
+                trace_headers=request.trace_headers,
+            )
+            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(output)
+
+
+# Layers, and the layout of their pages
+
+# These backends keep a token's K and V at `[block, :, token, :]`. A backend is known by its module, since vLLM derives
+# classes from it as it runs, and since ROCM_AITER_FA, which may shuffle a page, calls itself FLASH_ATTN.
+_BACKENDS = "vllm.v1.attention.backends."
+_ROW_BACKENDS = {
+    "flash_attn",
+    "flash_attn_diffkv",
+    "flashinfer",
+    "flashinfer_ts",
+    "flex_attention",
+    "hpc_attn",
+    "triton_attn",
+    "triton_attn_diffkv",
+    "triton_flash_attn",
+    "triton_flashinfer",
+    "mla.cutlass_mla",
+    "mla.flashattn_mla",
+    "mla.flashattn_mla_sparse",
+    "mla.flashinfer_mla",
+    "mla.flashinfer_mla_sparse",
+    "mla.flashinfer_mla_sparse_sm90",
+    "mla.flashmla",
+    "mla.flashmla_sparse",
+    "mla.tokenspeed_mla",
+    "mla.triton_mla",
+}
+_ATTENTION_SPECS = ("AttentionSpec", "MLAAttentionSpec")
+_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+class GroupKind(Enum):
+    FULL = "full attention"
+    SLIDING = "sliding-window attention"
+    CHUNKED = "chunked-local attention"
+    STATE = "recurrent state"
+
+
+_KINDS = {
+    "FullAttentionManager": GroupKind.FULL,
+    "SlidingWindowManager": GroupKind.SLIDING,
+    "ChunkedLocalAttentionManager": GroupKind.CHUNKED,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class CacheLayer:
+    name: str
+    views: tuple[KVView, ...]  # none, if its layout is unknown
+    unknown_layout: str | None = None  # what it is that lays the page out
+    scales: tuple[torch.Tensor, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class CacheGroup:
+    """Layers that share a block table. A drafter's are left out."""
+
+    index: int
+    kind: GroupKind
+    layers: tuple[CacheLayer, ...]
+    block_size: int  # in tokens
+    window: int | None = None  # counting the query
+    chunk: int | None = None
+
+    @property
+    def is_state(self) -> bool:
+        return self.kind is GroupKind.STATE
+
+    @property
+    def page_size(self) -> int:
+        """The slots of a block. A block of recurrent state is one slot."""
+        return 1 if self.is_state else self.block_size
+
+    @property
+    def kv(self) -> tuple[KVView, ...]:
+        return tuple(view for layer in self.layers for view in layer.views)
+
+
+class StrangeGroup(NamedTuple):
+    """A layer group of a kind that the adapter does not know."""
+
+    number: int
+    layers: int
+    what: str
+
+
+def read_attention_layer(name: str, module: Any, spec: Any, cache: torch.Tensor) -> CacheLayer:
+    """`cache` is `[blocks, heads, tokens, K and V]`, but only in name: some backends rearrange each page."""
+    backend = module.get_attn_backend()
+    if unknown := _unknown_layout(backend, spec):
+        return CacheLayer(name, (), unknown)
+    if spec.state_content_bytes is not None or module.kv_cache_dtype not in _FP8:
+        return CacheLayer(name, (KVView(cache, 0, 2),))
+    # AMD's fp8 has other special values.
+    dtype = _FP8[module.kv_cache_dtype] if cache.dtype is torch.uint8 and not torch.version.hip else cache.dtype
+    scales = tuple(scale for scale in (module._k_scale, module._v_scale) if scale.device == cache.device)
+    return CacheLayer(name, (KVView(cache, 0, 2, dtype),), scales=scales)
+
+
+def _unknown_layout(backend: Any, spec: Any) -> str | None:
+    source = backend.__module__.removeprefix(_BACKENDS)
+    if source == "composite":
+        return _unknown_layout(backend.general_backend_cls, spec) or _unknown_layout(backend.causal_backend_cls, spec)
+    if source not in _ROW_BACKENDS or spec.cache_role is SparseCacheRole.INDEXER:
+        return backend.__name__
+    if spec.num_head_slots is not None:
+        is_a_row = False
+    elif spec.state_content_bytes is None:
+        is_a_row = spec.kv_quant_mode in (KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR)
+    elif source == "triton_attn":  # its scales lie in each token's row
+        is_a_row = spec.kv_quant_mode.is_per_token_head
+    else:  # and so do those of DeepSeek-V3.2's latent, but not those of later models
+        is_a_row = source == "mla.flashmla_sparse" and (spec.cache_dtype_str, spec.model_version) == (
+            "fp8_ds_mla",
+            None,
+        )
+    return None if is_a_row else f"{backend.__name__}, quantised as {spec.kv_quant_mode.name}"
+
+
+def _strangeness(group: Any) -> str | None:
+    specs, manager = group.kv_cache_specs.values(), group.manager_cls.__name__
+    if strange := [type(spec).__name__ for spec in specs if type(spec).__name__ not in _ATTENTION_SPECS]:
+        return f"a cache of kind {strange[0]}"
+    if any(spec.tokens_per_state != 1 for spec in specs):
+        return "a compressed cache"
+    if manager not in _KINDS or not group.uses_slot_mapping or group.host_resident:
+        return f"a cache kept by {manager}"
+    return "a window that is replayed" if group.prefix_replay_tokens else None
+
+
+# A worker
+
+
+@dataclass(frozen=True, eq=False)
+class ForwardBuffers:
+    """What each forward's kernels read. They stay where they are, and are padded past the real requests and tokens."""
+
+    input_ids: torch.Tensor
+    positions: torch.Tensor
+    query_start_loc: torch.Tensor
+    seq_lens: torch.Tensor
+    block_tables: Sequence[torch.Tensor]  # by layer group, with a row for each place in the forward
+    slot_mappings: torch.Tensor  # by layer group
+    all_tokens: torch.Tensor  # with a row for each request
+    known_lens: torch.Tensor  # how much of each of those rows is certain
+
+
+class Checkpoints(NamedTuple):
+    """States that a forward leaves on its way through a prompt."""
+
+    group: int
+    places: torch.Tensor  # of their requests in the forward
+    offsets: torch.Tensor  # how many of its new tokens each has seen. 0 is no checkpoint
+    blocks: torch.Tensor
+
+
+class LayerCost(NamedTuple):
+    kind: object  # equal for layers that vLLM may put in one group
+    slot_bytes: float
+
+
+class VllmWorker:
+    """It is built once the worker has its device. Most of it can be used only when the pool has been allocated."""
+
+    def __init__(self, wrapper: Any) -> None:
+        from vllm.v1.worker.gpu.input_batch import InputBatch
+
+        _require_fields(InputBatch, ForwardBatch)
+        self._worker = worker = wrapper.worker
+        self._runner = runner = worker.model_runner
+        self._config = config = worker.vllm_config
+        self.device: torch.device = runner.device
+        self.most_requests: int = runner.max_num_reqs
+        self.most_tokens: int = runner.max_num_tokens
+        self.most_drafts: int = runner.num_speculative_steps
+        self.has_connector = config.kv_transfer_config is not None
+        self.has_adapters = config.lora_config is not None
+        self.uses_mrope: bool = config.model_config.uses_mrope
+
+        self.measure_memory = _site(worker, "determine_available_memory")
+        self.warm_up = _site(worker, "compile_or_warm_up_model")
+        self.extend_pool = _site(worker, "extend_kv_cache")
+        self.execute = _site(runner, "execute_model", "dummy_run")
+        self.sample = _site(worker, "sample_tokens")
+        self.embed = _site(runner, "pool")
+        self.sleep = _site(worker, "sleep")
+        self.discard = _site(worker, "discard", "tags")
+        self.wake_up = _site(worker, "wake_up", "tags")
+        self.weights_replaced = _site(runner, "on_target_weights_replaced")
+        self.shut_down = _site(worker, "shutdown")
+
+    @staticmethod
+    def identify(wrapper: Any) -> tuple[int, Deployment]:
+        """Its rank in its engine, and that engine, which even a worker that cannot be guarded must give."""
+        deployment = Deployment(wrapper.worker.vllm_config)
+        return wrapper.worker.rank % deployment.ranks, deployment
+
+    def features_beyond_reach(self) -> dict[str, bool]:
+        runner, parallel = self._runner, self._config.parallel_config
+        return {
+            "pipeline parallelism": runner.use_pp,
+            "context parallelism": runner.use_dcp or runner.pcp_manager is not None,
+            "an encoder-decoder model": runner.is_encoder_decoder,
+            "microbatches": parallel.use_ubatching,
+            "elastic expert parallelism": parallel.enable_elastic_ep,
+            "HiSparse": self._config.attention_config.hisparse_config is not None,
+        }
+
+    # The pool's size
+
+    @property
+    def has_fixed_pool(self) -> bool:
+        return bool(self._worker.cache_config.kv_cache_memory_bytes)
+
+    @property
+    def has_extensible_pool(self) -> bool:
+        """Such a pool gets its size and its memory only after the warm-up."""
+        return bool(self._worker.cache_config.enable_extensible_kv_cache)
+
+    def layer_costs(self) -> Iterator[LayerCost]:
+        for layer in self._worker.get_kv_cache_layer_configs().values():
+            slots = 1 if isinstance(layer.spec, MambaSpec) else layer.spec.block_size
+            yield LayerCost((layer.manager_config, type(layer.spec)), layer.spec.page_size_bytes / slots)
+
+    def shrink_measured_pool(self, warmed_up: Any, shrink: Callable[[int], int]) -> Any:
+        """Return the result of `warm_up` with fewer blocks. `shrink` takes and gives bytes.
+
+        vLLM has capped torch's allocator at what the larger pool would leave, so the cap rises by what is given up.
+        """
+        pool, measured = self._runner.extensible_kv_cache, warmed_up.num_kv_blocks
+        if not measured or not self.num_groups:
+            return warmed_up
+        kept = shrink(measured * pool.bytes_per_block) // pool.bytes_per_block
+        if pool.torch_memory_limit is not None:
+            given_up = pool.physical_bytes_for(measured) - pool.physical_bytes_for(kept)
+            pool.set_torch_memory_limit(pool.torch_memory_limit + given_up)
+        return warmed_up._replace(num_kv_blocks=kept)
+
+    # The pool
+
+    @property
+    def num_blocks(self) -> int:
+        return self._runner.kv_cache_config.num_blocks
+
+    @property
+    def num_groups(self) -> int:
+        return len(self._runner.kv_cache_config.kv_cache_groups)
+
+    @property
+    def zeroes_blocks(self) -> bool:
+        """Whether each block of attention KV is cleared when a request gets it."""
+        return self._runner.kv_cache_config.needs_kv_cache_zeroing
+
+    @property
+    def caches_prefixes(self) -> bool:
+        return self._runner.cache_config.enable_prefix_caching
+
+    def drafter_layers(self) -> set[str]:
+        from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+
+        speculator = self._runner.speculator
+        return speculator.draft_attn_layer_names if isinstance(speculator, DraftModelSpeculator) else set()
+
+    def layer_groups(self) -> Iterator[CacheGroup | StrangeGroup]:
+        modules, drafter = self._config.compilation_config.static_forward_context, self.drafter_layers()
+        for index, group in enumerate(self._runner.kv_cache_config.kv_cache_groups):
+            specs = {name: spec for name, spec in group.kv_cache_specs.items() if name not in drafter}
+            if not specs:
+                continue
+            if all(isinstance(spec, MambaSpec) for spec in specs.values()):
+                states = tuple(CacheLayer(name, tuple(map(KVView, modules[name].kv_cache))) for name in specs)
+                yield CacheGroup(index, GroupKind.STATE, states, group.block_size)
+            elif strangeness := _strangeness(group):
+                yield StrangeGroup(index, len(specs), strangeness)
+            else:
+                caches, kind = self._runner.kv_caches_by_layer, _KINDS[group.manager_cls.__name__]
+                layers = (read_attention_layer(name, modules[name], spec, caches[name]) for name, spec in specs.items())
+                window = group.sliding_window_reach + 1 if kind is GroupKind.SLIDING else None
+                chunk = group.manager_config.params.attention_chunk_size if kind is GroupKind.CHUNKED else None
+                yield CacheGroup(index, kind, tuple(layers), group.block_size, window, chunk)
+
+    def moves_states_unseen(self) -> str | None:
+        """The feature under which a state changes its block, or its bytes, with no word to the runner."""
+        features = {
+            "speculation": self._config.speculative_config is not None,
+            "ReplaySSM": self._config.cache_config.use_replayssm,
+            "a KV connector": self.has_connector,
+        }
+        return next((name for name, is_on in features.items() if is_on), None)
+
+    def derives_tables(self) -> bool:
+        """Whether a backend's kernels read tables of their own, which are worked out from the runner's."""
+        groups = [group for groups in self._runner.attn_groups for group in groups]
+        return any(each.kernel_block_size is not None or each.backend.get_name() == "FLASHINFER" for each in groups)
+
+    def lending_sites(self) -> tuple[Site, Site] | None:
+        """Where the pool lends its memory to an update of the weights, and where it gets it back."""
+        pool = self._runner.extensible_kv_cache
+        return None if pool is None else (_site(pool, "release_physical"), _site(pool, "recommit"))
+
+    @staticmethod
+    def includes_pool(tags: Sequence[str] | None) -> bool:
+        """`tags` are those of `discard` or `wake_up`."""
+        return tags is None or "kv_cache" in tags
+
+    # Forwards
+
+    @property
+    def before_forward(self) -> Site:
+        """It gets the `ForwardBatch`, once every buffer is filled and each state has been moved to its new block."""
+        return _site(self._runner.model_state, "preprocess_state")
+
+    def buffers(self) -> ForwardBuffers:
+        inputs, tables, requests = self._runner.input_buffers, self._runner.block_tables, self._runner.req_states
+        return ForwardBuffers(
+            input_ids=inputs.input_ids,
+            positions=inputs.positions,
+            query_start_loc=inputs.query_start_loc,
+            seq_lens=inputs.seq_lens,
+            block_tables=tables.input_block_tables,
+            slot_mappings=tables.slot_mappings,
+            all_tokens=requests.all_token_ids.gpu,
+            known_lens=requests.total_len.gpu,
+        )
+
+    @property
+    def rows(self) -> dict[str, int]:
+        """The row of each request that the runner holds."""
+        return self._runner.req_states.req_id_to_index
+
+    def blocks_in_row(self, group: int, row: int) -> torch.Tensor:
+        tables = self._runner.block_tables
+        return tables.block_tables[group].gpu[row, : int(tables.num_blocks.np[group, row])]
+
+    def planned_checkpoints(self, batch: Any) -> dict[int, dict[int, tuple[int, int]]]:
+        """By layer group and then by place, the offset and block of each checkpoint that the scheduler has planned."""
+        return (batch.mamba_prefill_checkpoints or {}) if _SCHEDULER_PLANS_CHECKPOINTS else {}
+
+    @staticmethod
+    def checkpoint_planner() -> Site | None:
+        """Where a worker plans its own checkpoints, in a release in which it does. See `read_checkpoints`."""
+        from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointBuilder
+
+        return None if _SCHEDULER_PLANS_CHECKPOINTS else _site(MambaPrefillCheckpointBuilder, "build")
+
+    def read_checkpoints(self, planner: Any, plan: Any, groups: Iterable[CacheGroup]) -> Iterator[Checkpoints]:
+        """One plan serves all the groups whose blocks have the planner's size."""
+        for group in groups:
+            if group.block_size == planner.kv_cache_spec.block_size:
+                table = self._runner.block_tables.input_block_tables[group.index]
+                blocks = table[plan.request_rows, plan.block_cols].long()
+                yield Checkpoints(group.index, plan.request_rows, plan.checkpoint_offsets, blocks)
+
+    # M-RoPE
+
+    def obstacle_to_axes(self) -> str | None:
+        from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+        state = self._runner.model_state
+        if type(state).prepare_inputs is not DefaultModelState.prepare_inputs:
+            return "a model that prepares its own inputs"
+        return "media that are pruned" if state.positions_depend_on_encoder else None
+
+    def rotary_axes(self) -> torch.Tensor:
+        """The `[axes, tokens]` positions that the model is given."""
+        return self._runner.model_state.rope_state.positions
+
+    def right_axes(self, request: NewRequest) -> tuple[torch.Tensor, int]:
+        """The positions of its prompt, and how far later ones are from their index, as the model itself has them."""
+        from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
+
+        media = [each for each in request.mm_features or () if each.modality != "prompt_embeds"]
+        positions, delta = self._runner.model_state.model.get_mrope_input_positions(request.prefill_token_ids, media)
+        brought = None if media else get_transferred_mrope_position_delta(self._config, request.sampling_params)
+        if brought is not None:  # another engine saw the media
+            return (positions + brought).clamp(min=0), int(brought)
+        return positions, int(delta)
+
+    # Weights
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter.data for parameter in self._runner.get_model().parameters()]
+
+    def weight_sites(self) -> list[Site]:
+        """Each may change the weights. Trainers call the model's own method, past the runner."""
+        model = self._runner.get_model()
+        loaders = [_site(model, "load_weights")] if hasattr(model, "load_weights") else []  # a model need not have one
+        return [self.weights_replaced, _site(self._worker, "start_weight_update"), *loaders]
+
+    @property
+    def load_adapter(self) -> Site:
+        """It returns what `read_adapter` takes."""
+        return _site(self._runner.lora_manager, "_load_adapter")
+
+    @staticmethod
+    def read_adapter(loaded: Any) -> tuple[int, list[torch.Tensor]]:
+        """Its number, and all that its effect depends on."""
+        tensors = []
+        for _, weights in sorted(loaded.loras.items()):
+            tensors += [weights.lora_a, weights.lora_b, torch.tensor(weights.scaling, device="cpu")]
+        return loaded.id, [tensor for tensor in tensors if tensor is not None]

@@ -1,0 +1,157 @@
+"""In the scheduler's process: writes the notes that go to the workers with each step."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from kvcanary.serving.patches import Hook, ReportingPatches
+from kvcanary.serving.reporter import Reporter
+from kvcanary.serving.settings import Settings
+from kvcanary.violations import CanaryViolation
+
+from .notes import ATTRIBUTE, ConnectorLoad, RequestIdentity, StepNotes, portable
+from .release import PoolBlock, ScheduledStep, VllmRequest, VllmScheduler
+from .version import VLLM
+from .victims import Aborter
+
+# Those of most decode steps. Nothing is ever added to them.
+_NO_NOTES = portable(StepNotes())
+
+
+class LocalWorker(Protocol):
+    def idle(self, is_paused: bool) -> None: ...
+
+
+# Workers in the scheduler's own process, by engine. With no busy loop, nothing else tells them that it is idle.
+local_workers: dict[str, LocalWorker] = {}
+
+
+class SchedulerHooks:
+    def __init__(self, scheduler: VllmScheduler, settings: Settings) -> None:
+        self._scheduler, self._settings = scheduler, settings
+        self._noted: StepNotes | None = None
+        self._held: set[int] = set()  # the blocks that workers take for allocated
+        self._loading: dict[str, range] = {}  # the positions that a connector is to bring, by request
+        self._tells_frees = settings.checks().track_allocations or settings.checks().poison
+        self.patches = patches = ReportingPatches(self._break_down, harmless=settings.mode == "log")
+        try:
+            self._aborter = Aborter(scheduler, patches, settings.mode) if settings.mode != "log" else None
+            self._hook()
+        except Exception:
+            patches.undo()
+            raise
+
+    def _hook(self) -> None:
+        scheduler, patches = self._scheduler, self.patches
+        patches.follow(*scheduler.schedule, after=self._scheduled)
+        before = self._before_taking_output if self._aborter else None
+        patches.follow(*scheduler.take_output, after=self._took_output, before=before)
+        # In a plain pool the next write replaces a block's old records, so no worker needs to hear of it.
+        is_plain = scheduler.num_groups == 1 and not scheduler.zeroes_blocks and not scheduler.has_connector
+        if self._tells_frees or not is_plain:
+            patches.follow(*scheduler.allocate_blocks, after=self._allocated)
+        if self._tells_frees:
+            patches.wrap(*scheduler.free_blocks, self._free)
+            patches.follow(*scheduler.reset_blocks, after=self._was_reset)
+        if scheduler.has_connector:
+            patches.follow(*scheduler.allocate_slots, after=self._allocated_slots)
+            patches.follow(*scheduler.load_arrived, before=self._load_arrived)
+            patches.follow(*scheduler.finish, before=self._forget_load)
+
+    def _break_down(self, error: Exception) -> None:
+        if not isinstance(error, CanaryViolation):
+            Reporter(self._settings, VLLM.name(), "the scheduler").failed(error)
+
+    @property
+    def notes(self) -> StepNotes:
+        """Those for the next step."""
+        if self._noted is None:
+            self._noted = portable(StepNotes())
+        return self._noted
+
+    def take_notes(self) -> StepNotes:
+        notes, self._noted = self._noted or _NO_NOTES, None
+        return notes
+
+    # Each step
+
+    def _scheduled(self, step: ScheduledStep, *args: Any, **kwargs: Any) -> None:
+        for new in step.scheduled_new_reqs:
+            request = self._scheduler.request(new.req_id)
+            assert request is not None
+            self.notes.identities[request.name] = RequestIdentity.of(request)
+            if loaded := self._take_loaded(request.name, new.num_computed_tokens):
+                self.notes.arriving.append(ConnectorLoad.of(request, loaded, new.block_ids))
+        setattr(step, ATTRIBUTE, self.take_notes())
+
+    def _before_taking_output(self, *args: Any, **kwargs: Any) -> None:
+        self.fail_victims()
+
+    def fail_victims(self) -> None:
+        if self._aborter:
+            self._aborter.fail_victims()
+
+    def _took_output(self, outputs: dict[int, Any], *args: Any, **kwargs: Any) -> None:
+        scheduler = self._scheduler
+        if self._aborter:
+            self._aborter.tell_clients(outputs)
+        if scheduler.is_running() or scheduler.has_work():
+            return
+        if worker := local_workers.get(scheduler.deployment.key):
+            worker.idle(is_paused := scheduler.holds_running_requests())
+            if not is_paused:  # the victims of a paused engine wait for its next outputs
+                self.fail_victims()
+
+    # vLLM keeps cached blocks in its free queue. To a canary a block is free with no reference and no hash.
+
+    def _allocated(self, blocks: list[PoolBlock], *args: Any, **kwargs: Any) -> None:
+        ids = [block.block_id for block in blocks]
+        if self._tells_frees:
+            self.notes.pages.append((False, [page for page in ids if page in self._held]))
+            self._held.update(ids)
+        self.notes.pages.append((True, ids))
+
+    def _free(self, original: Hook, ordered_blocks: Iterable[PoolBlock], *args: Any, **kwargs: Any) -> None:
+        blocks = [block for block in ordered_blocks if not block.is_null]
+        original(blocks, *args, **kwargs)
+        freed = [block.block_id for block in blocks if block.ref_cnt == 0 and block.block_hash is None]
+        self._held.difference_update(freed)
+        # More releases than references is a double free, even of a block that the cache had kept.
+        freed_twice = [block.block_id for block in blocks if block.ref_cnt < 0]
+        self.notes.pages.append((False, freed + freed_twice + freed_twice))
+
+    def _was_reset(self, is_empty: bool) -> None:
+        if is_empty:
+            self.notes.pages.append((False, list(self._held)))
+            self.notes.emptied_at, self._held = len(self.notes.pages), set()
+
+    # A connector's loads
+
+    def _allocated_slots(
+        self,
+        blocks: Any,
+        raw: Any,
+        *args: Any,
+        num_new_computed_tokens: int = 0,
+        num_external_computed_tokens: int = 0,
+        delay_cache_blocks: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if blocks is not None and num_external_computed_tokens:
+            request = VllmRequest(raw)
+            start = request.computed + num_new_computed_tokens
+            self._loading[request.name] = range(start, start + num_external_computed_tokens)
+            self.notes.starts_a_load |= delay_cache_blocks
+
+    def _load_arrived(self, raw: Any) -> None:
+        """These blocks now enter the prefix cache, so others may read them although this request never runs."""
+        request = VllmRequest(raw)
+        if loaded := self._take_loaded(request.name, request.computed):
+            self.notes.arrived.append(ConnectorLoad.of(request, loaded, self._scheduler.blocks_of(request.name)))
+
+    def _take_loaded(self, name: str, computed: int) -> range:
+        """If a load has failed in part, `computed` ends before that part."""
+        planned = self._loading.pop(name, range(0))
+        return range(planned.start, min(planned.stop, computed))
+
+    def _forget_load(self, raw: Any, *args: Any, **kwargs: Any) -> None:
+        self._loading.pop(VllmRequest(raw).name, None)

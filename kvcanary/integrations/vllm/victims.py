@@ -1,0 +1,99 @@
+"""In the scheduler's process: fails the requests that workers name, and keeps their KV from being used again."""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+
+from kvcanary.serving.patches import ReportingPatches
+from kvcanary.serving.status_files import Victims
+
+from .release import VllmRequest, VllmScheduler, largest_among_twins
+
+# A finding may name a request that has already finished. So many of those are remembered.
+_REMEMBERED = 1 << 14
+
+
+class Aborter:
+    """In "raise" mode too it reads what the workers send, since vLLM may only log what a worker raises."""
+
+    def __init__(self, scheduler: VllmScheduler, patches: ReportingPatches, mode: str) -> None:
+        self._scheduler = scheduler
+        self._victims = Victims(scheduler.deployment.key)
+        self._has_twins = mode == "abort" and scheduler.deployment.has_twin_schedulers
+        self._quarantine = Quarantine(scheduler, patches) if mode == "abort" and scheduler.has_connector else None
+        self._failed: list[VllmRequest] = []
+
+    def fail_victims(self) -> None:
+        """Call it before a step's tokens are handed out. All of a victim's pages go: what it computed is in doubt."""
+        scheduler = self._scheduler
+        names, pages = self._victims.take()
+        if self._has_twins:
+            names, pages = self._agree_with_twins(names, pages)
+        if not (names or pages):
+            return
+        for name in names:
+            if self._quarantine:
+                self._quarantine.add(name)
+            if scheduler.request(name):
+                pages.update(*scheduler.blocks_of(name))
+        self._failed += scheduler.fail(names)
+        scheduler.evict(pages)
+
+    def tell_clients(self, outputs: dict[int, Any]) -> None:
+        if self._failed:
+            self._scheduler.add_failures(outputs, self._failed)
+            self._failed = []
+
+    def _agree_with_twins(self, names: set[str], pages: set[int]) -> tuple[set[str], set[int]]:
+        """What any rank has found, all must act on in the same step. Each rank has its own name for a request."""
+        if not largest_among_twins(torch.tensor([len(names) + len(pages)], device="cpu")):
+            return names, pages
+        requests = self._scheduler.names()
+        marks = torch.zeros(len(requests) + self._scheduler.num_blocks, dtype=torch.int32, device="cpu")
+        marks[[place for place, name in enumerate(requests) if name in names]] = 1
+        marks[[len(requests) + page for page in pages]] = 1
+        marked = largest_among_twins(marks).nonzero().flatten().tolist()
+        running = {requests[place] for place in marked if place < len(requests)}
+        return names | running, {place - len(requests) for place in marked if place >= len(requests)}
+
+
+class Quarantine:
+    """A connector may have stored a victim's KV, and cannot be told to drop it. So none of that is loaded again.
+
+    A store's key covers a prefix, and may leave out salts. So this holds for every prompt that begins with the same
+    block of tokens as a victim's, until the store is reset. Such a prompt is computed here, and cached as usual.
+    """
+
+    def __init__(self, scheduler: VllmScheduler, patches: ReportingPatches) -> None:
+        self._scheduler = scheduler
+        self._openings: set[tuple[int, ...]] = set()
+        self._finished: OrderedDict[str, tuple[int, ...]] = OrderedDict()
+        patches.follow(*scheduler.look_up_prefix, before=self._keep_from_loading)
+        patches.follow(*scheduler.finish, before=self._remember)
+        patches.follow(*scheduler.reset_store, after=self._lift)
+
+    def add(self, name: str) -> None:
+        if request := self._scheduler.request(name):
+            self._openings.add(self._opening(request))
+        elif name in self._finished:
+            self._openings.add(self._finished[name])
+
+    def _opening(self, request: VllmRequest) -> tuple[int, ...]:
+        return tuple(request.tokens[: self._scheduler.smallest_hit])
+
+    def _keep_from_loading(self, raw: Any, *args: Any, **kwargs: Any) -> None:
+        if self._openings:
+            request = VllmRequest(raw)
+            if self._opening(request) in self._openings and not request.is_prefilled_elsewhere:
+                request.forbid_loads()
+
+    def _remember(self, raw: Any, *args: Any, **kwargs: Any) -> None:
+        request = VllmRequest(raw)
+        self._finished[request.name] = self._opening(request)
+        if len(self._finished) > _REMEMBERED:
+            self._finished.popitem(last=False)
+
+    def _lift(self, was_reset: bool | None) -> None:
+        if was_reset is True:  # None is from a connector that cannot be reset
+            self._openings.clear()

@@ -1,0 +1,123 @@
+"""Notices that the weights or an adapter have changed, and finds the new requests that hit KV from before."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kvcanary.serving.patches import ReportingPatches
+
+from .notes import StepNotes
+from .release import NULL_BLOCK, CacheGroup, Lora, NewRequest, ScheduledStep, VllmWorker, adapter_of
+
+_SAMPLES = 4096  # elements of each tensor. A step of training changes about one in a hundred, even in bfloat16
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def sample_digest(tensors: Iterable[torch.Tensor]) -> bytes | None:
+    """None if a tensor is of a quantiser's own class, whose bytes cannot be read. This waits for the device."""
+    digest = hashlib.blake2b(digest_size=16)
+    for tensor in tensors:
+        if type(tensor) is not torch.Tensor or tensor.is_meta:
+            return None
+        flat = tensor.view(_INTEGERS[tensor.element_size()]).reshape(-1)
+        stride = len(flat) // _SAMPLES | 1  # an odd one does not stay in a few columns
+        digest.update(flat[::stride].cpu().numpy().tobytes())
+    return digest.digest()
+
+
+class StaleHit(NamedTuple):
+    request: NewRequest
+    group: CacheGroup
+    position: int
+    block: int
+
+
+class Weights:
+    """Gives each block an age: how many changes there had been when a request got it.
+
+    Loading the same values again is no change. Until the first change, a step costs nothing here.
+    """
+
+    def __init__(self, worker: VllmWorker, groups: list[CacheGroup], patches: ReportingPatches) -> None:
+        self._worker, self._groups = worker, groups
+        self._digest = sample_digest(worker.parameters())
+        self.may_have_changed = False
+        self.changes = 0
+        self._changed_at = 0  # the count of changes when the model's own weights last changed
+        self._ages = np.zeros(worker.num_blocks, dtype=np.int64)
+        self._loaded: dict[int, bytes | None] = {}  # each adapter's digest, by its number
+        self._reloads: Counter[int] = Counter()  # how often that digest has changed
+        self._cached: dict[tuple[str, str], tuple[bytes | None, int]] = {}  # by name and path: a digest, and since when
+        for site in worker.weight_sites():
+            patches.follow(*site, before=self._doubt)
+        if worker.has_adapters:
+            patches.follow(*worker.load_adapter, after=self._loaded_adapter)
+
+    def _doubt(self, *args: Any, **kwargs: Any) -> None:
+        self.may_have_changed = True
+
+    def look_for_change(self) -> None:
+        """Call it before a forward if `may_have_changed`. An update may come in hundreds of parts, and is whole now."""
+        before, self._digest = self._digest, sample_digest(self._worker.parameters())
+        self.may_have_changed = False
+        if self._digest is None or self._digest != before:
+            self.changes += 1
+            self._changed_at = self.changes
+
+    def _loaded_adapter(self, loaded: Any, *args: Any, **kwargs: Any) -> None:
+        number, tensors = self._worker.read_adapter(loaded)
+        digest = sample_digest(tensors)
+        if self._loaded.get(number, digest) != digest:
+            self._reloads[number] += 1
+        self._loaded[number] = digest
+
+    def follow(self, step: ScheduledStep, notes: StepNotes) -> list[StaleHit]:
+        """Call it once the step's forward, which may load an adapter, has been launched."""
+        valid_since = {new.req_id: self._valid_since(adapter_of(new)) for new in step.scheduled_new_reqs}
+        if not self.changes:
+            return []
+        copied = [(target, self._ages[source]) for source, target in step.kv_cache_block_copies or ()]
+        self._ages[list(self._new_blocks(step, notes))] = self.changes
+        for target, age in copied:
+            self._ages[target] = age
+        hits = (self._stale_hit(new, valid_since[new.req_id]) for new in step.scheduled_new_reqs)
+        return [hit for hit in hits if hit]
+
+    def _valid_since(self, adapter: Lora | None) -> int:
+        """The least age of the blocks that a request with this adapter may hit."""
+        if adapter is None:
+            return self._changed_at
+        key, digest = (adapter.name, adapter.path), self._loaded.get(adapter.number)
+        cached_digest, since = self._cached.setdefault(key, (digest, 0))
+        if cached_digest != digest:
+            self.changes += 1
+            since = self.changes
+            self._cached[key] = (digest, since)
+        return max(since, self._changed_at)
+
+    def _new_blocks(self, step: ScheduledStep, notes: StepNotes) -> Iterator[int]:
+        """The notes name those of loads and checkpoints. In a plain pool they name none, and the step names all."""
+        for is_allocated, pages in notes.pages:
+            if is_allocated:
+                yield from pages
+        for by_group in filter(None, step.scheduled_cached_reqs.new_block_ids):
+            for blocks in by_group:
+                yield from blocks
+        for new in step.scheduled_new_reqs:
+            for group in self._groups:
+                yield from new.block_ids[group.index][_blocks_for(new.num_computed_tokens, group) :]
+
+    def _stale_hit(self, request: NewRequest, valid_since: int) -> StaleHit | None:
+        for group in self._groups:
+            hit = np.array(request.block_ids[group.index][: _blocks_for(request.num_computed_tokens, group)], dtype=int)
+            if len(stale := np.flatnonzero((hit != NULL_BLOCK) & (self._ages[hit] < valid_since))):
+                return StaleHit(request, group, int(stale[0]) * group.block_size, int(hit[stale[0]]))
+        return None
+
+
+def _blocks_for(tokens: int, group: CacheGroup) -> int:
+    return -(-tokens // group.block_size)
