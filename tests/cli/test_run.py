@@ -52,6 +52,67 @@ def test_the_verdict(program, status, last_line, capfd):
     assert last_line in capfd.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.parametrize("ending", ["os._exit(0)", "worker.closed(); sys.exit()"])
+def test_a_forked_child_is_a_worker_of_its_own(ending, capfd):
+    child = "worker.counted({'steps': 4, 'tokens_written': 9}, True); " + FINDING.strip()
+    assert run(CHECKS + f"import os\nif not os.fork(): {child}; {ending}\nos.wait(); worker.closed()") == 1
+    assert "2 workers attached: 4 steps, 9 new tokens" in capfd.readouterr().err
+
+
+def test_a_fork_that_never_serves_is_no_worker(capfd):
+    child = "worker.counted({'steps': 3, 'tokens_written': 7}, True); worker.closed(); sys.exit()"
+    assert run(CHECKS + f"import os\nif not os.fork(): {child}\nos.wait()") == 0
+    assert "1 worker attached: 3 steps" in capfd.readouterr().err
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can change its user")
+@pytest.mark.parametrize("rest", ["", ATTACHES], ids=["the same worker", "a new one"])
+def test_a_finding_after_a_change_of_user(rest):
+    loads = "import os; from kvcanary import Reason, Violation\n"
+    assert run(loads + CHECKS + "os.umask(0o77); os.setuid(65534)\n" + rest + FINDING) == 1
+
+
+def test_an_engine_that_starts_with_no_canary_beside_a_guarded_one(tmp_path, capfd):
+    (module := tmp_path / "vllm/v1/worker/worker_base.py").parent.mkdir(parents=True)
+    (tmp_path / "vllm/__init__.py").touch()
+    module.write_text("class WorkerWrapperBase:\n    def init_device(self): pass")
+    imports = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from vllm.v1.worker.worker_base import *\n"
+    starts, spawn = imports + "WorkerWrapperBase().init_device()\n", "import subprocess; subprocess.run({!r})".format
+    assert run(starts + CHECKS + spawn([sys.executable, "-c", imports])) == 0
+    assert run(CHECKS + spawn([sys.executable, "-c", starts])) == 2
+    assert "ran vllm with no canary" in capfd.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what a process has loaded")
+@pytest.mark.parametrize(
+    ("prefix", "status"), [([], 0), (["env", "PYTHONPATH=."], 0), (["env", "-i"], 2)], ids=["plain", "path", "bare"]
+)
+def test_a_process_that_loads_an_engines_libraries_must_have_been_reached(prefix, status, tmp_path):
+    (tmp_path / "tokenizers").mkdir()
+    libraries = [str(tmp_path / name) for name in ("libtorch.so", "tokenizers/tokenizers.so")]
+    loads = f"import numpy, time; held = [numpy.memmap(each, mode='w+', shape=1) for each in {libraries}]"
+    command = [*prefix, sys.executable, "-c", loads + "; time.sleep(1.5)"]
+    assert run(CHECKS + f"import subprocess; subprocess.run({command!r}, check=True)") == status
+
+
+def test_a_named_pipe_gets_every_event_and_never_holds_a_worker_up(tmp_path, capfd):
+    os.mkfifo(pipe := tmp_path / "events")
+    assert run(CHECKS, "--events", str(pipe)) == 2
+    assert "cannot be written" in capfd.readouterr().err  # it has no reader
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        floods = "for n in range(150): worker.does_not_check(str(n) * 9)\n"
+        assert run(CHECKS + floods + FINDING, "--events", str(pipe)) == 1
+        assert [json.loads(reader.readline())["event"] for _ in range(2)] == ["attached", "stats"]
+    assert "cannot write what rank 0" in capfd.readouterr().err
+
+
+def test_the_summary_says_what_was_recomputed_and_why_the_rest_was_not(capfd):
+    totals = {"requests_recomputed": 2, "tokens_recomputed": 1500, "tokens_not_recomputed": 40}
+    assert run(ATTACHES + f"worker.counted({totals}, True, {{'with beams': 3}})") == 0
+    err = capfd.readouterr().err
+    assert "recomputed: 2 requests, 1,500 tokens\n  not recomputed: 3 requests, 40 tokens (3 with beams)" in err
+
+
 def test_a_fault_that_lasts_is_shown_once_and_counted(capfd):
     assert run(FINDS + FINDING * 6 + "worker.closed()") == 1
     err = capfd.readouterr().err

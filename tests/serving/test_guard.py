@@ -2,6 +2,7 @@
 
 import json
 import logging
+import uuid
 from collections import Counter
 from contextlib import nullcontext
 from unittest import mock
@@ -10,7 +11,7 @@ import pytest
 import torch
 from toy import Toy
 
-from kvcanary import CanaryViolation
+from kvcanary import CanaryViolation, Reason, Violation
 from kvcanary.serving import status_files
 from kvcanary.serving.adapter import PoolSpec, Survey
 from kvcanary.serving.guard import Guard
@@ -79,6 +80,32 @@ def test_the_last_steps_violation_is_delivered_at_the_end_and_counted(worker, tm
         for each in family.samples:
             samples[each.name] += each.value
     assert [samples[f"kvcanary_{name}"] for name in ("guarded", "steps_total", "violations_total")] == [0, 2, 1]
+
+
+def test_each_series_of_the_metrics_is_there_from_the_start_and_only_once(worker, tmp_path):
+    worker().guard.close()
+    worker()
+    samples = [each for family in Collector(tmp_path).collect() for each in family.samples]
+    assert len({(each.name, *each.labels.values()) for each in samples}) == len(samples)
+    reasons = [(each.labels["reason"], each.value) for each in samples if each.name == "kvcanary_violations_total"]
+    assert reasons == [(name, 0) for name in Reason.__members__] * 2
+
+
+def test_what_the_host_finds_is_counted_and_kept_whatever_the_requests_id(worker):
+    toy, name = worker("abort"), uuid.uuid4()
+    victims = status_files.Victims("toy")
+    toy.guard.found(violation := Violation(Reason.STALE_WEIGHTS, 1, request_id=name), pages=[2])
+    toy.guard.close()
+    assert (toy.named(), victims.take()) == ([("STALE_WEIGHTS", str(name))], ({str(name)}, {2}))
+    assert (toy.guard.report().violations, toy.events("stats")[-1]["violations_found"]) == ((violation,), 1)
+
+
+def test_damage_that_a_sweep_finds_does_not_cost_a_sound_request_its_pages(worker):
+    victims, toy = status_files.Victims("toy"), worker("abort")
+    toy.kv[0][17] += 1
+    toy.guard.audit_exits({toy.canary: {"r1": [toy.ints(2, 3)]}})
+    toy.guard.idle()
+    assert victims.take() == (set(), {4})
 
 
 def test_raise_raises_once_and_tells_the_scheduler(worker):

@@ -33,6 +33,9 @@ def test_other_spacing_and_case_read_alike(monkeypatch, tmp_path):
         ("log", "kv_audit_bytes=-1", "kv_audit_bytes must be a whole number"),
         ("log", "kv_audit_bytes=__import__('os')", "kv_audit_bytes must be a whole number"),
         ("log", "stats_seconds=nan", "stats_seconds must be a positive number"),
+        ("log", "recompute=50%", "recompute must be a share from 0 to 1"),
+        ("log", "recompute=2", "recompute must be a share from 0 to 1"),
+        ("log", "check_unowned=pages", "check_unowned must be true or false or tails"),
         ("log", "backend=cuda", "backend must be auto or triton or reference"),
     ],
 )
