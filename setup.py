@@ -1,0 +1,21 @@
+"""The one part of the build that pyproject.toml cannot state: two files that go beside the packages."""
+
+import shutil
+from pathlib import Path
+
+from setuptools import setup
+from setuptools.command.build_py import build_py
+
+# Python reads a .pth file in site-packages as it starts. With KVCANARY set, this one imports the other file.
+STARTUP_FILES = ("kvcanary.pth", "_kvcanary_startup.py")
+
+
+class BuildWithStartupFiles(build_py):
+    def run(self) -> None:
+        super().run()
+        target = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        for name in STARTUP_FILES:
+            shutil.copy(Path("kvcanary/integrations/startup", name), target)
+
+
+setup(cmdclass={"build_py": BuildWithStartupFiles})
