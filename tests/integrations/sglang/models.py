@@ -98,13 +98,13 @@ def saved_drafter(architecture):
 
 
 @functools.cache
-def saved_model(kind):
+def saved_model(kind, seed=0):
     """The folder in which it is saved."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     folder = _folder(kind)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         AutoModelForCausalLM.from_config(
             AutoConfig.for_model(kind.partition("-")[0], **_SIZE | _KINDS[kind])
         ).save_pretrained(folder)

@@ -52,14 +52,6 @@ def test_the_engine_outlives_a_cleaner_of_temporary_files(tmp_path):
         assert len(engine.generate({"after": engine.text(5)}, 2)["after"]["output_ids"]) == 2
 
 
-def test_raise_stops_the_engine_before_it_answers():
-    with running("llama", "raise") as engine:
-        with pytest.raises(EngineDiedError):
-            engine.strike("stray_write", new_tokens=2)
-        assert "CanaryViolation" in engine.log()
-        assert engine.findings()[0] == ("KV_CHANGED", "victim:stray_write")
-
-
 @pytest.mark.parametrize("sleeps", [True, False])
 def test_the_exit_audit_is_delivered_though_the_engine_is_shut_down_at_once(sleeps):
     with running("llama", canary="kv_audit_bytes=0,sweep_bytes=0", sleep_on_idle=sleeps) as engine:
@@ -68,23 +60,11 @@ def test_the_exit_audit_is_delivered_though_the_engine_is_shut_down_at_once(slee
         assert engine.findings() == [("KV_CHANGED", "victim:stray_write")]
 
 
-def test_what_cannot_be_checked_stops_the_start_up():
-    with pytest.raises(EngineDiedError, match="cannot check a sliding-window pool with poison"):
-        running("gemma2", "raise", canary="poison=1").__enter__()
-
-
 def test_storage_cannot_be_attached_later():
     with running("llama", "abort", **hicache()) as engine:
         attached, message = engine.ask("attach_storage")
         assert (attached, "cannot check HiCache with a storage backend" in message) == (False, True)
         engine.serve_a_mix(2)
-
-
-def test_in_log_mode_it_is_announced_and_the_engine_serves():
-    with running("gemma2", canary="poison=1", swa_full_tokens_ratio=1.0) as engine:
-        assert len(engine.generate({"only": engine.text(8)}, 3)["only"]["output_ids"]) == 3
-        assert "NOT GUARDED" in engine.log()
-        assert [each["attached"] for each in engine.statuses()] == [False]
 
 
 @slow

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvcanary.integrations.sglang._trees import parents_of
+from kvcanary.integrations.sglang.trees import parents_of
 
 
 def trees(nodes):

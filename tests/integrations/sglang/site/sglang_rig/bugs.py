@@ -61,6 +61,36 @@ def wrong_position(runner, forward, own, other):
     forward.positions[own * (len(forward.positions) // forward.batch_size)] += 1
 
 
+def wrong_fed_token(runner, forward, own, other):
+    """As when the relay from one step's sampler to the next step's input goes wrong."""
+    forward.input_ids[own] ^= 1
+
+
+def nan_in_new_kv(runner, forward, own, other):
+    """One layer's kernel overflows for this request."""
+    pool = _full(runner)
+    slot = forward.out_cache_loc[own * (len(forward.out_cache_loc) // forward.batch_size)].clone()
+    _after_the_model(runner, lambda: pool.v_buffer[-1].index_fill_(0, slot.long(), torch.nan))
+
+
+def nan_in_unread_memory(runner, forward, own, other):
+    """No bug: padding writes anything at all to the dummy slot, and a slot that was never used holds anything."""
+    for tensor in (*_full(runner).k_buffer, *_full(runner).v_buffer):
+        tensor[0] = tensor[-1] = torch.nan
+
+
+def _after_the_model(runner, spoil):
+    """Once, at the end of the coming forward."""
+
+    def forward(*arguments):
+        del runner._forward_raw
+        output = runner._forward_raw(*arguments)
+        spoil()
+        return output
+
+    runner._forward_raw = forward
+
+
 def foreign_delta(runner, forward, own, other):
     forward.mrope_positions[:, own] = (
         forward.mrope_positions[:, other] - forward.positions[other] + forward.positions[own]

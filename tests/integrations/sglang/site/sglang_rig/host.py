@@ -5,6 +5,7 @@ import time
 from pkgutil import resolve_name
 
 from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.managers import io_struct
 
 
 def _no_detokenizer(*args):
@@ -26,9 +27,9 @@ def serve(pipe, options):
 
 
 def _settled(result):
-    from kvcanary.integrations.sglang._busy import wait_for_schedulers
+    from kvcanary.integrations.sglang.shutdown import wait_for_children
 
-    wait_for_schedulers(30)
+    wait_for_children(30)
     return result
 
 
@@ -42,9 +43,7 @@ def together(engine, requests, settle=True):
 
 def as_the_server_would(engine, fields):
     """One batch, with fields that `generate` does not take."""
-    from sglang.srt.managers.io_struct import GenerateReqInput
-
-    outputs = engine.tokenizer_manager.generate_request(GenerateReqInput(**fields), None)
+    outputs = engine.tokenizer_manager.generate_request(io_struct.GenerateReqInput(**fields), None)
     return _settled(engine.loop.run_until_complete(anext(outputs)))
 
 
@@ -77,6 +76,30 @@ def while_busy(engine, running, late):
 def succeeds(engine, name, *arguments):
     result = getattr(engine, name)(*arguments)
     return result[0] if isinstance(result, tuple) else result.success
+
+
+def new_weights(engine, path, flush):
+    return engine.loop.run_until_complete(_update(engine, path, flush))
+
+
+async def _update(engine, path, flush):
+    update = io_struct.UpdateWeightFromDiskReqInput(model_path=path, flush_cache=flush)
+    succeeded, *_ = await engine.tokenizer_manager.update_weights_from_disk(update, None)
+    return succeeded
+
+
+def new_weights_while_busy(engine, request, path, pause):
+    """`pause` is SGLang's mode of pausing. The cache is not flushed. Gives the request's last output."""
+
+    async def update_midway():
+        manager, chunks = engine.tokenizer_manager, await engine.async_generate(**request, stream=True)
+        await anext(chunks)
+        await manager.pause_generation(io_struct.PauseGenerationReqInput(mode=pause))
+        assert await _update(engine, path, flush=False)
+        await manager.continue_generation(io_struct.ContinueGenerationReqInput(torch_empty_cache=False))
+        return [chunk async for chunk in chunks][-1]
+
+    return _settled(engine.loop.run_until_complete(update_midway()))
 
 
 def pool_slots(engine):

@@ -1,0 +1,234 @@
+"""In each scheduler, which is also a worker: the adapter, and the hooks that follow every forward.
+
+docs/sglang.md has their timeline.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from kvcanary import Canary
+from kvcanary.serving.adapter import Survey
+from kvcanary.serving.guard import Guard
+from kvcanary.serving.patches import Hook
+from kvcanary.serving.settings import Settings
+from kvcanary.serving.versions import unsupported
+
+from . import pools, release
+from .aborts import RequestAborter
+from .exits import ExitChecks
+from .lifetimes import HostTrips, SlotLifetimes
+from .package import SGLANG
+from .read_backs import ReadBacks
+from .release import ForwardKind, RankPlace, SglangBatch, SglangForward, SglangRequest, SglangScheduler
+from .requests import ServedRequests
+from .shutdown import WorkFlag
+from .steps import DecodeSteps, EndOfStep, PoolBatches, PrefillSteps, VerifySteps
+from .weights import WeightUpdates
+
+_IDLE_SWEEP_SECONDS = 1
+# Settling takes milliseconds, just when a client's next request comes. An engine that does not sleep waits for a lull.
+_LULL_SECONDS = 0.02
+
+# Looking a member up on its enum takes longer than the rest of some hooks.
+_DECODE, _IDLE = ForwardKind.DECODE, ForwardKind.IDLE
+
+
+def attach(scheduler: Any, port_args: Any, settings: Settings) -> None:
+    place = release.rank_place(port_args)
+    guard = Guard(settings, SGLANG.name(), place.name, scheduler=place.queue)
+    with guard.attaching(), SGLANG.expecting_internals():
+        guard.attach(SglangAdapter(SglangScheduler(scheduler), place, guard))
+
+
+class SglangAdapter:
+    def __init__(self, scheduler: SglangScheduler, place: RankPlace, guard: Guard) -> None:
+        self._scheduler, self._place, self._guard = scheduler, place, guard
+        self._served, self._busy = ServedRequests(), WorkFlag("busy")
+        self._lull_seconds = 0 if scheduler.sleeps_when_idle else _LULL_SECONDS
+        self._batch: SglangBatch = None  # the last that was launched, until the engine is idle
+        self._end_step: EndOfStep | None = None  # during a forward that has requests
+        self._settles_at: float | None = 0.0  # None while the engine is busy
+
+    def survey(self) -> Survey:
+        self._found = pools.survey(self._scheduler, self._guard.settings)
+        return self._found.for_the_guard(self._place)
+
+    def connect(self, canaries: Sequence[Canary]) -> None:
+        scheduler, found, guard = self._scheduler, self._found, self._guard
+        by_pool = dict(zip(found.pools, canaries, strict=True))
+        self._full = by_pool[found.full]
+        batches = PoolBatches(scheduler, found, by_pool)
+        self._prefills, self._decodes = PrefillSteps(batches, self._served), DecodeSteps(batches)
+        self._verifies = VerifySteps(batches)
+        self._lifetimes, self._read_backs = SlotLifetimes(found, by_pool, guard), ReadBacks(self._full)
+        self._weights = WeightUpdates(scheduler, self._served, guard, self._full)
+        self._exits = ExitChecks(scheduler, found, by_pool, guard, self._weights, self._read_backs)
+        self._trips = self._follow_host_tier() if scheduler.offloads else None
+        self._aborter = None
+        if guard.settings.mode == "abort":
+            self._aborter = RequestAborter(scheduler, self._place, self._served, guard.patches)
+        self._hook()
+        scheduler.wait_for_device()  # from here on, all runs on the forward's stream
+
+    def _hook(self) -> None:
+        sites, wrap, follow = self._scheduler.sites(), self._guard.patches.wrap, self._guard.patches.follow
+        follow(*sites.launch, before=self._launch)
+        follow(*sites.forward, before=self._before_forward, after=self._after_forward)
+        follow(*sites.process_result, before=self._process_result)
+        follow(*sites.release, before=self._release)
+        follow(*sites.idle, before=self._idle)
+        follow(*sites.flush, before=self._flush)
+        follow(*sites.exit, before=self._exit)
+        for pool in self._found.attention_pools:
+            follow(*pool.own.move, after=partial(self._moved, pool))
+        if self._aborter:
+            wrap(*sites.receive, self._receive)
+        self._weights.hook(self._settle)
+
+    def _follow_host_tier(self) -> HostTrips:
+        tier, patches = self._scheduler.host_tier(), self._guard.patches
+        trips = HostTrips(self._scheduler, tier, self._full, self._lifetimes)
+        patches.wrap(*tier.write, trips.write)
+        patches.follow(*tier.start_loading, before=partial(self._start_loading, trips))
+        patches.wrap(*tier.attach_storage, self._attach_storage)
+        return trips
+
+    # On the forward's stream, which has waited for the scheduler's
+
+    def _tell_canaries(self) -> None:
+        """Of all that the scheduler has done. Exits come first, since their slots have been freed since."""
+        if self._exits.noted:
+            self._exits.check()
+        if self._lifetimes.noted:
+            self._lifetimes.tell()
+
+    def _launch(self, batch: SglangBatch, *args: Any) -> None:
+        if self._batch is None:
+            self._busy.set()
+        self._batch, self._settles_at = batch, None
+        self._tell_canaries()
+        if release.kind_of(batch) is not _IDLE:
+            self._guard.saw_forward()
+
+    def _before_forward(self, forward: SglangForward, *args: Any, **kwargs: Any) -> None:
+        kind, guard, batch = release.kind_of(forward), self._guard, self._batch
+        if kind is _IDLE:
+            return
+        if self._weights.may_have_new_scales:
+            self._weights.accept_scales()
+        if guard.wants_a_fault() and kind is not ForwardKind.PREFILL:
+            guard.plant(self._full, int(self._scheduler.table[release.last_prefix_entry(forward)]))
+        if kind is _DECODE:
+            guard.begin_step(release.request_namer(batch, forward))
+            self._end_step = self._decodes.begin(batch, forward)
+        elif kind is ForwardKind.VERIFY:
+            guard.begin_step(release.request_namer(batch, forward))
+            self._end_step = self._verifies.begin(forward)
+        else:
+            self._end_step = self._begin_prefill(batch, forward)
+
+    def _begin_prefill(self, batch: SglangBatch, forward: SglangForward) -> EndOfStep:
+        if self._found.states:
+            self._scheduler.prepare_states(forward)
+            self._tell_canaries()
+        chunks, table, weights = release.prefill_chunks(batch), self._scheduler.table, self._weights
+        self._served.saw_prefill(chunks, weights.version)
+        stale_checks = [
+            weights.check_of(request, table[release.table_row(request), :start].clone())
+            for request, start, _length in chunks
+            if start and weights.could_read_stale_kv(request)
+        ]
+        trips = self._trips if self._trips and self._trips.loads else None
+        self._guard.begin_step(release.request_namer(batch, forward))
+        end_prefill = self._prefills.begin(batch, forward, chunks, loads=trips is not None)
+
+        def end(ran_in_a_graph: bool) -> None:
+            if trips:
+                trips.end_loads()
+            end_prefill(ran_in_a_graph)
+            self._read_backs.start(stale_checks)
+
+        return end
+
+    def _after_forward(self, output: Any, *args: Any, **kwargs: Any) -> None:
+        if end_step := self._end_step:
+            self._end_step = None
+            end_step(release.ran_in_a_graph(output))
+            self._guard.poll()
+
+    def _moved(self, pool: Any, result: None, tgt_loc: Any, src_loc: Any) -> None:
+        self._verifies.follow_move(pool, tgt_loc, src_loc)
+
+    # On the scheduler's stream
+
+    @contextmanager
+    def _caught_up(self) -> Iterator[None]:
+        """On the forward's stream, with the canaries told of all that the scheduler has done."""
+        with self._scheduler.on_forward_stream():
+            self._tell_canaries()
+            yield
+
+    def _process_result(self, batch: SglangBatch, result: Any) -> None:
+        """By the time that a step's tokens reach the host, so has all that its checks found. Look before they leave."""
+        self._scheduler.wait_for_result(result)
+        if self._read_backs.under_way:
+            self._read_backs.check_arrived()
+        self._guard.poll()
+        if self._aborter:
+            self._aborter.poll()
+
+    def _release(self, request: SglangRequest, *args: Any, **kwargs: Any) -> None:
+        if release.holds_kv(request) and not (self._aborter and request in self._aborter.failing):
+            self._exits.note(request)
+
+    def _start_loading(self, trips: HostTrips) -> None:
+        """Loads wait for the forward's stream and then overwrite freed slots, so those must be audited first."""
+        if trips.note_loads():
+            with self._caught_up():
+                pass
+
+    def _attach_storage(self, original: Hook, *args: Any, **kwargs: Any) -> tuple[bool, str]:
+        """The call fails, or in "log" mode the checks end."""
+        refusal = unsupported("HiCache with a storage backend", "run without it, or unset KVCANARY")
+        if self._guard.settings.mode == "log":
+            raise refusal
+        return False, str(refusal)
+
+    def _receive(self, original: Hook, message: Any) -> None:
+        if not (self._aborter and self._aborter.receive(message)):
+            original(message)
+
+    def _idle(self) -> None:
+        now = time.monotonic()
+        if self._settles_at is None:
+            self._settles_at = now + self._lull_seconds
+        if now >= self._settles_at:
+            self._settle()
+            self._batch, self._settles_at = None, time.monotonic() + _IDLE_SWEEP_SECONDS
+            self._busy.clear()
+        if self._aborter:
+            self._aborter.poll()
+
+    def _finish_read_backs(self) -> None:
+        if self._read_backs.under_way:
+            self._scheduler.wait_for_forward_stream()
+            self._read_backs.check_arrived()
+
+    def _settle(self) -> None:
+        with self._caught_up():
+            self._finish_read_backs()
+            self._guard.idle()
+
+    def _flush(self) -> None:
+        with self._caught_up():
+            self._finish_read_backs()
+            self._guard.reset()
+        self._weights.cache_flushed()
+
+    def _exit(self) -> None:
+        with self._caught_up():
+            self._finish_read_backs()
+            self._guard.close()

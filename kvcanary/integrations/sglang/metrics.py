@@ -1,0 +1,32 @@
+"""Adds kvcanary's metrics to SGLang's `/metrics`, which is rendered by a helper process that loads no plugin."""
+
+import asyncio
+import gzip
+
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import choose_encoder, gzip_accepted
+
+from kvcanary.serving import status_files
+from kvcanary.serving.metrics import Collector
+from kvcanary.serving.patches import Hook
+
+Headers = list[tuple[str, str]]
+
+
+async def render_with_ours(
+    original: Hook, renderer: object, accept: str, accept_encoding: str, params: dict[str, list[str]]
+) -> tuple[str, Headers, bytes]:
+    status, headers, page = await original(renderer, accept, "identity", params)
+    compresses = gzip_accepted(accept_encoding)
+    # In a thread, since this event loop also streams every client's tokens.
+    page = await asyncio.to_thread(_with_ours, page, accept, params.get("name[]"), compresses)
+    return status, [*headers, ("Content-Encoding", "gzip")] if compresses else headers, page
+
+
+def _with_ours(page: bytes, accept: str, names: list[str] | None, compresses: bool) -> bytes:
+    registry = CollectorRegistry(auto_describe=True)
+    registry.register(Collector(status_files.folder()))
+    encode, _ = choose_encoder(accept)
+    ours = encode(registry if names is None else registry.restricted_registry(names))
+    page = ours.removesuffix(b"# EOF\n") + page  # OpenMetrics ends a page with that line
+    return gzip.compress(page) if compresses else page

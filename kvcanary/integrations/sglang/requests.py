@@ -1,0 +1,88 @@
+"""What is known of each request: its salt, how its KV came, and what its own tokens say that it must read."""
+
+from array import array
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+from kvcanary import prefix_digest
+from kvcanary.digest import Salt
+from kvcanary.serving.uploads import upload
+
+from . import release
+from .release import PrefillChunk, SglangRequest
+
+
+@dataclass(slots=True)
+class RequestNote:
+    own_key: str | None  # its cache key as it came: in "abort" mode the engine's is added to
+    weights_version: int | None = None  # when its first prefill began
+    read_stale_kv: bool = False
+    # Of its last admission. These ends are those of `Request`.
+    retractions: int = -1
+    hit_end: int = 0
+    load_end: int = 0
+    prefill_end: int = 0
+
+
+class _SessionStart(NamedTuple):
+    record: object
+    salt: Salt
+
+
+class PrefillExpectations(NamedTuple):
+    digests: torch.Tensor
+    tokens: torch.Tensor
+
+
+class ServedRequests:
+    def __init__(self) -> None:
+        self._notes: WeakKeyDictionary[SglangRequest, RequestNote] = WeakKeyDictionary()
+        self._sessions: WeakKeyDictionary[object, _SessionStart] = WeakKeyDictionary()
+
+    def note(self, request: SglangRequest) -> RequestNote:
+        if (note := self._notes.get(request)) is None:
+            note = self._notes[request] = RequestNote(release.cache_key(request))
+        return note
+
+    def own_key(self, request: SglangRequest) -> str | None:
+        return self.note(request).own_key
+
+    def saw_prefill(self, chunks: list[PrefillChunk], weights_version: int) -> None:
+        for request, start, length in chunks:
+            note = self.note(request)
+            if note.weights_version is None:
+                note.weights_version = weights_version
+            if note.retractions != release.retractions(request):  # this is the first chunk since it was admitted
+                note.retractions = release.retractions(request)
+                note.hit_end, note.load_end = max(0, start - release.loaded_tokens(request)), start
+            note.prefill_end = start + length
+
+    def expectations(self, chunks: list[PrefillChunk], decoding: int, device: torch.device) -> PrefillExpectations:
+        """The digest of each request's prefix, and its new tokens.
+
+        A mixed batch ends in `decoding` requests. Their digests are carried on the device, and their tokens have not
+        reached the host.
+        """
+        digests, tokens, unknown = array("q"), array("q"), array("q", [-1])
+        for request, start, length in chunks:
+            own = release.own_tokens(request)
+            digests.append(prefix_digest(own[:start], (self._salt(request), release.adapter_of(request))))
+            new = own[start : start + length]
+            tokens += new + unknown * (length - len(new))
+        return PrefillExpectations(*upload([digests + array("q", [0]) * decoding, tokens + unknown * decoding], device))
+
+    def _salt(self, request: SglangRequest) -> Salt:
+        # Token ids do not tell embedded prompts apart, and SGLang shares none of their KV.
+        name = release.request_name(request) if release.is_embedded(request) else None
+        salt = (self.own_key(request), release.cache_salt(request), name)
+        if (turn := release.session_record(request)) is None:
+            return salt
+        # A turn is meant to go on from its session's KV, whatever salt that was begun under.
+        session, record = turn
+        start = self._sessions.get(session)
+        if start is None or start.record is not record:
+            start = self._sessions[session] = _SessionStart(record, salt)
+        return start.salt

@@ -1,0 +1,87 @@
+"""Follows updates of the weights, and finds the new requests that read KV from before one."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from kvcanary import Canary, Reason, Violation
+from kvcanary.serving.guard import Guard
+
+from . import release
+from .read_backs import ReadBack, SlotRecords
+from .release import SglangRequest, SglangScheduler
+from .requests import RequestNote, ServedRequests
+
+
+class WeightUpdates:
+    """A slot's record has the step that wrote it, also after a trip to the host, and that tells old KV from new."""
+
+    def __init__(self, scheduler: SglangScheduler, served: ServedRequests, guard: Guard, canary: Canary) -> None:
+        self._scheduler, self._served, self._guard, self._canary = scheduler, served, guard, canary
+        self.version = 0
+        self.first_fresh_step = 0  # KV from before this step is stale
+        self.may_have_new_scales = False
+
+    def hook(self, settle: Callable[[], None]) -> None:
+        """`settle` finishes the checks that are under way."""
+        sites, follow = self._scheduler.weight_sites(), self._guard.patches.follow
+        for site in (*sites.whole_updates, *sites.parts):
+            follow(*site, after=self._after_load)
+        follow(*sites.end, after=self._after_last_part)
+        follow(*sites.returns, after=self._after_touch)
+        for site in (*sites.whole_updates, sites.begin, *sites.departures):
+            follow(*site, before=lambda *args, **kwargs: settle(), after=self._after_touch)
+
+    def _after_touch(self, *args: Any, **kwargs: Any) -> None:
+        self.may_have_new_scales = True
+
+    def _after_load(self, outcome: tuple[bool, str], updater: Any, *args: Any, **kwargs: Any) -> None:
+        succeeded, _message = outcome
+        self.may_have_new_scales = True
+        if succeeded:
+            self._changed(updater)
+
+    def _after_last_part(self, error: str | None, updater: Any, *, run_post_load: bool) -> None:
+        self.may_have_new_scales = True
+        if run_post_load:  # no part came through SGLang, so the trainer has written to the weights itself
+            self._changed(updater)
+
+    def _changed(self, updater: Any) -> None:
+        if self._scheduler.updates_served_model(updater):
+            self.version += 1
+            self.first_fresh_step = self._guard.steps
+
+    def accept_scales(self) -> None:
+        """Call on the forward's stream, before a step."""
+        self.may_have_new_scales = False
+        self._canary.accept_constants()
+
+    def cache_flushed(self) -> None:
+        self.first_fresh_step = 0
+
+    def could_read_stale_kv(self, request: SglangRequest) -> bool:
+        """A request that began before the update carries on from its old KV, and that is no fault."""
+        if not self.first_fresh_step:
+            return False
+        note = self._served.note(request)
+        return note.weights_version == self.version and not note.read_stale_kv
+
+    def check_of(self, request: SglangRequest, slots: torch.Tensor) -> ReadBack:
+        """`slots` are the request's, from position 0 on."""
+        name, note = release.request_name(request), self._served.note(request)
+        return ReadBack(slots, partial(self._check, name, note, self.first_fresh_step, self._guard.steps))
+
+    def _check(self, name: str, note: RequestNote, first_fresh_step: int, step: int, records: SlotRecords) -> None:
+        (stale,) = (records.is_live & (records.writer_steps < first_fresh_step)).nonzero()
+        if not len(stale) or note.read_stale_kv:
+            return
+        note.read_stale_kv = True
+        if not self._guard.settings.allow_stale_weights:
+            position = int(stale[0])
+            slot = int(records.slots[position])
+            violation = Violation(
+                reason=Reason.STALE_WEIGHTS, step=step, position=position, slot=slot, count=len(stale), request_id=name
+            )
+            self._guard.found(violation, pages=[slot])
