@@ -19,7 +19,7 @@ def sglang() -> None:
         raise SystemExit(str(error)) from error
 
 
-def transformers(engine: ModuleType) -> None:
-    """It has no plugins. Under `kvcanary run`, `startup/sitecustomize.py` calls this as the engine's module loads."""
-    if (chosen := settings.from_environment()) and hasattr(engine, "ContinuousBatchingManager"):
-        import_module("kvcanary.integrations.transformers._switch").install(chosen, engine.ContinuousBatchingManager)
+def transformers(module: ModuleType) -> None:
+    """It has no plugins, so the code in `startup/` calls this as each of its modules that generate is loaded."""
+    if chosen := settings.from_environment():
+        import_module("kvcanary.integrations.transformers.hooks").install(chosen, module)

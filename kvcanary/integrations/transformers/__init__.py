@@ -1,5 +1,5 @@
-"""Check the continuous batching of Hugging Face transformers: `with attach() as canary: model.generate_batch(...)`."""
+"""Check Hugging Face transformers: `with attach() as canary: model.generate(...)`, or `model.generate_batch(...)`."""
 
-from ._attachment import Attachment, attach
+from .attachment import Attachment, attach
 
 __all__ = ["Attachment", "attach"]

@@ -1,5 +1,6 @@
 """Tiny random models, and the real engine behind the harness's `Engine` protocol."""
 
+import atexit
 import gc
 import json
 import os
@@ -7,6 +8,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,7 +19,8 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 from transformers.generation.continuous_batching import cache as engine_cache
 
 from kvcanary.integrations.transformers import attach
-from kvcanary.integrations.transformers._switch import _Switch
+from kvcanary.integrations.transformers.hooks import install
+from kvcanary.integrations.transformers.release import BATCHING_MODULE, GENERATE_MODULE
 from kvcanary.serving import settings, status_files
 
 HAS_SECTORS = "page_size" in ContinuousBatchingConfig.__dataclass_fields__
@@ -174,10 +177,13 @@ class Switch:
     def statuses(self):
         return status_files.statuses(self._folder)
 
+    def failures(self):
+        return [status.failure for status in self.statuses()]
+
     def stats(self):
         status = self.statuses()[-1]
-        assert (status["attached"], status["failure"]) == (True, None)
-        return status["stats"]
+        assert (status.attached, status.failure) == (True, None)
+        return status.stats
 
 
 @contextmanager
@@ -188,7 +194,7 @@ def switched_on(mode="log", options=""):
         variables |= {"KVCANARY_EVENTS": f"{folder}/events", status_files.VARIABLE: folder}
         stack.enter_context(patch.dict(os.environ, variables))
         if chosen := settings.from_environment():
-            hooks = _Switch(chosen)
-            hooks._install()
-            stack.callback(hooks._detach)
+            for module in map(import_module, (BATCHING_MODULE, GENERATE_MODULE)):
+                with patch.object(atexit, "register", stack.callback):
+                    install(chosen, module)
         yield Switch(folder)

@@ -1,6 +1,6 @@
 """Generated workloads, in every mode of the real engine, raise no false alarm.
 
-`KVCANARY_HF_WORKLOADS=1000 pytest -s` on this file runs a campaign and prints how each one ended.
+For a campaign, set KVCANARY_HF_WORKLOADS=1000. With `pytest -s -m ''` it prints how each workload ended.
 """
 
 import os
@@ -44,6 +44,7 @@ def cause(crash):
     return repr(crash.__cause__ or crash)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", BOUNDS)
 def test_no_false_alarm(kind):
     endings, totals = Counter(), Counter()

@@ -42,6 +42,7 @@ def test_planted_bug(fault, reason, setup, workload):
 @pytest.mark.parametrize(("kind", "group"), [*((kind, -1) for kind in KINDS), ("hybrid", 0)])
 def test_flipped_bit_names_its_request_and_position(kind, group):
     error = check_caught(faults.flipped_bit(group), Reason.KV_CHANGED, Setup(kind), prompts=[[1]])
-    (violation,) = error.violations
+    violation, *repeats = error.violations
+    assert {(each.reason, each.slot) for each in repeats} == {(Reason.KV_CHANGED, violation.slot)}  # by the exit audit
     assert (violation.row, violation.position, violation.writer_step) == (0, 0, 0)
-    assert f"row 0 of step {violation.step} is request 'req_0'" in str(error)
+    assert (violation.request_id, "'req_0'" in str(error)) == ("req_0", True)

@@ -174,6 +174,13 @@ def test_sweep_finds_damage_in_an_idle_prefix(model):
         damage_and_sweep(canary)
 
 
+def test_the_exit_audit_finds_what_no_step_looked_at(model):
+    with faults.flipped_bit(), attach("log", kv_audit_bytes=0, recompute=0) as canary:
+        run(model, setup=Setup(sharing=False), persistent_manager=True)
+    first = canary.report().violations[0]
+    assert (first.reason, first.request_id, first.row) == (Reason.KV_CHANGED, "req_0", None)
+
+
 def test_inference_mode(model):
     with attach(**EVERY_CHECK) as canary, torch.inference_mode():
         run(model, warmup=False)  # 5.17 cannot share inference tensors with its own thread
@@ -207,7 +214,15 @@ def test_the_engine_runs_on_unwatched_after_the_block(model):
 
 
 @pytest.mark.parametrize(
-    ("option", "value"), [("mode", "warn"), ("poison", 1), ("kv_audit_bytes", -1), ("backend", "cuda")]
+    ("option", "value"),
+    [
+        ("mode", "warn"),
+        ("poison", 1),
+        ("kv_audit_bytes", -1),
+        ("backend", "cuda"),
+        ("recompute", 2),
+        ("allow_stale_weights", "yes"),
+    ],
 )
 def test_a_bad_option_is_refused_at_once(option, value):
     with pytest.raises(ValueError, match=f"kv-canary: {option} must be"), attach(**{option: value}):

@@ -1,116 +1,91 @@
-"""transformers under `kvcanary run`, and under the same hooks in this process."""
+"""transformers under `kvcanary run`, beyond what the contract suite asks of every engine."""
 
 import gc
-import json
 import os
 import subprocess
 import sys
 import time
+import uuid
 import weakref
-from contextlib import contextmanager
+from types import ModuleType
 
 import pytest
-
-pytest.importorskip("transformers", reason="transformers is not installed")
-
 from integrations.transformers import faults
-from integrations.transformers.rig import HAS_SECTORS, PROMPTS, Setup, decoding, generate, running_on, tiny_model
+from integrations.transformers.rig import (
+    HAS_SECTORS,
+    PROMPTS,
+    Setup,
+    decoding,
+    generate,
+    running_on,
+    switched_on,
+    tiny_model,
+)
 
 from kvcanary import CanaryViolation
 from kvcanary.integrations.transformers import attach
-from kvcanary.integrations.transformers._switch import _Switch, install
-from kvcanary.serving import status_files
+from kvcanary.integrations.transformers.hooks import install
+from kvcanary.integrations.transformers.release import BATCHING_MODULE
 from kvcanary.serving.settings import Settings
-
-
-@pytest.fixture
-def switched(tmp_path, monkeypatch):
-    @contextmanager
-    def on(mode="log", canary=None, **options):
-        switch, events = _Switch(Settings(mode, canary or {}, str(tmp_path / "events"), **options)), []
-        switch._install()
-        try:
-            yield events
-        finally:
-            switch._detach()
-            events += map(json.loads, (tmp_path / "events").read_text().splitlines())
-
-    (tmp_path / "events").touch()
-    monkeypatch.setenv(status_files.VARIABLE, str(tmp_path))
-    return on
-
-
-def found(events):
-    return {(each["reason"], each["request_id"]) for each in events if each["event"] == "violation"}
-
-
-def failures():
-    return [each["failure"] for each in status_files.statuses(status_files.folder())]
-
-
-@pytest.mark.parametrize("mode", ["log", "raise"])
-@pytest.mark.parametrize(
-    "setup", [Setup(), Setup("hybrid", asynchronous=True, graphs=True), Setup("sliding", offload=True)], ids=str
-)
-def test_a_healthy_engine_is_clean_and_each_request_is_audited(switched, setup, mode, kvcanary_device):
-    with switched(mode, canary={"poison": True, "check_finite": True}) as events:
-        outputs = generate(setup, kvcanary_device)
-    assert [output.error for output in outputs.values()] == [None] * len(PROMPTS)
-    assert (events[0]["event"], found(events), failures()) == ("attached", set(), [None])
-    assert events[-1]["exit_audits"] >= len(PROMPTS)
-    assert events[-1]["tokens_written"] > 0 == events[-1]["violations_found"]
-
-
-def test_the_exit_audit_finds_what_no_step_looked_at(switched, kvcanary_device):
-    with switched(canary={"kv_audit_bytes": 0}, sweep_bytes=0) as events, faults.flipped_bit():
-        generate(Setup(), kvcanary_device, PROMPTS[:1])
-    assert found(events) == {("KV_CHANGED", "req_0")}
 
 
 @pytest.mark.parametrize(
     ("mode", "error", "text"), [("raise", CanaryViolation, "KV_CHANGED"), ("abort", ValueError, "in abort mode")]
 )
-def test_what_stops_the_engine_reaches_its_caller(switched, mode, error, text, kvcanary_device):
+def test_what_stops_the_engine_reaches_its_caller(mode, error, text, kvcanary_device):
     model = tiny_model("full", kvcanary_device)
-    with switched(mode, plant_at_step=1), running_on(kvcanary_device), pytest.raises(error, match=text):
+    with switched_on(mode, "plant_at_step=1"), running_on(kvcanary_device), pytest.raises(error, match=text):
         model.generate_batch(PROMPTS[:1], decoding(), Setup().config(), progress_bar=False)
 
 
-def test_an_engine_inside_attach_is_left_to_it(switched):
-    with switched() as events, attach() as canary:
-        generate(Setup())
-    canary.assert_clean()
-    assert events == []
+def test_a_request_id_need_not_be_a_string():
+    name = uuid.UUID(int=7)
+    with switched_on(options="plant_at_step=1") as switch:
+        manager = tiny_model("full").init_continuous_batching(decoding(3), Setup().config())
+        manager.add_request([1, 2, 3], request_id=name)
+        manager.start()
+        manager.stop()
+        assert (switch.findings()[0], switch.failures()) == (("KV_CHANGED", str(name)), [None])
 
 
-def test_an_engine_that_outlives_attach_is_not_passed_over(switched):
+def test_an_engine_inside_attach_is_checked_once_and_counts_in_the_verdict():
+    with switched_on() as switch:
+        with faults.flipped_bit(), attach("log") as canary:
+            generate(Setup(), prompts=PROMPTS[:1])
+        (status,) = switch.statuses()
+    assert status.stats["steps"] == canary.report().steps == 8
+    assert status.reasons["KV_CHANGED"] == len(canary.report().violations) > 0
+
+
+def test_an_engine_that_outlives_attach_is_not_passed_over():
     model = tiny_model("full")
-    with switched():
+    with switched_on() as switch:
         with attach():
             model.generate_batch(PROMPTS, decoding(), Setup().config(), progress_bar=False, persistent_manager=True)
         model.generate_batch(PROMPTS, decoding(), Setup().config(), progress_bar=False, persistent_manager=True)
         model.destroy_cached_continuous_batching_manager()
-    assert ["holds KV" in each for each in failures()] == [True]
+        inside, outside = switch.failures()
+    assert (inside, "holds KV" in outside) == (None, True)
 
 
 @pytest.mark.skipif(not HAS_SECTORS, reason="5.17 crashes on an empty forward")
-def test_a_fork_that_computes_nothing_is_no_unchecked_forward(switched):
-    with switched():
+def test_a_fork_that_computes_nothing_is_no_unchecked_forward():
+    with switched_on() as switch:
         manager = tiny_model("full").init_continuous_batching(decoding(2, samples=2), Setup().config())
         manager.start()
         for last in range(5):
             manager.add_request([1, 2, 3, 4, last])
             assert [manager.get_result(timeout=60).error for _ in range(2)] == [None, None]
         manager.stop()
-    assert failures() == [None]
+        assert switch.failures() == [None]
 
 
 @pytest.mark.parametrize("joins", [True, False])
-def test_a_pool_is_let_go_after_a_stop_that_does_not_wait(switched, joins):
+def test_a_pool_is_let_go_after_a_stop_that_does_not_wait(joins):
     def start():
         return tiny_model("full").init_continuous_batching(decoding(), Setup().config())
 
-    with switched():
+    with switched_on():
         (manager := start()).start()
         manager.add_request([1, 2, 3])
         manager.get_result(timeout=60)
@@ -127,17 +102,16 @@ def test_a_pool_is_let_go_after_a_stop_that_does_not_wait(switched, joins):
 
 
 def test_another_release_is_refused_only_when_its_engine_is_used(monkeypatch, tmp_path):
-    class Manager:
-        pass
-
+    module = ModuleType(BATCHING_MODULE)
+    module.ContinuousBatchingManager = type("Manager", (), {})
     monkeypatch.setenv("KVCANARY_BOARD", str(tmp_path))
-    monkeypatch.delattr("transformers.generation.continuous_batching.continuous_api.ContinuousBatchProcessor")
-    install(Settings("raise", {}), Manager)
+    install(Settings("raise"), module)
     assert not list(tmp_path.iterdir())
     with pytest.raises(ValueError, match="the internals of transformers"):
-        Manager()
+        module.ContinuousBatchingManager()
 
 
+@pytest.mark.slow
 def test_run_reaches_a_program_that_has_never_heard_of_kvcanary(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('their own start-up')")
     program = """

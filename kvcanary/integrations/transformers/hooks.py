@@ -1,0 +1,248 @@
+"""The hooks on transformers' classes. They give each engine a guard, and raise what its thread would swallow.
+
+The switch and `attach` each install one `Hooks`, and differ only in their sinks.
+"""
+
+import atexit
+import gc
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from kvcanary import CanaryViolation, Report
+from kvcanary.report import merged
+from kvcanary.serving.guard import Guard
+from kvcanary.serving.patches import Hook, Patches
+from kvcanary.serving.reporter import announcing_failure
+from kvcanary.serving.settings import Settings
+from kvcanary.serving.sinks import MemorySink, Sink, logger, sinks_of_the_switch
+from kvcanary.serving.versions import unsupported
+from kvcanary.violations import summarise
+
+from . import release
+from .release import TRANSFORMERS, BatchingEngine
+from .steps import BatchingAdapter
+
+attach_is_open = threading.Lock()  # held for the length of the block
+
+
+@dataclass
+class _KnownEngine:
+    processor: "weakref.ref[Any]"
+    adapter: BatchingAdapter | None = None  # None if it was refused, or is left to `attach`
+    is_left_to_attach: bool = False
+
+
+class Hooks:
+    def __init__(self, settings: Settings, new_sinks: Callable[[], Sequence[Sink]], is_attach: bool) -> None:
+        """`new_sinks` is called for each guard. The switch stands back while `attach` is open."""
+        self._settings, self._new_sinks, self._is_attach = settings, new_sinks, is_attach
+        self._patches, self._lock = Patches(), threading.RLock()
+        self._memory = MemorySink()
+        self._refusals: list[Exception] = []  # which `attach` raises even in "log" mode
+        self._engines: dict[int, _KnownEngine] = {}
+        self._numbers = itertools.count()
+        self._retired = Report()
+
+    def install(self, module: ModuleType) -> None:
+        """Hook one of the two modules that `release` names."""
+        with TRANSFORMERS.expecting_internals():
+            if module.__name__ == release.BATCHING_MODULE:
+                release.hook_batching(
+                    self._patches,
+                    module,
+                    starting=self._starting,
+                    scheduling=self._scheduling,
+                    stopping=self._stopping,
+                    destroying=self._destroying,
+                    batch=self._generate_batch,
+                )
+
+    def remove(self) -> None:
+        with self._lock:
+            self._patches.undo()
+            for key in list(self._engines):
+                self._retire(key)
+
+    # Results
+
+    @property
+    def breakdowns(self) -> list[Exception]:
+        """The failures of kvcanary's own that no call has raised."""
+        return self._memory.failures
+
+    def report(self) -> Report:
+        with self._lock:
+            reports = [self._retired]
+            for adapter in self._adapters():
+                with adapter.exclusive():
+                    reports.append(adapter.guard.report())
+            return merged(reports)
+
+    def sweep(self) -> None:
+        with self._lock:
+            for adapter in self._adapters():
+                adapter.sweep()
+
+    def deliver(self) -> None:
+        """Raise what has been found or has failed since the last call, if the mode asks for that."""
+        with self._lock:
+            for adapter in self._adapters():
+                adapter.settle()
+            self._raise_the_news()
+
+    def _raise_the_news(self) -> None:
+        with self._lock:
+            found = _take(self._memory.violations)
+            failures = _take(self._refusals if self._settings.mode == "log" else self._memory.failures)
+        if found:
+            raise CanaryViolation(summarise(found), found) from next(iter(failures), None)
+        if failures:
+            raise failures[0]
+
+    # Guards
+
+    def _stands_back(self) -> bool:
+        return not self._is_attach and attach_is_open.locked()
+
+    def _new_guard(self, worker: str, attach: Callable[[Guard], None]) -> Guard | None:
+        """None if it is refused in "log" mode. In the other modes that raises."""
+        guard = Guard(self._settings, TRANSFORMERS.name(), worker, sinks=[self._memory, *self._new_sinks()])
+        with guard.attaching(), TRANSFORMERS.expecting_internals():
+            if self._settings.mode == "abort":
+                raise unsupported("transformers in abort mode", "use raise or log")
+            attach(guard)
+            return guard
+        refusal = self._memory.failures.pop()
+        if self._is_attach:
+            self._refusals.append(refusal)
+        return None
+
+    def _adapters(self) -> list[BatchingAdapter]:
+        return [engine.adapter for engine in self._engines.values() if engine.adapter]
+
+    # Continuous batching
+
+    def _starting(self, original: Hook, *args: Any, **kwargs: Any) -> None:
+        """A new engine sizes its pool by what is free, and one that was only told to stop may have ended since."""
+        with self._lock:
+            self._retire_the_gone()
+        original(*args, **kwargs)
+
+    def _scheduling(self, original: Hook, processor: Any) -> bool:
+        """An engine is picked up at its first step under these hooks: after its warm-up, before it allocates."""
+        engine = self._engines.get(release.engine_key(processor))
+        is_known = engine is not None and engine.processor() is processor
+        if engine is None or not is_known or (engine.is_left_to_attach and not self._stands_back()):
+            engine = self._pick_up(processor)
+        anything = original(processor)
+        if adapter := engine.adapter:
+            adapter.scheduled(anything)
+        return anything
+
+    def _pick_up(self, processor: Any) -> _KnownEngine:
+        engine, key = _KnownEngine(weakref.ref(processor)), release.engine_key(processor)
+
+        def attach(guard: Guard) -> None:
+            adapter = BatchingAdapter(guard, BatchingEngine(processor))
+            with adapter.exclusive():
+                guard.attach(adapter)
+            engine.adapter = adapter
+
+        with self._lock:
+            if not self._patches.active:  # another thread has just removed the hooks
+                return engine
+            self._retire_the_gone()
+            if key in self._engines:
+                self._retire(key)
+            self._engines[key] = engine
+            if self._stands_back():
+                logger.info("kv-canary: this engine is inside attach(), which checks it in place of the switch")
+                engine.is_left_to_attach = True
+            else:
+                self._new_guard(f"engine {next(self._numbers)}", attach)
+        return engine
+
+    def _generate_batch(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
+        outputs = original(*args, **kwargs)
+        self.deliver()
+        return outputs
+
+    def _stopping(self, original: Hook, manager: Any, *args: Any, **kwargs: Any) -> None:
+        original(manager, *args, **kwargs)
+        if not release.manager_status(manager).is_kept:
+            self._let_go(manager)
+
+    def _destroying(self, original: Hook, manager: Any) -> None:
+        original(manager)
+        self._let_go(manager)
+
+    def _let_go(self, manager: Any) -> None:
+        with self._lock:
+            status, key = release.manager_status(manager), release.engine_key(manager)
+            if status.is_running or key not in self._engines:
+                return
+            self._retire(key, find_leaks=status.has_served_all)
+        if status.device.type == "cuda":
+            # The engine does this to hand its pool back, but the canary still held it then.
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _retire_the_gone(self) -> None:
+        for key in [key for key, engine in self._engines.items() if engine.processor() is None]:
+            self._retire(key)
+
+    def _retire(self, key: int, find_leaks: bool = False) -> None:
+        if adapter := self._engines.pop(key).adapter:
+            adapter.settle()
+            if find_leaks:
+                with suppress(Exception):  # the sinks have heard of it
+                    adapter.guard.patches.run(adapter.find_leaks)
+            with adapter.exclusive():
+                self._close(adapter.guard)
+
+    def _close(self, guard: Guard) -> None:
+        guard.close()
+        self._retired = merged([self._retired, replace(guard.report(), notes=())])
+
+
+def _take(news: list[Any]) -> list[Any]:
+    """Empty a list to which another thread may be adding."""
+    taken = news[:]
+    del news[: len(taken)]
+    return taken
+
+
+def install(settings: Settings, module: ModuleType) -> None:
+    """The switch calls this as each of the two modules loads.
+
+    Other engines import transformers too, of any release. So a mismatch matters only once the module is used.
+    """
+    hooks = Hooks(settings, lambda: sinks_of_the_switch(settings), is_attach=False)
+    try:
+        hooks.install(module)
+    except (ImportError, ValueError) as error:
+        hooks.remove()
+        _refuse_on_use(settings, module, error)
+    else:
+        atexit.register(hooks.remove)
+
+
+def _refuse_on_use(settings: Settings, module: ModuleType, mismatch: Exception) -> None:
+    def refuse(original: Hook, *args: Any, **kwargs: Any) -> Any:
+        with announcing_failure(settings, TRANSFORMERS, "an engine"):
+            raise mismatch
+        patches.undo()  # it has been said, and the engine may run
+        return original(*args, **kwargs)
+
+    patches = Patches()
+    owner, method = release.entry_point(module)
+    if owner is not None:
+        patches.wrap(owner, method, refuse)

@@ -1,0 +1,46 @@
+"""Notices that a model's weights have changed. transformers has no call for that: a trainer just writes to them."""
+
+import hashlib
+from collections import defaultdict
+
+import torch
+
+from . import release
+
+_SAMPLED = 256  # elements of each parameter
+
+
+class WeightsWatch:
+    """torch counts the writes to a tensor, but not those through `.data`. A sample of the values shows those."""
+
+    def __init__(self) -> None:
+        self._signature: object = None
+        self._parameters: list[torch.Tensor] = []
+        self._writes = 0
+
+    def were_written(self) -> bool:
+        """Whether torch has counted a write since the last `have_changed`. This takes microseconds."""
+        return sum(parameter._version for parameter in self._parameters) != self._writes
+
+    def have_changed(self, model: torch.nn.Module) -> bool:
+        """Since the last call. This takes milliseconds, and waits for the device."""
+        parameters = list(model.parameters())
+        self._parameters = [each for each in parameters if not each.is_inference()]  # the others count nothing
+        self._writes = sum(parameter._version for parameter in self._parameters)
+        adapters = set(map(release.adapter_choice, model.modules()))
+        before, self._signature = self._signature, (self._writes, adapters, _digest_of_a_sample(parameters))
+        return before is not None and before != self._signature
+
+
+def _digest_of_a_sample(parameters: list[torch.nn.Parameter]) -> bytes:
+    samples: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = defaultdict(list)
+    for parameter in parameters:
+        values = parameter.data
+        if type(values) is torch.Tensor and not values.is_meta and values.is_contiguous() and values.numel():
+            count = min(values.numel(), _SAMPLED)
+            stride = (values.numel() // count - 1) | 1  # odd, so that the sample is not one column
+            samples[values.device, values.dtype].append(values.as_strided((count,), (stride,)))
+    digest = hashlib.blake2b()
+    for alike in samples.values():
+        digest.update(torch.cat(alike).view(torch.uint8).cpu().numpy().tobytes())
+    return digest.digest()
