@@ -165,7 +165,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
 def make_canary(request: pytest.FixtureRequest, kvcanary_device: torch.device) -> Iterator[Callable[..., Canary]]:
     """Makes canaries from `Canary`'s arguments. At teardown, each must have checked something and found nothing."""
     from .canary import Canary
-    from .report import merged, require_clean
+    from .report import checked_anything, merged, require_clean
 
     made: list[Canary] = []
 
@@ -181,6 +181,9 @@ def make_canary(request: pytest.FixtureRequest, kvcanary_device: torch.device) -
     if passed and not made:
         pytest.fail("kv-canary: the test asked for make_canary and made no canary, so nothing was checked")
     for canary in made:
-        report = merged([canary.report()])  # a reset hides nothing here
+        since_reset = canary.report()
+        report = merged([since_reset])  # a reset hides nothing here
         if passed or report.violations:
             require_clean(report, "mode is 'none'" if canary.mode == "none" else "is it attached to the forward?")
+        if passed and checked_anything(since_reset):
+            canary.assert_clean()  # which knows more than its report: whether its writes were ever verified

@@ -19,7 +19,10 @@ def _brief(value: Any) -> str:
         given = [(field.name, getattr(value, field.name), field.default) for field in fields(value)]
         shown = [f"{name}={_brief(item)}" for name, item, default in given if default is MISSING or item != default]
         return f"{type(value).__name__}({', '.join(shown)})"
-    return f"({', '.join(map(_brief, value))}{',' * (len(value) == 1)})" if isinstance(value, tuple) else repr(value)
+    if isinstance(value, tuple):
+        items = ", ".join(map(_brief, value))
+        return f"({items},)" if len(value) == 1 else f"({items})"
+    return repr(value)
 
 
 def brief(case: Any) -> str:
@@ -34,7 +37,8 @@ def _slots(slots: Sequence[int], marked: Collection[int]) -> Text:
     kept = {0, 1, 2, len(slots) - 2, len(slots) - 1} | {hit + off for hit in hits for off in (-1, 0, 1)}
     words, last = [], -1
     for index in sorted(kept & set(range(len(slots)))):
-        words += [Text("...")] * (index > last + 1)
+        if index > last + 1:
+            words.append(Text("..."))
         words.append(Text(f">{slots[index]}<", "bold red") if slots[index] in marked else Text(str(slots[index])))
         last = index
     return Text(" ").join(words)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import argparse
 import json
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import environment
 
 if TYPE_CHECKING:
     import torch
 
-    from ..simulator import Row
+    from ..simulator import MatrixRow
 
 HELP = "plant each fault in a simulated engine, and show what is caught"
 _JSON_VERSION = 1
+_LEAST_WIDTH, _PIPE_WIDTH = 100, 1000  # of a table, in columns
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,64 +39,84 @@ def run(options: argparse.Namespace) -> int:
         document = {"format": "kvcanary-faults", "version": _JSON_VERSION, "device": str(device), "passed": passed}
         print(json.dumps({**document, "faults": faults, "healthy": healthy}, indent=2))
     elif name is None:
-        print(_matrix(rows, device))
+        _print_matrix(rows, device)
     else:
         print("\n\n".join(_story(row) for row in rows))
     return 0 if passed else 1
 
 
-def _table(lines: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+class _FaultLine(NamedTuple):
+    kind: int | None
+    name: str
+    is_caught: bool
+    steps_after_fault: int | None
+    steps_after_read: int | None
+    why: str
+
+    def cells(self) -> list[str]:
+        result = "caught" if self.is_caught else "FAILED"
+        values = (self.kind, self.name, result, self.steps_after_fault, self.steps_after_read, self.why)
+        return ["-" if value is None else str(value) for value in values]
 
 
-def _shown(value: int | None) -> str:
-    return "-" if value is None else str(value)
-
-
-def _fault_line(row: Row) -> list[str]:
-    lags = map(_shown, (row.steps_after_fault, row.steps_after_read))
+def _fault_line(row: MatrixRow) -> _FaultLine:
     why = row.problem or ", ".join(row.reasons)
-    return [_shown(row.kind), row.name, "FAILED" if row.problem else "caught", *lags, why]
+    return _FaultLine(row.kind, row.name, not row.problem, row.steps_after_fault, row.steps_after_read, why)
 
 
-def _overflow_line(rows: list[Row]) -> list[str]:
+def _overflow_line(rows: list[MatrixRow]) -> _FaultLine:
     """One line for all faults under overflow, with the worst delay of those that were read."""
     read = [row for row in rows if row.steps_after_read is not None]
-    worst = [
-        max((getattr(row, lag) or 0 for row in read), default=None) for lag in ("steps_after_fault", "steps_after_read")
-    ]
     caught = sum(not row.problem for row in rows)
-    verdict = "caught" if caught == len(rows) else "FAILED"
-    why = f"{caught} of the {len(rows)} other faults, while the verify capacity overflows; the worst delay"
-    return [_shown(rows[0].kind), "overflow/*", verdict, *map(_shown, worst), why]
+    return _FaultLine(
+        rows[0].kind,
+        "overflow/*",
+        is_caught=caught == len(rows),
+        steps_after_fault=max((row.steps_after_fault or 0 for row in read), default=None),
+        steps_after_read=max((row.steps_after_read or 0 for row in read), default=None),
+        why=f"{caught} of the {len(rows)} other faults, while the verify capacity overflows; the worst delay",
+    )
 
 
-def _matrix(rows: list[Row], device: torch.device | str) -> str:
-    healthy, overflowing = [row for row in rows if row.healthy], [row for row in rows if row.overflows]
-    faults = [row for row in rows if not row.healthy]
-    lines = [_fault_line(row) for row in faults if row.problem or not row.overflows] + [_overflow_line(overflowing)]
-    lines.sort(key=lambda line: int(line[0]) if line[0].isdigit() else len(lines) + len(rows))
-    kinds = {row.kind for row in faults if row.kind}
-    missed = {row.kind for row in faults if row.problem}
-    extra = [row for row in faults if not row.kind]
+def _print_table(headings: list[str], lines: list[list[str]]) -> None:
+    """Only the last column wraps, and only on a terminal: in a pipe, each row stays one line."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(heading, no_wrap=True) for heading in headings[:-1]), headings[-1], box=None, pad_edge=False)
+    for cells in lines:
+        table.add_row(*cells, style="red" if "FAILED" in cells else None)
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = max(console.width, _LEAST_WIDTH) if console.is_terminal else _PIPE_WIDTH
+    console.print(table)
+    console.print()
+
+
+def _print_matrix(rows: list[MatrixRow], device: torch.device) -> None:
+    healthy, faults = [row for row in rows if row.healthy], [row for row in rows if not row.healthy]
+    lines = [_fault_line(row) for row in faults if row.problem or not row.overflows]
+    lines.append(_overflow_line([row for row in faults if row.overflows]))
+    lines.sort(key=lambda line: line.kind or math.inf)
+    headings = ["#", "Fault", "Result", "Steps after fault", "after read", "Reported as"]
+    _print_table(headings, [line.cells() for line in lines])
+
     behaviours = [
         [row.name, "FAILED" if row.problem else "clean", str(row.outcome.report.steps), row.problem or row.description]
         for row in healthy
     ]
-    return "\n\n".join(
-        (
-            _table([["#", "Fault", "Result", "Steps after fault", "after read", "Reported as"], *lines]),
-            _table([["Healthy behaviour", "Result", "Steps", "What happens"], *behaviours]),
-            f"On {device}: caught {len(kinds - missed)} of {len(kinds)} kinds of fault and "
-            f"{sum(not row.problem for row in extra)} of {len(extra)} further faults; "
-            f"{sum(not row.problem for row in healthy)} of {len(healthy)} healthy behaviours are clean.\n"
-            "To read a report, run `kvcanary faults NAME` with a name or a number.",
-        )
+    _print_table(["Healthy behaviour", "Result", "Steps", "What happens"], behaviours)
+
+    kinds, missed = {row.kind for row in faults if row.kind}, {row.kind for row in faults if row.problem}
+    further = [row for row in faults if not row.kind]
+    print(
+        f"On {device}: caught {len(kinds - missed)} of {len(kinds)} kinds of fault and "
+        f"{sum(not row.problem for row in further)} of {len(further)} further faults; "
+        f"{sum(not row.problem for row in healthy)} of {len(healthy)} healthy behaviours are clean.\n"
+        "To read a report, run `kvcanary faults NAME` with a name or a number."
     )
 
 
-def _story(row: Row) -> str:
+def _story(row: MatrixRow) -> str:
     outcome = row.outcome
     lines = [f"{row.name}: {row.description}."]
     if outcome.fired_at is not None:

@@ -69,7 +69,8 @@ def signals_interrupt() -> Iterator[None]:
         raise Interrupted(number)
 
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    numbers *= threading.current_thread() is threading.main_thread()
+    if threading.current_thread() is not threading.main_thread():  # the only one that may set a handler
+        numbers = []
     before = {each: signal.signal(each, interrupt) for each in numbers if signal.getsignal(each) == signal.SIG_DFL}
     try:
         yield

@@ -96,7 +96,8 @@ class ListedBatch:
         self.rows: list[ListedRow] = []
         padding_row = -1 if batch.req_pool_indices is None else padding_row
         table = paged and paged.req_to_token.numpy(force=True)
-        offset, whole = 0, True
+        offset = 0
+        whole = batch.query_start_loc is None or not any(batch.query_start_loc[:1].tolist())
         for index, (number, start, count) in enumerate(_lengths(batch)):
             part = slice(offset, offset := offset + max(count, 0))
             if number >= 0 and number != padding_row and start >= 0 and count >= 0:

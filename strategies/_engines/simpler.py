@@ -65,17 +65,20 @@ def _candidates(workload: Workload, bounds: Bounds) -> Iterator[tuple[tuple[Even
         for chunk in (max(least, sizing.chunk_size * size // page), sizing.chunk_size):
             yield smaller, {"page_size": size, "chunk_size": min(chunk, most), "num_pages": pages}
     for index, event in enumerate(events):
-        counts = _below(event.count) if isinstance(event, Step) else []
-        for instead in [] if isinstance(event, Submit) else [(), *((Step(count),) for count in counts)]:
-            yield (*events[:index], *instead, *events[index + 1 :]), {}
+        before, after = events[:index], events[index + 1 :]
+        if not isinstance(event, Submit):
+            yield (*before, *after), {}
+        if isinstance(event, Step):
+            yield from (((*before, Step(count), *after), {}) for count in _below(event.count))
     for front in (True, False):
         yield _changed(workload, partial(_shorter, by=page, from_the_front=front)), {}
     for request in workload.requests:
         yield from ((_changed(workload, change, request), {}) for change in _request_changes(request, bounds))
     yield from ((events, {"num_pages": pages}) for pages in _below(sizing.num_pages))
     yield from ((events, {"max_running": count}) for count in _below(sizing.max_running))
-    if (most := bounds.chunk_sizes(page)[1]) > sizing.chunk_size:
-        yield events, {"chunk_size": most}
+    _, largest_chunk = bounds.chunk_sizes(page)
+    if largest_chunk > sizing.chunk_size:
+        yield events, {"chunk_size": largest_chunk}
     ids = {request.id: number for number, request in enumerate(workload.requests)}
     renumbered = _changed(workload, lambda request: replace(request, id=ids[request.id]))
     yield tuple(Cancel(ids[event.id]) if isinstance(event, Cancel) else event for event in renumbered), {}
@@ -86,10 +89,8 @@ def simpler_workloads(workload: Workload, bounds: Bounds) -> Iterator[Workload]:
     sizing = workload.sizing
     spare = sizing.num_pages - _needed(workload.events, sizing.page_size)
     for events, changes in _candidates(workload, bounds):
-        pages, needed = (
-            changes.get("num_pages", sizing.num_pages),
-            _needed(events, changes.get("page_size", sizing.page_size)),
-        )
+        pages = changes.get("num_pages", sizing.num_pages)
+        needed = _needed(events, changes.get("page_size", sizing.page_size))
         for count in dict.fromkeys((min(pages, needed + spare), pages)):
             with suppress(ValueError):  # a request no longer fits
                 candidate = Workload(replace(sizing, **changes | {"num_pages": count}), events)

@@ -1,4 +1,4 @@
-"""Shrinks what Hypothesis cannot: a case that was planned and not drawn, or one that kills its process."""
+"""Shrinks what Hypothesis cannot: a case that it did not draw, or one that kills its process."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -16,7 +16,8 @@ def simpler(value: Any) -> Iterator[Any]:
             if item == field.default:
                 continue
             defaults = [] if field.default is MISSING else [field.default]
-            for option in chain(defaults, () if field.name == "seed" else simpler(item)):
+            smaller = () if field.name == "seed" else simpler(item)  # no seed is simpler than another
+            for option in chain(defaults, smaller):
                 with suppress(ValueError, TypeError, IndexError):  # cases refuse what they cannot hold
                     yield replace(value, **{field.name: option})
     elif isinstance(value, tuple):

@@ -24,6 +24,7 @@ def count(output, name):
     return int(re.search(rf"^  {name} +([\d,]+)$", output, re.M)[1].replace(",", ""))
 
 
+@pytest.mark.slow
 def test_a_clean_run_says_what_it_did(capsys, kvcanary_device, tmp_path):
     assert cli.main(["fuzz", "-n", "0", "--seconds", "2", "--seed", "7", "--output", str(tmp_path / "found")]) == 0
     output = capsys.readouterr().out
@@ -33,6 +34,7 @@ def test_a_clean_run_says_what_it_did(capsys, kvcanary_device, tmp_path):
     assert not (tmp_path / "found").exists()
 
 
+@pytest.mark.slow
 def test_a_broken_backend_is_found_shrunk_drawn_saved_and_replayed(capsys, tmp_path, monkeypatch):
     backend = pytest.importorskip("kvcanary.kernels.triton_backend", reason="needs Triton").TritonBackend
     sound = backend.run
@@ -78,6 +80,8 @@ def test_a_store_outside_a_buffer_is_a_finding(capsys, tmp_path, monkeypatch):
         ("fuzz --seconds 0", "positive"),
         ("fuzz --seconds nan", "positive"),
         ("fuzz --sec 1", "unrecognized"),
+        ("fuzz --cases 0", "whole number"),
+        ("fuzz -n 0 --known nowhere.json", "No such file"),
         ("fuzz -n -1", "auto"),
         ("fuzz -n 0 --device tpu9", "device must name"),
         ("fuzz --tx popen --device cuda:1", "CUDA_VISIBLE_DEVICES"),
@@ -110,6 +114,7 @@ socketserver.startserver(socket.socket(fileno=int(sys.argv[1])), loop=False)
 """
 
 
+@pytest.mark.slow
 def test_workers_behind_gateways_send_their_findings_back(tmp_path):
     """A second worker cannot import kvcanary, and is missed."""
     (tmp_path / "sitecustomize.py").write_text(BROKEN_CAPACITIES)

@@ -83,7 +83,7 @@ def test_it_goes_on_and_tells_two_bugs_apart(capsys, stop_after):
     assert "request 0 went on past its end" in output
 
 
-def test_an_engine_of_the_first_release_gets_nothing_new_and_is_told_what_that_leaves_out(capsys, stop_after):
+def test_an_engine_gets_only_what_its_bounds_allow_and_is_told_what_that_leaves_out(capsys, stop_after):
     source = """
 class Engine(Scheduler):
     kvcanary_bounds = {"min_page_size": 16, "max_page_size": 32, "max_samples": 1, "salts": [None], "max_requests": 3}
@@ -102,8 +102,10 @@ class Engine(Scheduler):
     assert "AssertionError" not in output
     assert re.search(r"page_size=16.*\n.*\n  LEAK (.*\n)+  still held after cancel\(0\)", output)
     assert re.search("Not reached: .*cancel in flight, early stop", output)
+    assert "cancel" not in re.search("Not reached: (.*)", output)[1].split(", ")  # though no such workload passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "workers", [("-n", "2"), ("--tx", f"popen//python={sys.executable}")], ids=["forks", "gateway"]
 )

@@ -121,6 +121,7 @@ def test_a_case_that_kills_its_worker_is_a_finding_and_is_shrunk(command, bug, t
     assert text in run.text()
 
 
+@pytest.mark.slow
 def test_a_hang_is_a_finding(command):
     run = command("time.sleep(600)")
     assert run.status() == 1
@@ -128,6 +129,7 @@ def test_a_hang_is_a_finding(command):
     assert len(run.saved()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 @pytest.mark.parametrize("found", [False, True])
 def test_a_signal_ends_the_workers_and_loses_nothing(command, number, found):

@@ -73,6 +73,7 @@ def cached_rows(rows, monkeypatch):
     monkeypatch.setattr("kvcanary.simulator.run_row", lambda name, device: rows[name])
 
 
+@pytest.mark.slow
 def test_the_matrix_covers_every_kind(rows):
     assert {row.kind for row in rows.values()} == {None, *range(1, 24)}
 
@@ -85,6 +86,7 @@ def test_fault_is_caught_by_the_step_that_reads_it(name, rows):
     assert row.steps_after_read in (0, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_caught_under_overflow(name, rows):
     row = rows[f"overflow/{name}"]
@@ -126,6 +128,7 @@ def test_gpu_counts_what_the_cpu_does(name, rows):
     assert rows[name].outcome.report == simulate(healthy_scenario(BEHAVIOURS[name]), "cpu").report
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("cached_rows")
 def test_command_prints_the_matrix(capsys):
     assert cli.main(["faults", "--device", "cpu"]) == 0
@@ -135,6 +138,7 @@ def test_command_prints_the_matrix(capsys):
     assert "FAILED" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("cached_rows")
 def test_command_prints_json(capsys):
     assert cli.main(["faults", "--json", "--device", "cpu"]) == 0
@@ -144,6 +148,7 @@ def test_command_prints_json(capsys):
     assert all(row["caught"] and row["report"]["violations"][0]["message"] for row in document["faults"])
 
 
+@pytest.mark.slow
 def test_command_fails_if_one_row_does(rows, monkeypatch, capsys):
     silent = replace(rows["leak"].outcome, report=replace(rows["leak"].outcome.report, violations=()))
     spoiled = {**rows, "overflow/leak": replace(rows["overflow/leak"], outcome=silent)}

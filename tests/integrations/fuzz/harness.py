@@ -60,9 +60,9 @@ def _run_new(factory, strategy, reports, total):
     run()
 
 
-def fuzz(target, folder, capsys, *, seconds):
+def fuzz(target, folder, capsys, *, cases):
     """A short campaign's exit status and output."""
-    options = ["-n", "0", "--seed", "1", "--seconds", str(seconds), "--output", str(folder)]
+    options = ["-n", "0", "--seed", "1", "--cases", str(cases), "--output", str(folder)]
     return cli.main(["fuzz", "--engine", target, *options]), capsys.readouterr().out
 
 

@@ -127,7 +127,7 @@ def test_vllm_caches_blocks_of_a_chunk_that_it_preempts(monkeypatch):
 
 
 def test_a_campaign_finds_the_padded_prompt_that_is_cut_short(tmp_path, capsys):
-    status, output = fuzz("vllm", tmp_path, capsys, seconds=20)
+    status, output = fuzz("vllm", tmp_path, capsys, cases=1500)
     assert status == 1
     assert "in schedule: assert num_new_tokens == 1 + self.num_spec_tokens" in output
     assert output.endswith("Not reached: position check, KV byte check.\n")
