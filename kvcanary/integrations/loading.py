@@ -25,9 +25,8 @@ _TRIAL = Workload(
 )
 
 
-def refusing_mismatches(package: str, tested: str) -> AbstractContextManager[None]:
+def refusing_mismatches(release: Release) -> AbstractContextManager[None]:
     """Raise ImportError if the engine or something it needs is missing, and ValueError if its internals differ."""
-    release = Release(package, tested, "docs/vllm-sglang.md has the recipe for an install without a GPU")
     release.require()
     return release.expecting_internals((Exception,))
 

@@ -63,17 +63,6 @@ def test_requests_that_cannot_be_told_apart_are_both_named():
     assert failure.value.violations[0].request_id == 0
 
 
-def test_a_first_query_start_that_is_not_zero_is_no_plainly_healthy_step():
-    class Shifted(Scheduler):
-        def kernel_arguments(self, counts):
-            arguments = super().kernel_arguments(counts)
-            arguments["query_start_loc"][0] = 5
-            return arguments
-
-    with pytest.raises(CanaryViolation, match="BAD_LENGTH"):
-        run_workload(Shifted, WORKLOAD)
-
-
 def test_a_crash_shows_the_engines_frames():
     class Broken(Scheduler):
         def lock(self, pages):

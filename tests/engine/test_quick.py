@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import fields, replace
 from random import Random
 
+import pytest
 import torch
 from engine.planted import Scheduler, drawn
 
@@ -110,3 +111,16 @@ def test_the_report_is_that_of_an_engine_outside_the_harness():
             pass
         report = run_workload(Scheduler, replace(workload, events=tuple(events)))
         assert replace(report, notes=()) == replace(alone.canary.report(), notes=())
+
+
+@pytest.mark.parametrize(("first", "is_usual"), [(0, True), (5, False)])
+def test_a_first_query_start_that_is_not_zero_is_left_to_the_reference(first, is_usual):
+    lists = {
+        "block_table": [[0]],
+        "query_start_loc": [first, 1],
+        "seq_lens": [1],
+        "slot_mapping": [0],
+        "input_ids": [7],
+    }
+    batch = Batch.from_block_table(page_size=4, **{name: torch.tensor(values) for name, values in lists.items()})
+    assert ListedBatch(batch).usual == is_usual

@@ -9,10 +9,9 @@ from kvcanary.engine import Engine, Sizing
 from kvcanary.integrations.loading import refusing_mismatches, try_out
 
 from .fuzz._import import import_sglang
+from .package import SGLANG
 
-__all__ = ["TESTED_VERSION", "SglangFactory"]
-
-TESTED_VERSION = "1.0.1"
+__all__ = ["SglangFactory"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -30,7 +29,7 @@ class SglangFactory:
 
     def __post_init__(self) -> None:
         validation.choice("cache", self.cache, ("radix", "unified"))
-        with refusing_mismatches("sglang", TESTED_VERSION):
+        with refusing_mismatches(SGLANG):
             import_sglang()
             try_out(self)
         self.reached.clear()

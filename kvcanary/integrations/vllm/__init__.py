@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 from kvcanary.engine import Engine, Sizing
 from kvcanary.integrations.loading import refusing_mismatches, try_out
 
-from .fuzz import RELEASE
 from .fuzz.options import ARGUMENTS, VllmOptions
+from .version import VLLM
 
 __all__ = ["VllmFactory"]
-
-TESTED_VERSION = RELEASE
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -26,7 +24,7 @@ class VllmFactory(VllmOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        with refusing_mismatches("vllm", RELEASE):
+        with refusing_mismatches(VLLM):
             os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
             try_out(self)
         self.reached.clear()

@@ -16,7 +16,7 @@ FACTORIES = {"vllm": vllm.VllmFactory, "sglang": sglang.SglangFactory}
 @pytest.fixture(params=FACTORIES)
 def package(request, monkeypatch):
     """An engine's name, with whatever was imported of it put aside."""
-    prefixes = (request.param, f"kvcanary.integrations.{request.param}._")
+    prefixes = (request.param, f"kvcanary.integrations.{request.param}.fuzz._")
     for name in [name for name in sys.modules if name.startswith(prefixes)]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
@@ -76,7 +76,9 @@ def test_a_bad_option_is_named(factory, options):
 
 def test_the_recipe_installs_the_tested_versions():
     recipe = (Path(__file__).parents[3] / "scripts" / "engines.txt").read_text().splitlines()
-    assert {f"vllm=={vllm.TESTED_VERSION}", f"sglang=={sglang.TESTED_VERSION}"} <= set(recipe)
+    pinned = dict(line.split("==") for line in recipe if "==" in line)
+    assert pinned["vllm"] in vllm.VLLM.tested.split()
+    assert pinned["sglang"] in sglang.SGLANG.tested.split()
 
 
 def test_scripts_keep_salts_and_samples_apart():

@@ -128,11 +128,11 @@ def test_changed_internals_are_refused(monkeypatch, change):
 
 
 def test_a_campaign_is_clean_and_names_the_line_of_a_planted_bug(tmp_path, capsys, monkeypatch):
-    status, output = fuzz("sglang", tmp_path, capsys, seconds=3)
+    status, output = fuzz("sglang", tmp_path, capsys, cases=100)
     assert status == 0
     assert not {"cache hit", "early stop", "output check"} & set(re.split("[:,] ", output.splitlines()[-1]))
     allocator_frees_twice(monkeypatch)
-    status, output = fuzz("sglang", tmp_path, capsys, seconds=1)
+    status, output = fuzz("sglang", tmp_path, capsys, cases=20)
     assert status == 1
     assert re.search(r"DOUBLE_FREE(.*\n)+  freed .*\n(      .*\n)*      sglang/srt/mem_cache/\S+\.py:\d+ in ", output)
 
