@@ -4,17 +4,17 @@ import triton.language as tl
 
 from . import const
 from .arguments import BudgetArgs
-from .findings import add_to_counter, emit
+from .findings import Breach, LogLine, add_to_counter, emit, overrule
 from .launch import jit
-from .requests import given_lengths, judge_request
+from .requests import given_request, judge_request
 from .workspace import StepArgs, request_field, verified_entries
 
 
 @jit
 def account_for_requests(args: StepArgs, tasks: tl.tensor, request: tl.tensor) -> None:
-    batch, _table, plan, work, pool = args
+    batch, plan, work, pool = args.batch, args.plan, args.work, args.pool
     inside = request < batch.size
-    extend = given_lengths(batch, request, inside)[2]
+    extend = given_request(batch, request, inside).extend
     first = tl.load(plan.token_offsets + request, inside, other=0)
     owned = tl.load(plan.token_offsets + request + 1, inside, other=0) - first
     planned = tl.load(plan.rows + request, inside, other=const.PADDING_REQUEST)
@@ -34,21 +34,25 @@ def account_for_requests(args: StepArgs, tasks: tl.tensor, request: tl.tensor) -
 
 @jit
 def _report_requests(args: StepArgs, request: tl.tensor, bad: tl.tensor, first_token: tl.tensor) -> None:
-    batch, _table, _plan, work, pool = args
-    given, verdicts, derived = judge_request(batch, request, bad)
-    row, prefix, extend = given
-    bad_row, bad_prefix, bad_list, longest = verdicts[1], verdicts[2], verdicts[4] & ~verdicts[3], derived[0]
-    room = tl.minimum(longest - prefix, batch.num_tokens - first_token)
-    reason = tl.where(bad_row, const.BAD_ROW, tl.where(bad_list & ~bad_prefix, const.BAD_LIST, const.BAD_LENGTH))
-    position = tl.where(bad_row | bad_prefix, const.UNKNOWN, prefix)
-    expected = tl.where(bad_row, batch.height, tl.where(bad_prefix, longest, tl.where(bad_list, derived[4], room)))
-    found = tl.where(bad_row, row, tl.where(bad_prefix, prefix, tl.where(bad_list, derived[5], extend)))
-    emit(pool, bad, request, (reason, tl.load(work.step), row, position, const.UNKNOWN, expected, found), 1)
+    batch, work, pool = args.batch, args.work, args.pool
+    judged = judge_request(batch, request, bad)
+    given, faults = judged.given, judged.bad
+    room = tl.minimum(judged.longest - given.prefix, batch.num_tokens - first_token)
+    # From the last reason to the first, so that the first wins. A request with no other fault has too many tokens.
+    breach = Breach(tl.zeros_like(request) + const.BAD_LENGTH, room, given.extend)
+    bad_list = faults.flat_list & ~faults.extend  # a bad length explains a bad list
+    breach = overrule(breach, bad_list, const.BAD_LIST, judged.pages_wanted, judged.pages_listed)
+    breach = overrule(breach, faults.prefix, const.BAD_LENGTH, judged.longest, given.prefix)
+    breach = overrule(breach, faults.row, const.BAD_ROW, batch.height, given.row)
+    position = tl.where(faults.row | faults.prefix, const.UNKNOWN, given.prefix)
+    step = tl.load(work.step)
+    line = LogLine(breach.reason, step, given.row, position, const.UNKNOWN, breach.expected, breach.found)
+    emit(pool, bad, request, line, 1)
 
 
 @jit
 def account_for_batch(args: StepArgs, budget: BudgetArgs, tasks: tl.tensor) -> None:
-    batch, _table, plan, work, pool = args
+    batch, plan, work, pool = args.batch, args.plan, args.work, args.pool
     total, step = tl.load(plan.entry_offsets + batch.size), tl.load(work.step)
     if (tasks & const.VERIFY) != 0:
         verified, audited = verified_entries(budget, total), tl.minimum(total, budget.audit)
@@ -57,9 +61,8 @@ def account_for_batch(args: StepArgs, budget: BudgetArgs, tasks: tl.tensor) -> N
         add_to_counter(pool, const.ENTRIES_AUDITED, audited)
         add_to_counter(pool, const.ENTRIES_UNAUDITED, total - audited)
         if verified < total:
-            tl.store(
-                pool.mailbox + const.MAIL_OVERFLOWS, add_to_counter(pool, const.OVERFLOW_STEPS, verified < total) + 1
-            )
+            earlier_overflows = add_to_counter(pool, const.OVERFLOW_STEPS, verified < total)
+            tl.store(pool.mailbox + const.MAIL_OVERFLOWS, earlier_overflows + 1)
     if (tasks & const.ADVANCE) != 0:
         tl.store(pool.counters + const.STEPS, step + 1)
         tl.store(pool.mailbox + const.MAIL_HEARTBEAT, step + 1, step % const.HEARTBEAT_STEPS == 0)

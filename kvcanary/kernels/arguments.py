@@ -127,25 +127,26 @@ class KVArgs(NamedTuple):
 
 
 def request_args(batch: Batch | StateBatch, table: Addressing, num_tokens: int, padding_row: int) -> RequestArgs:
-    rows, lengths, ranged = batch.req_pool_indices, batch.seq_lens, not isinstance(batch, StateBatch)
-    size = (batch.prefix_lens if lengths is None else lengths).numel()
+    cumulative, ranged = batch.seq_lens is not None, batch if isinstance(batch, Batch) else None
     return RequestArgs(
-        indices(rows),
-        indices(batch.prefix_lens if lengths is None else lengths),
-        indices(batch.extend_seq_lens if lengths is None else batch.query_start_loc),
-        int(lengths is not None),
-        size,
-        num_tokens,
-        num_tokens // (size or 1) or 1,
-        table.height,
-        table.longest,
-        table.reach,
-        -1 if rows is None else padding_row,
-        *((indices(batch.read_from), indices(batch.pinned_lens), indices(batch.kv_indptr)) if ranged else (0, 0, 0)),  # type: ignore[union-attr]
-        table.page_size,
-        table.ring,
-        table.columns,
-        0,
+        rows=indices(batch.req_pool_indices),
+        prefix_lens=indices(batch.seq_lens if cumulative else batch.prefix_lens),
+        extend_lens=indices(batch.query_start_loc if cumulative else batch.extend_seq_lens),
+        cumulative=int(cumulative),
+        size=batch.size,
+        num_tokens=num_tokens,
+        mean_tokens=num_tokens // (batch.size or 1) or 1,
+        height=table.height,
+        longest=table.longest,
+        reach=table.reach,
+        padding_row=-1 if batch.req_pool_indices is None else padding_row,
+        read_from=0 if ranged is None else indices(ranged.read_from),
+        pinned_lens=0 if ranged is None else indices(ranged.pinned_lens),
+        list_bounds=0 if ranged is None else indices(ranged.kv_indptr),
+        page_size=table.page_size,
+        ring=table.ring,
+        columns=table.columns,
+        pinned_part=0,
     )
 
 
@@ -153,10 +154,16 @@ def table_args(table: Addressing, num_slots: int) -> TableArgs:
     # column // page_size as a multiplication, exact for columns below 2^30 (Granlund and Montgomery, 1994).
     size = table.page_size
     shift = 30 + (size - 1).bit_length()
-    multiplier, pages, by_request = -(-(1 << shift) // size), -(-num_slots // size), int(table.rows is Rows.BY_REQUEST)
-    entries = table.table
     return TableArgs(
-        indices(entries), entries.stride(0), by_request, size, multiplier, shift, table.ring, num_slots, pages
+        entries=indices(table.table),
+        row_stride=table.table.stride(0),
+        by_request=int(table.rows is Rows.BY_REQUEST),
+        page_size=size,
+        page_multiplier=-(-(1 << shift) // size),
+        page_shift=shift,
+        ring=table.ring,
+        num_slots=num_slots,
+        num_pages=-(-num_slots // size),
     )
 
 

@@ -10,7 +10,7 @@ from .plan import fill_plans
 from .primitives import content_of, load_index, load_word, look_up, mix, store_pair, writable_slot
 from .requests import as_plain, carried_digest
 from .workspace import clear_tally, request_field, table_row
-from .write import store_records, write_spans
+from .write import NewRecord, store_records, write_spans
 
 
 @Kernel
@@ -28,7 +28,11 @@ def begin_kernel(
     WRITES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A PLAIN batch carries no digests either. One that it WRITES has a single block of requests and of tokens."""
+    """`sampled` is the bit that marks a recurrent state's record, or 0.
+
+    PLAIN: the batch has no ranges, lists, cumulative lengths or carried digests, so their code is left out.
+    WRITES: its requests and tokens fit one block, so this launch also stores their records, which saves a launch.
+    """
     if PLAIN:
         batch = as_plain(batch)
     await_previous(OVERLAP)
@@ -38,16 +42,18 @@ def begin_kernel(
     if WRITES:
         is_token = own < batch.num_tokens
         token_id, slot = load_index(tokens.ids, own, is_token), load_index(tokens.slots, own, is_token)
-    request, row, prefix, entries, origin, listed, span = fill_plans(batch, plan, BLOCK)
+    block = fill_plans(batch, plan, BLOCK)
+    request, row, prefix, entries = block.request, block.checked.row, block.checked.prefix, block.entries
     if WRITES:
         slot = writable_slot(pool, slot, is_token)
-    base = tl.where(batch.list_bounds != 0, listed, tl.where(table.by_request != 0, request, row) * table.row_stride)
+    row_base = tl.where(table.by_request != 0, request, row) * table.row_stride
+    base = tl.where(batch.list_bounds != 0, block.checked.list_base, row_base)
     inside = request < batch.size
     if not PLAIN and digests.depth != 0:
         digest, carried = carried_digest(digests, digest, carried, row, prefix)
         tl.store(request_field(work, const.CARRIED, request), carried, inside)
     tl.store(request_field(work, const.BASE, request), base, inside)
-    tl.store(request_field(work, const.ORIGIN, request), origin, inside)
+    tl.store(request_field(work, const.ORIGIN, request), block.checked.pinned, inside)
     seed = tl.where((digest == 0) & (prefix == 0), const.UNSALTED_ANCHOR, digest)
     unvouched = (entries > 0) & (digest == 0)
     if tl.max(unvouched.to(tl.int32)) != 0:
@@ -65,8 +71,9 @@ def begin_kernel(
     tl.store(work.step, step)
     if WRITES:
         tl.debug_barrier()  # all seeds are read, and the plan is stored
-        real = is_token & (row >= 0) & (span[1] > span[0])
-        elsewhere = (row >= 0) & (span[1] > span[0]) & ((span[0] != own) | (span[1] != own + 1))
+        has_tokens = (row >= 0) & (block.end_token > block.first_token)
+        real = is_token & has_tokens
+        elsewhere = has_tokens & ((block.first_token != own) | (block.end_token != own + 1))
         if (tokens.parents != 0) | (tl.max(elsewhere.to(tl.int32)) != 0):
             write_spans(batch, tokens, plan, work, pool, digests, sampled, BLOCK, BLOCK, False)
         else:  # as in decode, token i is the only one of request i
@@ -74,5 +81,5 @@ def begin_kernel(
             if not PLAIN and digests.depth != 0:
                 place = tl.where(real & (carried >= 0), carried + prefix % digests.depth, -1)
                 store_pair(digests.carried, place, (prefix + 1).to(tl.int64), chain)
-            record = (content_of(prefix, token_id), chain, row)
+            record = NewRecord(content_of(prefix, token_id), chain, row)
             store_records(work, pool, own, is_token, tl.where(real, slot, -1), record, step, sampled)

@@ -125,5 +125,8 @@ LOG_WORDS = constexpr(LOG_FIELDS.value + 2)  # then the ticket, from 1, and a ch
     FAMILY_WORDS,
 ) = _numbered(17)
 
+# What a walk over KV can find in a slot. The higher wins.
+FLAW_POISON, FLAW_NON_FINITE = constexpr(1), constexpr(2)
+
 # A row of ConstantArgs.pieces.
 PIECE_ADDRESS, PIECE_OFFSETS, PIECE_SIZE, PIECE_OWNER, PIECE_FIELDS = _numbered(5)

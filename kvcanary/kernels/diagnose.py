@@ -1,20 +1,29 @@
 """Says what is wrong with a prefix that failed verification: the slow, exact half of verify."""
 
+from typing import NamedTuple
+
 import triton.language as tl
 
 from . import const
 from .arguments import PoolArgs, TableArgs, WorkArgs
-from .findings import claim, count_reasons, emit, read_tally
+from .findings import LogLine, claim, count_reasons, emit, read_tally
 from .launch import jit
-from .primitives import Row, entry_as_given, holds, load_word, look_up, mix, position_of, state_of
+from .primitives import TableRow, entry_as_given, holds, load_word, look_up, mix, position_of, state_of
 from .workspace import StepArgs, request_field, request_number, table_row
 
 
+class _Fetched(NamedTuple):
+    """A position's slot, or -1, and the record there."""
+
+    head: tl.tensor
+    chain: tl.tensor
+    slot: tl.tensor
+
+
 @jit
-def _fetch(table: TableArgs, pool: PoolArgs, row: Row, position: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The head, chain and slot of each position."""
+def _fetch(table: TableArgs, pool: PoolArgs, row: TableRow, position: tl.tensor, mask: tl.tensor) -> _Fetched:
     slot = look_up(table, row, position, mask)
-    return load_word(pool, pool.hot, slot, mask), load_word(pool, pool.hot + 1, slot, mask), slot
+    return _Fetched(load_word(pool, pool.hot, slot, mask), load_word(pool, pool.hot + 1, slot, mask), slot)
 
 
 @jit
@@ -34,13 +43,13 @@ def diagnose_suspects(args: StepArgs, suspects: tl.tensor, TILE: tl.constexpr) -
     while suspects >= 0:
         tl.debug_barrier()  # one thread stored the list, and all read it
         _diagnose(args, suspects, TILE)
-        suspects = tl.load(request_field(args[3], const.NEXT_SUSPECT, suspects)).to(tl.int32)
+        suspects = tl.load(request_field(args.work, const.NEXT_SUSPECT, suspects)).to(tl.int32)
 
 
 @jit
 def _diagnose(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
     """Walk all that the request reads, whatever the budget, and report the first entry for each reason."""
-    _batch, table, plan, work, pool = args
+    table, plan, work, pool = args.table, args.plan, args.work, args.pool
     row, digest = table_row(work, request), tl.load(request_field(work, const.DIGEST, request))
     prefix, oldest = request_number(work, const.PREFIX, request), request_number(work, const.OLDEST, request)
 
@@ -53,13 +62,13 @@ def _diagnose(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
         inside = place < prefix
         here = _fetch(table, pool, row, place, inside)
         before = _fetch(table, pool, row, place - 1, inside & (place > oldest))
-        state = state_of(here[0])
-        broken = holds(before[0], place - 1) & (here[1] != before[1] + mix(here[0] & const.CONTENT_MASK))
-        verdict = tl.where(holds(here[0], place), tl.where(broken, const.BROKEN_CHAIN, 0), const.MISPLACED)
+        state = state_of(here.head)
+        broken = holds(before.head, place - 1) & (here.chain != before.chain + mix(here.head & const.CONTENT_MASK))
+        verdict = tl.where(holds(here.head, place), tl.where(broken, const.BROKEN_CHAIN, 0), const.MISPLACED)
         verdict = tl.where(state == const.STATE_FREE, const.FREED, verdict)
         verdict = tl.where(state == const.STATE_UNWRITTEN, const.UNWRITTEN, verdict)
         verdict = tl.where(state == const.STATE_RESERVED, const.RESERVED_SLOT, verdict)
-        verdict = tl.where(inside, tl.where(here[2] < 0, const.BAD_SLOT, verdict), 0)
+        verdict = tl.where(inside, tl.where(here.slot < 0, const.BAD_SLOT, verdict), 0)
         first, count = count_reasons(first, count, verdict, place)
         last_break = tl.maximum(last_break, tl.max(tl.where(verdict == const.BROKEN_CHAIN, place, -1)))
         start += TILE
@@ -69,11 +78,9 @@ def _diagnose(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
     before_last, after_first = lane == 0, lane == const.BROKEN_CHAIN
     first_break, breaks = tl.min(tl.where(after_first, first, const.NOWHERE)), tl.sum(tl.where(after_first, count, 0))
     last = _fetch(table, pool, row, prefix - 1, (digest != 0) & (oldest < prefix))
-    foreign, cleared = (
-        holds(last[0], prefix - 1) & (last[1] != digest),
-        holds(last[0], prefix - 1) & (last[1] == digest),
-    )
-    # The reference explains who is blamed for a break.
+    foreign = holds(last.head, prefix - 1) & (last.chain != digest)
+    cleared = holds(last.head, prefix - 1) & (last.chain == digest)
+    # The reference's `_chain_rules` explains who is blamed for a break.
     blame_after = (breaks > 0) & (~cleared | (breaks == 2)) & (~foreign | (breaks == 1))
     blame_before = (breaks > 0) & ~foreign & ~(blame_after & (last_break - 1 == first_break))
     changed, changed_position, fresh = read_tally(request_field(work, const.AUDIT_TALLY, request), const.REQUEST_BLOCK)
@@ -93,16 +100,11 @@ def _diagnose(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
     found = tl.where(lane == const.BAD_SLOT, entry, found)
     expected = tl.where(lane == const.MISPLACED, position, expected)
     found = tl.where(lane == const.MISPLACED, position_of(head), found)
-    expected = tl.where(after_first, other[1] + mix(head & const.CONTENT_MASK), expected)
-    expected = tl.where(before_last, other[1] - mix(other[0] & const.CONTENT_MASK), expected)
+    expected = tl.where(after_first, other.chain + mix(head & const.CONTENT_MASK), expected)
+    expected = tl.where(before_last, other.chain - mix(other.head & const.CONTENT_MASK), expected)
     expected = tl.where(lane == const.WRONG_PREFIX, digest, expected)
     expected = tl.where(lane == const.KV_CHANGED, load_word(pool, pool.cold, slot, count > 0), expected)
     found = tl.where(lane == const.KV_CHANGED, fresh, found)
     reason = tl.where(before_last, const.BROKEN_CHAIN, lane)
-    emit(
-        pool,
-        count > 0,
-        request,
-        (reason, tl.load(work.step), tl.load(plan.rows + request), position, named, expected, found),
-        count,
-    )
+    line = LogLine(reason, tl.load(work.step), tl.load(plan.rows + request), position, named, expected, found)
+    emit(pool, count > 0, request, line, count)

@@ -1,5 +1,7 @@
 """How kernels group what they find and send it to the host. A healthy step runs none of this."""
 
+from typing import NamedTuple
+
 import triton.language as tl
 
 from . import const
@@ -9,6 +11,26 @@ from .primitives import load_word
 from .workspace import clear_tally, request_field
 
 
+class Breach(NamedTuple):
+    """The rule that each element breaks."""
+
+    reason: tl.tensor  # 0 for none
+    expected: tl.tensor
+    found: tl.tensor
+
+
+class LogLine(NamedTuple):
+    """The fields of a `Violation` that a check knows. One that does not apply is UNKNOWN."""
+
+    reason: tl.tensor
+    step: tl.tensor
+    row: tl.tensor
+    position: tl.tensor
+    slot: tl.tensor
+    expected: tl.tensor
+    found: tl.tensor
+
+
 @jit
 def claim(work: WorkArgs, request: tl.tensor, bit: tl.constexpr) -> tl.tensor:
     """True for the first program to ask. It diagnoses the whole request, so the report does not depend on a race."""
@@ -16,13 +38,12 @@ def claim(work: WorkArgs, request: tl.tensor, bit: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def overrule(
-    verdict: tuple[tl.tensor, ...], broken: tl.tensor, reason: tl.constexpr, expected: tl.tensor, found: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    return (
-        tl.where(broken, reason, verdict[0]),
-        tl.where(broken, expected, verdict[1]),
-        tl.where(broken, found, verdict[2]),
+def overrule(breach: Breach, broken: tl.tensor, reason: tl.constexpr, expected: tl.tensor, found: tl.tensor) -> Breach:
+    """Where `broken`, this reason replaces whatever was found before."""
+    return Breach(
+        tl.where(broken, reason, breach.reason),
+        tl.where(broken, expected, breach.expected),
+        tl.where(broken, found, breach.found),
     )
 
 
@@ -60,7 +81,7 @@ def add_to_tally(tally: tl.tensor, stride: tl.constexpr, mask: tl.tensor, key: t
 
 @jit
 def read_tally(tally: tl.tensor, stride: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The count, the lowest key and its value."""
+    """The number of findings, the lowest key among them, and that one's value."""
     low, high = tl.load(tally + stride * const.TALLY_LOW), tl.load(tally + stride * const.TALLY_HIGH)
     return tl.load(tally), tl.load(tally + stride * const.TALLY_KEY), (high << 32) | (low & const.TOKEN_MASK)
 
@@ -74,8 +95,8 @@ def tally_slots(pool: PoolArgs, kind: tl.constexpr, mask: tl.tensor, slot: tl.te
 
 
 @jit
-def emit(pool: PoolArgs, mask: tl.tensor, bucket: tl.tensor, finding: tuple[tl.tensor, ...], count: tl.tensor) -> None:
-    """Write violations into the log in host memory. `finding` is (reason, step, row, position, slot, expected, found).
+def emit(pool: PoolArgs, mask: tl.tensor, bucket: tl.tensor, line: LogLine, count: tl.tensor) -> None:
+    """Write violations into the log in host memory.
 
     The host may be reading meanwhile; the checksum tells it which rows are whole.
     """
@@ -85,15 +106,15 @@ def emit(pool: PoolArgs, mask: tl.tensor, bucket: tl.tensor, finding: tuple[tl.t
     unread = ticket - tl.load(pool.mailbox + const.MAIL_READ + bucket, mask, other=0, volatile=True)
     place = tl.where(unread < const.LOG_FIRST, ticket % const.LOG_FIRST, ticket % const.LOG_LATEST + const.LOG_FIRST)
     words = pool.log + (bucket * (const.LOG_FIRST + const.LOG_LATEST) + place) * const.LOG_WORDS
-    writer = load_word(pool, pool.cold + 1, zero + finding[4], mask)
+    writer = load_word(pool, pool.cold + 1, zero + line.slot, mask)
     fields = (
-        finding[0],
-        finding[1],
-        finding[2],
-        finding[3],
-        finding[4],
-        finding[5],
-        finding[6],
+        line.reason,
+        line.step,
+        line.row,
+        line.position,
+        line.slot,
+        line.expected,
+        line.found,
         writer,
         count,
         ticket + 1,
@@ -129,5 +150,5 @@ def flush_tallies(pool: PoolArgs, kind: tl.tensor, state_reason: tl.tensor, step
         else:
             reason = tl.where(kind == const.KIND_NON_FINITE, const.NON_FINITE, reason)
             reason, found = tl.where(kind == const.KIND_POISON, const.KV_NOT_WRITTEN, reason), expected
-        emit(pool, count != 0, group, (reason, step, const.UNKNOWN, const.UNKNOWN, slot, expected, found), count)
+        emit(pool, count != 0, group, LogLine(reason, step, const.UNKNOWN, const.UNKNOWN, slot, expected, found), count)
         clear_tally(tally, 1, count != 0)

@@ -28,7 +28,7 @@ from .workspace import StepArgs, find_owners, request_field, request_number, run
 @jit
 def _unowned_slots(args: StepArgs, unowned: UnownedArgs, index: tl.tensor) -> tl.tensor:
     """This step's run of reserved slots, and then the rest of each request's last page; -1 where there is none."""
-    batch, table, plan, work, _pool = args
+    batch, table, plan, work = args.batch, args.table, args.plan, args.work
     count = tl.maximum(unowned.num_reserved, 1).to(tl.int64)
     reserved = load_index(unowned.reserved, (run_start(work, count) + index) % count, index < unowned.due)
     rest, tail = tl.maximum(index - unowned.due, 0), tl.maximum(unowned.tail, 1)
@@ -86,7 +86,8 @@ def fingerprint_kernel(
             recorded = load_word(pool, pool.cold, slot, slot >= 0)
             live = state_of(load_word(pool, pool.hot, slot, slot >= 0)) == const.STATE_LIVE
             recorded = tl.where(live, recorded, 0)
-        fresh, reason = inspect(kv, slot, WIDTH, BATCH, SPLIT)
+        seen = inspect(kv, slot, WIDTH, BATCH, SPLIT)
+        fresh, reason = seen.fingerprint, seen.reason
         if item < new_items:
             tl.store(pool.cold + slot.to(tl.int64) * 2, fresh, slot >= 0)
             tl.store(token_field(work, const.TOKEN_KV_REASON, token), reason, slot >= 0)
@@ -96,9 +97,11 @@ def fingerprint_kernel(
         item += tl.num_programs(0)
     if UNOWNED:  # a loop of its own, which takes no registers from the one above
         while (item - owned_items) * SLOTS < unowned.due + batch.size.to(tl.int64) * unowned.tail:
-            spare = _unowned_slots((batch, table, plan, work, pool), unowned, (item - owned_items) * SLOTS + lane)
+            spare = _unowned_slots(
+                StepArgs(batch, table, plan, work, pool), unowned, (item - owned_items) * SLOTS + lane
+            )
             if tl.max(spare) >= 0:
-                spoilt = inspect(kv, spare, WIDTH, BATCH, SPLIT)[1] == const.NON_FINITE
+                spoilt = inspect(kv, spare, WIDTH, BATCH, SPLIT).reason == const.NON_FINITE
                 tally_slots(pool, const.KIND_NON_FINITE, spoilt, spare, spare.to(tl.int64))
             item += tl.num_programs(0)
 
@@ -126,7 +129,8 @@ def audit_slots_kernel(
             tally_slots(pool, const.KIND_RANGE, slot >= pool.num_slots, slot, slot)
         if tl.max(read.to(tl.int32)) != 0:
             recorded = load_word(pool, pool.cold, slot, live)
-            fresh, reason = inspect(kv, tl.where(read, slot, -1).to(tl.int32), WIDTH, BATCH, 1)
+            seen = inspect(kv, tl.where(read, slot, -1).to(tl.int32), WIDTH, BATCH, 1)
+            fresh, reason = seen.fingerprint, seen.reason
             changed = (recorded != 0) & (fresh != recorded)
             tl.store(pool.cold + slot * 2, fresh, live & (recorded == 0))
             tally_slots(pool, const.KIND_BYTES, changed, slot, fresh)
@@ -144,6 +148,6 @@ def poison_untouched_kernel(
     unused = in_pool(pool, slot) & (state_of(load_word(pool, pool.hot, slot, slot >= 0)) == const.STATE_UNWRITTEN)
     unused &= load_word(pool, pool.cold + 1, slot, slot >= 0) == 0
     if tl.max(unused.to(tl.int32)) != 0:
-        fresh = inspect(kv, tl.where(unused, slot, -1).to(tl.int32), WIDTH, 1, 1)[0]
+        fresh = inspect(kv, tl.where(unused, slot, -1).to(tl.int32), WIDTH, 1, 1).fingerprint
         untouched = unused & (fresh == load_word(pool, pool.cold, slot, unused))
         fill_with_poison(kv, tl.where(untouched, slot, -1).to(tl.int32), WIDTH)

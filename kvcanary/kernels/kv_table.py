@@ -115,7 +115,7 @@ def _families(
     return families
 
 
-class Moorings:
+class TensorAddresses:
     """Where some tensors lay when a table of their addresses was made."""
 
     def __init__(self, views: tuple[KVView, ...]) -> None:
@@ -128,7 +128,7 @@ class Moorings:
         return _lie_at(self._watched, self._addresses, self._numbers)
 
 
-class KVTable(Moorings):
+class KVTable(TensorAddresses):
     def __init__(self, pool: CanaryState, batch: int, sampled: bool = False) -> None:
         """`batch` is how many pieces the kernel takes at a time: it reads that far past the last."""
         super().__init__(pool.kv)

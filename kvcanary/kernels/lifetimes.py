@@ -31,7 +31,7 @@ def _usable(pool: PoolArgs, slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @Kernel
 def mark_kernel(pool: PoolArgs, slots: Indices, size: I64, mark: I32, TILE: tl.constexpr) -> None:
-    slot = _tile(slots, size, TILE)[1]
+    _index, slot = _tile(slots, size, TILE)
     usable, head = _usable(pool, slot)
     freeing, abandoning = mark == const.MARK_FREE, mark == const.MARK_ABANDON
     state = tl.where(freeing, const.STATE_FREE, const.STATE_UNWRITTEN).to(tl.int64)
@@ -48,8 +48,8 @@ def mark_kernel(pool: PoolArgs, slots: Indices, size: I64, mark: I32, TILE: tl.c
 def poison_kernel(
     pool: PoolArgs, kv: KVArgs, slots: Indices, size: I64, SLOTS: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
-    slot = _tile(slots, size, SLOTS)[1]
-    usable = _usable(pool, slot)[0]
+    _index, slot = _tile(slots, size, SLOTS)
+    usable, _head = _usable(pool, slot)
     fill_with_poison(kv, tl.where(usable, slot, -1).to(tl.int32), WIDTH)
     tl.store(pool.cold + slot * 2, 0, usable)  # or KV that equals the bytes before would pass for untouched
 
@@ -57,7 +57,7 @@ def poison_kernel(
 @Kernel
 def save_kernel(pool: PoolArgs, slots: Indices, size: I64, saved: Words, TILE: tl.constexpr) -> None:
     index, slot = _tile(slots, size, TILE)
-    live = state_of(_usable(pool, slot)[1]) == const.STATE_LIVE
+    live = state_of(load_word(pool, pool.hot, slot, slot >= 0)) == const.STATE_LIVE
     head, chain = load_pair(pool.hot, tl.where(live, slot, -1))
     fingerprint, writer = load_pair(pool.cold, tl.where(live, slot, -1))
     words = (head, chain, fingerprint, tl.where(live, writer | (const.FORMAT_VERSION << const.VERSION_SHIFT), 0))
@@ -79,7 +79,8 @@ def restore_kernel(
     readable = tl.where(live, version == const.FORMAT_VERSION, (head | chain | fingerprint | writer) == 0)
     target = writable_slot(pool, slot, slot >= 0)
     tally_slots(pool, const.KIND_RANGE, slot >= pool.num_slots, slot, slot)
-    tally_slots(pool, const.KIND_STATE, live & _usable(pool, slot)[0] & (target < 0), slot, slot)
+    usable, _head = _usable(pool, slot)
+    tally_slots(pool, const.KIND_STATE, live & usable & (target < 0), slot, slot)
     kept = live & readable
     store_pair(pool.hot, target, tl.where(kept, head, 0), tl.where(kept, chain, 0))
     fingerprint = tl.where(kept & (check_bytes != 0), fingerprint, 0)
@@ -90,7 +91,7 @@ def restore_kernel(
 
 @Kernel
 def leaks_kernel(pool: PoolArgs, slots: Indices, size: I64, TILE: tl.constexpr) -> None:
-    slot = _tile(slots, size, TILE)[1]
+    _index, slot = _tile(slots, size, TILE)
     usable, head = _usable(pool, slot)
     held = tl.where(pool.tracked != 0, state_of(head) != const.STATE_FREE, state_of(head) == const.STATE_LIVE)
     tally_slots(pool, const.KIND_STATE, usable & held, slot, slot)

@@ -4,7 +4,7 @@ import triton.language as tl
 
 from . import const
 from .arguments import I32, DigestArgs, Indices, KVArgs, PoolArgs, RequestArgs
-from .findings import add_to_counter, emit, overrule
+from .findings import Breach, LogLine, add_to_counter, emit, overrule
 from .kv_walk import inspect
 from .launch import Kernel
 from .overlap import await_previous
@@ -31,46 +31,46 @@ def states_kernel(
     request = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
     inside = request < batch.size
     slot, digest = load_index(slots, request, inside), load_index(digests.given, request, inside)
-    row, prefix, extend, _oldest, _origin, _listed = checked_request(batch, request, inside)
+    checked = checked_request(batch, request, inside)
+    row, prefix, extend = checked.row, checked.prefix, checked.extend
     if digests.depth != 0:
-        digest = carried_digest(digests, digest, load_index(digests.rows, request, inside), row, prefix)[0]
+        digest, _place = carried_digest(digests, digest, load_index(digests.rows, request, inside), row, prefix)
     reads = prefix > 0
     starts = (row >= 0) & (prefix == 0) & (slot >= 0) & (extend > 0)
     head, chain = load_word(pool, pool.hot, slot, reads), load_word(pool, pool.hot + 1, slot, reads)
     state, unknown = state_of(head), tl.zeros_like(slot) + const.UNKNOWN
 
     # From the last reason to the first, so that the first wins.
-    verdict = (tl.zeros_like(request), unknown, unknown)
+    breach = Breach(tl.zeros_like(request), unknown, unknown)
     if WIDTH:
         recorded, writer = load_word(pool, pool.cold, slot, reads), load_word(pool, pool.cold + 1, slot, reads)
-        fresh = inspect(
-            kv, tl.where((reads | starts) & in_pool(pool, slot), slot, -1).to(tl.int32), WIDTH, BATCH, SPLIT
-        )[0]
+        loaded = tl.where((reads | starts) & in_pool(pool, slot), slot, -1).to(tl.int32)
+        fresh = inspect(kv, loaded, WIDTH, BATCH, SPLIT).fingerprint
         # `adopt` takes the fingerprint of a whole slot, which says nothing of a sample.
         audited = reads & ((is_whole != 0) | (writer < 0) | (recorded == 0))
         changed = audited & (recorded != 0) & (fresh != recorded)
-        verdict = overrule(verdict, changed, const.KV_CHANGED, recorded, fresh)
-        verdict = overrule(verdict, starts & (fresh != const.FINGERPRINT_BASE), const.STALE_STATE, unknown, unknown)
-    verdict = overrule(verdict, reads & (digest != 0) & (chain != digest), const.WRONG_PREFIX, digest, chain)
+        breach = overrule(breach, changed, const.KV_CHANGED, recorded, fresh)
+        breach = overrule(breach, starts & (fresh != const.FINGERPRINT_BASE), const.STALE_STATE, unknown, unknown)
+    breach = overrule(breach, reads & (digest != 0) & (chain != digest), const.WRONG_PREFIX, digest, chain)
     misplaced = reads & (position_of(head) != prefix - 1)
-    verdict = overrule(verdict, misplaced, const.MISPLACED, prefix - 1, position_of(head))
-    verdict = overrule(verdict, reads & (state == const.STATE_FREE), const.FREED, unknown, unknown)
-    verdict = overrule(verdict, reads & (state == const.STATE_UNWRITTEN), const.UNWRITTEN, unknown, unknown)
-    verdict = overrule(verdict, reads & (state == const.STATE_RESERVED), const.RESERVED_SLOT, unknown, unknown)
-    verdict = overrule(verdict, reads & (slot < 0), const.STATE_NOT_LOADED, unknown, unknown)
-    verdict = overrule(verdict, (reads | starts) & (slot >= pool.num_slots), const.BAD_SLOT, pool.num_slots, slot)
+    breach = overrule(breach, misplaced, const.MISPLACED, prefix - 1, position_of(head))
+    breach = overrule(breach, reads & (state == const.STATE_FREE), const.FREED, unknown, unknown)
+    breach = overrule(breach, reads & (state == const.STATE_UNWRITTEN), const.UNWRITTEN, unknown, unknown)
+    breach = overrule(breach, reads & (state == const.STATE_RESERVED), const.RESERVED_SLOT, unknown, unknown)
+    breach = overrule(breach, reads & (slot < 0), const.STATE_NOT_LOADED, unknown, unknown)
+    breach = overrule(breach, (reads | starts) & (slot >= pool.num_slots), const.BAD_SLOT, pool.num_slots, slot)
 
-    checked, unvouched = tl.sum(reads.to(tl.int32)), reads & (digest == 0)
-    add_to_counter(pool, const.ENTRIES_VERIFIED, checked)
-    add_to_counter(pool, const.DIGESTS_CHECKED, checked - tl.sum(unvouched.to(tl.int32)))
+    verified, unvouched = tl.sum(reads.to(tl.int32)), reads & (digest == 0)
+    add_to_counter(pool, const.ENTRIES_VERIFIED, verified)
+    add_to_counter(pool, const.DIGESTS_CHECKED, verified - tl.sum(unvouched.to(tl.int32)))
     if WIDTH:
         add_to_counter(pool, const.ENTRIES_AUDITED, tl.sum(audited.to(tl.int32)))
-        add_to_counter(pool, const.ENTRIES_UNAUDITED, checked - tl.sum(audited.to(tl.int32)))
+        add_to_counter(pool, const.ENTRIES_UNAUDITED, verified - tl.sum(audited.to(tl.int32)))
     else:
-        add_to_counter(pool, const.ENTRIES_UNAUDITED, checked)
+        add_to_counter(pool, const.ENTRIES_UNAUDITED, verified)
         unvouched |= starts
     add_to_counter(pool, const.IDENTITY_UNCHECKED, tl.sum(unvouched.to(tl.int32)))
-    if tl.max(verdict[0]) != 0:
+    if tl.max(breach.reason) != 0:
         step, named = tl.load(pool.counters + const.STEPS), tl.where(slot < 0, unknown, slot)
-        finding = (verdict[0], step, row, tl.maximum(prefix - 1, 0), named, verdict[1], verdict[2])
-        emit(pool, verdict[0] != 0, request, finding, 1)
+        line = LogLine(breach.reason, step, row, tl.maximum(prefix - 1, 0), named, breach.expected, breach.found)
+        emit(pool, breach.reason != 0, request, line, 1)

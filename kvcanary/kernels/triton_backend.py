@@ -30,7 +30,7 @@ from .arguments import (
     token_args,
 )
 from .begin import begin_kernel
-from .constants import ConstantTable, constants_kernel
+from .constant_tensors import ConstantTable, constants_kernel
 from .fingerprint import audit_slots_kernel, fingerprint_kernel, poison_untouched_kernel
 from .host_log import HostLog
 from .kv_table import KVTable
@@ -419,11 +419,11 @@ class TritonBackend:
             self._sample = KVTable(pool, ahead, sampled=True)
         if pool.constants:
             self._constants = ConstantTable(pool.constants, self._device, self._constants)
-        self._moorings = [table for table in (self._kv, self._constants) if table is not None]
+        self._address_tables = [table for table in (self._kv, self._constants) if table is not None]
 
     def _follow_moves(self) -> None:
         """Follows tensors whose storage has moved. A captured graph cannot, since it holds the old addresses."""
-        for table in self._moorings:
+        for table in self._address_tables:
             if not self._captured and self._device.type == "cuda":
                 self._captured = torch.cuda.is_current_stream_capturing()
             if not table.is_current():

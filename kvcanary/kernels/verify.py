@@ -11,6 +11,7 @@ from .launch import Kernel
 from .overlap import await_previous, start_early
 from .prefixes import check_requests, check_tiles, prefetch_records
 from .read_back import read_back
+from .workspace import StepArgs
 
 
 @Kernel
@@ -31,7 +32,7 @@ def verify_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Program 0 accounts for the batch, and the next ones take its requests; then come new tokens, and tiles."""
-    args = (batch, table, plan, work, pool)
+    args = StepArgs(batch, table, plan, work, pool)
     program, helpers = tl.program_id(0), 1 + request_programs + token_programs
     if (tasks & const.AWAIT_PLAN) != 0:
         if OVERLAP and program >= helpers:
@@ -54,6 +55,7 @@ def verify_kernel(
         if (tasks & const.FLUSH) != 0:
             step = tl.load(work.step)
             await_previous(OVERLAP)
+            # A step tallies only these two kinds. As a loop over a tensor, the flush is compiled once and not twice.
             kind = const.KIND_NON_FINITE + program
             while kind <= const.KIND_CONSTANT:
                 flush_tallies(pool, kind, 0, step)

@@ -44,7 +44,8 @@ def window_list_kernel(
     request, lane = tl.program_id(0), tl.arange(0, TILE)
     earlier, start = tl.zeros([TILE], tl.int64), 0
     while start < request:
-        earlier += _span(prefix_lens, extend_lens, start + lane, start + lane < request, reach, width)[1]
+        _oldest, lengths = _span(prefix_lens, extend_lens, start + lane, start + lane < request, reach, width)
+        earlier += lengths
         start += TILE
     begin, row = tl.sum(earlier), load_index(rows, request, request >= 0)
     oldest, length = _span(prefix_lens, extend_lens, request, request >= 0, reach, width)

@@ -1,14 +1,23 @@
 """How the launches of a step address their workspace, and find their way in its plan."""
 
+from typing import NamedTuple
+
 import triton.language as tl
 
 from . import const
 from .arguments import BudgetArgs, PlanArgs, PoolArgs, RequestArgs, TableArgs, WorkArgs
 from .launch import jit
-from .primitives import Row
+from .primitives import TableRow
 
-# What most of a step's device functions need.
-StepArgs = tuple[RequestArgs, TableArgs, PlanArgs, WorkArgs, PoolArgs]
+
+class StepArgs(NamedTuple):
+    """What most of a step's device functions need."""
+
+    batch: RequestArgs
+    table: TableArgs
+    plan: PlanArgs
+    work: WorkArgs
+    pool: PoolArgs
 
 
 @jit
@@ -26,9 +35,9 @@ def request_number(work: WorkArgs, field: tl.constexpr, request: tl.tensor) -> t
 
 
 @jit
-def table_row(work: WorkArgs, request: tl.tensor) -> Row:
+def table_row(work: WorkArgs, request: tl.tensor) -> TableRow:
     origin = request_field(work, const.ORIGIN, request).to(tl.pointer_type(tl.int32))
-    return tl.load(request_field(work, const.BASE, request)), origin
+    return TableRow(tl.load(request_field(work, const.BASE, request)), origin)
 
 
 @jit

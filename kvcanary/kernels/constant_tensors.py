@@ -9,13 +9,13 @@ from ..kv_view import KVView
 from . import const
 from .arguments import I32, I64, ConstantArgs, PoolArgs
 from .findings import add_to_tally
-from .kv_table import Moorings, cut_row
+from .kv_table import TensorAddresses, cut_row
 from .launch import Kernel
 from .primitives import mix
 from .workspace import rotation
 
 
-class ConstantTable(Moorings):
+class ConstantTable(TensorAddresses):
     def __init__(self, constants: tuple[KVView, ...], device: torch.device, before: "ConstantTable | None") -> None:
         """It keeps the fingerprints of the table `before`, whose tensors have moved."""
         super().__init__(constants)
