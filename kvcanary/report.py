@@ -29,6 +29,9 @@ class Report:
         violations: What was found, oldest first.
         violations_dropped: How many more were found and counted, beyond what the log keeps.
         {_TOTALS_AS_ATTRIBUTES}
+        requests_recomputed, tokens_recomputed: A live engine's finished requests that were computed again with no
+            cache, and their tokens. A canary alone leaves these at 0.
+        requests_not_recomputed, tokens_not_recomputed: Those that were not.
         notes: Checks that are off, and a canary that is not running.
         before_reset: The totals that `reset` has cleared, with their first violations; None if it was never called.
     """
@@ -44,6 +47,10 @@ class Report:
     digests_checked: int = 0
     identity_unchecked: int = 0
     overflow_steps: int = 0
+    requests_recomputed: int = 0
+    tokens_recomputed: int = 0
+    requests_not_recomputed: int = 0
+    tokens_not_recomputed: int = 0
     notes: tuple[str, ...] = ()
     before_reset: "Report | None" = field(default=None, compare=False)
 
@@ -56,6 +63,8 @@ class Report:
             f"checked: {self.steps:,} steps, {self.tokens_written:,} new tokens, {self.digests_checked:,} prefix "
             f"digests, {self.entries_verified:,} prefix entries, the KV bytes of {self.entries_audited:,}"
         )
+        if self.tokens_recomputed:
+            lines.append(f"recomputed: {self.requests_recomputed:,} requests, {self.tokens_recomputed:,} tokens")
         earlier = self.before_reset or Report()
         gaps = {
             "entries went unverified: the verify capacity overflowed": self.entries_skipped,
@@ -92,7 +101,7 @@ def merged(reports: Sequence[Report], *, same_steps: bool = False) -> Report:
 def checked_anything(report: Report) -> bool:
     """Steps alone do not count, since their batches may be all padding. Nor do writes that no step followed."""
     read_a_prefix = report.entries_verified or report.entries_audited or report.digests_checked
-    return bool(read_a_prefix or (report.steps and report.tokens_written))
+    return bool(read_a_prefix or report.tokens_recomputed or (report.steps and report.tokens_written))
 
 
 def require_clean(report: Report, hint: str) -> None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from toy import Toy
 
-from kvcanary import CanaryViolation, Reason, reference, violation_log
+from kvcanary import CanaryViolation, Reason, Report, reference, violation_log
 
 
 @pytest.mark.parametrize("requests", [[(0, 0, 0)], [(-1, 0, 1)]], ids=["no tokens", "padding"])
@@ -179,3 +179,9 @@ def test_a_step_names_its_requests_with_ids_of_any_type(toy, name, in_json):
     assert json.loads(json.dumps(report.to_dict()))["violations"][1]["request_id"] == in_json
     with pytest.raises(ValueError, match="request_ids must be a mapping or a sequence, got str"):
         toy.canary.step(toy.batch((1, 1, 0)), request_ids="ab")
+
+
+def test_recomputed_requests_count_as_checked():
+    report = Report(requests_recomputed=2, tokens_recomputed=1200)
+    assert str(report).startswith("kv-canary: no violations")
+    assert "recomputed: 2 requests, 1,200 tokens" in str(report)
