@@ -10,13 +10,15 @@ from ._engines.workloads import workloads
 from ._forward.batch_case import BatchCase
 from ._forward.batch_fields import RequestCase
 from ._forward.batches import Lengths, batches, prefix_extend_lengths
+from ._forward.built_step import PlantedFault
 from ._forward.capacity_configs import CapacityConfig, InvalidCapacityConfig, capacity_configs, invalid_capacity_configs
-from ._forward.faults import FaultCase, PlantedFault, faults
+from ._forward.faults import FaultCase, faults
 from ._forward.invalid_batches import InvalidBatch, invalid_batches
 from ._forward.kv_layouts import KVLayout, LayerCase, kv_layouts
 from ._forward.placement import BatchTensors
 from ._forward.ranges import RangeCase, range_batches
-from ._forward.states import StateCase, StateTensors, state_batches
+from ._forward.state_placement import StateTensors
+from ._forward.states import StateCase, state_batches
 from ._kernels.batches import attention_batches
 from ._kernels.checks import check_attention, check_kv_write
 from ._kernels.own_kernel import check_against_reference

@@ -1,4 +1,4 @@
-"""One healthy forward, and its tensors as each engine spells them."""
+"""One healthy forward, and its tensors as each engine has them."""
 
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,9 @@ from kvcanary import Batch
 from .. import _journal
 from .._saved.registry import saved_as
 from .batch_fields import BatchFields
-from .placement import BatchTensors, lay_out
+from .batch_form import BatchForm
+from .layout import lay_out
+from .placement import BatchTensors
 
 
 @saved_as("healthy steps")
@@ -21,18 +23,18 @@ class BatchCase(BatchFields):
         requests: A `RequestCase` for each request.
         page_size, sliding_window, ring: How the table is addressed, as in `Batch`.
         trailing_padding: Tokens past the last request.
-        convention: How the engine spells things. "sglang" has a table of slots, in which row 0 and page 0 are padding.
+        convention: The engine's. "sglang" has a table of slots, in which row 0 and page 0 are padding.
             "vllm" has a table of pages, in which page 0 is the null page and padding is -1. "plain" is like "vllm", but
             page 0 is real.
-        int32: The width of the index tensors. The table has the other one, as in most engines, unless `seed` is odd.
+        int32: The width of the index tensors other than the table.
         positions, expected_tokens: Whether the batch has these tensors.
         vocab_size: Every token is below it.
-        seed: Of the tokens, and of the order of rows and pages.
+        seed: Of the tokens, the order of rows and pages, and the table's width and strides.
     """
 
     def build(self, device: torch.device | str = "cpu") -> BatchTensors:
         """The batch's tensors on `device`, with what a canary needs to check them."""
-        tensors = lay_out(self, torch.device(device))
+        tensors = lay_out(self, BatchForm.of(self), torch.device(device))
         _journal.note(self)
         return tensors
 

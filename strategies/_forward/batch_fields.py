@@ -1,24 +1,28 @@
 """What describes one healthy forward. Every combination of fields is one that an engine could produce."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from kvcanary import validation
 from kvcanary.batch import checked_addressing
-from kvcanary.validation import bounded_field
 
-from .._fields import at_most, check_types
-
-Convention = Literal["plain", "sglang", "vllm"]
+from .._fields import Checked
 
 MAX_REQUESTS = 1 << 17
 MAX_LENGTH = 1 << 21
 MAX_PAGE_SIZE = 1 << 12
-_MAX_CELLS = 1 << 25  # requests times the longest of them
+MAX_CELLS = 1 << 25  # requests times the longest of them
+
+Convention = Literal["plain", "sglang", "vllm"]
+Length = Annotated[int, Field(ge=0, le=MAX_LENGTH)]
+PageSize = Annotated[int, Field(ge=1, le=MAX_PAGE_SIZE)]
+Seed = Annotated[int, Field(ge=0, le=2**64 - 1)]
 
 
 @dataclass(frozen=True)
-class RequestCase:
+class RequestCase(Checked):
     """One request of a `BatchCase`.
 
     Args:
@@ -32,8 +36,8 @@ class RequestCase:
         parents: A draft tree: each new token's parent, or -1 for the prefix.
     """
 
-    prefix_len: int = 0
-    extend_len: int = 1
+    prefix_len: Length = 0
+    extend_len: Length = 1
     padding: bool = False
     shares: bool = False
     salt: int | None = None
@@ -41,45 +45,35 @@ class RequestCase:
     parents: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        check_types(self)
-        bounded_field("prefix_len", self.prefix_len, 0, MAX_LENGTH)
-        bounded_field("extend_len", self.extend_len, 0, MAX_LENGTH)
+        super().__post_init__()
         if self.parents is not None:
-            bounded_field("the length of parents", len(self.parents), self.extend_len, self.extend_len)
+            validation.bounded("the length of parents", len(self.parents), self.extend_len, self.extend_len)
             for index, parent in enumerate(self.parents):
-                bounded_field(f"parents[{index}]", parent, -1, index - 1)
+                validation.bounded(f"parents[{index}]", parent, -1, index - 1)
 
 
 @dataclass(frozen=True)
-class BatchFields:
+class BatchFields(Checked):
     """The fields of a `BatchCase`, which says what they mean."""
 
-    requests: tuple[RequestCase, ...] = at_most(MAX_REQUESTS)
-    page_size: int = 1
-    sliding_window: int | None = None
+    requests: Annotated[tuple[RequestCase, ...], Field(max_length=MAX_REQUESTS)]
+    page_size: PageSize = 1
+    sliding_window: Annotated[int, Field(ge=1, le=MAX_LENGTH)] | None = None
     ring: bool = False
-    trailing_padding: int = 0
+    trailing_padding: Length = 0
     convention: Convention = "plain"
     int32: bool = False
     positions: bool = True
     expected_tokens: bool = True
-    vocab_size: int = 32000
-    seed: int = 0
+    vocab_size: Annotated[int, Field(ge=1, le=2**32 - 1)] = 32000
+    seed: Seed = 0
 
     def __post_init__(self) -> None:
-        check_types(self)
-        bounded_field("the number of requests", len(self.requests), 0, MAX_REQUESTS)
-        bounded_field("page_size", self.page_size, 1, MAX_PAGE_SIZE)
-        bounded_field("trailing_padding", self.trailing_padding, 0, MAX_LENGTH)
-        bounded_field("vocab_size", self.vocab_size, 1, 2**32 - 1)
-        bounded_field("seed", self.seed, 0, 2**64 - 1)
-        validation.choice("convention", self.convention, get_args(Convention))
+        super().__post_init__()
         checked_addressing(self.page_size, self.sliding_window, self.ring)
-        if self.sliding_window is not None:
-            bounded_field("sliding_window", self.sliding_window, 1, MAX_LENGTH)
         longest = max((request.prefix_len + request.extend_len for request in self.requests), default=0)
         longest = max(longest, self.sliding_window or 0) + self.page_size
-        bounded_field("the number of requests times the longest", len(self.requests) * longest, 0, _MAX_CELLS)
+        validation.bounded("the number of requests times the longest", len(self.requests) * longest, 0, MAX_CELLS)
 
     @property
     def _most_slots(self) -> int:

@@ -5,10 +5,11 @@ import random
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise, product, starmap
-from typing import Any, NamedTuple, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
 import torch
 from hypothesis import strategies as st
+from pydantic import Field
 
 from kvcanary import validation
 
@@ -23,7 +24,7 @@ from .._bounds import (
     rarely,
     sizes,
 )
-from .._fields import at_most, check_types
+from .._fields import Checked
 from .._saved.registry import saved_as
 from .batch_case import BatchCase
 from .batch_fields import MAX_LENGTH, MAX_PAGE_SIZE, MAX_REQUESTS, Convention, RequestCase
@@ -38,13 +39,13 @@ _MAX_DRAWN_TOKENS = 1 << 23
 
 @saved_as("plans")
 @dataclass(frozen=True)
-class Lengths:
+class Lengths(Checked):
     """The lengths of a batch: `pairs` holds a (prefix length, extend length) for each request."""
 
-    pairs: tuple[tuple[int, int], ...] = at_most(MAX_REQUESTS)
+    pairs: Annotated[tuple[tuple[int, int], ...], Field(max_length=MAX_REQUESTS)]
 
     def __post_init__(self) -> None:
-        check_types(self)
+        super().__post_init__()
         self.as_batch()
 
     @property
@@ -221,7 +222,7 @@ def _may_share(donor: RequestCase, request: RequestCase) -> bool:
     return request.shares and all(each.prefix_len and not each.padding for each in (donor, request))
 
 
-def batch_edges(case: BatchCase) -> set[str]:
+def batch_situations(case: BatchCase) -> set[str]:
     real = [request for request in case.requests if not request.padding]
     lengths = [length for request in real for length in (request.prefix_len, request.extend_len)]
     window = case.sliding_window or 0

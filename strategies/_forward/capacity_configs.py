@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from kvcanary import CanaryLaunchCapacities, validation
 
 from .._bounds import check_bounds, sizes
-from .._fields import check_types
+from .._fields import Checked
 from .._saved.registry import saved_as
 
 
 @saved_as("capacities")
 @dataclass(frozen=True)
-class CapacityConfig:
+class CapacityConfig(Checked):
     """The arguments of `CanaryLaunchCapacities.from_args`.
 
     Args:
@@ -37,7 +37,7 @@ class CapacityConfig:
     speculative_num_draft_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        check_types(self)
+        super().__post_init__()
         self.build()
 
     def build(self) -> CanaryLaunchCapacities:
@@ -77,7 +77,7 @@ def capacity_configs(
     )
 
 
-def capacity_edges(config: CapacityConfig) -> set[str]:
+def capacity_situations(config: CapacityConfig) -> set[str]:
     chunked = config.chunked_prefill_size is not None and config.chunked_prefill_size >= 0
     reached = {
         "chunked" if chunked else "unchunked": True,
@@ -88,14 +88,19 @@ def capacity_edges(config: CapacityConfig) -> set[str]:
 
 
 _NON_NEGATIVE = ("cuda_graph_max_bs", "speculative_num_draft_tokens")
+_ANY_SIGN = "chunked_prefill_size"
 _SETTINGS = tuple(field.name for field in dataclasses.fields(CapacityConfig))
 _CAPACITIES = tuple(field.name for field in dataclasses.fields(CanaryLaunchCapacities))
 _WRONG_TYPES: dict[str, Any] = {"True": True, "1.5": 1.5, "nan": float("nan"), "'8'": "8", "[8]": [8]}
 
 
+def _highest_invalid(name: str) -> int:
+    return -1 if name in _NON_NEGATIVE else 0
+
+
 @saved_as("capacity errors")
 @dataclass(frozen=True)
-class InvalidCapacityConfig:
+class InvalidCapacityConfig(Checked):
     """Valid settings with one thing wrong.
 
     Args:
@@ -109,11 +114,9 @@ class InvalidCapacityConfig:
     value: int | Literal["True", "1.5", "nan", "'8'", "[8]"]
 
     def __post_init__(self) -> None:
-        check_types(self)
+        super().__post_init__()
         validation.choice("name", self.name, _SETTINGS + _CAPACITIES)
-        if isinstance(self.value, str):
-            validation.choice("value", self.value, _WRONG_TYPES)
-        elif self.name == "chunked_prefill_size" or self.value > -(self.name in _NON_NEGATIVE):
+        if isinstance(self.value, int) and (self.name == _ANY_SIGN or self.value > _highest_invalid(self.name)):
             raise validation.error(f"value must be invalid for {self.name}, got {self.value}")
 
     @property
@@ -139,8 +142,8 @@ def invalid_capacity_configs(
 
     def breaking(name: str) -> st.SearchStrategy[InvalidCapacityConfig]:
         values: st.SearchStrategy[Any] = st.sampled_from(list(_WRONG_TYPES))
-        if name != "chunked_prefill_size":
-            highest = -(name in _NON_NEGATIVE)
+        if name != _ANY_SIGN:
+            highest = _highest_invalid(name)
             values = st.just(highest) | st.integers(max_value=highest) | values
         return st.builds(InvalidCapacityConfig, capacity_configs() if valid is None else valid, st.just(name), values)
 

@@ -1,48 +1,38 @@
-"""A healthy batch with one fault planted in it, and where that fault must be reported."""
+"""A healthy batch with one fault planted in it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from random import Random
 from typing import Any
 
-import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from kvcanary import Batch, Canary, Reason, Report, validation
+from kvcanary import Batch, validation
 from kvcanary.backend import FINITE_DTYPES
-from kvcanary.validation import bounded_field
 
 from .. import _journal
 from .._bounds import check_bound, check_subset, sizes
-from .._fields import check_types
+from .._fields import Checked
 from .._saved.registry import saved_as
 from .batch_case import BatchCase, sglang_tensors, vllm_tensors
-from .batch_fields import MAX_LENGTH, RequestCase
-from .batches import TILE_EDGES, batch_edges, batches
-from .damage import DAMAGE
-from .kv_layouts import DTYPES, KVLayout, LayerCase, kv_layouts, layout_edges
-from .scene import Blame, Need, Scene
-from .stage import Stage
+from .batch_fields import MAX_LENGTH, Convention, Length, Seed
+from .batches import TILE_EDGES, batches
+from .built_step import PlantedFault, plant_one
+from .damage import DAMAGE, Need
+from .damage.registry import SPECIAL_FORMS
+from .kv_layouts import DTYPES, KVLayout, LayerCase, kv_layouts
+from .step_case import Damage, RequestGroup, StepCase
 
-
-class _SeededDice:
-    def __init__(self, seed: int) -> None:
-        self._rng = np.random.default_rng(seed)
-
-    def pick(self, what: str, options: range) -> int:
-        """The ends are where faults hide, so they get half of the draws."""
-        return int(self._rng.choice([options[0], options[-1], *self._rng.choice(options, 2)]))
-
-    def choose(self, options: Sequence[Any]) -> Any:
-        return self._rng.choice(options)
+FAULT_KINDS = tuple(name for name, kind in DAMAGE.items() if kind.public and not kind.needs & SPECIAL_FORMS)
 
 
 @saved_as("planted faults")
 @dataclass(frozen=True)
-class FaultCase:
+class FaultCase(Checked):
     """A healthy batch that a victim joins, and the damage that is done to the victim.
 
-    A stranger of the same lengths and a padding request follow the victim, for damage that needs a culprit.
+    For damage that needs a culprit, a stranger of the same lengths and a padding request follow the victim.
 
     Args:
         kind: The name of the damage, such as "flipped_bit".
@@ -55,104 +45,71 @@ class FaultCase:
     kind: str
     batch: BatchCase
     kv: KVLayout
-    victim: tuple[int, int] = (0, 0)
-    where: int = 0
+    victim: tuple[Length, Length] = (0, 0)
+    where: Seed = 0
 
     def __post_init__(self) -> None:
-        check_types(self)
-        validation.choice("kind", self.kind, DAMAGE)
-        bounded_field("where", self.where, 0, 2**64 - 1)
-        for length in self.victim:
-            bounded_field("victim", length, 0, MAX_LENGTH)
-        self._layout()._check_size(self._healthy()[0]._most_slots)
+        super().__post_init__()
+        validation.choice("kind", self.kind, FAULT_KINDS)
+        self._as_step()  # which must be within the limits
 
-    def _healthy(self) -> tuple[BatchCase, int]:
-        """The batch with the victim in it, and the victim's index."""
-        batch = self.batch
-        least = batch.page_size + 2  # so that the victim reads from two table entries
-        victim = RequestCase(self.victim[0] + least, self.victim[1] + 1, salt=0)
-        if Need.TREE in DAMAGE[self.kind].needs:
-            victim = replace(victim, parents=tuple(range(-1, victim.extend_len - 1)))
-        index = self.where % (len(batch.requests) + 1)
-        cast = (victim, replace(victim, salt=1), RequestCase(padding=True))
-        healthy = replace(
+    def build(self, device: torch.device | str = "cpu", **options: Any) -> PlantedFault:
+        """A canary on `device` that knows the healthy past, and the faulty batch. `options` are `Canary`'s."""
+        planted = plant_one(self._as_step(), device, options)
+        _journal.note(self)
+        return planted
+
+    def to_sglang(self, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
+        """As `BatchCase.to_sglang` gives on `device`, with the damage that shows in these tensors."""
+        return sglang_tensors(*self._in_convention("sglang", device))
+
+    def to_vllm(self, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
+        """As `BatchCase.to_vllm` gives on `device`, with the damage that shows in these tensors."""
+        return vllm_tensors(*self._in_convention("vllm", device))
+
+    def _in_convention(self, convention: Convention, device: torch.device | str) -> tuple[BatchCase, Batch]:
+        """The healthy requests, and their damaged batch."""
+        case = replace(self, batch=replace(self.batch, convention=convention, ring=False))
+        healthy, batch = case._as_step().expanded.healthy, case.build(device, backend="reference").batch
+        assert isinstance(batch, Batch)
+        return replace(healthy, requests=healthy.requests[: batch.size]), batch
+
+    def _as_step(self) -> StepCase:
+        batch, (more_prefix, more_extend) = self.batch, self.victim
+        least = batch.page_size + 2  # so that the victim reads from two entries of the table
+        victim = RequestGroup(more_prefix + least, more_extend + 1, (self._damage(),))
+        others, index = tuple(map(RequestGroup.of, batch.requests)), self.where % (len(batch.requests) + 1)
+        return StepCase.of(
             batch,
-            requests=(*batch.requests[:index], *cast, *batch.requests[index:]),
+            requests=(*others[:index], victim, *others[index:]),
+            kv=self._layout(),
             sliding_window=batch.sliding_window and max(batch.sliding_window, least + 1),
-            ring=batch.ring and Need.PLAIN_TABLE not in DAMAGE[self.kind].needs,
+            ring=batch.ring and Need.NO_RING not in DAMAGE[self.kind].needs,
             positions=True,
             expected_tokens=True,
+            track_allocations=True,
+            check_finite=True,
+            poison=True,
         )
-        return healthy, index
+
+    def _damage(self) -> Damage:
+        """The ends are where faults hide, so they get half of the aims."""
+        random = Random(self.where)
+        place, layer, byte = (random.choice([0, -1, *random.sample(range(MAX_LENGTH), 2)]) for _ in range(3))
+        if DAMAGE[self.kind].needs & (Need.WORDS | Need.FLOATS):
+            layer = -1
+        return Damage(self.kind, place, random.randrange(DAMAGE[self.kind].variants), layer, byte)
 
     def _layout(self) -> KVLayout:
-        """With two layers alike that hold floats, which some faults need."""
+        """It ends in two layers alike that hold floats."""
         floats = [layer for layer in self.kv.layers if DTYPES[layer.dtype] in FINITE_DTYPES] or [LayerCase()]
         pair = replace(floats[0], head_dim=max(floats[0].head_dim, 8))
         return replace(self.kv, layers=(*self.kv.layers, pair, pair))
 
-    def build(self, device: torch.device | str = "cpu", **options: Any) -> "PlantedFault":
-        """A canary on `device` that knows the healthy past, and the faulty batch. `options` are `Canary`'s."""
-        stage = self._stage(torch.device(device))
-        canary = Canary(**stage.options | options)
-        stage.adopt(canary)
-        blame = self._plant(stage, canary)
-        _journal.note(self)
-        return PlantedFault(canary, stage.batch, stage, blame)
-
-    def _stage(self, device: torch.device) -> Stage:
-        stage = Stage(self._healthy()[0], self._layout(), device)
-        stage.options |= {"track_allocations": True, "check_finite": True, "poison": True, "kv_audit_bytes": 1 << 40}
-        return stage
-
-    def _plant(self, stage: Stage, canary: Canary) -> Blame:
-        index = self._healthy()[1]
-        scene = Scene(stage, index, index + 1, _SeededDice(self.where))
-        blame = DAMAGE[self.kind](scene, canary)
-        stage.edit(scene.edits)
-        return blame
-
-    def to_sglang(self, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
-        """As `BatchCase.to_sglang` gives on `device`, with the damage that shows in these tensors."""
-        return sglang_tensors(self._healthy()[0], self._spelled("sglang", device))
-
-    def to_vllm(self, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
-        """As `BatchCase.to_vllm` gives on `device`, with the damage that shows in these tensors."""
-        return vllm_tensors(self._healthy()[0], self._spelled("vllm", device))
-
-    def _spelled(self, convention: Any, device: torch.device | str) -> Batch:
-        case = replace(self, batch=replace(self.batch, convention=convention, ring=False))
-        return case.build(device, backend="reference").batch
-
-
-@dataclass(frozen=True, eq=False)
-class PlantedFault:
-    """What `FaultCase.build` and `plant` give: a `canary` that knows the healthy past, and the damaged `batch`."""
-
-    canary: Canary
-    batch: Batch
-    _stage: Stage
-    _blame: Blame
-
-    @property
-    def reasons(self) -> frozenset[Reason]:
-        """The fault must be reported for one of these, in one of `slots`."""
-        return self._blame.reasons
-
-    @property
-    def slots(self) -> frozenset[int | None]:
-        return self._blame.slots
-
-    def step(self) -> Report:
-        """Run the faulty forward under the canary, and return its report."""
-        with self.canary.step(self.batch):
-            self._stage.forward()
-        return self.canary.report()
-
 
 def faults(
     *,
-    kinds: Iterable[str] = tuple(DAMAGE),
+    kinds: Iterable[str] = FAULT_KINDS,
     batch: st.SearchStrategy[BatchCase] | None = None,
     kv: st.SearchStrategy[KVLayout] | None = None,
     max_victim_len: int = 600,
@@ -169,13 +126,9 @@ def faults(
     length = sizes(0, max_victim_len, TILE_EDGES)
     return st.builds(
         FaultCase,
-        kind=st.sampled_from(check_subset("kinds", kinds, DAMAGE)),
+        kind=st.sampled_from(check_subset("kinds", kinds, FAULT_KINDS)),
         batch=batches(max_requests=3, max_prefix_len=140, max_extend_len=40) if batch is None else batch,
         kv=kv_layouts(min_layers=0, max_layers=2, max_heads=4, max_head_dim=20) if kv is None else kv,
         victim=st.tuples(length, length),
         where=st.integers(0, 2**32),
     )
-
-
-def fault_edges(case: FaultCase) -> set[str]:
-    return batch_edges(case._healthy()[0]) | layout_edges(case.kv)

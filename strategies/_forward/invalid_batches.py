@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from kvcanary import Batch, Canary, validation
 
-from .._fields import check_types
-from .._saved.registry import saved_as
+from .._fields import Checked
+from .._saved.registry import read_from_version_1, saved_as
 from .batch_case import BatchCase
 from .batch_fields import RequestCase
 from .batches import batches
@@ -36,19 +36,20 @@ DEFECTS: dict[Defect, tuple[str, ...]] = {
 
 @saved_as("batch errors")
 @dataclass(frozen=True)
-class InvalidBatch:
+class InvalidBatch(Checked):
     """`valid`, with `defect` done to the argument `name`.
 
-    The defects are "rank", "length", "device", "dtype", "list", "strided", "zero", "float" and "capacity".
+    The defects are "rank", "length", "device", "dtype", "list", "strided", "zero", "float" and "capacity". A wrong
+    length is one too few, or with `too_long` one too many.
     """
 
     valid: BatchCase
     defect: Defect
     name: str
+    too_long: bool = False
 
     def __post_init__(self) -> None:
-        check_types(self)
-        validation.choice("defect", self.defect, DEFECTS)
+        super().__post_init__()
         validation.choice("name", self.name, DEFECTS[self.defect])
         self._roomy()  # must be within the limits too
 
@@ -92,7 +93,7 @@ class InvalidBatch:
             case "rank":
                 value, text = value[None], f"{name} must be {value.ndim}-D, got shape {(1, *value.shape)}"
             case "length":
-                wrong = torch.cat([value, value[:1]]) if self.valid.seed % 2 else value[:-1]
+                wrong = torch.cat([value, value[:1]]) if self.too_long else value[:-1]
                 value, text = wrong, f"{name} length must be {len(value)}, got {len(wrong)}"
             case "device":
                 value, text = value.to("meta"), f"{name} must be on req_pool_indices's device {value.device}, got meta"
@@ -113,9 +114,23 @@ class InvalidBatch:
         return arguments | {name: value}, text
 
 
+@read_from_version_1
+@dataclass(frozen=True)
+class InvalidBatchV1:
+    valid: BatchCase
+    defect: Defect
+    name: str
+
+    def upgraded(self) -> InvalidBatch:
+        return InvalidBatch(self.valid, self.defect, self.name, too_long=self.valid.seed % 2 == 1)
+
+
 def invalid_batches(*, valid: st.SearchStrategy[BatchCase] | None = None) -> st.SearchStrategy[InvalidBatch]:
     """Each breaks one rule of a batch from `valid`."""
     cases = batches(max_requests=3, max_prefix_len=20, max_extend_len=20) if valid is None else valid
-    return st.sampled_from(list(DEFECTS)).flatmap(
-        lambda defect: st.builds(InvalidBatch, cases, st.just(defect), st.sampled_from(DEFECTS[defect]))
-    )
+
+    def with_defect(defect: Defect) -> st.SearchStrategy[InvalidBatch]:
+        too_long = st.booleans() if defect == "length" else st.just(False)
+        return st.builds(InvalidBatch, cases, st.just(defect), st.sampled_from(DEFECTS[defect]), too_long)
+
+    return st.sampled_from(list(DEFECTS)).flatmap(with_defect)

@@ -4,19 +4,20 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import permutations
+from typing import Annotated
 
 import torch
 from hypothesis import strategies as st
+from pydantic import Field
 
 from kvcanary import KVView, validation
 from kvcanary.backend import FINITE_DTYPES
-from kvcanary.validation import bounded_field
 
 from .. import _journal
 from .._bounds import SEEDS, as_invalid_argument, check_bound, check_bounds, check_flags, check_subset, sizes
-from .._fields import at_most, check_types
+from .._fields import Checked
 from .._saved.registry import saved_as
-from .batch_fields import MAX_PAGE_SIZE
+from .batch_fields import MAX_PAGE_SIZE, PageSize, Seed
 from .memory import placed, vast
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FINITE_DTYPES, torch.uint8, torch.int64)}
@@ -25,13 +26,14 @@ _MAX_DIM = _MAX_ROW = 1 << 16
 _MAX_BYTES = 1 << 31
 _LEAST_SLOTS = 16  # a layout must fit in _MAX_BYTES with this many
 _MAX_SLACK = 4
+_Unused = Annotated[int, Field(ge=0, le=64)]
 _SLACK = st.sampled_from([0] * 16 + list(range(1, _MAX_SLACK + 1)))
 # AITER's V, scales that are tiled by tokens, SGLang's MXFP8 scales, and then any.
 _SPLIT_ORDERS = st.sampled_from(["phtdx", "pthdx", "phxtd"] * 40 + list(map("".join, permutations("pthdx"))))
 
 
 @dataclass(frozen=True)
-class LayerCase:
+class LayerCase(Checked):
     """One layer's K or V: a tensor of pages, tokens, heads and each head's dimension.
 
     Args:
@@ -45,24 +47,19 @@ class LayerCase:
     """
 
     dtype: str = "float32"
-    heads: int = 1
-    head_dim: int = 4
+    heads: Annotated[int, Field(ge=1, le=_MAX_HEADS)] = 1
+    head_dim: Annotated[int, Field(ge=1, le=_MAX_DIM)] = 4
     order: str = "pthd"
-    gap: int = 0
-    offset: int = 0
-    inner: int = 1
+    gap: _Unused = 0
+    offset: _Unused = 0
+    inner: PageSize = 1
 
     def __post_init__(self) -> None:
-        check_types(self)
+        super().__post_init__()
         validation.choice("dtype", self.dtype, DTYPES)
         if sorted(self.order) not in (sorted("pthd"), sorted("pthdx")):
             raise validation.error(f"order must be the letters of 'pthd' or 'pthdx' in any order, got {self.order!r}")
-        bounded_field("heads", self.heads, 1, _MAX_HEADS)
-        bounded_field("head_dim", self.head_dim, 1, _MAX_DIM)
-        bounded_field("heads times head_dim", self.heads * self.head_dim, 1, _MAX_ROW)
-        bounded_field("gap", self.gap, 0, 64)
-        bounded_field("offset", self.offset, 0, 64)
-        bounded_field("inner", self.inner, 1, MAX_PAGE_SIZE)
+        validation.bounded("heads times head_dim", self.heads * self.head_dim, 1, _MAX_ROW)
 
     @property
     def _is_split(self) -> bool:
@@ -83,7 +80,7 @@ def random_values(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.G
 
 @saved_as("kv layouts")
 @dataclass(frozen=True)
-class KVLayout:
+class KVLayout(Checked):
     """A KV pool of any size, filled with random finite values.
 
     Args:
@@ -92,15 +89,12 @@ class KVLayout:
         seed: Of the values, which do not depend on the order, gaps, offsets or page size.
     """
 
-    layers: tuple[LayerCase, ...] = at_most(_MAX_LAYERS)
-    page_size: int = 1
-    seed: int = 0
+    layers: Annotated[tuple[LayerCase, ...], Field(max_length=_MAX_LAYERS)]
+    page_size: PageSize = 1
+    seed: Seed = 0
 
     def __post_init__(self) -> None:
-        check_types(self)
-        bounded_field("the number of layers", len(self.layers), 0, _MAX_LAYERS)
-        bounded_field("page_size", self.page_size, 1, MAX_PAGE_SIZE)
-        bounded_field("seed", self.seed, 0, 2**64 - 1)
+        super().__post_init__()
         for layer in self.layers:
             if layer._is_split and self.page_size % layer.inner:
                 raise validation.error(f"inner must divide page_size={self.page_size}, got {layer.inner}")
@@ -111,12 +105,12 @@ class KVLayout:
         shape = {"p": -(-num_slots // self.page_size), "t": self.page_size, "h": layer.heads, "d": layer.head_dim}
         if layer._is_split:
             shape |= {"t": self.page_size // layer.inner, "x": layer.inner}
-        return shape, [shape[axis] + layer.gap * (axis == layer.order[-1]) for axis in layer.order]
+        return shape, [*(shape[axis] for axis in layer.order[:-1]), shape[layer.order[-1]] + layer.gap]
 
     def _check_size(self, num_slots: int) -> None:
         """Raise ValueError if a pool of this many slots would take over 2 GiB."""
         size = sum(math.prod(self._shapes(x, num_slots)[1]) * DTYPES[x.dtype].itemsize for x in self.layers)
-        bounded_field("the KV pool's bytes", size, 0, _MAX_BYTES)
+        validation.bounded("the KV pool's bytes", size, 0, _MAX_BYTES)
 
     def build(self, num_slots: int, device: torch.device | str = "cpu") -> list[KVView]:
         """A view of `num_slots` slots on `device` for each layer, shaped [pages, tokens, heads, head_dim].
@@ -160,6 +154,9 @@ class KVLayout:
         return [view.tensor.flatten(1, -3).transpose(1, 2) for view in self.build(num_slots, device)]
 
 
+NO_KV = KVLayout(())
+
+
 def kv_layouts(
     *,
     min_layers: int = 1,
@@ -171,7 +168,7 @@ def kv_layouts(
     min_page_size: int = 1,
     max_page_size: int = 16,
     dtypes: Iterable[str] = tuple(DTYPES),
-    splits: bool = False,
+    splits: bool = True,
 ) -> st.SearchStrategy[KVLayout]:
     """Pools whose layers are mostly alike, as in a model, and sometimes all different.
 
@@ -192,7 +189,7 @@ def kv_layouts(
     widest = max(names, key=lambda name: DTYPES[name].itemsize)
     with as_invalid_argument("max_layers, max_heads, max_head_dim and max_page_size allow too large a pool: "):
         # Only the innermost axis changes the size. Small pages can round the slots up past a larger page.
-        for order in ("pthd", "ptdh", "phdt", "thdp", *["pthdx"] * splits):
+        for order in ("pthd", "ptdh", "phdt", "thdp", "pthdx" if splits else "pthd"):
             largest = (LayerCase(widest, max_heads, max_head_dim, order, _MAX_SLACK),) * max_layers
             for page_size in (*range(min_page_size, min(max_page_size, _LEAST_SLOTS)), max_page_size):
                 KVLayout(largest, page_size)
@@ -227,7 +224,7 @@ def _with_splits(draw: st.DrawFn, layout: KVLayout) -> KVLayout:
     return replace(layout, layers=tuple(layers))
 
 
-def layout_edges(layout: KVLayout) -> set[str]:
+def layout_situations(layout: KVLayout) -> set[str]:
     edges = {"mixed layers"} if len(set(layout.layers)) > 1 else set()
     for layer in layout.layers:
         row_bytes = layer._row_bytes

@@ -20,7 +20,7 @@ _MOAT_BYTES = 1 << 35
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
-class Guards:
+class GuardBands:
     """Puts bands around buffers. `forbid` is told the first address of each on the CPU, and the one past its last."""
 
     def __init__(self, forbid: Callable[[int, int], None]) -> None:
@@ -59,7 +59,7 @@ class Guards:
         return words
 
 
-_guards: ContextVar[Guards | None] = ContextVar("guards", default=None)
+_guards: ContextVar[GuardBands | None] = ContextVar("guards", default=None)
 
 
 def placed(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -2,34 +2,36 @@
 
 from dataclasses import dataclass, replace
 from random import Random
-from typing import Any
+from typing import Annotated, Any
 
-import numpy as np
 import torch
 from hypothesis import strategies as st
+from pydantic import Field
 
-from kvcanary import Batch, Reason, validation
-from kvcanary.validation import bounded_field
+from kvcanary import validation
 
 from .. import _journal
 from .._bounds import check_flags, sizes
-from .._fields import at_most, check_types
+from .._fields import Checked
 from .._saved.registry import saved_as
 from .batch_case import BatchCase
-from .batch_fields import MAX_LENGTH, MAX_REQUESTS, RequestCase
+from .batch_fields import MAX_LENGTH, MAX_REQUESTS, Length
+from .batch_form import BatchForm, Ranges
 from .batches import TILE_EDGES, batches, checked_batches
-from .faults import PlantedFault
-from .kv_layouts import KVLayout
-from .placement import BatchTensors, lay_out, like
-from .scene import Blame
-from .stage import Stage
+from .built_step import PlantedFault, plant_one
+from .damage import DAMAGE, Need
+from .layout import in_form, lay_out
+from .placement import BatchTensors
+from .step_case import Damage, RequestGroup, StepCase
 
-RANGE_FAULTS = {"freed_sink": Reason.FREED, "freed_oldest": Reason.FREED, "short_list": Reason.BAD_LIST}
+RANGE_KINDS = tuple(name for name, kind in DAMAGE.items() if kind.public and kind.needs & (Need.RANGES | Need.LIST))
+
+_ForEachRequest = Annotated[tuple[Length, ...], Field(max_length=MAX_REQUESTS)]
 
 
-@saved_as()
+@saved_as("ranges")
 @dataclass(frozen=True)
-class RangeCase:
+class RangeCase(Checked):
     """One healthy forward that reads only ranges of its prefixes, as plain data. Pages that it skips are released.
 
     Args:
@@ -40,31 +42,26 @@ class RangeCase:
     """
 
     batch: BatchCase
-    read_from: tuple[int, ...] | None = at_most(MAX_REQUESTS, None)
-    pinned_lens: tuple[int, ...] | None = at_most(MAX_REQUESTS, None)
+    read_from: _ForEachRequest | None = None
+    pinned_lens: _ForEachRequest | None = None
     ring_size: int | None = None
     flat: bool = False
 
     def __post_init__(self) -> None:
-        check_types(self)
+        super().__post_init__()
         size = len(self.batch.requests)
         for name, values in (("read_from", self.read_from), ("pinned_lens", self.pinned_lens)):
             if values is not None:
-                bounded_field(f"the length of {name}", len(values), size, size)
-                for value in values:
-                    bounded_field(f"each of {name}", value, 0, MAX_LENGTH)
-        if self.ring_size is not None:
-            if not self.batch.ring:
-                raise validation.error("ring_size needs a batch with ring=True")
-            bounded_field("ring_size", self.ring_size, self.batch.sliding_window or 1, MAX_LENGTH)
-        if self.flat and self.batch.ring:
-            raise validation.error("a flat list cannot be a ring")
+                validation.bounded(f"the length of {name}", len(values), size, size)
+        self._form().check(self.batch)
 
     def build(self, device: torch.device | str = "cpu") -> BatchTensors:
         """The batch's tensors on `device`, with what a canary needs to check them."""
-        tensors = _lay_out_ranges(self, torch.device(device))
+        form = self._form()
+        tensors = lay_out(self.batch, form, torch.device(device), Ranges(self.read_from, self.pinned_lens))
+        batch: Any = in_form(tensors.batch, tensors._sequences, form)
         _journal.note(self)
-        return tensors
+        return replace(tensors, batch=batch)
 
     def plant(self, kind: str, device: torch.device | str = "cpu", **options: Any) -> PlantedFault:
         """This forward on `device`, joined by a request with a fault. `options` are `Canary`'s.
@@ -73,79 +70,36 @@ class RangeCase:
             kind: "freed_sink" and "freed_oldest" free a slot at the edge of the gap that the victim skips. With
                 "short_list", the batch is flat, and the victim's list lacks its last page.
         """
-        validation.choice("kind", kind, RANGE_FAULTS)
-        size, ring = self.batch.page_size, self.batch.ring and kind != "short_list"
+        planted = plant_one(self._with_a_victim(kind), device, options)
+        _journal.note(self)
+        return planted
+
+    def _form(self) -> BatchForm:
+        if self.flat:
+            return BatchForm.of(self.batch, kind="list", cumulative=True, rows=False, ring_size=self.ring_size)
+        return BatchForm.of(self.batch, ring_size=self.ring_size)
+
+    def _as_step(self, *more: RequestGroup) -> StepCase:
+        absent = (None,) * len(self.batch.requests)
+        groups = [
+            RequestGroup.of(request, read_from=read_from, pinned_len=pinned_len)
+            for request, read_from, pinned_len in zip(
+                self.batch.requests, self.read_from or absent, self.pinned_lens or absent, strict=True
+            )
+        ]
+        return StepCase.of(self.batch, requests=(*groups, *more), form=self._form(), check_finite=True)
+
+    def _with_a_victim(self, kind: str) -> StepCase:
+        validation.choice("kind", kind, RANGE_KINDS)
+        flat = self.flat or Need.LIST in DAMAGE[kind].needs
+        ring = self.batch.ring and not flat
         window = self.batch.sliding_window and max(2, self.batch.sliding_window)  # so that the victim reads an entry
-        pinned, oldest, zeros = size + 1, 4 * size, (0,) * len(self.batch.requests)
-        requests = (*self.batch.requests, RequestCase(oldest + 1))
-        case = RangeCase(
-            replace(self.batch, requests=requests, sliding_window=window, ring=ring),
-            (*(self.read_from or zeros), oldest),
-            (*(self.pinned_lens or zeros), pinned),
-            max(2, self.ring_size) if ring and self.ring_size else None,
-            self.flat or kind == "short_list",
+        ring_size = max(2, self.ring_size) if ring and self.ring_size else None
+        roomy = replace(
+            self, batch=replace(self.batch, sliding_window=window, ring=ring), ring_size=ring_size, flat=flat
         )
-        tensors = case.build(device)
-        stage = Stage(case.batch, KVLayout(()), torch.device(device), tensors=tensors)
-        canary, slot = tensors.canary(**{"mode": "log"} | options), None
-        if kind == "short_list":
-            stage.tensor("kv_indptr")[-1] -= 1
-        else:
-            slot = int(tensors._sequences[len(zeros)].slots[pinned - 1 if kind == "freed_sink" else oldest])
-            canary.free(stage.slots([slot]))
-        return PlantedFault(canary, stage.batch, stage, Blame(frozenset([RANGE_FAULTS[kind]]), frozenset([slot]), None))
-
-
-def _lay_out_ranges(case: RangeCase, device: torch.device) -> BatchTensors:
-    """Starts from a plain batch of the same requests, in which every token has a slot, and takes pages away."""
-    fields, zeros = case.batch, (0,) * len(case.batch.requests)
-    window, ring = fields.sliding_window, fields.ring and (case.ring_size or fields.sliding_window)
-    requests = tuple(replace(each, shares=False) for each in fields.requests) if ring else fields.requests
-    plain = lay_out(replace(fields, requests=requests, sliding_window=None, ring=False), device)
-    given, sequences = plain.batch, dict(plain._sequences)
-    table, writes, past = (
-        tensor.cpu().numpy().copy() for tensor in (given.req_to_token, given.out_cache_loc, plain.history.out_cache_loc)
-    )
-    null, dummy = (0 if plain.reserved_slots else -1), (-1 if plain.padding_row is None else 0)
-    starts = np.arange(table.shape[1]) * given.page_size  # each column's first position
-    lists, first_old = [table[0, :0]] * len(requests), 0
-    for index, laid in plain._sequences.items():
-        prefix, length, pinned = laid.prefix_len, len(laid.tokens), (case.pinned_lens or zeros)[index]
-        if ring:
-            position = np.arange(length)
-            slots = laid.slots[np.minimum(position, pinned + (position - pinned) % ring)]
-            # Of the tokens that share a slot, only the last is written.
-            old, new = (np.where((position < pinned) | (position >= end - ring), slots, -1) for end in (prefix, length))
-            past[first_old:][:prefix] = old[:prefix]
-            writes[laid.first_token :][: length - prefix] = np.where(new < 0, dummy, new)[prefix:]
-            sequences[index], held = replace(laid, slots=slots), starts < pinned + ring
-        else:
-            oldest = max(min((case.read_from or zeros)[index], prefix), prefix + 1 - window if window else 0)
-            held = (starts < pinned) | (starts + given.page_size > oldest)
-            lists[index] = table[laid.row, held & (starts < length)]
-        table[laid.row, ~held] = null
-        first_old += prefix
-
-    options: dict[str, Any] = {"sliding_window": window}
-    for name, values in (("read_from", case.read_from), ("pinned_lens", case.pinned_lens)):
-        options[name] = None if values is None else like(given.prefix_lens, values)
-    if case.flat:
-        lengths = [0 if each.padding else each.prefix_len + each.extend_len for each in requests]
-        batch = Batch.from_kv_indices(
-            kv_indices=like(given.req_to_token, np.concatenate([table[0, :0], *lists])),
-            kv_indptr=like(given.prefix_lens, np.cumsum([0, *map(len, lists)])),
-            query_start_loc=like(given.prefix_lens, np.cumsum([0, *(each.extend_len for each in requests)])),
-            seq_lens=like(given.prefix_lens, lengths),
-            slot_mapping=given.out_cache_loc,
-            **{name: getattr(given, name) for name in ("input_ids", "page_size", "prefix_digests")},
-            **{name: getattr(given, name) for name in ("positions", "expected_tokens", "parents")},
-            **options,
-        )
-    else:
-        options |= {"req_to_token": like(given.req_to_token, table), "out_cache_loc": like(given.out_cache_loc, writes)}
-        batch = replace(given, ring=fields.ring, ring_size=case.ring_size, **options)
-    history = replace(plain.history, out_cache_loc=like(plain.history.out_cache_loc, past))
-    return replace(plain, batch=batch, history=history, _sequences=sequences)
+        page = self.batch.page_size
+        return roomy._as_step(RequestGroup(4 * page + 1, 1, (Damage(kind),), read_from=4 * page, pinned_len=page + 1))
 
 
 def range_batches(

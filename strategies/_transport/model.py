@@ -4,11 +4,11 @@ import importlib.util
 import mmap
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 
-from kvcanary import validation
 from kvcanary.transport import (
     ALIGNMENT,
     CudaVmmMemoryPool,
@@ -19,8 +19,8 @@ from kvcanary.transport import (
     PoolFullError,
     StaleHandleError,
 )
-from kvcanary.validation import bounded_field
 
+from .._fields import Checked
 from .._saved.registry import saved_as
 
 GRANULE = 2 << 20  # of the CUDA virtual memory API on every GPU tried, and a whole number of host pages
@@ -57,31 +57,21 @@ def _has_cuda_bindings() -> bool:
 
 
 @dataclass(frozen=True)
-class Publish:
+class Publish(Checked):
     """Publish `shares` sixteenths of the pool plus `extra_bytes`, cut into `tensors` tensors."""
 
-    shares: int
-    extra_bytes: int = 0
-    tensors: int = 1
-
-    def __post_init__(self) -> None:
-        bounded_field("shares", self.shares, 0, SHARES)
-        bounded_field("extra_bytes", self.extra_bytes, -(1 << 20), 1 << 20)
-        bounded_field("tensors", self.tensors, 1, 64)
+    shares: Annotated[int, Field(ge=0, le=SHARES)]
+    extra_bytes: Annotated[int, Field(ge=-(1 << 20), le=1 << 20)] = 0
+    tensors: Annotated[int, Field(ge=1, le=64)] = 1
 
 
 @dataclass(frozen=True)
-class Act:
+class Act(Checked):
     """Act on the chunk published `back` before the last, as consumer `rank`. Both wrap around."""
 
     action: Action
-    back: int = 0
-    rank: int = 0
-
-    def __post_init__(self) -> None:
-        validation.choice("action", self.action, get_args(Action))
-        bounded_field("back", self.back, 0, 1 << 20)
-        bounded_field("rank", self.rank, 0, 1 << 20)
+    back: Annotated[int, Field(ge=0, le=1 << 20)] = 0
+    rank: Annotated[int, Field(ge=0, le=1 << 20)] = 0
 
 
 @dataclass
@@ -98,7 +88,7 @@ class PoolModel:
     """
 
     def __init__(self, config: PoolConfig, device: torch.device | str) -> None:
-        self.edges: set[str] = set()
+        self.situations: set[str] = set()
         self._resources = ExitStack()
         self._pool = self._resources.enter_context(config.build(device))
         self._config = config
@@ -150,16 +140,16 @@ class PoolModel:
             handle = self._pool.publish(contents)
         except PoolFullError:
             assert max(gaps) < needed <= size, f"the pool refused {needed} bytes, with gaps of {gaps}"
-            self.edges.add("pool fragmented" if needed <= sum(gaps) else "pool full")
+            self.situations.add("pool fragmented" if needed <= sum(gaps) else "pool full")
         except ValueError:
             assert needed > size, f"{needed} bytes were called too many for a pool of {size}"
-            self.edges.add("chunk larger than the pool")
+            self.situations.add("chunk larger than the pool")
         else:
             assert handle.nbytes == needed, f"{needed} bytes were needed, and {handle.nbytes} taken"
             if needed in gaps:
-                self.edges.add("chunk fills a gap")
+                self.situations.add("chunk fills a gap")
             if not nbytes:
-                self.edges.add("empty tensor")
+                self.situations.add("empty tensor")
             ranks = set(range(self._pool.consumer_count))
             self._chunks.append(_Chunk(Handle.from_bytes(handle.to_bytes()), contents, ranks))
 
@@ -170,19 +160,19 @@ class PoolModel:
             cancelled = self._pool.cancel(chunk.handle)
             assert cancelled or not chunk.waiting, f"{chunk.handle} was gone before it was cancelled"
             if chunk.waiting:
-                self.edges.add("chunk cancelled")
+                self.situations.add("chunk cancelled")
             chunk.waiting.clear()
         elif action == "reclaim":
             self._pool.reclaim(rank)
             for each in self._held():
                 each.waiting.discard(rank)
-                self.edges.add("chunk reclaimed")
+                self.situations.add("chunk reclaimed")
         elif action == "recycle":
             self._recycle()
         elif rank in self._consumers:
             self._consumers.pop(rank).close()
             assert rank in self._pool.stats().lost_consumers, f"consumer {rank} closed unnoticed"
-            self.edges.add("consumer restarted")
+            self.situations.add("consumer restarted")
 
     def _take(self, chunk: _Chunk, rank: int, *, read: bool) -> None:
         if rank not in self._consumers:
@@ -197,7 +187,7 @@ class PoolModel:
                 self._consumers[rank].acknowledge(chunk.handle)
         except StaleHandleError:
             assert rank not in chunk.waiting, f"{chunk.handle} was recycled before consumer {rank} had read it"
-            self.edges.add("stale handle")
+            self.situations.add("stale handle")
         else:
             assert rank in chunk.waiting, f"consumer {rank} was allowed to use the stale {chunk.handle}"
             chunk.waiting.remove(rank)

@@ -2,19 +2,19 @@
 
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import Annotated, get_args
 
 import torch
 from hypothesis import note
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from pydantic import Field
 
 from kvcanary import validation
 from kvcanary.transport import ALIGNMENT, MAX_CONSUMERS, MAX_POOL_BYTES, CudaVmmMemoryPool, HostMemoryPool
-from kvcanary.validation import bounded_field
 
 from .._bounds import check_bounds, sizes
-from .._fields import at_most
+from .._fields import Checked
 from .._saved.registry import saved_as
 from .model import GRANULE, SHARES, Act, Action, PoolConfig, PoolModel, Publish
 
@@ -30,16 +30,16 @@ class InvalidPoolConfig:
 
 @saved_as("transport pools")
 @dataclass(frozen=True)
-class PoolCase:
+class PoolCase(Checked):
     """A pool, and what happens to it."""
 
     config: PoolConfig
-    operations: tuple[Publish | Act, ...] = at_most(1000)
+    operations: Annotated[tuple[Publish | Act, ...], Field(max_length=1000)]
 
     def __post_init__(self) -> None:
-        bounded_field("config.memory_size", self.config.memory_size, GRANULE, 64 << 20)
-        bounded_field("config.consumer_count", self.config.consumer_count, 1, 64)
-        bounded_field("operations length", len(self.operations), 0, 1000)
+        super().__post_init__()
+        validation.bounded("config.memory_size", self.config.memory_size, GRANULE, 64 << 20)
+        validation.bounded("config.consumer_count", self.config.consumer_count, 1, 64)
         if not self.config.recycle_interval > 0:
             raise validation.error(f"config.recycle_interval must be positive, got {self.config.recycle_interval}")
 
@@ -100,7 +100,7 @@ def _run(case: PoolCase, device: torch.device | str) -> set[str]:
         for operation in case.operations:
             model.apply(operation)
         model.finish()
-    return model.edges
+    return model.situations
 
 
 def check_pool(case: PoolCase, device: torch.device | str = "cpu") -> None:
@@ -108,7 +108,7 @@ def check_pool(case: PoolCase, device: torch.device | str = "cpu") -> None:
     _run(case, device)
 
 
-def pool_edges(case: PoolCase) -> set[str]:
+def pool_situations(case: PoolCase) -> set[str]:
     """What the case reaches on a host pool whose recycler sleeps. A case that fails there reaches nothing."""
     try:
         return _run(replace(case, config=replace(case.config, recycle_interval=3600.0)), "cpu")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvcanary.strategies import BatchCase, FaultCase, KVLayout, LayerCase, RequestCase
-from kvcanary.strategies._selftest.oracles.kernel_checks import check_fault
+from kvcanary.strategies._selftest.oracles.step_checks import check_step
 
 launch = pytest.importorskip("kvcanary.kernels.launch", reason="Triton is not available on this platform")
 pytestmark = pytest.mark.skipif(not launch.INTERPRETED, reason="kernels are compiled in this process")
@@ -111,7 +111,7 @@ def test_an_access_that_a_gpu_might_not_survive_raises(offset, text, shape):
 def test_the_kernels_pass_in_the_interpreter_unaided_and_leave_it_as_it_was():
     batch = BatchCase((RequestCase(3, 2, parents=(-1, -1)),))
     case, before = FaultCase("skipped_write", batch, KVLayout((LayerCase("uint8", 1, 3),))), dict(vars(tl.tensor))
-    check_fault(case, torch.device("cpu"))
+    check_step(case, torch.device("cpu"))
     assert dict(vars(tl.tensor)) == before
     with interpreter.unaided():
-        check_fault(case, torch.device("cpu"))
+        check_step(case, torch.device("cpu"))

@@ -9,18 +9,17 @@ from toy import Toy, capacities
 from kvcanary import Batch, Canary, Reason
 from kvcanary.addressing import addressing_of
 from kvcanary.strategies import BatchCase, RequestCase
-from kvcanary.strategies._forward.steps import Garbage, StepCase
-from kvcanary.strategies._selftest.oracles.kernel_checks import check_step
+from kvcanary.strategies._forward.step_case import StepCase
+from kvcanary.strategies._selftest.oracles.step_checks import check_step
+from kvcanary.strategies._selftest.steps import garbage, with_budgets, with_garbage
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [33, 257, 4097, 65535, 70000])
 def test_many_requests(size, kvcanary_device):
     requests = tuple(RequestCase(index % 7, index % 3, padding=index % 11 == 0) for index in range(size))
-    garbage = tuple(Garbage("free", seed) for seed in range(20))
-    check_step(
-        StepCase(BatchCase(requests), garbage=garbage, verify_budget=2 * size if size % 2 else None), kvcanary_device
-    )
+    case = with_budgets(StepCase.of(BatchCase(requests)), 2 * size if size % 2 else None, None)
+    check_step(with_garbage(case, *(garbage("free", 7919 * place) for place in range(20))), kvcanary_device)
 
 
 @pytest.mark.gpu
@@ -31,8 +30,8 @@ def test_long_requests(tree, kvcanary_device):
         RequestCase(3, 2, parents=(-1, -1) if tree else None),
         RequestCase(0, 50_000),
     )
-    check_step(StepCase(BatchCase(requests, page_size=16)), kvcanary_device)
-    check_step(StepCase(BatchCase(requests, page_size=16), garbage=(Garbage("free", 11, 9000),)), kvcanary_device)
+    check_step(case := StepCase.of(BatchCase(requests, page_size=16)), kvcanary_device)
+    check_step(with_garbage(case, garbage("free", 66_000, 9000)), kvcanary_device)
 
 
 def test_a_layer_past_four_gibibytes(backend, kvcanary_device):

@@ -1,7 +1,7 @@
 """Properties of plans, fingerprints, capacities and error messages."""
 
 from collections.abc import Callable
-from dataclasses import astuple, replace
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -14,9 +14,8 @@ from ..._forward.batches import Lengths
 from ..._forward.capacity_configs import CapacityConfig, InvalidCapacityConfig
 from ..._forward.invalid_batches import InvalidBatch
 from ..._forward.kv_layouts import KVLayout
-from ..._forward.steps import layout_step
-from .differential import Finding, subject_backend
-from .kernel_checks import check_step
+from .differential import Discrepancy, subject_backend
+from .step_checks import check_step
 
 _PLAN_TENSORS = ("req_pool_indices", "prefix_lens", "extend_seq_lens", "req_to_token")
 
@@ -50,28 +49,38 @@ def check_plan(lengths: Lengths, device: torch.device) -> None:
             offsets.tolist() for plan in ("verify_plan", "write_plan") for offsets in vars(arguments[plan]).values()
         ]
         if found != expected:
-            raise Finding(f"{launch.__module__} plans {found}, not {expected}")
+            raise Discrepancy(f"{launch.__module__} plans {found}, not {expected}")
 
 
 def check_layout(layout: KVLayout, device: torch.device) -> None:
     """Fingerprints are taken and audited alike by both backends, and do not depend on the physical layout."""
-    check_step(layout_step(layout), device)
+    check_step(layout, device)
     slots = torch.arange(7)
     layers = tuple(replace(layer, order="pthd", gap=0, offset=0) for layer in layout.layers)
     ours, plain = (reference.fingerprint(each.build(7), slots) for each in (layout, KVLayout(layers, 1, layout.seed)))
     if not torch.equal(ours, plain):
-        raise Finding("the same values have another fingerprint in a contiguous pool")
+        raise Discrepancy("the same values have another fingerprint in a contiguous pool")
 
 
 def check_capacities(config: CapacityConfig, device: torch.device) -> None:
-    requests = max(config.cuda_graph_max_bs, config.req_to_token_pool_size)
-    needs = [requests, requests * (config.speculative_num_draft_tokens or 0)]
+    """Each batch that an engine with these settings can form must fit."""
+    capacities, drafts = config.build(), config.speculative_num_draft_tokens or 1
+    batches = {
+        "a decode step of every request": (config.req_to_token_pool_size, config.req_to_token_pool_size * drafts),
+        "the largest graph": (config.cuda_graph_max_bs, config.cuda_graph_max_bs * drafts),
+    }
     if config.chunked_prefill_size is None or config.chunked_prefill_size < 0:
-        needs += [config.max_prefill_tokens, config.max_seq_len_per_req]
+        batches |= {
+            "a full prefill": (1, config.max_prefill_tokens),
+            "the longest prompt": (1, config.max_seq_len_per_req),
+        }
     else:
-        needs.append(min(config.max_prefill_tokens, config.chunked_prefill_size))
-    if astuple(config.build()) != (expected := (3 * config.pool_slot_count, requests, max(needs))):
-        raise Finding(f"expected capacities {expected}, got {config.build()}")
+        batches["a full chunk"] = (1, min(config.max_prefill_tokens, config.chunked_prefill_size))
+    for name, (requests, tokens) in batches.items():
+        if requests > capacities.per_forward_write_req_capacity or tokens > capacities.per_forward_write_entry_capacity:
+            raise Discrepancy(f"{name}, with {requests} requests and {tokens} tokens, does not fit {capacities}")
+    if capacities.per_forward_verify_capacity < config.pool_slot_count:
+        raise Discrepancy(f"a batch that reads each of {config.pool_slot_count} slots once overflows {capacities}")
 
 
 def _expect_error(message: str, call: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
@@ -79,9 +88,9 @@ def _expect_error(message: str, call: Callable[..., object], *arguments: Any, **
         call(*arguments, **keywords)
     except ValueError as error:
         if str(error) != message:
-            raise Finding(f"expected the error {message!r}, got {str(error)!r}") from None
+            raise Discrepancy(f"expected the error {message!r}, got {str(error)!r}") from None
     else:
-        raise Finding(f"expected the error {message!r}, got none")
+        raise Discrepancy(f"expected the error {message!r}, got none")
 
 
 def check_invalid_capacities(case: InvalidCapacityConfig, device: torch.device) -> None:

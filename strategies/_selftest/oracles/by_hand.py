@@ -5,9 +5,10 @@ import hashlib
 import torch
 
 from kvcanary import Canary, KVView
+from kvcanary.records import WHOLE_ROW_BYTES
 
-from ..._forward.stage import Stage
-from .differential import Finding
+from ..._forward.built_step import BuiltStep
+from .differential import Discrepancy
 
 _MODULUS = 2**64
 
@@ -44,23 +45,28 @@ def fingerprint(kv: list[KVView], slot: int) -> int:
     return total % _MODULUS
 
 
-def check_by_hand(stage: Stage, canary: Canary) -> None:
+def check_by_hand(step: BuiltStep, canary: Canary) -> None:
     """After a healthy step, check the record of the last new token of the first few requests."""
-    for index, laid in list(stage.tensors._sequences.items())[:4]:
-        request = stage.case.requests[index]
-        path, node = [], request.extend_len - 1
+    case, kv = step.case, step.pool.views
+    if case.origin.position:  # Its prefixes begin with a billion tokens that nobody has.
+        return
+    is_sampled = case.form.kind == "states" and any(view.row_bytes > WHOLE_ROW_BYTES for view in kv)
+    for index, placed in list(step.tensors._sequences.items())[:4]:
+        parents, prefix = step.healthy.requests[index].parents, placed.tokens[: placed.prefix_len].tolist()
+        path, node = [], placed.extend_len - 1
         while node >= 0:
-            path.append(int(laid.tokens[laid.prefix_len + node]))
-            node = request.parents[node] if request.parents else node - 1
+            path.append(int(placed.tokens[placed.prefix_len + node]))
+            node = parents[node] if parents else node - 1
         if not path:
             continue
-        tokens, slot = laid.tokens[: laid.prefix_len].tolist() + path[::-1], int(laid.slots[-1])
-        head = 2**62 + (len(tokens) - 1) * 2**32 + tokens[-1]
-        expected = [head, chain(tokens, laid.salt), fingerprint(stage.kv, slot) if stage.kv else 0]
-        if stage.case.sliding_window == 1 and laid.prefix_len and not laid.digest:
-            # With no digest and no prefix in the window, nothing says where the chain stood.
-            expected[1] = (expected[1] - chain(tokens[: laid.prefix_len], None)) % _MODULUS
-        found = [word % _MODULUS for word in (*canary._pool.hot[slot].tolist(), int(canary._pool.cold[slot, 0]))]
+        tokens, slot = prefix + path[::-1], int(placed.slots[-1])
+        expected = {"head": 2**62 + (len(tokens) - 1) * 2**32 + tokens[-1], "chain": chain(tokens, placed.salt)}
+        if prefix and not placed.digest and not placed.runs[-1]:
+            # With no digest, and with the end of the prefix unread, nothing says where the chain stood.
+            expected["chain"] = (expected["chain"] - chain(prefix, None)) % _MODULUS
+        if not is_sampled:
+            expected["fingerprint"] = fingerprint(kv, slot) if kv and case.calls != "early" else 0
+        words = (*canary._pool.hot[slot].tolist(), int(canary._pool.cold[slot, 0]))
+        found = {name: word % _MODULUS for name, word in zip(expected, words, strict=False)}
         if found != expected:
-            message = f"slot {slot} should hold (head, chain, fingerprint) {expected}, and holds {found}"
-            raise Finding(message, frozenset([slot]))
+            raise Discrepancy(f"slot {slot} should hold {expected}, and holds {found}", frozenset([slot]))

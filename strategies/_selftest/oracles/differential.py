@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -13,17 +13,18 @@ from kvcanary import Canary, Report, Violation
 from kvcanary.records import ROW_MASK
 from kvcanary.violation_log import quiet
 
-from ..._forward.memory import Guards
-from ..._forward.stage import Stage
+from ..._forward.built_step import BuiltStep
+from ..._forward.kv_layouts import NO_KV, KVLayout
+from ..._forward.memory import GuardBands
+from ..._forward.step_case import StepCase
 from .tunings import tuned_for
 
-S = TypeVar("S", bound=Stage)
 T = TypeVar("T")
 
 CPU = torch.device("cpu")
 
 
-class Finding(AssertionError):
+class Discrepancy(AssertionError):
     """A property does not hold. `slots` are marked when the case is drawn: by default, those of `violations`."""
 
     def __init__(self, message: str, slots: Iterable[int | None] = (), violations: Sequence[Violation] = ()) -> None:
@@ -36,17 +37,17 @@ def subject_backend() -> str:
     return "triton" if find_spec("triton") else "reference"
 
 
-class Watch:
+class MemoryWatch:
     """Guard bands around what is allocated `during` it. Kernels on a CPU may not even read them."""
 
     def __init__(self) -> None:
         self._enforced: Callable[[], AbstractContextManager[None]] = nullcontext
-        self._guards = Guards(lambda start, end: None)
+        self._guards = GuardBands(lambda start, end: None)
         if subject_backend() == "triton":
             from kvcanary.kernels.cpu.interpreter.memory import Fence
 
             fence = Fence()
-            self._enforced, self._guards = fence.enforced, Guards(fence.add)
+            self._enforced, self._guards = fence.enforced, GuardBands(fence.add)
 
     @contextmanager
     def during(self) -> Iterator[None]:
@@ -55,58 +56,47 @@ class Watch:
 
     def check(self) -> None:
         if not self._guards.are_intact():
-            raise Finding("a kernel stored outside its buffers")
+            raise Discrepancy("a kernel stored outside its buffers")
 
 
-class Pair(Generic[S]):
-    """The reference on the CPU and the kernels on `device`, each on a stage of its own.
+class BackendPair:
+    """The reference on the CPU and the kernels on `device`, each with a step of its own and with that step's past.
 
-    With `follows`, the kernels' stage is a twin, which is kept up to date by copying.
+    With `follows`, the kernels' step has no batch of its own, and is kept up to date by copying.
     """
 
     def __init__(
-        self,
-        make_stage: Callable[[torch.device], S],
-        device: torch.device,
-        small_tiles: bool,
-        programs: int | None = None,
-        follows: bool = False,
+        self, case: StepCase, device: torch.device, follows: bool = False, constants: KVLayout = NO_KV
     ) -> None:
-        self._device, self.watch = device, Watch()
+        self._device, self.watch = device, MemoryWatch()
         with self.watch.during():
-            leader = make_stage(CPU)
-            self.stages = (leader, leader.twin(device) if follows else make_stage(device))
-            self._watched = leader.watched()
-            if follows:
-                self.stages[1].follow_kv(leader, self._watched)
-            reference = Canary(**leader.options, backend="reference")
-            on_kernels = subject_backend() == "triton"
-            with tuned_for(leader, device, small_tiles, programs) if on_kernels else nullcontext():
-                subject = Canary(**self.stages[1].options, backend=subject_backend())  # type: ignore[arg-type]
+            leader = BuiltStep(case, CPU, constants)
+            self.steps = (leader, leader.follower(device) if follows else BuiltStep(case, device, constants))
+            reference = leader.canary(backend="reference")
+            with tuned_for(leader, device) if subject_backend() == "triton" else nullcontext():
+                subject = self.steps[1].canary(backend=subject_backend())
         self.canaries = (reference, subject)
-        self._seen = [0, 0]
+        self._watched, self._seen = leader.pool.watched, [0, 0]
+        self._adopt_the_past(case.step)
 
-    def adopt(self, step: int = 0) -> None:
-        """Give both the batch's past, and `step` steps behind them.
-
-        The reference works it out for both: the kernels write prefixes in other cases, and the interpreter is slow.
-        """
+    def _adopt_the_past(self, steps: int) -> None:
+        """The reference works it out for both: the kernels write prefixes in other cases, and interpreting is slow."""
         reference, subject = self.canaries
         self._compare_records([self._records(canary) for canary in self.canaries])
-        self.stages[0].adopt(reference)
+        self.steps[0].adopt(reference)
         self.copy_records()
         assert reference._backend is not None
         assert subject._backend is not None
-        counters = reference._backend.counters()._replace(steps=step)
+        counters = reference._backend.counters()._replace(steps=steps)
         reference._backend.reset(counters)
         subject._backend.reset(counters)
 
-    def run(self, action: Callable[[S, Canary], T]) -> tuple[T, T]:
+    def run(self, action: Callable[[BuiltStep, Canary], T]) -> tuple[T, T]:
         with self.watch.during():
-            return action(self.stages[0], self.canaries[0]), action(self.stages[1], self.canaries[1])
+            return action(self.steps[0], self.canaries[0]), action(self.steps[1], self.canaries[1])
 
     def compare(self, contested: torch.Tensor | None = None, rivals: Collection[int] | None = ()) -> Report:
-        """Raise a `Finding` at any difference, and return the kernels' report of what was new.
+        """Raise a `Discrepancy` at any difference, and return the kernels' report of what was new.
 
         `contested` slots were stored to twice in one launch, where on a GPU either store may win. If the stores were
         alike, only the writer's row is left out of the comparison. Otherwise those records are, and so are the
@@ -123,17 +113,18 @@ class Pair(Generic[S]):
             raced, places = set(contested.tolist()), torch.isin(self._watched, contested)
             for side, words in enumerate(records):
                 words[places, 3] &= ~ROW_MASK
-                words[places] *= rivals is not None and not rivals
+                if rivals is None or rivals:
+                    words[places] = 0
                 kept = [v for v in reports[side].violations if rivals is not None and v.row not in rivals]
                 found[side] = Counter(replace(v, writer_row=None) if v.slot in raced else v for v in kept)
         if found[0] != found[1]:
             missing, extra = list((found[0] - found[1]).elements()), list((found[1] - found[0]).elements())
             lines = [_describe("only the reference reports", missing), _describe("only the kernels report", extra)]
-            raise Finding("\n".join(filter(None, lines)), violations=missing + extra)
+            raise Discrepancy("\n".join(filter(None, lines)), violations=missing + extra)
         self._compare_records(records)
         totals = [replace(report, violations=()).to_dict() for report in reports]
         if wrong := {name: (value, totals[1][name]) for name, value in totals[0].items() if value != totals[1][name]}:
-            raise Finding(f"totals differ (reference, kernels): {wrong}")
+            raise Discrepancy(f"totals differ (reference, kernels): {wrong}")
         self.watch.check()
         self.compare_kv()
         self.copy_records()
@@ -146,19 +137,19 @@ class Pair(Generic[S]):
             target.cold[part].copy_(source.cold[part])
 
     def compare_kv(self) -> None:
-        for number, views in enumerate(zip(*(stage.kv for stage in self.stages), strict=True)):
-            if self.stages[0].used.start:
+        for number, views in enumerate(zip(*(step.pool.views for step in self.steps), strict=True)):
+            if self.steps[0].pool.used.start:
                 ours, theirs = (bytes_of(view.read(self._watched.to(view.tensor.device))) for view in views)
             else:  # whole storages, so that the gaps between rows are compared too
                 ours, theirs = (bytes_of(view.tensor) for view in views)
             if not torch.equal(ours, theirs):
-                raise Finding(f"the bytes of kv[{number}] differ")
+                raise Discrepancy(f"the bytes of kv[{number}] differ")
 
     def _races(self) -> bool:
         return self._device.type != "cpu"
 
     def _parts(self) -> tuple[slice, slice]:
-        used = self.stages[0].used
+        used = self.steps[0].pool.used
         return slice(len(self._watched) - len(used)), slice(used.start, used.stop)
 
     def _records(self, canary: Canary) -> torch.Tensor:
@@ -170,7 +161,9 @@ class Pair(Generic[S]):
             differing = (records[0] != records[1]).any(1)
             shown = [" ".join(f"{word % 2**64:016x}" for word in side[differing][0].tolist()) for side in records]
             slots = self._watched[differing].tolist()
-            raise Finding(f"slot {slots[0]}'s record differs\n  reference {shown[0]}\n  kernels   {shown[1]}", slots)
+            raise Discrepancy(
+                f"slot {slots[0]}'s record differs\n  reference {shown[0]}\n  kernels   {shown[1]}", slots
+            )
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -179,3 +172,6 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def _describe(title: str, violations: list[Violation]) -> str:
     return "\n  ".join([f"{title}:", *map(repr, violations[:5])]) if violations else ""
+
+
+Finding = Discrepancy

@@ -12,16 +12,16 @@ from kvcanary.backend import Counters, allocate_words
 from kvcanary.reference import VerifyPlan, WritePlan
 from kvcanary.splitmix import GOLDEN, signed
 
-from ..._forward.limits import LogCase, LongCase, PlanCase, TokenCase, WindowCase
 from ..._forward.memory import placed, vast
+from ..limits import LogCase, LongCase, PlanCase, TokenCase, WindowCase
 from .by_hand import run_start
-from .differential import CPU, Finding, Watch
+from .differential import CPU, Discrepancy, MemoryWatch
 from .tunings import LARGE_TILE, tuning_for
 
 
 def _require(what: str, expected: object, found: object) -> None:
     if found != expected:
-        raise Finding(f"{what} should be {str(expected)[:400]}, and the kernels give {str(found)[:400]}")
+        raise Discrepancy(f"{what} should be {str(expected)[:400]}, and the kernels give {str(found)[:400]}")
 
 
 def _require_each(what: str, expected: list[int], found: torch.Tensor) -> None:
@@ -49,7 +49,7 @@ def _canary(device: torch.device, verify: int, requests: int, tokens: int, **opt
 def check_long(case: LongCase, device: torch.device) -> None:
     from kvcanary.kernels.tuning import tuned
 
-    length, total, watch = case.prefix_len, case.requests * case.prefix_len, Watch()
+    length, total, watch = case.prefix_len, case.requests * case.prefix_len, MemoryWatch()
     start = run_start(case.step, total)
     position = (start + case.offset - 1) % length
     rows = [row for row in range(case.requests) if (row * length + position - start) % total < case.budget]
@@ -85,7 +85,7 @@ def check_log(case: LogCase, device: torch.device) -> None:
     from kvcanary.kernels import const
 
     first, latest, beat = const.LOG_FIRST.value, const.LOG_LATEST.value, const.HEARTBEAT_STEPS.value
-    with (watch := Watch()).during():
+    with (watch := MemoryWatch()).during():
         canary = _canary(device, 1, case.requests + 1, 1, num_slots=2, on_overflow="skip")
         batch = _reads(torch.arange(case.requests + 1), 2, placed(torch.tensor([[0, 1]]), device))
         backend = canary._backend
@@ -123,7 +123,7 @@ def check_large_plan(case: PlanCase, device: torch.device) -> None:
         name: getattr(case, name) for name in ("num_tokens", "page_size", "sliding_window", "ring", "padding_row")
     }
     plans = []
-    with (watch := Watch()).during():
+    with (watch := MemoryWatch()).during():
         for launch, where in (
             (reference.launch_plan_offsets_kernel, CPU),
             (kernels.launch_plan_offsets_kernel, device),
@@ -160,7 +160,7 @@ def check_tokens(case: TokenCase, device: torch.device) -> None:
     ]
     wanted = (wanted + [untouched] * case.room)[: max(0, len(wanted) + case.room)]
     rows = [case.first_row + row for row in reversed(range(size))]
-    with (watch := Watch()).during():
+    with (watch := MemoryWatch()).during():
         table = vast((case.first_row + size, max(case.width, case.row_stride)), dtype, device)[:, : case.width]
         table[case.first_row :] = tokens.to(device)
         given = ([0] * case.first_row + [*known[::-1]], [0, *accumulate(new)], lengths, rows)
@@ -188,10 +188,10 @@ def check_windows(case: WindowCase, device: torch.device) -> None:
     wanted = [slot for each in lists for slot in each]
     wanted = (wanted + [untouched] * case.room)[: max(0, len(wanted) + case.room)]
     rows, prefixes, news = zip(*case.requests, strict=True)
-    with (watch := Watch()).during():
+    with (watch := MemoryWatch()).during():
         table = vast((case.first_row + case.height, max(case.width, case.row_stride)), dtype, device)[:, : case.width]
         table[case.first_row :] = entries.to(device)
-        given = ([row + case.first_row * (row >= 0) for row in rows], prefixes, news)
+        given = ([row if row < 0 else row + case.first_row for row in rows], prefixes, news)
         inputs = [placed(torch.tensor(each, dtype=dtype), device) for each in given]
         bounds, found = (placed(torch.full((count,), untouched), device) for count in (len(rows) + 1, len(wanted)))
         lister(table, mapping := placed(mapping, device), case.reach, bounds, found)(*inputs)

@@ -8,7 +8,7 @@ import torch
 
 from kvcanary.records import PIECE_WORDS
 
-from ..._forward.stage import Stage
+from ..._forward.built_step import BuiltStep
 
 if TYPE_CHECKING:
     from kvcanary.kernels.tuning import Tuning
@@ -33,31 +33,30 @@ def tuning_for(device: torch.device, small_tiles: bool = False) -> "Tuning":
     return tuning
 
 
-def tuned_for(
-    stage: Stage, device: torch.device, small_tiles: bool, programs: int | None
-) -> AbstractContextManager[None]:
-    """For the canary of `stage`. `programs` sizes the fixed grids alike on any device."""
+def tuned_for(step: BuiltStep, device: torch.device) -> AbstractContextManager[None]:
+    """For the canary of `step`. Its case's `programs` size the fixed grids alike on any device."""
     from kvcanary.kernels.tuning import tuned
 
-    tuning = tuning_for(device, small_tiles)
+    tuning, programs = tuning_for(device, step.case.small_tiles), step.case.programs
+    requests, used, views = step.healthy.requests, step.pool.used, step.pool.views
     if programs is not None:
         tuning = replace(tuning, max_programs=programs, write_programs=programs)
         tuning = replace(tuning, verify_programs=programs, audit_programs=programs)
     if device.type != "cpu":
         return tuned(tuning)
     # Each tile takes a millisecond there, so what would be hundreds of them becomes a few large ones.
-    if max((request.prefix_len + request.extend_len for request in stage.case.requests), default=0) > _LONG:
+    if max((request.prefix_len + request.extend_len for request in requests), default=0) > _LONG:
         tuning = replace(tuning, write_tile=LARGE_TILE, carry_block=LARGE_TILE)
         tuning = replace(tuning, verify_tile=LARGE_TILE, slow_tile=LARGE_TILE)
-    if len(stage.case.requests) > _LONG:
+    if len(requests) > _LONG:
         tuning = replace(tuning, plan_blocks=((LARGE_TILE, 4),), slow_tile=LARGE_TILE)
-    slots = stage.used.stop if stage.used.stop <= 2 * _LONG + len(stage.used) else len(stage.used)
+    slots = used.stop if used.stop <= 2 * _LONG + len(used) else len(used)
     if slots > _LONG:
         tuning = replace(tuning, slots_tile=LARGE_TILE)
-    if stage.kv:
-        words = min(max(tuning.kv_widths[0], *(view.row_bytes // 4 for view in stage.kv)), PIECE_WORDS)
+    if views:
+        words = min(max(tuning.kv_widths[0], *(view.row_bytes // 4 for view in views)), PIECE_WORDS)
         wanted = min(1 << (slots * words // _KV_TILES).bit_length(), _WIDEST_KV_TILE)
         tuning = replace(tuning, kv_tile_words=max(tuning.kv_tile_words, wanted))
-    if sum(each.nbytes for each in stage.options.get("constants", ())) > _WIDEST_KV_TILE:
+    if sum(each.nbytes for each in step.constants) > _WIDEST_KV_TILE:
         tuning = replace(tuning, constant_pieces=_KV_TILES)
     return tuned(tuning)

@@ -1,4 +1,4 @@
-"""What a wide case cannot do: calls on slots, billions of entries, large plans, the log, and token tables."""
+"""The other planned cases: calls on slots, billions of entries, large plans, the log, and token tables."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -12,26 +12,27 @@ from kvcanary.records import CONSTANT_PIECES, MAX_POSITIONS, PIECE_WORDS, WRITER
 from ..._forward.batch_case import BatchCase
 from ..._forward.batch_fields import RequestCase
 from ..._forward.kv_layouts import KVLayout, LayerCase
-from ..._forward.lifetimes import Call, LifetimeCase
-from ..._forward.limits import LogCase, LongCase, PlanCase, PlanRows, TokenCase, WindowCase
 from ..._forward.origin import Origin
-from ..._forward.steps import StepCase
+from ..._forward.step_case import StepCase
+from ..lifetimes import Call, LifetimeCase
+from ..limits import LogCase, LongCase, PlanCase, PlanRows, TokenCase, WindowCase
 from ..oracles.by_hand import run_start
 from ..oracles.tunings import tuning_for
+from ..steps import STRICT
 from .planner import around
 
 _OUTSIDE = (1000, -1, 2**32 + 3, -(2**32) + 3, 2**61)
 
 
 def planned_steps(random: Random, device: torch.device) -> Iterator[StepCase]:
-    """What a wide case leaves out."""
+    """Shared prefixes, callbacks, a batch with no optional tensors, and empty ones."""
     kv, seed = KVLayout((LayerCase("bfloat16", 2, 8),), seed=random.getrandbits(32)), random.getrandbits(32)
     shared = (RequestCase(2, 6), RequestCase(4, 1, shares=True), RequestCase(4, 1, shares=True), RequestCase(0, 2))
     bare = BatchCase(shared, page_size=2, positions=False, expected_tokens=False, seed=seed)
-    yield StepCase(bare, kv, callbacks=True, strict=True)
-    yield StepCase(BatchCase((RequestCase(3, 2, digest=False), RequestCase(0, 2, digest=False)), seed=seed), kv)
-    yield StepCase(BatchCase((), seed=seed), kv, strict=True)
-    yield StepCase(BatchCase((), trailing_padding=3, convention="sglang", seed=seed), kv, strict=True)
+    yield StepCase.of(bare, kv=kv, calls="callbacks", **STRICT)
+    yield StepCase.of(BatchCase((RequestCase(3, 2, digest=False), RequestCase(0, 2, digest=False)), seed=seed), kv=kv)
+    yield StepCase((), kv, seed=seed, **STRICT)
+    yield StepCase((), kv, trailing_padding=3, convention="sglang", seed=seed, **STRICT)
 
 
 def _calls(slots: tuple[int, ...], shift: int) -> tuple[Call, ...]:

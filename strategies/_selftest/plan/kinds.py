@@ -1,59 +1,92 @@
-"""Every kind of damage: in a crowd, and alone."""
+"""Every registered kind of damage: in a crowd, and alone."""
 
 from collections.abc import Iterator
 from itertools import count, product
 from typing import Any
 
-from ..._forward.scene import Need
-from ..._forward.spelling import Spelling
-from ..._forward.wide import ALL_DAMAGE, Member, WideCase
-from .planner import STRICT, Planner
+import torch
+
+from ..._forward.batch_form import BatchForm
+from ..._forward.damage import DAMAGE, Affects, Need
+from ..._forward.damage.registry import ANY_KV, SPECIAL_FORMS
+from ..._forward.layout import lay_out
+from ..._forward.step_case import RequestGroup, StepCase
+from ..steps import STRICT
+from .planner import UNSHIFTING_VARIANTS, Planner, group
+
+INT64: dict[str, Any] = {"int32": False, "table_int32": False}
 
 
-def kinds(plan: Planner) -> Iterator[WideCase]:
-    """Every kind of damage in every variant, and each kind under each way of addressing."""
-    wide: dict[str, Any] = {"int32": False, "seed": plan.random.getrandbits(32) | 1}
-    yield plan.case(plan.catalogue(True), plan.twins(), convention="vllm", step=2**40 - 1, **wide, **STRICT)
-    kinds = [kind for kind, damage in ALL_DAMAGE.items() if Need.TREE in damage.needs]
-    places = product(kinds, range(4), (0, 1, 4), (None, "bushy"))
-    parents = [plan.victim(kind, 2, 5, place, variant=each, tree=tree) for kind, each, place, tree in places]
-    yield plan.case(parents + plan.catalogue(False, tree="bushy"), **wide, trailing_padding=3, stray_padding=2)
-    narrow: dict[str, Any] = {"int32": True, "seed": wide["seed"], "convention": "plain"}
+def kinds(plan: Planner) -> Iterator[StepCase]:
+    """Every kind that a plain table can have in every variant, and each under each way of addressing."""
+    yield plan.case(plan.catalogue(True), plan.twins(), convention="vllm", step=2**40 - 1, **INT64, **STRICT)
+    of_trees = [kind for kind, damage in DAMAGE.items() if Need.TREE in damage.needs]
+    parents = [
+        plan.victim(kind, 2, 5, place, variant=variant, tree=tree)
+        for kind, place, tree in product(of_trees, (0, 1, 4), (None, "bushy"))
+        for variant in range(DAMAGE[kind].variants)
+    ]
+    yield plan.case(parents + plan.catalogue(False, tree="bushy"), **INT64, trailing_padding=3, stray_padding=2)
+    narrow: dict[str, Any] = {"int32": True, "table_int32": True, "convention": "plain"}
     yield plan.case(plan.catalogue(True), page_size=4, spare_slots=2, step=2**32 + 1, **narrow)
     yield plan.case(plan.catalogue(False), plan.twins(), page_size=3, sliding_window=7, second_batch=20, **STRICT)
     yield plan.case(plan.catalogue(False), plan.twins(), page_size=2, sliding_window=5, ring=True, **STRICT)
     yield plan.case(plan.catalogue(False), plan.twins(), convention="sglang", page_size=2, audit_budget=10**6)
-    for kind, variant in [("bad_length", 3), *product(["huge_extend_len"], range(1, 4))]:
-        members = [Member(20, 9), Member(2, 2, kind, variant=variant), Member(1, 2), Member(1, 1, padding=True)]
-        yield plan.case(members, trailing_padding=variant, **wide)
+    yield from _spreading(plan)
     for window in (1, 2, 3):
         yield plan.case(plan.catalogue(False)[:: 4 - window], plan.twins(), sliding_window=window)
 
 
-def _leaves_no_slot_over(case: WideCase) -> bool:
-    requests = case.cast.healthy.requests
-    return case.cast.healthy.build().num_slots == sum(each.prefix_len + each.extend_len for each in requests)
+def _spreading(plan: Planner) -> Iterator[StepCase]:
+    """Damage that spoils other requests cannot share a batch with damage that is to be judged."""
+    for kind, damage in DAMAGE.items():
+        if damage.needs & SPECIAL_FORMS:
+            continue
+        if damage.affects is Affects.LATER_REQUESTS:
+            for variant in range(UNSHIFTING_VARIANTS.get(kind, 0), damage.variants):
+                requests = [group(20, 9), group(2, 2, kind, variant=variant), group(1, 2), group(1, 1, padding=True)]
+                yield plan.case(requests, trailing_padding=variant, **INT64)
+        elif damage.affects is Affects.BATCH:
+            value = plan.random.choice([-2, 1, 2**32 + 1])
+            victims = [plan.victim(kind, 4, 2, variant=variant, value=value) for variant in range(damage.variants)]
+            yield plan.case(victims, plan.twins(), **INT64)
 
 
-def alone(plan: Planner) -> Iterator[WideCase]:
+def _least_setting(needs: Need) -> dict[str, Any]:
+    """The form and the options that damage with these needs asks for, and no others."""
+    form = BatchForm(
+        kind="states" if Need.STATES in needs else "list" if Need.LIST in needs else "table",
+        cumulative=Need.CUMULATIVE in needs,
+        carried=int(Need.CARRIED in needs),
+        carried_rows=Need.CARRIED_ROWS in needs,
+    )
+    options = {Need.TRACKING: "track_allocations", Need.FINITE_CHECK: "check_finite", Need.POISON: "poison"}
+    return {"form": form} | {name: need in needs for need, name in options.items()}
+
+
+def _begins_at_the_first_slot(case: StepCase) -> bool:
+    """And for a table, whether it uses every slot. A pool of states always has a spare one."""
+    healthy, ranges, _, _ = case.expanded
+    tensors = lay_out(healthy, case.form, torch.device("cpu"), ranges)
+    used = {slot for request in tensors._sequences.values() for slot in request.slots.tolist()} - {-1}
+    return not used or (0 in used if case.form.kind == "states" else len(used) == tensors.num_slots)
+
+
+def alone(plan: Planner) -> Iterator[StepCase]:
     """The least batch for each kind, in which every index is 0 and nothing else raises an alarm."""
 
-    def case(member: Member, kv: bool, **options: Any) -> WideCase:
+    def case(request: RequestGroup, has_kv: bool, **options: Any) -> StepCase:
         options |= {"convention": "plain", "step": plan.random.randrange(3)}
-        cases = (plan.case([member], plan.twins() * kv, **options) for _ in count())
-        return next(each for each in cases if _leaves_no_slot_over(each))
+        cases = (plan.case([request], plan.twins() if has_kv else (), **options) for _ in count())
+        return next(each for each in cases if _begins_at_the_first_slot(each))
 
-    checks = {Need.TRACKING: "track_allocations", Need.FINITE_CHECK: "check_finite", Need.POISON: "poison"}
-    for kind, damage in ALL_DAMAGE.items():
-        if not damage.needs & (Need.CULPRIT | Need.STRANGER | Need.PAGES):
-            member = plan.victim(kind, int(not damage.needs & Need.TOKEN), 0, 0)
-            options = {name: need in damage.needs for need, name in checks.items()}
-            yield case(member, bool(damage.needs & (Need.KV | Need.WORDS | Need.FLOATS)), **options)
-    for member in (
-        Member(1, 0, "flipped_bit"),
-        Member(0, 1, slip="state", variant=1),
-        Member(1, 0, "wrong_digest"),
-    ):
-        yield case(member, True, spelling=Spelling("states", carried=1))
-    yield case(Member(1, 0, digest=False), False, spelling=Spelling("list", cumulative=True, rows=False))
-    yield case(Member(0, 1), False, spelling=Spelling(carried=1))
+    for kind, damage in DAMAGE.items():
+        needs = damage.needs
+        if not needs & (Need.CULPRIT | Need.STRANGER | Need.PAGES) and damage.affects is not Affects.BATCH:
+            ranges = {"read_from": 0} if Need.RANGES in needs else {}
+            victim = plan.victim(kind, 0 if Need.TOKEN in needs else 1, 0, 0, **ranges)
+            yield case(victim, bool(needs & ANY_KV), **_least_setting(needs))
+    for request in (group(1, 0, "flipped_bit"), group(0, 1, "bad_state_slot", variant=1), group(1, 0, "wrong_digest")):
+        yield case(request, True, form=BatchForm("states", carried=1))
+    yield case(group(1, 0, digest=False), False, form=BatchForm("list", cumulative=True, rows=False))
+    yield case(group(0, 1), False, form=BatchForm(carried=1))

@@ -6,14 +6,15 @@ from typing import Any
 
 from kvcanary.records import MAX_POSITIONS, MAX_TAIL_PAGE, PIECE_WORDS, RESERVED_SLOTS, WHOLE_ROW_BYTES
 
+from ..._forward.batch_form import BatchForm
 from ..._forward.kv_layouts import DTYPES, LayerCase
 from ..._forward.origin import Origin
-from ..._forward.spelling import Spelling
-from ..._forward.wide import Member, WideCase
-from .planner import FLOATS, LONE_FLAWS, STRICT, Planner, around
+from ..._forward.step_case import RequestGroup, StepCase
+from ..steps import STRICT
+from .planner import FLOATS, LONE_FLAWS, Planner, around, group
 
 
-def kv(plan: Planner) -> Iterator[WideCase]:
+def kv(plan: Planner) -> Iterator[StepCase]:
     """Every unit at every width, rows that end at a piece's edge, and layers at the edges of a batch of pieces."""
     tuning, floats = plan.tuning, plan.random.sample(FLOATS, len(FLOATS))
 
@@ -23,7 +24,7 @@ def kv(plan: Planner) -> Iterator[WideCase]:
         itemsize = DTYPES[fitting[0]].itemsize
         return LayerCase(fitting[0], 1, size // itemsize, offset={16: 0, 4: 4 // itemsize, 1: 1}[unit])
 
-    def victims(number: int, layer: LayerCase, most: int) -> list[Member]:
+    def victims(number: int, layer: LayerCase, most: int) -> list[RequestGroup]:
         """Bursts that go through the row's last words, which are all of them unless `most` is fewer."""
         words = -(-layer._row_bytes // 4)
         hits = min(words, PIECE_WORDS + 9) if plan.on_gpu else min(words, most)
@@ -31,16 +32,16 @@ def kv(plan: Planner) -> Iterator[WideCase]:
         bursts = [plan.victim(kind, 0, hits, **aim) for kind in ("odd_nan", "poison_run", "nearly_poison")]
         return [*bursts, plan.victim("flipped_bit", hits, 0, **aim)]
 
-    def case(layers: list[LayerCase], most: int = 8, aimed: Iterable[int] | None = None, **more: Any) -> WideCase:
+    def case(layers: list[LayerCase], most: int = 8, aimed: Iterable[int] | None = None, **more: Any) -> StepCase:
         numbers = range(len(layers)) if aimed is None else aimed
-        members = [member for number in numbers for member in victims(number, layers[number], most)]
+        requests = [request for number in numbers for request in victims(number, layers[number], most)]
         others = [plan.victim(kind, 2, 2) for kind in ("skipped_write", "skipped_first_write", "freed_slot", None)]
-        return plan.case(members + others, layers, **STRICT | more)
+        return plan.case(requests + others, layers, **STRICT | more)
 
     piece, ahead = 4 * PIECE_WORDS, tuning.kv_batch
     yield case([layer(4 * tuning.kv_widths[0], unit) for unit in (16, 4, 1)], most=tuning.kv_widths[0])
     kinds = ("odd_nan", "nearly_non_finite")
-    bursts = [Member(0, 90, kind, layer=number, hits=90) for number in range(len(floats)) for kind in kinds]
+    bursts = [group(0, 90, kind, layer=number, hits=90) for number in range(len(floats)) for kind in kinds]
     yield plan.case(bursts, [LayerCase(name, 1, 16 // DTYPES[name].itemsize) for name in floats], check_finite=True)
     yield case([layer(piece + 16, 16), layer(piece + 20, 4), layer(piece + 7, 1)], most=12)
     for unit, batch in ((16, ahead), (4, (ahead + 1) // 2)):
@@ -54,7 +55,7 @@ def kv(plan: Planner) -> Iterator[WideCase]:
     ]
     yield case(strided, most=3, kv_page_size=6, split_pages=True)
     yield case([LayerCase("float16", 3, 400, "phtd"), LayerCase("float32", 2, PIECE_WORDS, "phtd")], 4, kv_page_size=2)
-    anywhere = [Member(1, 1, "flipped_bit", byte=plan.random.randrange(WHOLE_ROW_BYTES))]
+    anywhere = [group(1, 1, "flipped_bit", byte=plan.random.randrange(WHOLE_ROW_BYTES))]
     yield plan.case(anywhere, [layer(WHOLE_ROW_BYTES + 32, 16)])  # of a state, it would be sampled
     for lower, width in pairwise(tuning.kv_widths):
         yield case([layer(4 * width, 16)], most=4)
@@ -62,19 +63,19 @@ def kv(plan: Planner) -> Iterator[WideCase]:
     for budget, step in ((0, 1), (RESERVED_SLOTS + 5, 3)):  # more reserved slots than a step searches
         size = RESERVED_SLOTS + 9
         lengths = (0, 1, size - 1, size, size + 1)
-        members = [Member(1, 1, "unowned_nan", 1, variant=1, hits=1), Member(1, 1, padding=True)]
-        members += [Member(n, n % 2, "unowned_nan", hits=2 * size) for n in lengths]
+        requests = [group(1, 1, "unowned_nan", 1, variant=1, hits=1), group(1, 1, padding=True)]
+        requests += [group(n, n % 2, "unowned_nan", hits=2 * size) for n in lengths]
         options: dict[str, Any] = {"page_size": size, "convention": "vllm", "audit_budget": budget, "step": step}
-        yield plan.case(members, plan.twins()[:1], check_finite=True, **options)
-    members = [Member(1, 0, "unowned_nan", MAX_TAIL_PAGE - 2)]
+        yield plan.case(requests, plan.twins()[:1], check_finite=True, **options)
+    requests = [group(1, 0, "unowned_nan", MAX_TAIL_PAGE - 2)]
     options = {"page_size": MAX_TAIL_PAGE, "convention": "plain", "check_finite": True}
-    yield plan.case(members, [LayerCase("float16", 1, 8)], **options)
-    tails = [Member(n, n % 3, "unowned_nan", at, hits=1) for n in range(9) for at in range(3)]
+    yield plan.case(requests, [LayerCase("float16", 1, 8)], **options)
+    tails = [group(n, n % 3, "unowned_nan", at, hits=1) for n in range(9) for at in range(3)]
     for window in (None, 1):
         yield plan.case(tails, plan.twins(), page_size=4, convention="plain", check_finite=True, sliding_window=window)
 
 
-def long_states(plan: Planner) -> Iterator[WideCase]:
+def long_states(plan: Planner) -> Iterator[StepCase]:
     """A pool with a long state is read by a kernel of its own, which shares each family's pieces among sets of warps.
 
     So every unit must meet that kernel too: in a long layer, and in a short one that leaves some sets with no piece.
@@ -87,16 +88,17 @@ def long_states(plan: Planner) -> Iterator[WideCase]:
         1: LayerCase("bfloat16", 3, 8, "ptdh"),
     }
     for layers in ([*short.values(), long[16]], [long[4], short[16], long[1]]):
-        members = [plan.victim("flipped_bit", 1, 1, layer=layers.index(short[16])), Member(1, 1)]
+        requests = [plan.victim("flipped_bit", 1, 1, layer=layers.index(short[16])), group(1, 1)]
         options: dict[str, Any] = {"convention": "plain", "kv_page_size": 1, "check_finite": True}
-        yield plan.case(members, layers, spelling=Spelling("states"), **options)
+        yield plan.case(requests, layers, form=BatchForm("states"), **options)
 
 
-def far(plan: Planner) -> Iterator[WideCase]:
+def far(plan: Planner) -> Iterator[StepCase]:
     """Each batch lies across the limit, or just past it."""
 
-    def victims(kv: bool = False) -> list[Member]:
-        kinds = ["flipped_bit", "skipped_write", "non_finite"] * kv + [*LONE_FLAWS, "entry_out_of_range", None]
+    def victims(kv: bool = False) -> list[RequestGroup]:
+        kinds: list[str | None] = ["flipped_bit", "skipped_write", "non_finite"] if kv else []
+        kinds += [*LONE_FLAWS, "entry_out_of_range", None]
         kinds += ["wrong_position", "misplaced_entry", "write_slot_mismatch", "wrong_digest", None]
         return [plan.victim(kind, 9, 3) for kind in kinds]
 
@@ -105,13 +107,15 @@ def far(plan: Planner) -> Iterator[WideCase]:
         page_bytes = 4 * layer.heads * (layer.head_dim + layer.gap) * DTYPES[layer.dtype].itemsize
         yield plan.case(victims(True), [layer], origin=Origin(page=2**bits // page_bytes - 9), **paged)
     origin = Origin(page=2**16 - 20, row=2**20 - 7, row_stride=2**11 + 1)
-    yield plan.case(victims(True), plan.twins(), origin=origin, int32=True, seed=1, **paged)
-    yield plan.case(victims(), origin=Origin(page=2**28 - 20, row=2**16 - 7, row_stride=2**13 + 1), int32=False, seed=1)
+    yield plan.case(victims(True), plan.twins(), origin=origin, int32=True, table_int32=True, **paged)
+    yield plan.case(
+        victims(), origin=Origin(page=2**28 - 20, row=2**16 - 7, row_stride=2**13 + 1), int32=False, table_int32=False
+    )
     yield plan.case(victims(), origin=Origin(position=MAX_POSITIONS), sliding_window=7, ring=True, page_size=3)
     origin = Origin(position=MAX_POSITIONS)
     yield plan.case(victims()[:6], origin=origin, sliding_window=5000, page_size=4093, convention="plain")
-    members = [*victims(True), Member(3, 2, "skipped_first_write"), Member(1, 1, "unowned_nan")]
-    yield plan.case(members, plan.twins()[:1], origin=Origin(page=2**13 + 9), **paged)
+    requests = [*victims(True), group(3, 2, "skipped_first_write"), group(1, 1, "unowned_nan")]
+    yield plan.case(requests, plan.twins()[:1], origin=Origin(page=2**13 + 9), **paged)
     for order in ("tphd", "hptd"):  # the strides of tokens, and of heads, pass 2^31 themselves
         layer, origin = LayerCase("bfloat16", 2, 8, order), Origin(page=2**26 + 9)
         options = paged | {"page_size": 2, "kv_page_size": 2}

@@ -1,6 +1,6 @@
 """States, ranges and split layouts: every value is healthy, every edge comes up, and faults show at their cause."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 import torch
@@ -10,9 +10,10 @@ from hypothesis.errors import InvalidArgument
 
 from kvcanary import Reason, reference, strategies
 from kvcanary.strategies import BatchCase, KVLayout, LayerCase, RangeCase, RequestCase, StateCase
-from kvcanary.strategies._forward.kv_layouts import layout_edges
-from kvcanary.strategies._forward.ranges import RANGE_FAULTS
-from kvcanary.strategies._forward.states import STATE_FAULTS
+from kvcanary.strategies._forward.built_step import BuiltStep
+from kvcanary.strategies._forward.ranges import RANGE_KINDS
+from kvcanary.strategies._forward.states import STATE_KINDS
+from kvcanary.strategies._selftest.steps import as_step
 
 GENERATE = settings(max_examples=200, derandomize=True, database=None, phases=[Phase.generate])
 SMALL = strategies.batches(max_requests=4, max_prefix_len=40, max_extend_len=12, max_page_size=4)
@@ -71,13 +72,13 @@ def test_the_kernels_agree_that_it_is_healthy(case, kvcanary_device):
 
 @given(MODERN, st.data())
 def test_a_fault_is_reported_at_its_cause_in_any_batch(case, data):
-    kind = data.draw(st.sampled_from(list(STATE_FAULTS if isinstance(case, StateCase) else RANGE_FAULTS)))
+    kind = data.draw(st.sampled_from(list(STATE_KINDS if isinstance(case, StateCase) else RANGE_KINDS)))
     assert_found(case.plant(kind, backend="reference"))
 
 
-@pytest.mark.parametrize("kind", [*STATE_FAULTS, *RANGE_FAULTS])
+@pytest.mark.parametrize("kind", [*STATE_KINDS, *RANGE_KINDS])
 def test_each_kind_of_fault_is_reported(kind, kvcanary_device):
-    for case in [STATES] if kind in STATE_FAULTS else [TABLE, RING]:
+    for case in [STATES] if kind in STATE_KINDS else [TABLE, RING]:
         assert_found(case.plant(kind, kvcanary_device))
     assert f'"{kind}"' in case.plant.__doc__
 
@@ -156,7 +157,7 @@ def test_what_is_turned_off_is_not_drawn(states, ranges):
     assert (states.checkpoint_every, ranges.read_from, ranges.pinned_lens, ranges.flat) == (None, None, None, False)
 
 
-@given(layout=strategies.kv_layouts(max_layers=2, max_heads=2, max_head_dim=8, splits=True))
+@given(layout=strategies.kv_layouts(max_layers=2, max_heads=2, max_head_dim=8))
 def test_a_split_layout_holds_the_values_of_a_plain_one(layout):
     plain = replace(layout, layers=tuple(replace(layer, order="pthd") for layer in layout.layers))
     size = 2 * layout.page_size
@@ -168,10 +169,12 @@ def test_a_split_layout_holds_the_values_of_a_plain_one(layout):
         )
 
 
-def test_tokens_are_split_only_when_asked(kvcanary_device):
-    assert find(
-        strategies.kv_layouts(splits=True), lambda each: "split tokens" in layout_edges(each), settings=GENERATE
-    )
+@given(strategies.kv_layouts(splits=False))
+def test_tokens_are_not_split_when_that_is_turned_off(layout):
+    assert not any("x" in layer.order for layer in layout.layers)
+
+
+def test_a_split_layer_lies_as_its_order_says(kvcanary_device):
     layout = KVLayout((LayerCase(heads=2, head_dim=8, order="phtdx", inner=4),), page_size=8)
     (view,) = layout.build(16)
     assert view.tensor.permute(0, 3, 1, 4, 2).is_contiguous()  # [pages, heads, page / 4, dim, 4]
@@ -186,7 +189,7 @@ def test_tokens_are_split_only_when_asked(kvcanary_device):
         (lambda: StateCase(BatchCase(()), 0), "checkpoint_every must be"),
         (lambda: STATES.plant("freed_sink"), "kind must be one of"),
         (lambda: replace(TABLE, read_from=(0,)), "the length of read_from must be"),
-        (lambda: replace(TABLE, pinned_lens=(-1,) * 5), "each of pinned_lens must be"),
+        (lambda: replace(TABLE, pinned_lens=(-1,) * 5), r"pinned_lens\[0\] must be"),
         (lambda: replace(TABLE, ring_size=8), "ring_size needs a batch with ring=True"),
         (lambda: replace(RING, ring_size=5), "ring_size must be from 6"),
         (lambda: replace(RING, flat=True), "a flat list cannot be a ring"),
@@ -203,3 +206,15 @@ def test_a_case_that_no_engine_has_is_refused(build, message):
 def test_batch_must_be_a_strategy_of_batches(strategy, batch):
     with pytest.raises(InvalidArgument, match="batch must be a"):
         find(strategy(batch=batch), bool)
+
+
+@given(MODERN.filter(lambda case: case.batch.requests) | SMALL)
+def test_the_fuzzer_runs_the_very_batch_that_a_case_builds(case):
+    built = BuiltStep(as_step(case), torch.device("cpu"))
+    (fuzzed,), given = built.plant(built.canary()).batches, case.build().batch
+    for field in fields(given):
+        ours, theirs = getattr(fuzzed, field.name), getattr(given, field.name)
+        if isinstance(theirs, torch.Tensor):
+            assert (ours.dtype, ours.tolist()) == (theirs.dtype, theirs.tolist()), field.name
+        else:
+            assert ours == theirs, field.name

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from kvcanary import Batch, engine, simulator, strategies
-from kvcanary.strategies._forward.batches import batch_edges
-from kvcanary.strategies._forward.capacity_configs import capacity_edges
-from kvcanary.strategies._forward.damage import DAMAGE
-from kvcanary.strategies._forward.faults import fault_edges
+from kvcanary.strategies._forward.batches import batch_situations
+from kvcanary.strategies._forward.capacity_configs import capacity_situations
+from kvcanary.strategies._forward.faults import FAULT_KINDS
 from kvcanary.strategies._forward.invalid_batches import DEFECTS
-from kvcanary.strategies._forward.kv_layouts import layout_edges
-from kvcanary.strategies._forward.steps import step_edges, steps
+from kvcanary.strategies._forward.kv_layouts import layout_situations
+from kvcanary.strategies._selftest.situations import step_situations
+from kvcanary.strategies._selftest.steps import healthy_steps
 
 NAMES = ["batches", "prefix_extend_lengths", "capacity_configs", "invalid_capacity_configs", "invalid_batches"]
 NAMES += ["kv_layouts", "faults", "workloads", "pool_configs", "invalid_pool_configs"]
@@ -53,6 +53,7 @@ def test_every_batch_is_healthy(case):
 
 
 @settings(max_examples=settings.default.max_examples * 8)
+@pytest.mark.slow
 @given(strategies.faults(max_victim_len=40))
 def test_every_fault_is_where_it_says(case):
     planted = case.build(backend="reference")
@@ -64,28 +65,33 @@ BATCH_EDGES |= {"draft tree", "page table", "window slid", "ring wrapped", "tile
 LAYOUT_EDGES = {"NHD", "HND", "other order", "fp8", "padded or misaligned rows", "odd row size", "mixed layers"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "edges_of", "expected"),
     [
-        (strategies.batches(), batch_edges, BATCH_EDGES),
+        (strategies.batches(), batch_situations, BATCH_EDGES),
         (
             strategies.prefix_extend_lengths(),
-            lambda x: batch_edges(x.as_batch()),
+            lambda x: batch_situations(x.as_batch()),
             {"tile edge", "several tiles", "empty batch"},
         ),
-        (strategies.kv_layouts(), layout_edges, LAYOUT_EDGES | {"row over 2 KiB"}),
-        (strategies.capacity_configs(), capacity_edges, {"chunked", "unchunked", "graph above pool", "draft tokens"}),
+        (strategies.kv_layouts(), layout_situations, LAYOUT_EDGES | {"row over 2 KiB", "split tokens"}),
+        (
+            strategies.capacity_configs(),
+            capacity_situations,
+            {"chunked", "unchunked", "graph above pool", "draft tokens"},
+        ),
         (
             strategies.invalid_capacity_configs(),
             lambda case: {case.message.split(",")[0].split()[-1]},
             {"positive", "non-negative", "integer"},
         ),
         (strategies.invalid_batches(), lambda case: {case.defect}, set(DEFECTS)),
-        (strategies.faults(), fault_edges, BATCH_EDGES - {"empty batch"} | LAYOUT_EDGES),
+        (strategies.faults(), step_situations, BATCH_EDGES - {"empty batch"} | LAYOUT_EDGES),
         (
-            steps(garbage=False),
-            step_edges,
-            BATCH_EDGES | LAYOUT_EDGES | {"overflow", "partial audit", "step past 2^32"},
+            healthy_steps(),
+            step_situations,
+            BATCH_EDGES | LAYOUT_EDGES | {"overflow", "partial audit", "steps past 2^32"},
         ),
     ],
     ids=["batches", "lengths", "layouts", "capacities", "bad capacities", "bad batches", "faults", "steps"],
@@ -96,20 +102,22 @@ def test_each_edge_is_reached_within_200_examples(strategy, edges_of, expected):
     assert expected <= reached, expected - reached
 
 
+@pytest.mark.slow
 def test_each_kind_of_fault_is_drawn_within_1000_examples():
     """Hypothesis follows each fresh example with about five variations on it, which keep its kind."""
     kinds = set()
     settings(SEARCH, max_examples=1000)(given(strategies.faults())(lambda case: kinds.add(case.kind)))()
-    assert kinds == set(DAMAGE)
+    assert kinds == set(FAULT_KINDS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "bug",
     [
         lambda case: any(request.prefix_len > 512 and not request.padding for request in case.requests),
         lambda case: len({request.extend_len for request in case.requests}) > 1 and case.page_size > 1,
-        lambda case: {"shared prefix", "no new tokens"} <= batch_edges(case),
-        lambda case: {"ring wrapped", "padding request"} <= batch_edges(case),
+        lambda case: {"shared prefix", "no new tokens"} <= batch_situations(case),
+        lambda case: {"ring wrapped", "padding request"} <= batch_situations(case),
     ],
 )
 def test_planted_bugs_shrink_to_two_requests(bug):
@@ -130,7 +138,7 @@ def test_bounds_hold_and_compose(data):
         assert 2 <= len(requests) <= 3
         assert all(length <= r.prefix_len <= length + 2 and 2 <= r.extend_len <= 5 for r in requests)
     assert (case.page_size, case.convention, case.sliding_window) == (4, "vllm", None)
-    assert not batch_edges(case) & {"padding request", "padding tokens", "shared prefix", "draft tree"}
+    assert not batch_situations(case) & {"padding request", "padding tokens", "shared prefix", "draft tree"}
     assert case.build().batch.input_ids.max() < 9
 
 

@@ -20,7 +20,10 @@ from kvcanary.strategies import (
     load_case,
     save_case,
 )
+from kvcanary.strategies._fuzz.suite import FromSeed
 from kvcanary.strategies._saved import files as _saved
+from kvcanary.strategies._saved.codec import encode
+from kvcanary.strategies._saved.registry import VERSION_1_TYPES, name_in_files
 from kvcanary.strategies._selftest.properties import PROPERTIES
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -29,6 +32,7 @@ CASE = FaultCase(
     "flipped_bit", BatchCase((RequestCase(5, 2),), page_size=2), KVLayout((LayerCase("bfloat16"),)), (3, 0), 7
 )
 EVERY_TYPE = json.loads((SAMPLES / "every-case-v1.json").read_text())
+STEPS = json.loads((SAMPLES / "steps-v1.json").read_text())
 
 
 def test_the_sample_opens_and_replays(capsys):
@@ -37,17 +41,58 @@ def test_the_sample_opens_and_replays(capsys):
     assert "Passed: planted faults" in capsys.readouterr().out
 
 
-def test_a_sample_of_every_type_opens_whole():
-    cases = [_saved.loads(json.dumps(document).encode()) for document in EVERY_TYPE]
-    assert {type(case) for case, _ in cases} == set(_saved.CASE_TYPES)
+def parsed(document):
+    return _saved.parse(json.dumps(document).encode())
+
+
+def test_a_sample_of_every_type_of_version_1_opens_and_is_saved_again_alike():
+    assert {each["case"]["type"] for each in EVERY_TYPE} >= {name_in_files(each) for each in VERSION_1_TYPES}
+    for saved in map(parsed, EVERY_TYPE):
+        assert _saved.parse(_saved.dumps(*saved).encode()) == saved
+
+
+def holds_all_of(new, old):
+    if isinstance(old, dict):
+        return all(name in new and holds_all_of(new[name], value) for name, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds_all_of, new, old))
+    return new == old
+
+
+def test_a_type_that_has_not_been_replaced_keeps_every_value():
+    replaced = {name_in_files(each) for each in VERSION_1_TYPES}
+    for document in (each for each in EVERY_TYPE if each["case"]["type"] not in replaced):
+        assert holds_all_of(encode(parsed(document).case), document["case"]), document["case"]["type"]
 
 
 @pytest.mark.parametrize("name", PROPERTIES)
 @given(data=st.data())
 def test_every_property_round_trips(name, data):
     cases = PROPERTIES[name].cases
-    case = data.draw(cases() if callable(cases) else st.randoms(use_true_random=True).map(cases.draw))
-    assert _saved.loads(_saved.dumps(case, name).encode()) == (case, name)
+    case = data.draw(st.randoms(use_true_random=True).map(cases.draw) if isinstance(cases, FromSeed) else cases())
+    assert _saved.parse(_saved.dumps(case, name).encode()) == (case, name, ())
+
+
+def test_a_finding_keeps_the_earlier_cases_that_it_needs(tmp_path):
+    earlier = ((CASE.batch, "healthy steps"), (CASE.kv, None))
+    path = _saved.save_finding(tmp_path, CASE, "planted faults", earlier)
+    assert _saved.read_file(path) == (CASE, "planted faults", earlier)
+    assert load_case(path) == CASE
+
+
+@pytest.mark.parametrize(
+    ("version", "earlier", "cause"),
+    [
+        (1, [], "unknown key 'earlier'"),
+        (2, {}, "earlier must be a list of at most 4096"),
+        (2, [{}] * 5000, "earlier must be a list of at most 4096"),
+        (2, [{"cases": 1}], r"earlier\[0\] must be an object with the keys"),
+        (2, [{"case": {"type": "BatchCase"}}], r"earlier\[0\].case lacks the field 'requests'"),
+    ],
+)
+def test_bad_earlier_cases_are_refused(version, earlier, cause):
+    with pytest.raises(ValueError, match=cause):
+        parsed(json.loads(TEXT) | {"version": version, "earlier": earlier})
 
 
 BY_HAND = """{"case": {"type": "FaultCase", "where": 7.0, "kind": "flipped_bit", "victim": [3, 0],
@@ -59,7 +104,7 @@ BY_HAND = """{"case": {"type": "FaultCase", "where": 7.0, "kind": "flipped_bit",
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("text", [TEXT, TEXT.replace("\n", "\r\n"), BY_HAND], ids=["clean", "crlf", "by hand"])
 def test_as_people_save_it(text, encoding):
-    assert _saved.loads(text.encode(encoding))[0] == CASE
+    assert _saved.parse(text.encode(encoding)).case == CASE
 
 
 @pytest.mark.parametrize(
@@ -69,7 +114,7 @@ def test_as_people_save_it(text, encoding):
 def test_a_list_that_is_too_long_is_refused_before_its_items_are_read(case, field):
     document = {"format": "kvcanary-case", "version": 1, "case": case | {field: [0] * 200_000}}
     with pytest.raises(ValueError, match=f"case.{field} must have at most .* items, got 200000"):
-        _saved.loads(json.dumps(document).encode())
+        _saved.parse(json.dumps(document).encode())
 
 
 ENDLESS = """{"format": "kvcanary-case", "version": 1, "case": {"type": "PoolCase", "operations": [],
@@ -98,7 +143,7 @@ ENDLESS = """{"format": "kvcanary-case", "version": 1, "case": {"type": "PoolCas
         (TEXT, ENDLESS, "case.config.recycle_interval must be a number, got inf"),
         ('"planted faults"', '"plans"', "property must be null or one of"),
         ('"prefix_len": 5', '"prefix_len": "5"', r"case.batch.requests\[0\].prefix_len must be an integer"),
-        ('"prefix_len": 5', '"prefix_len": 5000000000', "prefix_len must be from 0 to"),
+        ('"prefix_len": 5', '"prefix_len": 5000000000', "prefix_len must be less than or equal to 2097152"),
         ('"prefix_len": 5', f'"prefix_len": {"9" * 9000}', "not valid JSON"),
         ('"heads": 1,\n     "head_dim": 4', '"heads": 1024, "head_dim": 65536', "heads times head_dim"),
         ("   3,\n", "   2000000, 1,\n", "victim must have 2 items"),
@@ -161,7 +206,7 @@ def places(value):
 
 
 @settings(max_examples=settings.default.max_examples * 40)
-@given(st.sampled_from(EVERY_TYPE), st.data())
+@given(st.sampled_from(EVERY_TYPE + STEPS + [json.loads(_saved.dumps(*parsed(each))) for each in STEPS]), st.data())
 def test_fuzzed_files_are_refused_or_read_as_a_valid_case(document, data):
     document = json.loads(json.dumps(document))
     spots = list(places(document))
@@ -174,7 +219,7 @@ def test_fuzzed_files_are_refused_or_read_as_a_valid_case(document, data):
     for place, byte in data.draw(st.lists(st.tuples(st.integers(0, len(text) - 1), st.integers(0, 255)), max_size=1)):
         text[place] = byte
     try:
-        case, name = _saved.loads(bytes(text))
+        saved = _saved.parse(bytes(text))
     except ValueError:
         return
-    assert _saved.loads(_saved.dumps(case, name).encode()) == (case, name)
+    assert _saved.parse(_saved.dumps(*saved).encode()) == saved

@@ -2,10 +2,12 @@
 
 import pytest
 from hypothesis import given, seed, settings
+from hypothesis import strategies as st
 
-from kvcanary.strategies._forward.swarms import swarms
 from kvcanary.strategies._selftest.properties import PROPERTIES
+from kvcanary.strategies._selftest.random_steps import random_step
 
+NARROW_STEPS = st.randoms(use_true_random=True).map(lambda random: random_step(12, random))
 ERRORS = ["capacities", "capacity errors", "batch errors"]
 SHARDS = [
     (name, shard) for name, each in PROPERTIES.items() if name not in ERRORS for shard in range(1 + (each.weight >= 10))
@@ -17,7 +19,7 @@ def check(name, shard, device):
     cheap = device.type == "cuda" or tested.weight == 1
 
     @settings(max_examples=settings.default.max_examples * (6 if cheap else 1))
-    @given(swarms(most_members=12) if name == "wide batches" else tested.cases())
+    @given(NARROW_STEPS if name == "wide batches" else tested.cases())
     def holds(case):
         tested.run(case, device)
 
@@ -29,6 +31,7 @@ def test_errors(name, kvcanary_device):
     check(name, 0, kvcanary_device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "shard"), SHARDS)
 def test_property(name, shard, kvcanary_device):
     check(name, shard, kvcanary_device)

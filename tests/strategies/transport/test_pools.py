@@ -43,7 +43,7 @@ def test_cases_reach_every_edge():
 
     def all_reached(case):
         if missing:
-            missing.difference_update(pools.pool_edges(case))
+            missing.difference_update(pools.pool_situations(case))
         return not missing
 
     find(pools.pool_cases(), all_reached, settings=SEARCH)

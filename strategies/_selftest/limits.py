@@ -1,26 +1,33 @@
 """Cases at limits that no batch small enough to lay out can reach."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from hypothesis import strategies as st
+from pydantic import Field
 
+from kvcanary import validation
 from kvcanary.batch import checked_addressing
 from kvcanary.plans import MAX_TOKENS
 from kvcanary.records import MAX_POSITIONS
-from kvcanary.validation import bounded_field
 
 from .._bounds import sizes
-from .._fields import at_most, check_types
+from .._fields import Checked
+from .._forward.batch_fields import MAX_LENGTH, MAX_REQUESTS, Length
+from .._forward.batches import TILE_EDGES
+from .._forward.step_case import Steps
 from .._saved.registry import saved_as
-from .batch_fields import MAX_LENGTH, MAX_REQUESTS
-from .batches import TILE_EDGES
 
 STEPS = st.integers(0, 100) | st.integers(0, 2**41)
+
+_Int64 = Annotated[int, Field(ge=-(2**63), le=2**63 - 1)]
+_Extent = Annotated[int, Field(ge=0, le=1 << 17)]
+_Room = Annotated[int, Field(ge=-MAX_LENGTH, le=MAX_LENGTH)]
 
 
 @saved_as("long batches")
 @dataclass(frozen=True)
-class LongCase:
+class LongCase(Checked):
     """Requests that all read one prefix, which has one bad entry. Together they can read billions.
 
     Args:
@@ -31,20 +38,17 @@ class LongCase:
         audit: Whether the entry's bytes are bad and the budget is the audit's. Otherwise its slot is free.
     """
 
-    requests: int
-    prefix_len: int
-    step: int = 0
+    requests: Annotated[int, Field(ge=2, le=MAX_REQUESTS)]
+    prefix_len: Annotated[int, Field(ge=1, le=MAX_LENGTH)]
+    step: Steps = 0
     budget: int = 1
     offset: int = 1
     audit: bool = False
 
     def __post_init__(self) -> None:
-        check_types(self)
-        bounded_field("requests", self.requests, 2, MAX_REQUESTS)
-        bounded_field("prefix_len", self.prefix_len, 1, MAX_LENGTH)
-        bounded_field("step", self.step, 0, 2**62)
-        bounded_field("budget", self.budget, 1, self.prefix_len)
-        bounded_field("offset", self.offset, 0, self.budget + 1)
+        super().__post_init__()
+        validation.bounded("budget", self.budget, 1, self.prefix_len)
+        validation.bounded("offset", self.offset, 0, self.budget + 1)
 
 
 @st.composite
@@ -57,7 +61,7 @@ def long_cases(draw: st.DrawFn) -> LongCase:
 
 @saved_as("violation log")
 @dataclass(frozen=True)
-class LogCase:
+class LogCase(Checked):
     """Steps that overflow their budget, and in which every request is reported.
 
     Args:
@@ -66,17 +70,9 @@ class LogCase:
         step: How many came before.
     """
 
-    bursts: tuple[int, ...] = at_most(64)
-    requests: int = 1
-    step: int = 0
-
-    def __post_init__(self) -> None:
-        check_types(self)
-        bounded_field("the number of bursts", len(self.bursts), 0, 64)
-        for burst in self.bursts:
-            bounded_field("each burst", burst, 0, 256)
-        bounded_field("requests", self.requests, 1, 1024)
-        bounded_field("step", self.step, 0, 2**62)
+    bursts: Annotated[tuple[Annotated[int, Field(ge=0, le=256)], ...], Field(max_length=64)]
+    requests: Annotated[int, Field(ge=1, le=1024)] = 1
+    step: Steps = 0
 
 
 def log_cases() -> st.SearchStrategy[LogCase]:
@@ -84,42 +80,33 @@ def log_cases() -> st.SearchStrategy[LogCase]:
 
 
 @dataclass(frozen=True)
-class PlanRows:
+class PlanRows(Checked):
     """`count` requests with these values, which may be any."""
 
-    row: int = 0
-    prefix_len: int = 0
-    extend_len: int = 0
-    count: int = 1
-
-    def __post_init__(self) -> None:
-        check_types(self)
-        for name in ("row", "prefix_len", "extend_len"):
-            bounded_field(name, getattr(self, name), -(2**63), 2**63 - 1)
-        bounded_field("count", self.count, 1, MAX_REQUESTS)
+    row: _Int64 = 0
+    prefix_len: _Int64 = 0
+    extend_len: _Int64 = 0
+    count: Annotated[int, Field(ge=1, le=MAX_REQUESTS)] = 1
 
 
 @saved_as("large plans")
 @dataclass(frozen=True)
-class PlanCase:
+class PlanCase(Checked):
     """The arguments of `launch_plan_offsets_kernel`, for a table of `HEIGHT` rows and one column."""
 
     HEIGHT = 5
 
-    rows: tuple[PlanRows, ...] = at_most(MAX_REQUESTS)
-    num_tokens: int = 0
+    rows: Annotated[tuple[PlanRows, ...], Field(max_length=MAX_REQUESTS)]
+    num_tokens: Annotated[int, Field(ge=0, le=MAX_TOKENS)] = 0
     page_size: int = MAX_POSITIONS
     sliding_window: int | None = None
     ring: bool = False
-    padding_row: int | None = None
-    tile_shift: int = 0
+    padding_row: Annotated[int, Field(ge=0, le=2**63 - 1)] | None = None
+    tile_shift: Annotated[int, Field(ge=0, le=29)] = 0
 
     def __post_init__(self) -> None:
-        check_types(self)
-        bounded_field("the number of requests", sum(each.count for each in self.rows), 0, MAX_REQUESTS)
-        bounded_field("num_tokens", self.num_tokens, 0, MAX_TOKENS)
-        bounded_field("padding_row", self.padding_row or 0, 0, 2**63 - 1)
-        bounded_field("tile_shift", self.tile_shift, 0, 29)
+        super().__post_init__()
+        validation.bounded("the number of requests", sum(each.count for each in self.rows), 0, MAX_REQUESTS)
         checked_addressing(self.page_size, self.sliding_window, self.ring)
 
 
@@ -142,7 +129,7 @@ def plan_cases(draw: st.DrawFn) -> PlanCase:
 
 @saved_as("token tables")
 @dataclass(frozen=True)
-class TokenCase:
+class TokenCase(Checked):
     """Requests whose expected tokens are read from an engine's own table. Its rows are theirs, in reverse order.
 
     Args:
@@ -153,24 +140,18 @@ class TokenCase:
         int32: The width of the tensors that are read.
     """
 
-    requests: tuple[tuple[int, int, int], ...] = at_most(1024)
+    requests: Annotated[tuple[tuple[Length, _Extent, int], ...], Field(min_length=1, max_length=1024)]
     width: int = 1
-    room: int = 0
-    first_row: int = 0
-    row_stride: int = 0
+    room: _Room = 0
+    first_row: _Extent = 0
+    row_stride: _Extent = 0
     int32: bool = False
 
     def __post_init__(self) -> None:
-        check_types(self)
-        bounded_field("the number of requests", len(self.requests), 1, 1024)
-        for length, new, known in self.requests:
-            bounded_field("each length", length, 0, MAX_LENGTH)
-            bounded_field("each number of new tokens", new, 0, 1 << 17)
-            bounded_field("each number of known tokens", known, 0, 2**31 - 1 if self.int32 else 2**63 - 1)
-        bounded_field("width", self.width, 1, (1 << 24) // len(self.requests))
-        bounded_field("room", self.room, -MAX_LENGTH, MAX_LENGTH)
-        for name in ("first_row", "row_stride"):
-            bounded_field(name, getattr(self, name), 0, 1 << 17)
+        super().__post_init__()
+        for _, _, known in self.requests:
+            validation.bounded("each number of known tokens", known, 0, 2**31 - 1 if self.int32 else 2**63 - 1)
+        validation.bounded("width", self.width, 1, (1 << 24) // len(self.requests))
 
 
 def token_cases() -> st.SearchStrategy[TokenCase]:
@@ -181,7 +162,7 @@ def token_cases() -> st.SearchStrategy[TokenCase]:
 
 @saved_as("window lists")
 @dataclass(frozen=True)
-class WindowCase:
+class WindowCase(Checked):
     """Requests whose windows are listed through an engine's slot mapping.
 
     Args:
@@ -192,26 +173,21 @@ class WindowCase:
         first_row, row_stride, int32: As in `TokenCase`.
     """
 
-    requests: tuple[tuple[int, int, int], ...] = at_most(4096)
-    height: int = 1
+    requests: Annotated[tuple[tuple[int, int, int], ...], Field(min_length=1, max_length=4096)]
+    height: Annotated[int, Field(ge=1, le=16)] = 1
     width: int = 1
-    reach: int = 0
-    room: int = 0
-    first_row: int = 0
-    row_stride: int = 0
+    reach: _Extent = 0
+    room: _Room = 0
+    first_row: _Extent = 0
+    row_stride: _Extent = 0
     int32: bool = False
 
     def __post_init__(self) -> None:
-        check_types(self)
-        bounded_field("the number of requests", len(self.requests), 1, 4096)
+        super().__post_init__()
         largest = 2**30 if self.int32 else 2**62
         for number in (number for request in self.requests for number in request):
-            bounded_field("each row and length", number, -largest, largest)
-        bounded_field("height", self.height, 1, 16)
-        bounded_field("width", self.width, 1, (1 << 20) // len(self.requests))
-        bounded_field("room", self.room, -MAX_LENGTH, MAX_LENGTH)
-        for name in ("reach", "first_row", "row_stride"):
-            bounded_field(name, getattr(self, name), 0, 1 << 17)
+            validation.bounded("each row and length", number, -largest, largest)
+        validation.bounded("width", self.width, 1, (1 << 20) // len(self.requests))
 
 
 def window_cases() -> st.SearchStrategy[WindowCase]:

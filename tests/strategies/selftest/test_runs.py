@@ -8,22 +8,24 @@ from toy import Toy
 
 from kvcanary import Reason
 from kvcanary.strategies import BatchCase, KVLayout, LayerCase, RequestCase
-from kvcanary.strategies._forward.steps import StepCase
-from kvcanary.strategies._selftest.oracles.differential import Pair
+from kvcanary.strategies._forward.step_case import StepCase
+from kvcanary.strategies._selftest.oracles.differential import BackendPair
 
 GOLDEN = (5**0.5 - 1) / 2
 
 
 def bad_entry_is_seen(case, entry, device):
     """Damage one entry, counted across the batch, and hold the backends equal."""
-    pair = Pair(case.stage, device, small_tiles=True)
-    pair.adopt(case.step)
+    pair = BackendPair(replace(case, small_tiles=True), device)
 
-    def damage_and_verify(stage, canary):
-        slots = [slot for laid in stage.tensors._sequences.values() for slot in laid.slots]
-        chosen = torch.tensor([slots[entry % len(slots)]], device=stage.device)
-        stage.kv[0].write(chosen, -stage.kv[0].read(chosen)) if stage.kv else canary.free(chosen)
-        canary.verify(stage.batch)
+    def damage_and_verify(built, canary):
+        slots = [slot for placed in built.tensors._sequences.values() for slot in placed.slots]
+        chosen = torch.tensor([slots[entry % len(slots)]], device=built.device)
+        if views := built.pool.views:
+            views[0].write(chosen, -views[0].read(chosen))
+        else:
+            canary.free(chosen)
+        canary.verify(built.batch)
 
     pair.run(damage_and_verify)
     return bool(pair.compare().violations)
@@ -33,7 +35,7 @@ def bad_entry_is_seen(case, entry, device):
 @pytest.mark.parametrize("step", [1, 8, 12345])
 def test_a_run_has_exactly_its_ends(budget, step, kvcanary_device):
     lengths = (20, 0, 35, 3, 21)
-    case = StepCase(BatchCase(tuple(RequestCase(length, 0, digest=False) for length in lengths)), step=step)
+    case = StepCase.of(BatchCase(tuple(RequestCase(length, 0, digest=False) for length in lengths)), step=step)
     if budget == "verify":
         case = replace(case, verify_budget=24)
     else:
@@ -47,14 +49,14 @@ def test_a_run_has_exactly_its_ends(budget, step, kvcanary_device):
 def test_a_run_that_comes_round_to_its_first_tile_leaves_out_just_the_gap(step, kvcanary_device):
     lengths = (70, 0, 9, 40)
     requests = tuple(RequestCase(length, 0, digest=False) for length in lengths)
-    case = StepCase(BatchCase(requests), step=step, verify_budget=sum(lengths) - 1)
+    case = StepCase.of(BatchCase(requests), step=step, verify_budget=sum(lengths) - 1)
     start = int(sum(lengths) * (step * GOLDEN % 1))
     assert [bad_entry_is_seen(case, start + offset, kvcanary_device) for offset in (-2, -1, 0)] == [True, False, True]
 
 
 @pytest.mark.parametrize(("budget", "seen"), [(24, False), (25, True), (None, True)])
 def test_skip_leaves_out_only_a_batch_that_overflows(budget, seen, kvcanary_device):
-    case = StepCase(BatchCase((RequestCase(25, 0),)), verify_budget=budget, on_overflow="skip")
+    case = StepCase.of(BatchCase((RequestCase(25, 0),)), verify_budget=budget, on_overflow="skip")
     assert bad_entry_is_seen(case, 7, kvcanary_device) == seen
 
 
@@ -62,12 +64,11 @@ def test_skip_leaves_out_only_a_batch_that_overflows(budget, seen, kvcanary_devi
 def test_every_suspect_of_one_program_is_diagnosed(budget, kvcanary_device):
     """With a budget, only their digests give them away."""
     requests = tuple(RequestCase(3, 0, digest=bool(budget)) for _ in range(20))
-    pair = Pair(StepCase(BatchCase(requests), verify_budget=budget).stage, kvcanary_device, small_tiles=True)
-    pair.adopt()
+    pair = BackendPair(StepCase.of(BatchCase(requests), verify_budget=budget, small_tiles=True), kvcanary_device)
 
-    def free_and_verify(stage, canary):
-        canary.free(stage.batch.req_to_token[stage.batch.req_pool_indices.long(), 2])
-        canary.verify(stage.batch)
+    def free_and_verify(built, canary):
+        canary.free(built.batch.req_to_token[built.batch.req_pool_indices.long(), 2])
+        canary.verify(built.batch)
 
     pair.run(free_and_verify)
     assert len({violation.row for violation in pair.compare().violations}) == len(requests)
@@ -78,13 +79,12 @@ def test_every_suspect_of_one_program_is_diagnosed(budget, kvcanary_device):
 def test_a_run_is_cut_at_its_ends_alone(window, step, kvcanary_device):
     """Each request has one bad entry, further in than the one before's."""
     batch = BatchCase(tuple(RequestCase(60, 0, digest=False) for _ in range(12)), sliding_window=window)
-    pair = Pair(StepCase(batch, verify_budget=300, step=step).stage, kvcanary_device, small_tiles=True)
-    pair.adopt(step)
+    pair = BackendPair(StepCase.of(batch, verify_budget=300, step=step, small_tiles=True), kvcanary_device)
 
-    def free_and_verify(stage, canary):
-        columns = torch.arange(12, device=stage.device) + (21 if window else 0)
-        canary.free(stage.batch.req_to_token[stage.batch.req_pool_indices.long(), columns])
-        canary.verify(stage.batch)
+    def free_and_verify(built, canary):
+        columns = torch.arange(12, device=built.device) + (21 if window else 0)
+        canary.free(built.batch.req_to_token[built.batch.req_pool_indices.long(), columns])
+        canary.verify(built.batch)
 
     pair.run(free_and_verify)
     assert len(pair.compare().violations) in ({7, 8} if window else {5, 6})
@@ -107,15 +107,14 @@ def test_the_audit_reads_no_slot_outside_the_batch(backend, kvcanary_device):
 
 def blame_for(runs, digest, device):
     """The positions reported when a request of 33 tokens borrows these runs of entries from another."""
-    case = StepCase(BatchCase((RequestCase(33, 0, digest=digest), RequestCase(33, 0, salt=5))))
-    pair = Pair(case.stage, device, small_tiles=True)
-    pair.adopt()
+    case = StepCase.of(BatchCase((RequestCase(33, 0, digest=digest), RequestCase(33, 0, salt=5))))
+    pair = BackendPair(replace(case, small_tiles=True), device)
 
-    def borrow_and_verify(stage, canary):
-        victim, stranger = stage.batch.req_pool_indices.tolist()
+    def borrow_and_verify(built, canary):
+        victim, stranger = built.batch.req_pool_indices.tolist()
         for start, end in runs:
-            stage.batch.req_to_token[victim, start:end] = stage.batch.req_to_token[stranger, start:end]
-        canary.verify(stage.batch)
+            built.batch.req_to_token[victim, start:end] = built.batch.req_to_token[stranger, start:end]
+        canary.verify(built.batch)
 
     pair.run(borrow_and_verify)
     return {violation.position for violation in pair.compare().violations}
