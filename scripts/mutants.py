@@ -1,30 +1,25 @@
 """One-line changes to the kernels and their host side, for `mutate.py`.
 
-Half of a sample comes from cosmic-ray's general operators. The rest are the mistakes that GPU kernels really suffer.
+These are the mistakes that GPU kernels really suffer. The other half of a sample comes from `general_mutants.py`.
 """
 
 import ast
 import hashlib
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-import parso
-from cosmic_ray.ast import ast_nodes
-from cosmic_ray.plugins import get_operator, operator_names
-
 KERNELS = Path(__file__).resolve().parents[1] / "kvcanary" / "kernels"
 # No result depends on the tuning, and the others do nothing on a CPU or only name things.
 LEFT_OUT = ("__init__.py", "const.py", "launch.py", "overlap.py", "tuning.py")
-# `is` on tensors, and `**` or `/` on indices, fail at once: counting them would flatter the score.
-TOO_EASY = ("_Is", "_Pow", "_Div", "RemoveDecorator", "Variable", "NoOp")
 
 NARROWER = {"tl.int64": "tl.int32", "tl.uint64": "tl.uint32", "tl.int32": "tl.int16"}
 LOADS = ("tl.load", "load_index", "load_word")
 # Where each of these takes its mask.
 MASKED = {"tl.load": 1, "tl.store": 2, "tl.atomic_add": 2, "tl.atomic_min": 2, "tl.atomic_xchg": 2}
-MASKED |= {"load_index": 2, "load_word": 3, "look_up": 3}
+MASKED |= {"load_index": 2, "load_word": 3, "look_up": 3, "read_table": 3}
 STORES = ("tl.store", "tl.atomic", "store_pair", "clear_tally")
 TILES = ("TILE", "BLOCK", "SLOTS", "FAN", "BATCH", "WIDTH", "PIECES")
 SHAPED = ("tl.arange", "tl.zeros", "tl.full", "tl.reshape", "tl.broadcast_to", "tl.static_range")
@@ -42,8 +37,12 @@ class Mutant(NamedTuple):
         return f"{self.file}:{self.line} {self.before.strip()}  ->  {self.after.strip()}"
 
     def source(self) -> str:
+        """The changed file. If its line has moved since the sample was drawn, the nearest one like it is changed."""
         lines = (KERNELS / self.file).read_text().split("\n")
-        lines[self.line - 1] = self.after
+        alike = [index for index, line in enumerate(lines) if line == self.before]
+        if not alike:
+            raise ValueError(f"{self.file} no longer has the line {self.before.strip()!r}: draw a new sample")
+        lines[min(alike, key=lambda index: abs(index + 1 - self.line))] = self.after
         return "\n".join(lines)
 
 
@@ -57,45 +56,7 @@ def _code_only(source: str) -> str:
     return ast.dump(tree)
 
 
-def _general(file: str) -> Iterator[Mutant]:
-    """One mutant for each place that has any, so that places with many operators weigh no more than others."""
-    source = (KERNELS / file).read_text()
-    lines = source.splitlines()
-    operators = [get_operator(name)() for name in operator_names() if not any(part in name for part in TOO_EASY)]
-    for node in ast_nodes(parso.parse(source)):
-        options = []
-        for operator in operators:
-            for index, _ in enumerate(operator.mutation_positions(node)):
-                (first, start), (last, end) = node.start_pos, node.end_pos
-                twin = _copy(node)
-                changed = operator.mutate(twin, index)
-                text = "".join(changed.get_code().splitlines(keepends=True)[_lead(node) :]).lstrip() if changed else ""
-                before = lines[first - 1]
-                head = text.split("\n")[0]
-                after = before[:start] + head + (lines[last - 1][end:] if first == last else "")
-                if after != before:
-                    options.append(Mutant("general", file, first, before, after))
-        if options:
-            yield min(options, key=lambda mutant: _rank(mutant, "place"))
-
-
-def _lead(node: parso.tree.NodeOrLeaf) -> int:
-    """How many lines of comments and blanks `get_code` puts before the node."""
-    return node.get_first_leaf().prefix.count("\n")
-
-
-def _copy(node: parso.tree.NodeOrLeaf) -> parso.tree.NodeOrLeaf:
-    """Operators change the node that they are given."""
-    twin = object.__new__(type(node))
-    for name in (slot for kind in type(node).__mro__ for slot in getattr(kind, "__slots__", ())):
-        if hasattr(node, name):
-            setattr(twin, name, getattr(node, name))
-    if hasattr(node, "children"):
-        twin.children = [_copy(child) for child in node.children]
-    return twin
-
-
-def _slips(node: ast.AST, parent: ast.AST, carried_round: bool) -> Iterator[tuple[str, ast.AST, str]]:
+def _mistakes(node: ast.AST, parent: ast.AST, carried_round: bool) -> Iterator[tuple[str, ast.AST, str]]:
     """The kind of each mistake that can be made at `node`, the node that it replaces, and with what."""
     text = ast.unparse
     if isinstance(node, ast.Call):
@@ -121,7 +82,7 @@ def _slips(node: ast.AST, parent: ast.AST, carried_round: bool) -> Iterator[tupl
         yield "lost carry", node, "pass"
 
 
-def _typical(file: str) -> Iterator[Mutant]:
+def typical_mutants(file: str) -> Iterator[Mutant]:
     """Of device code. An assignment is dropped only where a loop would carry its value round."""
     source = (KERNELS / file).read_text()
     lines = source.splitlines()
@@ -137,11 +98,11 @@ def _typical(file: str) -> Iterator[Mutant]:
             )
             options = [
                 Mutant(kind, file, old.lineno, line, line[: old.col_offset] + new + line[old.end_col_offset :])
-                for kind, old, new in _slips(node, parent, bool(targets) and targets <= carried)
+                for kind, old, new in _mistakes(node, parent, bool(targets) and targets <= carried)
                 if old.lineno == old.end_lineno and (line := lines[old.lineno - 1])
             ]
             for kind in {each.kind for each in options}:
-                yield min((each for each in options if each.kind == kind), key=lambda each: _rank(each, "place"))
+                yield min((each for each in options if each.kind == kind), key=lambda each: rank(each, "place"))
             yield from walk(node, set(named) if isinstance(node, ast.While) else carried, named)
             named |= targets
 
@@ -150,7 +111,7 @@ def _typical(file: str) -> Iterator[Mutant]:
             yield from walk(function, set(), {argument.arg for argument in function.args.args})
 
 
-def _rank(mutant: Mutant, seed: str) -> bytes:
+def rank(mutant: Mutant, seed: str) -> bytes:
     """By content, so that an edit elsewhere leaves the sample as it was."""
     return hashlib.sha256(f"{seed} {mutant.file} {mutant.after.strip()}".encode()).digest()
 
@@ -162,17 +123,32 @@ def _changes_code(mutant: Mutant) -> bool:
         return False
 
 
-def sample(count: int, seed: str) -> list[Mutant]:
+class Sample(NamedTuple):
+    seed: int
+    mutants: list[Mutant]
+
+    def write(self, path: Path) -> None:
+        mutants = [each._asdict() for each in self.mutants]
+        path.write_text(json.dumps({"version": 1, "seed": self.seed, "mutants": mutants}, indent=1) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "Sample":
+        document = json.loads(path.read_bytes())
+        if not isinstance(document, dict) or document.get("version") != 1:
+            raise ValueError(f"{path} is not a sample of version 1")
+        return cls(document["seed"], [Mutant(**each) for each in document["mutants"]])
+
+
+def draw(count: int, seed: int, makers: Sequence[Callable[[str], Iterator[Mutant]]]) -> Sample:
+    """Each of `makers` gives the mutants of a file, and they take turns."""
     files = [path.name for path in sorted(KERNELS.glob("*.py")) if path.name not in LEFT_OUT]
-    pools = [
-        filter(
-            _changes_code, sorted({each for file in files for each in make(file)}, key=lambda each: _rank(each, seed))
-        )
-        for make in (_general, _typical)
-    ]
+    pools = []
+    for make in makers:
+        every = {each for file in files for each in make(file)}
+        pools.append(filter(_changes_code, sorted(every, key=lambda each: (rank(each, str(seed)), each))))
     chosen: dict[str, Mutant] = {}
-    for mutant in (each for pair in zip_longest(*pools) for each in pair if each):
+    for mutant in (each for turn in zip_longest(*pools) for each in turn if each):
         if len(chosen) == count:
             break
         chosen.setdefault(mutant.name, mutant)
-    return list(chosen.values())
+    return Sample(seed, list(chosen.values()))
