@@ -11,7 +11,7 @@ import triton
 from shapes import SHAPES, Shape, Workbench
 from timing import captured, device_times, microseconds, step
 
-from kvcanary.kernels.triton_backend import variants
+from kvcanary.kernels.catalogue import variants
 from kvcanary.kernels.tuning import Tuning, tuned
 
 KV_SHAPES = {"NHD 64x1024+1": Shape((1024,) * 64), "NHD 1x0+4096": Shape((0,), 4096), "HND 1x0+4096": Shape((0,), 4096)}

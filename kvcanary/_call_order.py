@@ -1,8 +1,10 @@
-"""Holds an engine that calls `write` and `verify` apart to an order in which they check something."""
+"""Pairs the calls of an engine that uses `write` and `verify` apart, and holds it to an order that checks something."""
 
 from . import validation
 from .batch import Batch, StateBatch
 from .report import Report
+
+_MOST_OPEN_BATCHES = 64
 
 
 class CallOrder:
@@ -11,6 +13,8 @@ class CallOrder:
         # Writes since the last `step` or `verify`. Each `verify` also answers for one write that follows it.
         self.unverified_writes = 0
         self._verified_digests: set[int] = set()  # the addresses of carried digests that a write may now replace
+        # What the backend read of each state batch that was verified, for the write of the same batch.
+        self._watched: dict[StateBatch, object] = {}
 
     def after_verify(self, batch: Batch | StateBatch) -> None:
         self.was_verify_called = True
@@ -25,6 +29,14 @@ class CallOrder:
                 raise validation.error("with carried_digests, call verify before write, which replaces them")
             self._verified_digests.remove(address)
         self.unverified_writes += 1
+
+    def keep_watched(self, batch: StateBatch, watched: object) -> None:
+        self._watched[batch] = watched
+        if len(self._watched) > _MOST_OPEN_BATCHES:  # an engine may verify batches that it never writes
+            del self._watched[next(iter(self._watched))]
+
+    def watched_for(self, batch: Batch | StateBatch) -> object | None:
+        return self._watched.pop(batch, None) if isinstance(batch, StateBatch) else None
 
     def only_wrote(self, report: Report) -> bool:
         """Whether writes went by with no `verify`, and nothing that they wrote was ever read back."""

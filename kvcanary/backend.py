@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +11,7 @@ import torch
 from .batch import Batch, StateBatch
 from .capacities import CanaryLaunchCapacities
 from .kv_view import KVView
+from .records import WHOLE_ROW_BYTES
 from .violations import Violation
 
 # The float types that `check_finite` understands.
@@ -23,6 +24,15 @@ FINITE_DTYPES = (
     torch.float8_e5m2fnuz,
     torch.float8_e4m3fnuz,
     torch.float8_e8m0fnu,
+)
+# The float types that have a -0.0, which is nothing although its bits are not zero.
+SIGNED_ZERO_DTYPES = (
+    torch.float64,
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.float8_e5m2,
+    torch.float8_e4m3fn,
 )
 
 
@@ -37,6 +47,29 @@ allocator = ContextVar("allocator", default=_empty)
 def allocate_words(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
     """An uninitialised int64 buffer for kernels to write."""
     return allocator.get()(shape, device)
+
+
+class Pins:
+    """Ties pinned positions to their request, once a gap parts them from the window that its digest vouches for.
+
+    Beside each token that a batch with `pinned_lens` writes lies a pair: a key, and the chain at its request's last
+    pinned position. The key is the token's own chain plus the pinned length. The request's next step finds the pair
+    at its last prefix slot, and if the key matches its digest, holds its pinned positions to that chain.
+
+    Equal chains mean equal tokens, so a pair is never out of date, and nothing need clear it when a slot changes hands.
+    """
+
+    def __init__(self) -> None:
+        self.tensor: torch.Tensor | None = None  # [slots, 2] int64. Few canaries need it, so it is made on first use
+
+    def made_like(self, hot: torch.Tensor) -> torch.Tensor:
+        if self.tensor is None:
+            with torch.inference_mode(False):
+                self.tensor = allocate_words(tuple(hot.shape), hot.device)
+            # A graph would clear it again on each replay. Leftover bytes match no key, so it can do without.
+            if not (hot.is_cuda and torch.cuda.is_current_stream_capturing()):
+                self.tensor.zero_()
+        return self.tensor
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,6 +91,22 @@ class CanaryState:
     reserved: torch.Tensor | None = None  # the slots, if they are to be searched for NaN
     constants: tuple[KVView, ...] = ()  # of one slot each
     audits_constants: bool = False  # in steps, and not only in sweeps
+    audit_bytes: int = 0  # a batch
+    pins: Pins = field(default_factory=Pins)
+
+    @property
+    def samples_states(self) -> bool:
+        """Whether a recurrent state in this pool is too large to be fingerprinted whole."""
+        return any(view.row_bytes > WHOLE_ROW_BYTES for view in self.kv)
+
+    def watch_period(self, num_tokens: int) -> int:
+        """In one of how many steps a decode's or a draft's state is read whole, to see it change. 0 is never."""
+        if not self.samples_states:
+            return 1
+        if not self.audit_bytes:
+            return 0
+        most_bytes = 2 * max(num_tokens, 1) * sum(view.row_bytes for view in self.kv)
+        return -(-most_bytes // self.audit_bytes)
 
 
 class Job(NamedTuple):
@@ -116,8 +165,17 @@ class Backend(Protocol):
 
     def restore(self, slots: torch.Tensor, saved: torch.Tensor, check_bytes: bool) -> None: ...
 
-    def sweep(self, slots: torch.Tensor | None = None) -> None:
-        """Check the bytes of the live ones among `slots`; or of every slot, and the constants."""
+    def sweep(self, slots: torch.Tensor | None = None, whole_states: bool = False) -> None:
+        """Check the bytes of the live ones among `slots`; or of every slot, and the constants.
+
+        With `whole_states`, all of a recurrent state is searched for NaN, and not only its sample.
+        """
+
+    def watch_states(self, batch: StateBatch) -> Any:
+        """Before a forward, read the states that it must change. The result is for one call of `check_watched`."""
+
+    def check_watched(self, watched: Any) -> None:
+        """After that forward, when its records are stored, report those of the states that it left as they were."""
 
     def remember_constants(self) -> None: ...
 

@@ -30,6 +30,10 @@ _INSIDE_COMPILE = (
     "put the block around the compiled call"
 )
 _ONLY_WROTE = "no prefix was verified: write was called without verify"
+_SAMPLED = (
+    "recurrent states are sampled: of a layer of over 16 KiB, only a sample is checked for changed bytes, and only a "
+    "sweep searches all of it for NaN"
+)
 # What a reset keeps of the violations before it.
 _KEPT_BY_RESET = 64
 
@@ -89,6 +93,8 @@ class Canary:
 
         self._on_gpu = self._device.type == "cuda"
         self._poisons_first_use = chosen.poison and chosen.track_allocations and bool(self._kv)
+        self._watches_states = chosen.check_state_writes and bool(self._kv)
+        self._has_seen_states = False
         self._closed = False
         self._was_captured = False
         self._reported_steps = 0
@@ -161,7 +167,7 @@ class Canary:
         for batch in batches:
             self._check_batch(batch)
         ids_by_row = None if request_ids is None else self._ids_by_row(request_ids)
-        return _Step(self, batches, early is not False and validation.flag("early", early), ids_by_row)
+        return _OpenStep(self, batches, early is not False and validation.flag("early", early), ids_by_row)
 
     def write(self, batch: Batch | StateBatch) -> None:
         """Record and check the batch's new tokens, whose KV is in place. With no forward, this adopts foreign KV."""
@@ -169,6 +175,8 @@ class Canary:
         if backend := self._active():
             self._call_order.before_write(batch)
             self._run(backend, [Job(batch, write=True, verify=False)], advance=False)
+            if (watched := self._call_order.watched_for(batch)) is not None:
+                backend.check_watched(watched)
 
     def verify(self, batch: Batch | StateBatch) -> None:
         """Check the batch's prefixes, and count a step."""
@@ -176,6 +184,8 @@ class Canary:
         if backend := self._active():
             self._run(backend, [Job(batch, write=False, verify=True)], advance=True)
             self._call_order.after_verify(batch)
+            if self._watches_states and isinstance(batch, StateBatch):
+                self._call_order.keep_watched(batch, backend.watch_states(batch))
 
     def poll(self) -> None:
         """Raise or log each violation that has reached the host since the last call. Never waits for the device."""
@@ -256,11 +266,12 @@ class Canary:
     def sweep(self, slots: torch.Tensor | None = None, *, page_size: int = 1) -> None:
         """Check every KV byte of those `slots`, or pages of `page_size`, that are live.
 
-        With none given, check every live slot, idle ones too, and the constants.
+        With none given, check every live slot, idle ones too, and the constants. Only a sample of a large recurrent
+        state has a fingerprint, but all of it is searched for NaN.
         """
         slots = None if slots is None else self._slots("slots", slots, page_size)
         if backend := self._active():
-            backend.sweep(slots)
+            backend.sweep(slots, whole_states=True)
 
     def accept_constants(self) -> None:
         """Take the constants' present values for the right ones, as after an update of the weights."""
@@ -276,6 +287,8 @@ class Canary:
         counters, pending = self._settle(self._backend)
         self._violation_log.log(pending)
         notes = configure.blind_spots(self._pool)
+        if self._has_seen_states and self._pool.samples_states:
+            notes.append(_SAMPLED)
         if self._poisons_first_use and self._call_order.was_verify_called:
             notes.append("without step, poison does not cover a slot until it has been freed")
         totals = self._totals(counters)
@@ -338,6 +351,8 @@ class Canary:
         pool = self._pool
         pool.hot.zero_()
         pool.cold.zero_()
+        if pool.pins.tensor is not None:
+            pool.pins.tensor.zero_()
         if self._poisons_first_use:
             # The pool may hold KV to be adopted, so it cannot be poisoned now. A sweep fingerprints every live slot,
             # and a step can then poison the write slots that still hold these bytes.
@@ -405,7 +420,9 @@ class Canary:
         self._violation_log.log(violations)
 
     def _check_batch(self, batch: Batch | StateBatch) -> None:
-        if not isinstance(batch, StateBatch):
+        if isinstance(batch, StateBatch):
+            self._has_seen_states = True
+        else:
             validation.instance("batch", batch, Batch)
         if self._backend is None:
             return
@@ -441,16 +458,17 @@ def _overwrites_its_past(batch: Batch | StateBatch) -> bool:
     return isinstance(batch, StateBatch) or batch.ring
 
 
-class _Step:
-    """A class, not a generator: this runs on every forward, and is a few microseconds cheaper so."""
+class _OpenStep:
+    """What `step` returns. It runs on every forward, and a class is a few microseconds cheaper than a generator."""
 
-    __slots__ = ("_canary", "_early", "_ids", "_jobs")
+    __slots__ = ("_canary", "_early", "_ids", "_jobs", "_watched")
 
     def __init__(
         self, canary: Canary, batches: Sequence[Batch | StateBatch], early: bool, ids: dict[int, Hashable] | None
     ) -> None:
         self._canary, self._early, self._ids = canary, early, ids
         self._jobs = [Job(batch, True, not _overwrites_its_past(batch), early, ids) for batch in batches]
+        self._watched: Sequence[object] = ()
 
     def __enter__(self) -> None:
         canary = self._canary
@@ -459,12 +477,15 @@ class _Step:
         canary._call_order.unverified_writes = 0
         if self._ids is not None:
             canary._violation_log.name_rows(canary._steps_launched, self._ids)
-        if first := [Job(job.batch, False, True, request_ids=self._ids) for job in self._jobs if not job.verify]:
-            canary._run(backend, first, advance=False)
+        if overwriting := [job.batch for job in self._jobs if not job.verify]:
+            jobs = [Job(batch, write=False, verify=True, request_ids=self._ids) for batch in overwriting]
+            canary._run(backend, jobs, advance=False)
+            if canary._watches_states:
+                self._watched = [backend.watch_states(each) for each in overwriting if isinstance(each, StateBatch)]
         if canary._poisons_first_use:
-            for job, slots in zip(self._jobs, self._write_slots(), strict=True):
+            for job in self._jobs:
                 if not isinstance(job.batch, StateBatch):  # a kernel may load the zeros that a new state's slot holds
-                    backend.poison_untouched(slots)
+                    backend.poison_untouched(self._write_slots(job))
         if self._early:
             canary._run(backend, self._jobs, advance=True)
 
@@ -473,16 +494,27 @@ class _Step:
         if (backend := canary._backend) is None:
             return
         if kind is not None:
-            for slots in self._write_slots():
-                backend.mark(slots, Mark.ABANDON)
+            self._abandon(backend)
             return
         if self._early:
-            for slots in self._write_slots():
-                backend.sweep(slots)
+            for job in self._jobs:
+                backend.sweep(self._write_slots(job))
         else:
             canary._run(backend, self._jobs, advance=True)
+        for watched in self._watched:
+            backend.check_watched(watched)
         if not canary._capturing():
             canary.poll()
 
-    def _write_slots(self) -> list[torch.Tensor]:
-        return [self._canary._slots("out_cache_loc", job.batch.out_cache_loc) for job in self._jobs]
+    def _abandon(self, backend: Backend) -> None:
+        """The forward raised, so its write slots may hold anything."""
+        for job in self._jobs:
+            slots = self._write_slots(job)
+            backend.mark(slots, Mark.ABANDON)
+            if self._watched and isinstance(job.batch, StateBatch):
+                # They may even hold the state that a second try will leave, so what they held before is forgotten.
+                blank = torch.zeros((len(slots), RECORD_WORDS), dtype=torch.int64, device=slots.device)
+                backend.restore(slots.masked_fill(slots >= self._canary.num_slots, -1), blank, check_bytes=False)
+
+    def _write_slots(self, job: Job) -> torch.Tensor:
+        return self._canary._slots("out_cache_loc", job.batch.out_cache_loc)

@@ -10,6 +10,7 @@ ARGUMENTS = """    track_allocations: Slots start free, and `allocate` and `free
         check_finite: Whether NaN or infinity is a violation in KV that a real request wrote, or that was adopted.
         check_unowned: Where else `check_finite` looks. "tails" is the unwritten rest of each request's last page, and
             True is reserved slots as well.
+        check_state_writes: Whether a forward must change each recurrent state that it is to leave.
         poison: Whether to fill unused KV with a pattern, so that a write that never happened shows.
         kv_audit_bytes: How many bytes of old KV are checked again in each batch.
         on_overflow: What a batch over the verify capacity gets: one run of entries ("rotate"), or none ("skip").
@@ -27,13 +28,14 @@ class Checks:
     track_allocations: bool = False
     check_finite: bool = True
     check_unowned: bool | Literal["tails"] = False
+    check_state_writes: bool = True
     poison: bool = False
     kv_audit_bytes: int = 64 << 20
     on_overflow: Literal["rotate", "skip"] = "rotate"
     backend: Literal["auto", "triton", "reference"] = "auto"
 
     def __post_init__(self) -> None:
-        for name in ("track_allocations", "check_finite", "poison"):
+        for name in ("track_allocations", "check_finite", "check_state_writes", "poison"):
             _scalars.flag(name, getattr(self, name))
         unowned = self.check_unowned
         if not (isinstance(unowned, bool) or (isinstance(unowned, str) and unowned == "tails")):

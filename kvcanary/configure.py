@@ -125,6 +125,7 @@ def new_state(
         reserved=torch.tensor(reserved, device=device) if searches_reserved else None,
         check_unowned=searches_unowned,
         constants=constants,
+        audit_bytes=checks.kv_audit_bytes,
         audits_constants=bool(checks.kv_audit_bytes and constants),
     )
 

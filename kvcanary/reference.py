@@ -21,7 +21,7 @@ from torch import Tensor
 
 from . import records
 from .addressing import Addressing, Rows, addressing_of
-from .backend import FINITE_DTYPES, CanaryState, Counters, Job, Mark, News
+from .backend import FINITE_DTYPES, SIGNED_ZERO_DTYPES, CanaryState, Counters, Job, Mark, News
 from .batch import Batch, StateBatch
 from .digest import anchor
 from .kv_view import KVView
@@ -116,6 +116,11 @@ def _request_rules(requests: _Requests, table: Addressing) -> _RequestRules:
         extend=_Rule(Reason.BAD_LENGTH, bad_extend, room, extend),
         flat_list=_Rule(Reason.BAD_LIST, bad_list, requests.pages_wanted, requests.pages_listed),
     )
+
+
+def _offsets_begin_at_zero(query_start_loc: Tensor, request: Tensor) -> _Rule:
+    """Otherwise the engine's kernel and the canary disagree on which tokens are the first request's."""
+    return _Rule(Reason.BAD_START, (request == 0) & (query_start_loc[0] != 0), 0, query_start_loc[:-1])
 
 
 def _extend_fits_its_row(requests: _Requests) -> Tensor:
@@ -242,6 +247,7 @@ class _Contents(NamedTuple):
     fingerprint: Tensor
     non_finite: Tensor
     poisoned: Tensor
+    nonzero: Tensor  # it holds something other than 0 and -0.0
 
 
 def _contents_rules(contents: _Contents) -> list[_Rule]:
@@ -267,8 +273,33 @@ def _state_rules(loads: _Loads, contents: _Contents, num_slots: int) -> list[_Ru
         _Rule(Reason.BAD_SLOT, outside, num_slots, loads.slot),
         *_only(loads.continues & (loads.slot >= 0), _record_rules(loads.record, loads.position, loads.digest)),
         _Rule(Reason.STATE_NOT_LOADED, loads.continues & (loads.slot < 0)),
-        _Rule(Reason.STALE_STATE, loads.starts & (contents.fingerprint != records.FINGERPRINT_BASE)),
+        _Rule(Reason.STALE_STATE, loads.starts & contents.nonzero),
     ]
+
+
+class _WatchedStates(NamedTuple):
+    """Slots that a forward is to leave a state in, as they were before it."""
+
+    slot: Tensor
+    token_id: Tensor  # after which the new state is left
+    record: _Records
+    fingerprint: Tensor  # of all of its bytes
+
+
+def _may_rightly_stay(record: _Records, token_id: Tensor) -> Tensor:
+    """Whether the old state already ended in this token.
+
+    It may then be the very same checkpoint, a convolution's window under a repeated token, or at a fixed point.
+    """
+    return (record.head ^ token_id) & TOKEN_MASK == 0
+
+
+def _state_was_written(watched: _WatchedStates, record: _Records, fresh: Tensor) -> _Rule:
+    """A state that has taken in another token has other bytes. `record` and `fresh` are from after the forward."""
+    is_recorded = (record.state == State.LIVE) & ((record.head ^ watched.token_id) & TOKEN_MASK == 0)
+    # Bytes that no record ever described may be this very state, from a run before the canary's. Zeros are not.
+    was_known = (watched.record.chain != 0) | (watched.fingerprint == records.FINGERPRINT_BASE)
+    return _Rule(Reason.STATE_NOT_WRITTEN, is_recorded & was_known & (fresh == watched.fingerprint))
 
 
 def _only(mask: Tensor, rules: Sequence[_Rule]) -> list[_Rule]:
@@ -492,12 +523,24 @@ def _words(rows: Tensor) -> Tensor:
     return padded.view(torch.int32).long() & TOKEN_MASK
 
 
+def _is_nonzero(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype in SIGNED_ZERO_DTYPES:
+        return rows.view(dtype).double() != 0
+    return rows.reshape(len(rows), -1).view(torch.uint8) != 0
+
+
 def _inspect(
-    kv: Sequence[KVView], slots: Tensor, *, finite: bool = False, poison: bool = False, sampled: bool = False
+    kv: Sequence[KVView],
+    slots: Tensor,
+    *,
+    finite: bool = False,
+    poison: bool = False,
+    zeros: bool = False,
+    sampled: bool = False,
 ) -> _Contents:
-    """Read each slot's row in every view, or its sample. NaN and poison are looked for only if asked."""
+    """Read each slot's row in every view, or its sample. Of the rest, only what is asked for is looked for."""
     total = torch.full_like(slots, records.FINGERPRINT_BASE, dtype=torch.int64)
-    contents = _Contents(total, *torch.zeros((2, len(slots)), dtype=torch.bool, device=slots.device))
+    contents = _Contents(total, *torch.zeros((3, len(slots)), dtype=torch.bool, device=slots.device))
     if not len(slots):
         return contents
     for number, view in enumerate(kv):
@@ -514,6 +557,8 @@ def _inspect(
             contents.fingerprint[part] += (words * keys).sum(1)
             if finite and view.dtype in FINITE_DTYPES:
                 contents.non_finite[part] |= ~rows.view(view.dtype).float().isfinite().reshape(len(rows), -1).all(1)
+            if zeros:
+                contents.nonzero[part] |= _is_nonzero(rows, view.dtype.to_real()).reshape(len(rows), -1).any(1)
             if poison and searched:
                 runs = words[:, :searched].reshape(len(rows), -1, min(searched, records.POISON_RUN))
                 contents.poisoned[part] |= (runs == records.POISON_WORD).all(2).any(1)
@@ -532,6 +577,12 @@ def _in_run(items: Tensor, total: int, budget: int, step: int) -> Tensor:
     return (items - start) % max(total, 1) < budget
 
 
+def _last_of_each(slots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Of several values for one slot, the last wins. On a GPU, any may."""
+    slots, which = slots.unique(return_inverse=True)
+    return slots, values[torch.zeros_like(slots).scatter_reduce(0, which, _numbers(which), "amax")]
+
+
 # 4. The backend
 
 
@@ -543,6 +594,7 @@ class _PlannedJob(NamedTuple):
     plan: _Plan
     digests: Tensor
     tokens: _Tokens | None  # None unless it writes
+    pinned_digests: Tensor | None  # None unless it has pinned positions
 
 
 class ReferenceBackend:
@@ -568,19 +620,24 @@ class ReferenceBackend:
                 self._verify_states(batch, plan, digests)
                 if not (job.write or advance):  # the write that follows the forward will report its requests
                     continue
-            self._check_requests(batch, plan)
+            self._check_requests(batch, plan, job.batch.query_start_loc)
             tokens = self._write(batch, plan, digests) if job.write else None
-            planned.append(_PlannedJob(job, batch, plan, digests, tokens))
+            pinned_digests = None
+            if isinstance(batch, Batch) and batch.pinned_lens is not None:
+                pinned_digests = self._recall_pins(plan, digests)
+                if tokens is not None:
+                    self._remember_pins(batch, plan, tokens, pinned_digests, trusting=advance)
+            planned.append(_PlannedJob(job, batch, plan, digests, tokens, pinned_digests))
         # Every record is stored by now, since a request may read what another writes in the same step.
         for each in planned:
             self._check(each)
         self._totals["steps"] += advance
 
     def _check(self, planned: _PlannedJob) -> None:
-        job, batch, plan, digests, tokens = planned
+        job, batch, plan, digests, tokens, pinned_digests = planned
         verifies = job.verify and isinstance(batch, Batch)
-        if verifies and isinstance(batch, Batch) and batch.pinned_lens is not None:
-            self._verify(plan.pinned_part(), torch.zeros_like(digests))
+        if verifies and pinned_digests is not None:
+            self._verify(plan.pinned_part(), pinned_digests)
         if tokens is not None:
             self._check_tokens(batch, plan, tokens, job.early)
         if verifies:
@@ -588,10 +645,13 @@ class ReferenceBackend:
             if self._pool.check_unowned:
                 self._check_unowned(plan)
 
-    def _check_requests(self, batch: Batch | StateBatch, plan: _Plan) -> None:
+    def _check_requests(self, batch: Batch | StateBatch, plan: _Plan, query_start_loc: Tensor | None) -> None:
         # A bad extend length is reported at the position where it starts. A bad row or prefix length has none.
         position = batch.prefix_lens.long().masked_fill(plan.rules.row.broken | plan.rules.prefix.broken, UNKNOWN)
-        self._report(plan.rules, _numbers(position), row=batch.req_pool_indices, position=position)
+        rules = list(plan.rules)
+        if query_start_loc is not None:
+            rules.append(_offsets_begin_at_zero(query_start_loc, _numbers(position)))
+        self._report(rules, _numbers(position), row=batch.req_pool_indices, position=position)
 
     def _write(self, batch: Batch | StateBatch, plan: _Plan, digests: Tensor) -> _Tokens:
         request, index = _spread(plan.token_offsets, _numbers(batch.input_ids))
@@ -616,6 +676,33 @@ class ReferenceBackend:
         last = _look_up(plan, _numbers(digests), plan.prefix - 1, plan.entries > 0, self._num_slots)
         seeds = self._records(last.slot).chain.masked_fill(plan.prefix == 0, anchor(None))
         return torch.where(digests != 0, digests, seeds)
+
+    def _recall_pins(self, plan: _Plan, digests: Tensor) -> Tensor:
+        """The chain at each request's last pinned position, if its last prefix slot remembers that. Else 0."""
+        wanted = (plan.pinned > 0) & (digests != 0) & (plan.entries > 0)
+        last = _look_up(plan, _numbers(digests), plan.prefix - 1, wanted, self._num_slots)
+        key, pinned_chain = self._read(self._pool.pins.made_like(self._pool.hot), last.slot).unbind(1)
+        return pinned_chain.masked_fill(key != digests + plan.pinned, 0)
+
+    def _remember_pins(self, batch: Batch, plan: _Plan, tokens: _Tokens, recalled: Tensor, trusting: bool) -> None:
+        """Leave that chain beside the new tokens. Where none was recalled, it is read from the last pinned position.
+
+        That is sure if this batch wrote it. A whole step is also `trusting` of an older one, which it verifies; a lone
+        write is not, since it may adopt a window before the pinned positions have come.
+        """
+        pinned, end = plan.pinned, plan.prefix + plan.token_offsets.diff()
+        ends_in_the_prefix = (pinned <= plan.prefix) & trusting
+        ends_in_new_tokens = (pinned > plan.prefix) & (pinned <= end) & (batch.parents is None)
+        wanted = (plan.rows[:-1] >= 0) & (pinned > 0) & (ends_in_the_prefix | ends_in_new_tokens)
+        last = self._records(_look_up(plan.pinned_part(), _numbers(pinned), pinned - 1, wanted, self._num_slots).slot)
+        passed_on = torch.where(recalled != 0, recalled, last.chain.masked_fill(~last.holds(pinned - 1), 0))
+
+        pinned, pinned_chain = _extended(pinned, 0)[tokens.request], _extended(passed_on, 0)[tokens.request]
+        due = tokens.stored & (pinned_chain != 0) & (tokens.record.position >= pinned - 1)
+        slots, pairs = _last_of_each(
+            tokens.slot[due], torch.stack([tokens.record.chain + pinned, pinned_chain], 1)[due]
+        )
+        self._pool.pins.made_like(self._pool.hot)[slots] = pairs
 
     def _check_tokens(self, batch: Batch | StateBatch, plan: _Plan, tokens: _Tokens, early: bool) -> None:
         pool, held, real = self._pool, self._records(tokens.slot), tokens.row >= 0
@@ -692,12 +779,11 @@ class ReferenceBackend:
         continues = plan.prefix > 0
         starts = (row >= 0) & ~continues & (slot >= 0) & (batch.extend_seq_lens > 0)
         loads = _Loads(slot, continues, starts, plan.prefix - 1, digests, self._records(slot))
-        contents = self._contents(slot, (continues | starts) & self._inside(slot), sampled=True)
+        contents = self._contents(slot, (continues | starts) & self._inside(slot), sampled=True, zeros=True)
 
         # `adopt` takes the fingerprint of a whole slot, which says nothing of a sample.
         recorded, writer = self._read(pool.cold, slot).unbind(1)
-        sample_is_whole = all(view.row_bytes <= records.WHOLE_ROW_BYTES for view in pool.kv)
-        comparable = _is_of_a_state(writer) | (recorded == 0) | sample_is_whole
+        comparable = _is_of_a_state(writer) | (recorded == 0) | (not pool.samples_states)
         audited = continues & comparable & bool(pool.kv)
 
         rules = _state_rules(loads, contents, self._num_slots)
@@ -713,6 +799,24 @@ class ReferenceBackend:
             digests_checked=int((continues & (digests != 0)).sum()),
             identity_unchecked=int(unchecked.sum()),
         )
+
+    def watch_states(self, batch: StateBatch) -> _WatchedStates:
+        """A state that ends a chunk of several tokens is always read. Those of decodes and drafts take turns."""
+        slot, token_id = batch.out_cache_loc.long(), batch.input_ids.long()
+        due = (slot.roll(1) < 0) & (_numbers(slot) > 0)
+        if period := self._pool.watch_period(len(slot)):
+            due |= (self._totals["steps"] + _numbers(slot)) % period == 0
+        due &= self._usable(slot) & ~_may_rightly_stay(self._records(slot), token_id)
+        slot = slot[due]
+        return _WatchedStates(slot, token_id[due], self._records(slot), fingerprint(self._pool.kv, slot))
+
+    def check_watched(self, watched: _WatchedStates) -> None:
+        record, writer = self._records(watched.slot), self._pool.cold[watched.slot, 1]
+        rule = _state_was_written(watched, record, fingerprint(self._pool.kv, watched.slot))
+        # The step may have been counted by now, so the record says which it was, and whose.
+        step, row_field = (writer >> records.ROW_BITS) & records.STEP_MASK, writer & records.ROW_MASK
+        row = (row_field - 1).masked_fill(row_field == records.ROW_MASK, UNKNOWN)
+        self._report([rule], _numbers(row), row=row, position=record.position, slot=watched.slot, step=step)
 
     def _check_unowned(self, plan: _Plan) -> None:
         """Attention loads whole pages, and dummy ones, and NaN survives being masked by multiplication."""
@@ -812,20 +916,20 @@ class ReferenceBackend:
         self._report_slots(Reason.BAD_RECORD, slots[bad], records.FORMAT_VERSION, version[bad])
         self._check_bytes(slots[writable])
 
-    def sweep(self, slots: Tensor | None = None) -> None:
+    def sweep(self, slots: Tensor | None = None, whole_states: bool = False) -> None:
         if slots is None:
             self._check_constants()
-            self._check_bytes(_numbers(self._pool.hot), reserved=self._pool.reserved is not None)
+            self._check_bytes(_numbers(self._pool.hot), whole_states, reserved=self._pool.reserved is not None)
         elif self._pool.kv:
             self._check_range(slots)
-            self._check_bytes(slots[self._inside(slots)].long())
+            self._check_bytes(slots[self._inside(slots)].long(), whole_states)
 
     def find_leaks(self) -> None:
         state = _state(self._pool.hot[:, 0])
         held = (state == State.LIVE) | ((state == State.UNWRITTEN) & self._pool.track_allocations)
         self._report_slots(Reason.LEAK, held.nonzero()[:, 0])
 
-    def _check_bytes(self, slots: Tensor, reserved: bool = False) -> None:
+    def _check_bytes(self, slots: Tensor, whole_states: bool = False, reserved: bool = False) -> None:
         """Audit live slots, and give a fingerprint to one that has none. With `reserved`, search those for NaN too."""
         pool = self._pool
         if not pool.kv:
@@ -837,6 +941,8 @@ class ReferenceBackend:
         is_state = _is_of_a_state(writer)
         samples, wholes = self._contents(slots, is_state, sampled=True), self._contents(slots, ~is_state, sampled=False)
         contents = _Contents(*(torch.where(is_state, *pair) for pair in zip(samples, wholes, strict=True)))
+        if whole_states and pool.check_finite and pool.samples_states:
+            contents.non_finite[is_state] = _inspect(pool.kv, slots[is_state], finite=True).non_finite
 
         changed = _bytes_are_unchanged(live, recorded, contents.fingerprint).broken
         self._report_slots(Reason.KV_CHANGED, slots[changed], recorded[changed], contents.fingerprint[changed])
@@ -875,10 +981,12 @@ class ReferenceBackend:
     def _records(self, slots: Tensor) -> _Records:
         return _Records(*self._read(self._pool.hot, slots).unbind(1))
 
-    def _contents(self, slots: Tensor, wanted: Tensor, sampled: bool) -> _Contents:
+    def _contents(self, slots: Tensor, wanted: Tensor, sampled: bool, zeros: bool = False) -> _Contents:
         """KV is read only where `wanted`. Elsewhere the result is that of a slot of zeros."""
         pool = self._pool
-        seen = _inspect(pool.kv, slots[wanted], finite=pool.check_finite, poison=pool.poison, sampled=sampled)
+        seen = _inspect(
+            pool.kv, slots[wanted], finite=pool.check_finite, poison=pool.poison, zeros=zeros, sampled=sampled
+        )
         blank = _inspect((), slots)
         return _Contents(*(whole.masked_scatter(wanted, part) for whole, part in zip(blank, seen, strict=True)))
 
@@ -895,10 +1003,7 @@ class ReferenceBackend:
         return self._usable(slots) & ~(free & self._pool.track_allocations)
 
     def _store(self, slots: Tensor, words: Tensor) -> None:
-        """Store whole records. Of several for one slot, the last wins; on a GPU, any may."""
-        slots, which = slots.unique(return_inverse=True)
-        order = torch.arange(len(which), device=slots.device)
-        winners = words[torch.zeros_like(slots).scatter_reduce(0, which, order, "amax")]
+        slots, winners = _last_of_each(slots, words)
         self._pool.hot[slots], self._pool.cold[slots] = winners[:, :2], winners[:, 2:]
 
     # Reporting
@@ -924,10 +1029,12 @@ class ReferenceBackend:
         row: Tensor | int = UNKNOWN,
         position: Tensor | int = UNKNOWN,
         slot: Tensor | int = UNKNOWN,
+        step: Tensor | None = None,
     ) -> None:
         """Charge each element with the first rule it breaks; report the first element of each group for each rule."""
         if not torch.stack([rule.broken for rule in rules]).any():
             return
+        when = self._totals["steps"] if step is None else step
         innocent = torch.ones_like(group, dtype=torch.bool)
         writer = self._read(self._pool.cold, slot)[:, 1] if isinstance(slot, Tensor) else 0
         for rule in sorted(rules, key=lambda rule: rule.reason):
@@ -937,16 +1044,7 @@ class ReferenceBackend:
             first = torch.zeros_like(counts).scatter_reduce(0, which, guilty, "amin", include_self=False)
             columns = [
                 value[first].tolist() if isinstance(value, Tensor) else [value] * len(first)
-                for value in (
-                    rule.reason,
-                    self._totals["steps"],
-                    row,
-                    position,
-                    slot,
-                    rule.expected,
-                    rule.found,
-                    writer,
-                )
+                for value in (rule.reason, when, row, position, slot, rule.expected, rule.found, writer)
             ]
             self._found += map(decode, zip(*columns, counts.tolist(), strict=True))
             self._totals["violations_found"] += len(first)

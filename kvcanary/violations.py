@@ -54,6 +54,10 @@ class Reason(IntEnum):
     STALE_STATE = 27
     # Memory that no request owns
     CONSTANT_CHANGED = 28
+    # A recurrent state that a forward was to leave
+    STATE_NOT_WRITTEN = 29
+    # The first request of a batch
+    BAD_START = 30
     # What a live engine's host finds. No kernel reports these
     RECOMPUTE_MISMATCH = 64
     STALE_WEIGHTS = 65
@@ -173,12 +177,20 @@ _WORDING = {
         "a continued request that is flagged as new, or a cache hit with no state to go with it",
     ),
     Reason.STALE_STATE: (
-        "expected a request with no prefix to start from nothing, found a state whose bytes are not zero",
+        "expected a request with no prefix to start from nothing, found a state that is not all zeros",
         "a first token that is run as a decode, or a slot that was not cleared for its new owner",
     ),
     Reason.CONSTANT_CHANGED: (
         "expected constants[{found}] to stay as it was, found other bytes",
         "a scale that was reset on waking or reloading, or a stray write",
+    ),
+    Reason.STATE_NOT_WRITTEN: (
+        "expected the forward to leave a new state, found every byte of the slot as it was",
+        "a kernel that skipped this state or checkpoint, or stored it elsewhere",
+    ),
+    Reason.BAD_START: (
+        "expected query_start_loc to begin at 0, found {found}",
+        "a slice of another batch's offsets, or a buffer that was never filled in",
     ),
     Reason.RECOMPUTE_MISMATCH: (
         "the cache in layer {layer}, which came from {origin}, is {error:.1%} off what the same tokens give with no "
@@ -277,7 +289,8 @@ class Violation:
         if self.writer_step is None:
             return " Nothing has written the slot." if self.reason in (Reason.UNWRITTEN, Reason.FREED) else ""
         who = "" if self.writer_row is None else f" by row {self.writer_row}"
-        return f" The slot was last written{who} in step {self.writer_step}."
+        verb = "was to be written" if self.reason is Reason.STATE_NOT_WRITTEN else "was last written"
+        return f" The slot {verb}{who} in step {self.writer_step}."
 
 
 def _for_json(request_id: Hashable) -> str | int | None:

@@ -6,6 +6,7 @@ from . import const
 from .arguments import BudgetArgs
 from .findings import Breach, LogLine, add_to_counter, emit, overrule
 from .launch import jit
+from .primitives import load_index
 from .requests import given_request, judge_request
 from .workspace import StepArgs, request_field, verified_entries
 
@@ -15,6 +16,7 @@ def account_for_requests(args: StepArgs, tasks: tl.tensor, request: tl.tensor) -
     batch, plan, work, pool = args.batch, args.plan, args.work, args.pool
     inside = request < batch.size
     extend = given_request(batch, request, inside).extend
+    first_start = load_index(batch.extend_lens, request, inside & (batch.cumulative != 0) & (request == 0))
     first = tl.load(plan.token_offsets + request, inside, other=0)
     owned = tl.load(plan.token_offsets + request + 1, inside, other=0) - first
     planned = tl.load(plan.rows + request, inside, other=const.PADDING_REQUEST)
@@ -28,14 +30,19 @@ def account_for_requests(args: StepArgs, tasks: tl.tensor, request: tl.tensor) -
         add_to_counter(pool, const.DIGESTS_CHECKED, tl.sum((reads & vouched).to(tl.int32)))
         add_to_counter(pool, const.IDENTITY_UNCHECKED, tl.sum((reads & ~vouched).to(tl.int32)))
     bad = (planned != const.PADDING_REQUEST) & (~real | (owned != extend))
-    if (batch.pinned_part == 0) & (tl.max(bad.to(tl.int32)) != 0):
-        _report_requests(args, request, bad, first)
+    bad_start = first_start != 0
+    if (batch.pinned_part == 0) & (tl.max((bad | bad_start).to(tl.int32)) != 0):
+        _report_requests(args, request, bad, first_start, first)
 
 
 @jit
-def _report_requests(args: StepArgs, request: tl.tensor, bad: tl.tensor, first_token: tl.tensor) -> None:
+def _report_requests(
+    args: StepArgs, request: tl.tensor, bad: tl.tensor, first_start: tl.tensor, first_token: tl.tensor
+) -> None:
+    """`first_start` is where `query_start_loc` begins, at the first request, and 0 at the others."""
     batch, work, pool = args.batch, args.work, args.pool
-    judged = judge_request(batch, request, bad)
+    due = bad | (first_start != 0)
+    judged = judge_request(batch, request, due)
     given, faults = judged.given, judged.bad
     room = tl.minimum(judged.longest - given.prefix, batch.num_tokens - first_token)
     # From the last reason to the first, so that the first wins. A request with no other fault has too many tokens.
@@ -44,10 +51,11 @@ def _report_requests(args: StepArgs, request: tl.tensor, bad: tl.tensor, first_t
     breach = overrule(breach, bad_list, const.BAD_LIST, judged.pages_wanted, judged.pages_listed)
     breach = overrule(breach, faults.prefix, const.BAD_LENGTH, judged.longest, given.prefix)
     breach = overrule(breach, faults.row, const.BAD_ROW, batch.height, given.row)
-    position = tl.where(faults.row | faults.prefix, const.UNKNOWN, given.prefix)
+    breach = overrule(breach, ~bad, const.BAD_START, 0, first_start)
+    position = tl.where(bad & (faults.row | faults.prefix), const.UNKNOWN, given.prefix)
     step = tl.load(work.step)
     line = LogLine(breach.reason, step, given.row, position, const.UNKNOWN, breach.expected, breach.found)
-    emit(pool, bad, request, line, 1)
+    emit(pool, due, request, line, 1)
 
 
 @jit

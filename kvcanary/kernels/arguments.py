@@ -77,6 +77,23 @@ class UnownedArgs(NamedTuple):
     tail: I32  # the most unwritten slots in a request's last page
 
 
+class PinArgs(NamedTuple):
+    remembered: Words  # the tensor of `backend.Pins`
+    recalled: Words  # for each request: the chain that its last pinned position must have, or 0
+    passed_on: Words  # for each request: the one that its new tokens remember, or 0
+
+
+class WatchArgs(NamedTuple):
+    """A list of the states that a forward must change."""
+
+    size: Words
+    slots: Words
+    token_ids: Words
+    old_chains: Words
+    sums_before: Words  # a fingerprint of all of the state, less its base
+    sums_after: Words
+
+
 class ConstantArgs(NamedTuple):
     pieces: Words
     num_pieces: I64

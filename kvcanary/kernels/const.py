@@ -122,8 +122,9 @@ LOG_WORDS = constexpr(LOG_FIELDS.value + 2)  # then the ticket, from 1, and a ch
     FINITE_CARRY,
     FINITE_ANY_SIGN,
     FINITE_TOP,
+    MAGNITUDE_BITS,  # of each two words, those that are not the sign of a float
     FAMILY_WORDS,
-) = _numbered(17)
+) = _numbered(18)
 
 # What a walk over KV can find in a slot. The higher wins.
 FLAW_POISON, FLAW_NON_FINITE = constexpr(1), constexpr(2)

@@ -113,14 +113,19 @@ def audit_slots_kernel(
     slots: Indices,
     size: I64,
     kinds: I32,
+    known_non_finite: Indices,
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BATCH: tl.constexpr,
 ) -> None:
-    """Check the bytes of those `kinds` among `slots`, or among all. A live one that has no fingerprint gets one."""
+    """Check the bytes of those `kinds` among `slots`, or among all. A live one that has no fingerprint gets one.
+
+    `known_non_finite`, if it is given, marks those of them in which an earlier launch found NaN.
+    """
     start = tl.program_id(0).to(tl.int64) * SLOTS
     while start < size:
-        slot = listed_slots(slots, start + tl.arange(0, SLOTS), size)
+        place = start + tl.arange(0, SLOTS)
+        slot = listed_slots(slots, place, size)
         state = state_of(load_word(pool, pool.hot, slot, slot >= 0))
         kind = tl.where(load_word(pool, pool.cold + 1, slot, slot >= 0) < 0, const.SAMPLED_SLOTS, const.WHOLE_SLOTS)
         live = (state == const.STATE_LIVE) & ((kind & kinds) != 0)
@@ -130,7 +135,8 @@ def audit_slots_kernel(
         if tl.max(read.to(tl.int32)) != 0:
             recorded = load_word(pool, pool.cold, slot, live)
             seen = inspect(kv, tl.where(read, slot, -1).to(tl.int32), WIDTH, BATCH, 1)
-            fresh, reason = seen.fingerprint, seen.reason
+            fresh = seen.fingerprint
+            reason = tl.where(load_index(known_non_finite, place, read) != 0, const.NON_FINITE, seen.reason)
             changed = (recorded != 0) & (fresh != recorded)
             tl.store(pool.cold + slot * 2, fresh, live & (recorded == 0))
             tally_slots(pool, const.KIND_BYTES, changed, slot, fresh)

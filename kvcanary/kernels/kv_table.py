@@ -6,15 +6,18 @@ differ only in an address and a key: the layers of a model are usually one famil
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .. import records
-from ..backend import CanaryState
+from ..backend import SIGNED_ZERO_DTYPES, CanaryState
 from ..kv_view import KVView
 from ..records import sampled_elements
+from ..splitmix import signed
 from .arguments import KVArgs
+from .tuning import Tuning
 
 _PIECE_BYTES = 4 * records.PIECE_WORDS
 _PLAIN = np.arange(_PIECE_BYTES, dtype=np.int64).tobytes()  # the pattern of a whole piece in one stretch
@@ -48,7 +51,7 @@ def _finite_test(dtype: torch.dtype | None) -> tuple[int, ...]:
     flip, mask, any_sign = _NON_FINITE[dtype]
     bits = 8 * dtype.itemsize
     top, everywhere = 1 << (bits - 1), 0xFFFFFFFF // ((1 << bits) - 1)
-    return tuple(value * everywhere for value in (flip, mask, mask & -mask, top * any_sign, top))
+    return tuple(value * everywhere for value in (flip, mask, mask & -mask, top if any_sign else 0, top))
 
 
 def cut_row(view: KVView, sampled: bool = False) -> list[tuple[int, int, bytes]]:
@@ -93,25 +96,56 @@ def _in_units(offsets: np.ndarray, unit: int) -> bool:
     return bool((groups == groups[:, :1] // unit * unit + np.arange(unit)).all())
 
 
-def _families(
-    views: tuple[KVView, ...], finite: bool, poison: bool, sampled: bool
-) -> dict[tuple, list[tuple[int, int]]]:
-    families: dict[tuple, list[tuple[int, int]]] = {}
-    for number, view in enumerate(views):
-        page_stride, *token_strides = view.byte_strides[: 2 + isinstance(view.token_dim, tuple)]
-        token_stride, pieces, first = token_strides[-1], cut_row(view, sampled), view.tensor.data_ptr()
-        jump = token_strides[0] - view.inner_size * token_stride if view.inner_size < view.page_size else 0
-        geometry = (view.page_size, page_stride, token_stride, view.inner_size, jump)
-        finite_test = _finite_test(view.dtype if finite else None)
+class _Geometry(NamedTuple):
+    """How a view's slots lie. The fields are in the order of a family's row in `const`."""
+
+    page_size: int
+    page_stride: int
+    token_stride: int
+    inner_size: int
+    outer_jump: int
+
+
+class _Family(NamedTuple):
+    geometry: _Geometry
+    unit: int
+    pattern: bytes  # the offsets of a piece's bytes from its first, as int64
+    checks: tuple[int, ...]  # the words of its row in `const`, from POISON_WORDS on
+
+
+def _geometry_of(view: KVView) -> _Geometry:
+    if not isinstance(view.token_dim, tuple):
+        page_stride, token_stride, *_ = view.byte_strides
+        return _Geometry(view.page_size, page_stride, token_stride, view.inner_size, outer_jump=0)
+    page_stride, outer_stride, token_stride, *_ = view.byte_strides
+    jump = outer_stride - view.inner_size * token_stride if view.inner_size < view.page_size else 0
+    return _Geometry(view.page_size, page_stride, token_stride, view.inner_size, jump)
+
+
+def _magnitude_bits(dtype: torch.dtype) -> int:
+    """The bits of 8 bytes of such elements that are 0 in every spelling of zero."""
+    if dtype not in SIGNED_ZERO_DTYPES:
+        return -1
+    bits = 8 * dtype.itemsize
+    return signed(~sum(1 << sign for sign in range(bits - 1, 64, bits)))
+
+
+def _families(pool: CanaryState, sampled: bool) -> dict[_Family, list[tuple[int, int]]]:
+    """The address and the key of each piece, by family."""
+    families: dict[_Family, list[tuple[int, int]]] = {}
+    for number, view in enumerate(pool.kv):
+        geometry, pieces, first = _geometry_of(view), cut_row(view, sampled), view.tensor.data_ptr()
+        tests = (*_finite_test(view.dtype if pool.check_finite else None), _magnitude_bits(view.dtype.to_real()))
         keys = records.piece_keys(number, torch.arange(len(pieces), device="cpu")).tolist()
-        searched = records.poison_words(sum(len(pattern) for _, _, pattern in pieces) // 8) if poison else 0
+        row_bytes = sum(len(pattern) for _, _, pattern in pieces) // 8
+        searched = records.poison_words(row_bytes) if pool.poison else 0
         for index, (offset, unit, pattern) in enumerate(pieces):
             address = first + offset
-            alignment = math.gcd(unit, address, page_stride, token_stride, jump)
+            alignment = math.gcd(unit, address, geometry.page_stride, geometry.token_stride, geometry.outer_jump)
             unit = max(fit for fit in (16, 4, 1) if alignment % fit == 0)
             poison_words = min(max(searched - index * records.PIECE_WORDS, 0), records.PIECE_WORDS)
-            checks = (poison_words, *finite_test)
-            families.setdefault((geometry, unit, pattern, checks), []).append((address, keys[index]))
+            family = _Family(geometry, unit, pattern, (poison_words, *tests))
+            families.setdefault(family, []).append((address, keys[index]))
     return families
 
 
@@ -129,22 +163,31 @@ class TensorAddresses:
 
 
 class KVTable(TensorAddresses):
-    def __init__(self, pool: CanaryState, batch: int, sampled: bool = False) -> None:
-        """`batch` is how many pieces the kernel takes at a time: it reads that far past the last."""
+    """`args` and `parts` describe the same bytes. The second cuts the families up, for many programs to share."""
+
+    def __init__(self, pool: CanaryState, tuning: Tuning, sampled: bool = False) -> None:
         super().__init__(pool.kv)
-        rows: list[tuple[int, ...]] = []
+        families: list[tuple[int, ...]] = []
+        parts: list[tuple[int, ...]] = []
         pieces: list[tuple[int, int]] = []
         offsets: list[int] = []
         self.widest = 0  # words in a piece
-        for family, members in _families(pool.kv, pool.check_finite, pool.poison, sampled).items():
-            geometry, unit, pattern, checks = family
-            units = np.frombuffer(pattern, dtype=np.int64)[::unit]
-            rows.append((len(pieces), len(pieces) + len(members), *geometry, len(offsets), unit, len(units), *checks))
+        for family, members in _families(pool, sampled).items():
+            units = np.frombuffer(family.pattern, dtype=np.int64)[:: family.unit]
+            begin, end, size = len(pieces), len(pieces) + len(members), tuning.part_pieces
+            shared = (*family.geometry, len(offsets), family.unit, len(units), *family.checks)
+            families.append((begin, end, *shared))
+            parts += [(start, min(start + size, end), *shared) for start in range(begin, end, size)]
             pieces += members
             offsets += units.tolist()
-            self.widest = max(self.widest, -(-len(units) * unit // 4))
-        pieces += [(0, 0)] * batch
-        tables = [np.array(table, dtype=np.int64).reshape(-1) for table in (rows, pieces, offsets)]
+            self.widest = max(self.widest, -(-len(units) * family.unit // 4))
+        # A kernel takes several pieces at a time, and so loads the addresses of some past the last.
+        pieces += [(0, 0)] * max(tuning.kv_batch, tuning.state_batch * tuning.state_split)
+
+        tables = [np.array(table, dtype=np.int64).reshape(-1) for table in (families, pieces, offsets, parts)]
         self._words = torch.from_numpy(np.concatenate(tables)).to(pool.hot.device)
-        families, piece_table, offset_table = (part.data_ptr() for part in self._words.split(list(map(len, tables))))
-        self.args = KVArgs(families, len(rows), piece_table, offset_table, len(self._words))
+        addresses = [table.data_ptr() for table in self._words.split([len(table) for table in tables])]
+        families_address, pieces_address, offsets_address, parts_address = addresses
+        words = (parts_address - families_address) // 8
+        self.args = KVArgs(families_address, len(families), pieces_address, offsets_address, words)
+        self.parts = self.args._replace(families=parts_address, num_families=len(parts))

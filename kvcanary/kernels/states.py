@@ -45,12 +45,13 @@ def states_kernel(
     if WIDTH:
         recorded, writer = load_word(pool, pool.cold, slot, reads), load_word(pool, pool.cold + 1, slot, reads)
         loaded = tl.where((reads | starts) & in_pool(pool, slot), slot, -1).to(tl.int32)
-        fresh = inspect(kv, loaded, WIDTH, BATCH, SPLIT).fingerprint
+        seen = inspect(kv, loaded, WIDTH, BATCH, SPLIT)
+        fresh = seen.fingerprint
         # `adopt` takes the fingerprint of a whole slot, which says nothing of a sample.
         audited = reads & ((is_whole != 0) | (writer < 0) | (recorded == 0))
         changed = audited & (recorded != 0) & (fresh != recorded)
         breach = overrule(breach, changed, const.KV_CHANGED, recorded, fresh)
-        breach = overrule(breach, starts & (fresh != const.FINGERPRINT_BASE), const.STALE_STATE, unknown, unknown)
+        breach = overrule(breach, starts & seen.nonzero, const.STALE_STATE, unknown, unknown)
     breach = overrule(breach, reads & (digest != 0) & (chain != digest), const.WRONG_PREFIX, digest, chain)
     misplaced = reads & (position_of(head) != prefix - 1)
     breach = overrule(breach, misplaced, const.MISPLACED, prefix - 1, position_of(head))

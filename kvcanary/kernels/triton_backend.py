@@ -1,7 +1,6 @@
 """Launches the kernels. A step is begin, write and fingerprint where needed, and verify: no copy, event or wait."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -9,37 +8,31 @@ import torch
 from ..addressing import addressing_of
 from ..backend import CanaryState, Counters, Job, Mark, News, allocate_words
 from ..batch import StateBatch
-from ..records import CONSTANT_PIECES, MAX_TAIL_PAGE, RECORD_WORDS, RESERVED_SLOTS, SAMPLED, WHOLE_ROW_BYTES
+from ..records import CONSTANT_PIECES, MAX_TAIL_PAGE, RECORD_WORDS, RESERVED_SLOTS, SAMPLED
 from ..violations import Reason
 from . import const, launch
 from .arguments import (
     BudgetArgs,
     DigestArgs,
     KVArgs,
-    PlanArgs,
+    PinArgs,
     PoolArgs,
     RequestArgs,
     TableArgs,
     TokenArgs,
     UnownedArgs,
-    WorkArgs,
     digest_args,
     indices,
     request_args,
     table_args,
     token_args,
 )
-from .begin import begin_kernel
-from .constant_tensors import ConstantTable, constants_kernel
-from .fingerprint import audit_slots_kernel, fingerprint_kernel, poison_untouched_kernel
+from .buffers import WatchList, Workspace
+from .catalogue import begin_name, kv_slots, variants
+from .constant_tensors import ConstantTable
 from .host_log import HostLog
 from .kv_table import KVTable
-from .launch import Variant
-from .lifetimes import flush_kernel, leaks_kernel, mark_kernel, poison_kernel, restore_kernel, save_kernel
-from .states import states_kernel
-from .tuning import Tuning, current_tuning
-from .verify import verify_kernel
-from .write import write_kernel
+from .tuning import current_tuning
 
 _WRITE, _VERIFY, _ADVANCE = const.WRITE.value, const.VERIFY.value, const.ADVANCE.value
 _FINGERPRINT, _FLUSH, _AWAIT_PLAN = const.FINGERPRINT.value, const.FLUSH.value, const.AWAIT_PLAN.value
@@ -48,106 +41,28 @@ _NO_KV, _NO_DIGESTS, _ALL_OWNED = KVArgs(0, 0, 0, 0, 0), DigestArgs(0, 0, 0, 0, 
 _FIRST_REQUESTS, _FIRST_TOKENS = 4096, 32768
 _KNOWN_STEPS = 64
 
-_Launch = tuple[launch.Launcher, int, tuple[Any, ...]]  # with its number of programs, and its arguments
+_INT64 = 1  # in an `Indices` address
 
 
-def variants(
-    tuning: Tuning,
-    kv_width: int | None,
-    poison: bool = True,
-    constants: bool = True,
-    unowned: bool = True,
-    long_rows: bool = True,
-) -> dict[str, Variant]:
-    """Every kernel that a canary can launch. `kv_width` is one of `tuning.kv_widths`, or None with no KV."""
-    found = {
-        "write": write_kernel.variant(
-            TILE=tuning.write_tile, CARRY_BLOCK=tuning.carry_block, OVERLAP=tuning.overlap, num_warps=tuning.write_warps
-        ),
-        "verify": verify_kernel.variant(
-            TILE=tuning.verify_tile,
-            SLOW_TILE=tuning.slow_tile,
-            FAN=tuning.search_fan,
-            OVERLAP=tuning.overlap,
-            num_warps=tuning.verify_warps,
-            max_registers=tuning.verify_registers,
-        ),
-        "mark": mark_kernel.variant(TILE=tuning.slots_tile),
-        "save": save_kernel.variant(TILE=tuning.slots_tile),
-        "restore": restore_kernel.variant(TILE=tuning.slots_tile),
-        "leaks": leaks_kernel.variant(TILE=tuning.slots_tile),
-        "flush": flush_kernel.variant(),
-    }
-    # A batch has too few states to fill the GPU, so a program reads a long one with several times the threads.
-    long_rows &= kv_width is not None
-    split = tuning.state_split if long_rows else 1
-    of_states = {"SLOTS": _kv_slots(tuning, kv_width), "WIDTH": kv_width or 0, "SPLIT": split}
-    of_states |= {"BATCH": tuning.state_batch if long_rows else 2, "num_warps": tuning.kv_warps * split}
-    found["states"] = states_kernel.variant(OVERLAP=tuning.overlap, **of_states)
-    if long_rows:
-        found["fingerprint_states"] = fingerprint_kernel.variant(OVERLAP=tuning.overlap, UNOWNED=False, **of_states)
-    if constants:
-        found["constants"] = constants_kernel.variant(PIECES=tuning.constant_pieces)
-    for writes, blocks in ((False, tuning.plan_blocks), (True, tuning.short_blocks)):
-        for (block, warps), plain in product(blocks, (True, False)):
-            found[_begin_name(block, plain, writes)] = begin_kernel.variant(
-                BLOCK=block, PLAIN=plain, WRITES=writes, OVERLAP=tuning.overlap, num_warps=warps
-            )
-    if kv_width is not None:
-        shape = {"SLOTS": _kv_slots(tuning, kv_width), "WIDTH": kv_width, "num_warps": tuning.kv_warps}
-        found["fingerprint"] = fingerprint_kernel.variant(
-            max_registers=tuning.kv_registers,
-            OVERLAP=tuning.overlap,
-            BATCH=tuning.kv_batch,
-            UNOWNED=unowned,
-            SPLIT=1,
-            **shape,
-        )
-        found["audit_slots"] = audit_slots_kernel.variant(BATCH=tuning.kv_batch, **shape)
-        if poison:
-            found["poison"] = poison_kernel.variant(**shape)
-            found["poison_untouched"] = poison_untouched_kernel.variant(**shape)
-    return found
+class _Launch(NamedTuple):
+    kernel: launch.Launcher
+    programs: int
+    arguments: tuple[Any, ...]
 
 
-def all_variants() -> list[Variant]:
-    """Those of every canary under the current tuning."""
-    tuning = current_tuning()
-    widths = (*tuning.kv_widths, None)
-    every = [variants(tuning, width, unowned=on, long_rows=False) for width in widths for on in (False, True)]
-    every.append(variants(tuning, tuning.kv_widths[-1]))
-    return list(dict.fromkeys(each for found in every for each in found.values()))
+class _BatchArgs(NamedTuple):
+    """What most launches for one batch are given."""
 
-
-def _begin_name(block: int, plain: bool, writes: bool) -> str:
-    return f"begin_{block}" + "_any" * (not plain) + "_and_write" * writes
-
-
-def _kv_slots(tuning: Tuning, kv_width: int | None) -> int:
-    return max(1, tuning.kv_tile_words // kv_width) if kv_width else tuning.slow_tile
-
-
-class _Workspace:
-    """One batch's plans and scratch. The plan and the write fill all of it that is read."""
-
-    def __init__(self, requests: int, tokens: int, tile: int, device: torch.device) -> None:
-        self.requests, self.tokens = requests, tokens
-        rows = requests + 1
-        blocked_rows = rows + -rows % const.REQUEST_BLOCK.value
-        sizes = [rows] * 4 + [1, blocked_rows * const.REQUEST_WORDS.value, tokens * const.TOKEN_WORDS.value]
-        self._buffers = [allocate_words((size,), device) for size in sizes]
-        addresses = [buffer.data_ptr() for buffer in self._buffers]
-        self.plan = PlanArgs._make([*addresses[:4], tile.bit_length() - 1])
-        self.work = WorkArgs._make([*addresses[4:], tokens])
+    requests: RequestArgs
+    table: TableArgs
+    tokens: TokenArgs
+    space: Workspace
 
 
 class _Planned(NamedTuple):
     """A batch whose plan and records are written, and which is yet to be checked."""
 
-    requests: RequestArgs
-    table: TableArgs
-    tokens: TokenArgs
-    space: _Workspace
+    batch: _BatchArgs
     tasks: int
     new_tokens: int
     kv: KVTable | None
@@ -161,7 +76,7 @@ class TritonBackend:
         self._constants: ConstantTable | None = None
         self._make_tables()
         width = next(width for width in tuning.kv_widths if width >= self._kv.widest) if self._kv else None
-        self._kv_slots = _kv_slots(tuning, width)
+        self._kv_slots = kv_slots(tuning, width)
         self._captured = False
         wanted = variants(
             tuning, width, pool.poison, bool(pool.constants), pool.check_unowned, self._sample is not self._kv
@@ -195,8 +110,10 @@ class TritonBackend:
             log=self._log.rows_address,
             buckets=self._log.buckets,
         )
-        self._workspaces: list[_Workspace] = []
-        self._outgrown: list[_Workspace] = []  # a captured graph may still use them
+        self._workspaces: list[Workspace] = []
+        self._idle_watch_lists: list[WatchList] = []
+        self._watch_periods: dict[int, int] = {}  # by the number of tokens
+        self._retired: list[Workspace | WatchList] = []  # a captured graph, or a launch under way, may still use them
         self._grow_workspace(0, 0, 0)
 
     def __reduce__(self) -> NoReturn:
@@ -211,95 +128,149 @@ class TritonBackend:
         if (launches := self._known_steps.get(key)) is None:
             if len(self._known_steps) >= _KNOWN_STEPS:
                 self._known_steps.clear()
-            launches = self._known_steps[key] = list(self._step(jobs, advance))
+            launches = self._known_steps[key] = self._step(jobs, advance)
         stream = self._stream()
         for kernel, programs, arguments in launches:
             kernel(programs, stream, *arguments)
 
-    def _step(self, jobs: Sequence[Job], advance: bool) -> Iterator[_Launch]:
+    def _step(self, jobs: Sequence[Job], advance: bool) -> list[_Launch]:
         """Every batch's records are written before any batch is verified."""
-        pool, tuning = self._args, self._tuning
+        launches: list[_Launch] = []
         planned: list[_Planned] = []
-        for number, (batch, write, verify, early, _) in enumerate(jobs):
-            addressing, digests, of_states = addressing_of(batch), digest_args(batch), isinstance(batch, StateBatch)
-            requests = request_args(batch, addressing, batch.input_ids.numel(), self._pool.padding_row)
-            table, tokens = table_args(addressing, pool.num_slots), token_args(batch)
-            kv = self._sample if of_states else self._kv
-            if of_states and verify:
-                if programs := -(-requests.size // self._kv_slots):
-                    sample = (kv.args if kv else _NO_KV, int(kv is self._kv))
-                    yield self._launch["states"], programs, (requests, table.entries, digests, pool, *sample)
-                if not (write or advance):
+        for number, job in enumerate(jobs):
+            addressing, digests = addressing_of(job.batch), digest_args(job.batch)
+            requests = request_args(job.batch, addressing, job.batch.input_ids.numel(), self._pool.padding_row)
+            table, of_states = table_args(addressing, self._args.num_slots), isinstance(job.batch, StateBatch)
+            if of_states and job.verify:
+                launches += self._verify_states(requests, table, digests)
+                if not (job.write or advance):
                     continue
-                verify = False
-            tasks = write * _WRITE | verify * _VERIFY | (write and not early) * _FINGERPRINT
-            if advance and number == len(jobs) - 1:
-                tasks |= _ADVANCE | self._pool.audits_constants * _FLUSH
-            if verify and requests.pinned_lens:
-                pinned, space = requests._replace(pinned_part=1), self._workspace(len(planned), requests)
-                yield self._begin(pinned, table, tokens, space, _NO_DIGESTS, 0, False)
-                planned.append(_Planned(pinned, table, tokens, space, _VERIFY | _AWAIT_PLAN, 0, kv, _ALL_OWNED))
-            space = self._workspace(len(planned), requests)
-            new, sampled = requests.num_tokens * write, SAMPLED * of_states
-            is_short = any(0 < new <= requests.size <= block for block, _ in tuning.short_blocks)
-            yield self._begin(requests, table, tokens, space, digests, sampled, is_short)
+            batch = _BatchArgs(requests, table, token_args(job.batch), self._workspace(len(planned), requests))
+            verify = job.verify and not of_states
+            tasks = self._tasks(job, verify, ends_the_step=advance and number == len(jobs) - 1)
+            new = requests.num_tokens if job.write else 0
+            sampled = SAMPLED if of_states else 0
+
+            is_short = any(0 < new <= requests.size <= block for block, _ in self._tuning.short_blocks)
+            launches.append(self._begin(batch, digests, sampled, writes=is_short))
             if is_short or not new:
                 tasks |= _AWAIT_PLAN
             else:
-                arguments = (requests, tokens, space.plan, space.work, pool, digests, sampled)
-                yield self._launch["write"], self._grid(new, tuning.write_tile, tuning.write_programs), arguments
+                launches.append(self._write(batch, digests, sampled))
+
+            if requests.pinned_lens and requests.size:
+                launches += self._follow_pins(batch, writes=new > 0, trusting=advance)
+                if verify:
+                    # The pinned positions are verified as a batch of their own, whose digests were just recalled.
+                    space = self._workspace(len(planned) + 1, requests)
+                    pinned = batch._replace(requests=requests._replace(pinned_part=1), space=space)
+                    recalled = _NO_DIGESTS._replace(given=batch.space.recalled_pins | _INT64)
+                    launches.append(self._begin(pinned, recalled, sampled=0, writes=False))
+                    planned.append(_Planned(pinned, _VERIFY | _AWAIT_PLAN, 0, self._kv, _ALL_OWNED))
+
             unowned = _ALL_OWNED
             if verify and self._unowned is not None:
                 tail = 0 if table.ring or table.page_size > MAX_TAIL_PAGE else table.page_size - 1
-                unowned, tasks = UnownedArgs(*self._unowned[:3], tail), tasks | _FLUSH
-            planned.append(_Planned(requests, table, tokens, space, tasks, new, kv, unowned))
+                unowned, tasks = self._unowned._replace(tail=tail), tasks | _FLUSH
+            planned.append(_Planned(batch, tasks, new, self._sample if of_states else self._kv, unowned))
         for each in planned:
-            yield from self._checks(each)
+            launches += self._checks(each)
+        return launches
 
-    def _begin(
-        self,
-        requests: RequestArgs,
-        table: TableArgs,
-        tokens: TokenArgs,
-        space: _Workspace,
-        digests: DigestArgs,
-        sampled: int,
-        writes: bool,
-    ) -> _Launch:
+    def _tasks(self, job: Job, verify: bool, ends_the_step: bool) -> int:
+        tasks = _VERIFY if verify else 0
+        if job.write:
+            tasks |= _WRITE if job.early else _WRITE | _FINGERPRINT
+        if ends_the_step:
+            tasks |= _ADVANCE | _FLUSH if self._pool.audits_constants else _ADVANCE
+        return tasks
+
+    def _verify_states(self, requests: RequestArgs, table: TableArgs, digests: DigestArgs) -> Iterator[_Launch]:
+        if requests.size:
+            sample, is_whole = self._sample.args if self._sample else _NO_KV, int(self._sample is self._kv)
+            arguments = (requests, table.entries, digests, self._args, sample, is_whole)
+            yield _Launch(self._launch["states"], -(-requests.size // self._kv_slots), arguments)
+
+    def _begin(self, batch: _BatchArgs, digests: DigestArgs, sampled: int, writes: bool) -> _Launch:
+        requests, space = batch.requests, batch.space
         blocks = [block for block, _ in (self._tuning.short_blocks if writes else self._tuning.plan_blocks)]
         block = next((block for block in blocks if requests.size <= block), blocks[-1])
-        more = (
-            requests.read_from or requests.pinned_lens or requests.list_bounds or requests.cumulative or digests.depth
-        )
-        arguments = (requests, table, tokens, space.plan, space.work, self._args, digests, sampled)
-        return self._launch[_begin_name(block, not more, writes)], -(-requests.size // block) or 1, arguments
+        extras = (requests.read_from, requests.pinned_lens, requests.list_bounds, requests.cumulative, digests.depth)
+        kernel = self._launch[begin_name(block, plain=not any(extras), writes=writes)]
+        arguments = (requests, batch.table, batch.tokens, space.plan, space.work, self._args, digests, sampled)
+        return _Launch(kernel, -(-requests.size // block) or 1, arguments)
+
+    def _write(self, batch: _BatchArgs, digests: DigestArgs, sampled: int) -> _Launch:
+        programs = self._grid(batch.requests.num_tokens, self._tuning.write_tile, self._tuning.write_programs)
+        arguments = (batch.requests, batch.tokens, batch.space.plan, batch.space.work, self._args, digests, sampled)
+        return _Launch(self._launch["write"], programs, arguments)
+
+    def _follow_pins(self, batch: _BatchArgs, writes: bool, trusting: bool) -> Iterator[_Launch]:
+        requests, space, tuning = batch.requests, batch.space, self._tuning
+        pins = PinArgs(self._pool.pins.made_like(self._pool.hot).data_ptr(), space.recalled_pins, space.passed_on_pins)
+        arguments = (requests, batch.table, batch.tokens, space.plan, space.work, self._args, pins, int(trusting))
+        yield _Launch(self._launch["recall_pins"], -(-requests.size // tuning.slow_tile), arguments)
+        if writes:
+            programs = -(-requests.num_tokens // tuning.slots_tile)
+            yield _Launch(self._launch["remember_pins"], programs, (requests, space.plan, space.work, pins))
 
     def _checks(self, planned: _Planned) -> Iterator[_Launch]:
-        requests, table, tokens, space, tasks, new, kv, unowned = planned
+        (requests, table, tokens, space), tasks, new, kv, unowned = planned
         pool, tuning = self._args, self._tuning
-        # The host knows no lengths, so grids are sized for the most that the batch's shape allows.
-        longest = min(requests.longest, requests.reach + requests.columns * bool(requests.pinned_lens))
-        longest *= bool(tasks & _VERIFY)
+        # The host knows no lengths, so grids are sized for the most entries that the batch's shape allows a request.
+        longest = 0
+        if tasks & _VERIFY:
+            longest = min(requests.longest, requests.reach + (requests.columns if requests.pinned_lens else 0))
         if kv is not None:
             old = min(requests.size * longest, self._budget.audit) + unowned.due + requests.size * unowned.tail
             programs = self._grid(old, self._kv_slots, tuning.audit_programs)
-            if programs := programs + -(-new // self._kv_slots) * bool(tasks & _FINGERPRINT):
+            if tasks & _FINGERPRINT:
+                programs += -(-new // self._kv_slots)
+            if programs:
                 tasks &= ~_AWAIT_PLAN
                 kernel = self._launch["fingerprint" if kv is self._kv else "fingerprint_states"]
-                yield (
-                    kernel,
-                    programs,
-                    (requests, table, space.plan, space.work, pool, kv.args, self._budget, unowned, tasks),
-                )
+                arguments = (requests, table, space.plan, space.work, pool, kv.args, self._budget, unowned, tasks)
+                yield _Launch(kernel, programs, arguments)
         request_programs = -(-requests.size // tuning.slow_tile)
         token_programs = self._grid(new, tuning.slow_tile, tuning.verify_programs)
         helpers = 1 + request_programs + token_programs
-        # A few helpers are left room, so that the whole grid is resident at once. Many soon end and make room.
+        # If the helpers are few, the tiles leave room for them, so that the whole grid is resident at once.
+        # If they are many, the tiles take all of the room: helpers soon end, and give theirs up.
         resident = min(tuning.verify_programs * self._processors, tuning.max_programs)
         room = resident - helpers if 4 * helpers <= resident else resident
         tile_programs = min(requests.size * -(-longest // tuning.verify_tile), room)
-        arguments = (requests, table, tokens, space.plan, space.work, pool, self._budget, tasks)
-        yield self._launch["verify"], helpers + tile_programs, (*arguments, request_programs, token_programs)
+        shared = (requests, table, tokens, space.plan, space.work, pool, self._budget, tasks)
+        yield _Launch(self._launch["verify"], helpers + tile_programs, (*shared, request_programs, token_programs))
+
+    def watch_states(self, batch: StateBatch) -> WatchList:
+        self._follow_moves()
+        tokens = batch.input_ids.numel()
+        watched = self._idle_watch_lists.pop() if self._idle_watch_lists else None
+        if watched is None or watched.tokens < tokens:
+            if watched is not None:
+                self._retired.append(watched)
+            watched = WatchList(max(2 * tokens, 1), self._device)
+        if (period := self._watch_periods.get(tokens)) is None:
+            period = self._watch_periods[tokens] = self._pool.watch_period(tokens)
+        self._launch["choose_watched"](1, self._stream(), self._args, token_args(batch), tokens, period, watched.args)
+        self._sum_watched(watched, watched.args.sums_before)
+        return watched
+
+    def check_watched(self, watched: WatchList) -> None:
+        self._sum_watched(watched, watched.args.sums_after)
+        self._launch["judge_watched"](1, self._stream(), self._args, watched.args)
+        # A graph keeps its own list, since it may be replayed while another step is open.
+        is_in_a_graph = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if is_in_a_graph:
+            self._retired.append(watched)
+        else:
+            self._idle_watch_lists.append(watched)
+
+    def _sum_watched(self, watched: WatchList, sums: int) -> None:
+        assert self._kv is not None
+        parts = self._kv.parts
+        programs = self._grid(watched.tokens * parts.num_families, self._kv_slots, self._tuning.audit_programs)
+        self._launch["sum_watched"](programs, self._stream(), parts, watched.args, sums)
 
     def mark(self, slots: torch.Tensor, mark: Mark) -> None:
         if not (size := slots.numel()):
@@ -325,12 +296,13 @@ class TritonBackend:
             self._audit(indices(slots), len(slots))
             self._flush(Reason.WRITE_TO_FREE)
 
-    def sweep(self, slots: torch.Tensor | None = None) -> None:
+    def sweep(self, slots: torch.Tensor | None = None, whole_states: bool = False) -> None:
         if slots is None:
-            self._audit(0, self._args.num_slots, 0 if self._pool.reserved is None else const.RESERVED_SLOTS.value)
+            reserved = 0 if self._pool.reserved is None else const.RESERVED_SLOTS.value
+            self._audit(0, self._args.num_slots, reserved, whole_states)
             self._check_constants()
         elif size := slots.numel():
-            self._audit(indices(slots), size, const.OUTSIDE_SLOTS.value)
+            self._audit(indices(slots), size, const.OUTSIDE_SLOTS.value, whole_states)
         self._flush()
 
     def remember_constants(self) -> None:
@@ -369,35 +341,43 @@ class TritonBackend:
     def _grid(self, size: int, tile: int, per_processor: int) -> int:
         return min(-(-size // tile), per_processor * self._processors, self._tuning.max_programs)
 
-    def _workspace(self, number: int, batch: RequestArgs) -> _Workspace:
+    def _workspace(self, number: int, batch: RequestArgs) -> Workspace:
         requests, tokens = batch.size, batch.num_tokens
         if number < len(self._workspaces):
             space = self._workspaces[number]
             if requests <= space.requests and tokens <= space.tokens:
                 return space
-            self._outgrown.append(space)
+            self._retired.append(space)
             requests, tokens = max(requests, space.requests), max(tokens, space.tokens)
         return self._grow_workspace(number, requests, tokens)
 
-    def _grow_workspace(self, number: int, requests: int, tokens: int) -> _Workspace:
+    def _grow_workspace(self, number: int, requests: int, tokens: int) -> Workspace:
         capacities = self._pool.capacities
         requests = min(max(2 * requests, _FIRST_REQUESTS), capacities.per_forward_write_req_capacity)
         tokens = min(max(2 * tokens, _FIRST_TOKENS), capacities.per_forward_write_entry_capacity)
-        self._workspaces[number : number + 1] = [_Workspace(requests, tokens, self._tuning.verify_tile, self._device)]
+        self._workspaces[number : number + 1] = [Workspace(requests, tokens, self._tuning.verify_tile, self._device)]
         return self._workspaces[number]
 
     def _over_slots(self, kernel: str, slots: int, size: int, *arguments: Any) -> None:
         self._launch[kernel](-(-size // self._tuning.slots_tile), self._stream(), self._args, slots, size, *arguments)
 
-    def _audit(self, slots: int, size: int, also: int = 0) -> None:
+    def _audit(self, slots: int, size: int, other_kinds: int = 0, whole_states: bool = False) -> None:
         self._follow_moves()
         if self._kv is None or self._sample is None:
             return
-        whole, sampled = const.WHOLE_SLOTS.value | also, const.SAMPLED_SLOTS.value
-        tables = {self._kv: whole | sampled} if self._sample is self._kv else {self._kv: whole, self._sample: sampled}
+        audit, stream, pool = self._launch["audit_slots"], self._stream(), self._args
         programs = self._grid(size, self._kv_slots, self._tuning.audit_programs)
-        for table, kinds in tables.items():
-            self._launch["audit_slots"](programs, self._stream(), self._args, table.args, slots, size, kinds)
+        whole, sampled = const.WHOLE_SLOTS.value | other_kinds, const.SAMPLED_SLOTS.value
+        if self._sample is self._kv:
+            audit(programs, stream, pool, self._kv.args, slots, size, whole | sampled, 0)
+            return
+        non_finite = None
+        if whole_states and self._pool.check_finite:
+            non_finite, parts = allocate_words((size,), self._device).zero_(), self._kv.parts
+            searchers = self._grid(size * parts.num_families, self._kv_slots, self._tuning.audit_programs)
+            self._launch["search_states"](searchers, stream, pool, parts, slots, size, non_finite.data_ptr())
+        audit(programs, stream, pool, self._kv.args, slots, size, whole, 0)
+        audit(programs, stream, pool, self._sample.args, slots, size, sampled, indices(non_finite))
 
     def _poison(self, kernel: str, slots: torch.Tensor) -> None:
         self._follow_moves()
@@ -412,11 +392,11 @@ class TritonBackend:
             self._launch["constants"](programs, self._stream(), self._args, self._constants.args, due, int(remember))
 
     def _make_tables(self) -> None:
-        pool, ahead = self._pool, max(self._tuning.kv_batch, self._tuning.state_batch * self._tuning.state_split)
+        pool = self._pool
         self._known_steps: dict[tuple[Any, ...], list[_Launch]] = {}
-        self._kv = self._sample = KVTable(pool, ahead) if pool.kv else None
-        if any(view.row_bytes > WHOLE_ROW_BYTES for view in pool.kv):
-            self._sample = KVTable(pool, ahead, sampled=True)
+        self._kv = self._sample = KVTable(pool, self._tuning) if pool.kv else None
+        if pool.samples_states:
+            self._sample = KVTable(pool, self._tuning, sampled=True)
         if pool.constants:
             self._constants = ConstantTable(pool.constants, self._device, self._constants)
         self._address_tables = [table for table in (self._kv, self._constants) if table is not None]

@@ -29,6 +29,7 @@ class Tuning:
     kv_warps: int = 4
     state_batch: int = 9  # the same for a sample of a long state
     state_split: int = 4  # how many sets of `kv_warps` share its pieces
+    part_pieces: int = 48  # of a state that many programs read whole. It has not been tuned
     constant_pieces: int = 1  # a program
     kv_registers: int | None = 96
     overlap: bool = True

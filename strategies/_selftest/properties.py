@@ -103,7 +103,7 @@ def own_suite(config: WorkerConfig, device: torch.device) -> Suite:
     if obstacle := triton_obstacle(device):
         raise validation.error(f"the kernels cannot run on {device}: {obstacle}")
     from kvcanary.kernels import launch
-    from kvcanary.kernels.triton_backend import all_variants
+    from kvcanary.kernels.catalogue import all_variants
 
     # Workers compile a share each, and then find the others' in Triton's cache.
     launch.load(all_variants()[config.index :: config.count], device)

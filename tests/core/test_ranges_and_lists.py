@@ -197,3 +197,47 @@ def test_a_violation_names_its_request_and_statistics_need_no_wait(toy):
     toy.canary.statistics()
     toy.canary.wait()
     assert (toy.canary.statistics()["steps"], toy.canary.statistics()["violations_found"]) == (1, 1)
+
+
+@pytest.mark.parametrize("starts", [(5, 1), (1, 1), (-1, 1)])
+def test_a_query_start_loc_that_does_not_begin_at_0(toy, starts):
+    toy = toy()
+    step(toy, paged(toy, (0, 1), (0, 2), query_start_loc=toy.ints(*starts, 3)))
+    assert details(toy) == [(Reason.BAD_START, 0, 0, starts[0])]
+
+
+@pytest.mark.parametrize("first_chunk", [1, 2, 5])
+@pytest.mark.parametrize("form", ["table", "ring", "list"])
+@pytest.mark.parametrize("sinks_of", [0, 1])
+def test_another_requests_pinned_positions_are_found(toy, form, first_chunk, sinks_of):
+    """Two positions are pinned, and the window is 3. Request 1 at last reads the pinned page of `sinks_of`."""
+    toy = toy()
+
+    def run(prefix, extend, sinks_of=1):
+        pages = [[0, 1, 2, 3], [4 * sinks_of, 5, 6, 7]]
+        ranges = {"sliding_window": 3, "pinned_lens": toy.ints(2, 2)}
+        if form == "list":
+            first, end = max(1, (prefix - 2) // 2), -(-(prefix + extend) // 2)
+            ranges["flat"] = [each[:1] + each[first:end] for each in pages]
+        else:
+            ranges["block_table"] = toy.ints(*pages[0], *pages[1]).view(2, 4)
+        if form == "ring":
+            ranges |= {"ring": True, "ring_size": 6}
+        step(toy, paged(toy, (prefix, extend), (prefix, extend), **ranges))
+
+    run(0, first_chunk)
+    run(first_chunk, 6 - first_chunk)
+    run(6, 1)
+    run(7, 1, sinks_of)
+    assert toy.found() == ([] if sinks_of == 1 else [(Reason.WRONG_PREFIX, 1, 1, 1)])
+    assert toy.canary.report().identity_unchecked == 0
+
+
+def test_pinned_positions_that_were_adopted_go_unchecked_for_one_step(toy):
+    toy, ranges = toy(), {"sliding_window": 3}
+    for row in (0, 1):
+        toy.canary.adopt(toy.table[row], tokens_of(row, 6))
+    toy.step((1, 6, 1), pinned_lens=toy.ints(2), **ranges)
+    toy.table[1, :2] = toy.table[0, :2]
+    toy.step((1, 7, 1), pinned_lens=toy.ints(2), **ranges)
+    assert (toy.found(), toy.canary.report().identity_unchecked) == ([(Reason.WRONG_PREFIX, 1, 1, 1)], 1)

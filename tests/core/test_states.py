@@ -1,15 +1,20 @@
 """Recurrent states, with the right answers spelled out."""
 
+import contextlib
+
 import pytest
 import torch
 from toy import capacities, tokens_of
 
 from kvcanary import Canary, Reason, StateBatch, prefix_digest
+from kvcanary.records import sampled_elements
+
+UNSAMPLED = min(set(range(40_000)) - set(sampled_elements(160_000, 4).tolist()))  # of a state of 40,000 floats
 
 
-def forward(toy, *requests, **changes):
+def states(toy, *requests, **changes):
     """Each request is (row, prefix length, the slot loaded, the slot that each new token leaves a state in)."""
-    batch = StateBatch(
+    return StateBatch(
         **{
             "req_pool_indices": toy.ints(*(each[0] for each in requests)),
             "prefix_lens": toy.ints(*(each[1] for each in requests)),
@@ -21,7 +26,10 @@ def forward(toy, *requests, **changes):
         }
         | changes
     )
-    with toy.canary.step(batch):
+
+
+def forward(toy, *requests, **changes):
+    with toy.canary.step(states(toy, *requests, **changes)):
         for view in toy.canary.kv:
             view.tensor[[slot for each in requests for slot in each[3] if slot >= 0]] += 1
 
@@ -140,3 +148,112 @@ def test_a_transposed_bf16_state_beside_a_large_one(toy, kvcanary_device, large_
     forward(toy, (0, 0, 1, [1]), (1, 0, 2, [2]))
     forward(toy, (0, 1, 1, [1]), (1, 1, 2, [2]))
     toy.canary.assert_clean()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.complex64])
+def test_a_state_of_negative_zeros_is_nothing(toy, kvcanary_device, dtype):
+    values = torch.full((32, 16), -0.0, dtype=dtype.to_real(), device=kvcanary_device)
+    tiny = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}[values.element_size()]
+    values.view(tiny)[2, 5] += 1  # the smallest negative number
+    values.view(torch.uint8)[3, 3] ^= 0x80 if dtype is torch.float64 else 0x01  # in float64, not the sign
+    toy = toy(kv=[values.view(dtype)], check_state_writes=False)
+    with toy.canary.step(states(toy, (0, 0, 1, [1]), (1, 0, 2, [2]), (2, 0, 3, [3]))):
+        pass
+    assert toy.found() == [(Reason.STALE_STATE, 1, 0, 2), (Reason.STALE_STATE, 2, 0, 3)]
+
+
+def test_the_lowest_integer_is_not_nothing(toy, kvcanary_device):
+    toy = toy(kv=[torch.full((32, 4), -128, dtype=torch.int8, device=kvcanary_device)])
+    forward(toy, (0, 0, 1, [1]))
+    assert toy.found() == [(Reason.STALE_STATE, 0, 0, 1)]
+
+
+@pytest.mark.parametrize("slots", [None, (2, 1, -1)])
+def test_a_sweep_finds_nan_outside_the_sample_and_the_report_admits_the_sample(toy, kvcanary_device, slots):
+    toy = toy(kv=[pool := torch.ones(32, 40_000, device=kvcanary_device)])
+    forward(toy, (0, 0, -1, [1]), (1, 0, -1, [2]))
+    pool[1, UNSAMPLED] = pool[1, -1] = pool[3, UNSAMPLED] = torch.nan
+    toy.canary.copy(toy.ints(1), toy.ints(1))
+    assert toy.found() == []
+    toy.canary.sweep(slots and toy.ints(*slots))
+    report = toy.canary.report()
+    assert [(each.reason, each.slot, each.count) for each in report.violations] == [(Reason.NON_FINITE, 1, 1)]
+    assert report.notes[0].startswith("recurrent states are sampled")
+
+
+# A forward must change the states that it leaves.
+
+
+@pytest.fixture(params=[16, 40_000], ids=["small", "sampled"])
+def zeroed(request, toy, kvcanary_device):
+    return toy(kv=[torch.zeros(32, request.param, device=kvcanary_device)], reserved_slots=[0])
+
+
+@pytest.mark.parametrize("how", ["step", "early", "callbacks"])
+@pytest.mark.parametrize(("skipped", "found"), [(1, (0, 4, 1)), (2, (1, 3, 2)), (3, (1, 1, 3))])
+def test_a_state_or_checkpoint_that_is_never_written_is_found(zeroed, how, skipped, found):
+    toy, canary = zeroed, zeroed.canary
+    forward(toy, (0, 0, -1, [-1, -1, -1, 1]))
+    batch = states(toy, (0, 4, 1, [1]), (1, 0, -1, [-1, 3, -1, 2]), (-1, 0, 0, [0]))
+    written = [slot for slot in (1, 2, 3) if slot != skipped]
+    if how == "callbacks":
+        canary.verify(batch)
+        canary.kv[0].tensor[written] += 1
+        canary.write(batch)
+    else:
+        with canary.step(batch, early=how == "early"):
+            canary.kv[0].tensor[written] += 1
+    assert toy.found() == [(Reason.STATE_NOT_WRITTEN, *found)]
+    assert canary.report().violations[0].step == (2 if how == "callbacks" else 1)
+
+
+def test_a_state_that_goes_to_another_requests_slot_is_found(zeroed):
+    """A kernel's address wraps, and the other request's own update hides the damage there."""
+    forward(zeroed, (0, 0, -1, [1]))
+    with zeroed.canary.step(states(zeroed, (0, 1, 1, [1]), (1, 0, -1, [-1, 5]))):
+        zeroed.canary.kv[0].tensor[1] += 2
+    assert zeroed.found() == [(Reason.STATE_NOT_WRITTEN, 1, 1, 5)]
+
+
+def test_a_state_may_stay_under_a_repeated_token(zeroed):
+    """As a convolution's window does, or a bf16 state at a fixed point."""
+    forward(zeroed, (0, 0, -1, [1]), input_ids=zeroed.ints(7), prefix_digests=None)
+    for prefix in (1, 2):
+        with zeroed.canary.step(states(zeroed, (0, prefix, 1, [1]), input_ids=zeroed.ints(7), prefix_digests=None)):
+            pass
+    zeroed.canary.assert_clean()
+
+
+@pytest.mark.parametrize("between", ["nothing", "free", "reset", "a failed forward"])
+def test_a_slot_may_already_hold_the_very_same_state(zeroed, between):
+    toy, pool = zeroed, zeroed.canary.kv[0].tensor
+    forward(toy, (2, 0, -1, [1]))
+    prefill = states(toy, (0, 0, -1, [-1, 1]))
+    with contextlib.suppress(ZeroDivisionError), toy.canary.step(prefill):
+        pool[1] = 5
+        if between == "a failed forward":
+            raise ZeroDivisionError
+    if between == "free":
+        toy.canary.free(toy.ints(1))
+    if between == "reset":
+        toy.canary.reset()
+    with toy.canary.step(prefill):
+        pool[1] = 5
+    toy.canary.assert_clean()
+
+
+def test_a_change_that_the_sample_misses_is_still_a_write(toy, kvcanary_device):
+    toy = toy(kv=[pool := torch.zeros(32, 40_000, device=kvcanary_device)])
+    for prefix in range(2):
+        with toy.canary.step(states(toy, (0, prefix, 1, [1]))):
+            pool[1, UNSAMPLED] += 1
+    toy.canary.assert_clean()
+
+
+@pytest.mark.parametrize(("budget", "steps"), [(0, [0]), (160_000, [0, 2, 4]), (320_000, [0, 1, 2, 3, 4])])
+def test_large_states_of_decodes_take_turns_and_that_of_a_prefill_does_not(toy, kvcanary_device, budget, steps):
+    toy = toy(kv=[torch.zeros(32, 40_000, device=kvcanary_device)], kv_audit_bytes=budget)
+    for request in [(1, 0, -1, [-1, 1]), *((1, prefix, 1, [1]) for prefix in range(2, 6))]:
+        with toy.canary.step(states(toy, request)):
+            pass
+    assert [each.step for each in toy.canary.report().violations] == steps

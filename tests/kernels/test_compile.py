@@ -12,7 +12,7 @@ SCRIPT = """
 import sys
 from triton.backends.compiler import GPUTarget
 from kvcanary.kernels.plan import plan_offsets_kernel
-from kvcanary.kernels.triton_backend import variants
+from kvcanary.kernels.catalogue import variants
 from kvcanary.kernels.tuning import Tuning
 from kvcanary.kernels.window_list import window_list_kernel
 
