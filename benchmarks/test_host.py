@@ -12,8 +12,8 @@ from shapes import SHAPES, Shape, Workbench
 from timing import HOST_TOLERANCE, host_times, microseconds, step
 
 from kvcanary import Batch, Canary, CanaryLaunchCapacities
-from kvcanary.strategies._forward.swarms import swarm
 from kvcanary.strategies._selftest.properties import PROPERTIES
+from kvcanary.strategies._selftest.random_steps import random_step
 
 
 def test_eager_step(measure, tiny, kvcanary_device):
@@ -83,7 +83,7 @@ def test_harness_victims(measure, tiny, kvcanary_device):
     samples, planted = [], 0
     for _ in range(2 if tiny else 3):
         began = time.perf_counter()
-        cases = (swarm(members, Random(seed)) for seed in range(2 if tiny else 3))
+        cases = (random_step(members, Random(seed)) for seed in range(2 if tiny else 3))
         planted = sum(PROPERTIES["wide batches"].run(case, kvcanary_device)["planted faults"] for case in cases)
         samples.append(time.perf_counter() - began)
     measure(samples, tolerance=2 * HOST_TOLERANCE, planted_faults_per_second=planted * 1e6 / microseconds(samples))
