@@ -3,6 +3,6 @@
 from ._engines import configured  # noqa: F401
 from ._kernels.case import KernelCase
 from ._saved.registry import CASE_TYPES
-from ._selftest import lifetimes, limits, version_1  # noqa: F401
+from ._selftest import lifetimes, limits, recomputation, version_1  # noqa: F401
 
 CASE_TYPES.setdefault(KernelCase, ("attention", "kv writes"))

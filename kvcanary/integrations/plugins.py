@@ -14,7 +14,7 @@ def vllm() -> None:
 def sglang() -> None:
     try:
         if chosen := settings.from_environment():
-            import_module("kvcanary.integrations.sglang._plugin").install(chosen)
+            import_module("kvcanary.integrations.sglang.plugin").install(chosen)
     except Exception as error:  # SGLang would log it, and serve on unguarded
         raise SystemExit(str(error)) from error
 

@@ -20,6 +20,7 @@ from .pages import poison_pool
 from .patches import ReportingPatches
 from .planting import FaultRequest
 from .reporter import Reporter, cause_of
+from .requests import RequestId
 from .settings import Settings
 from .sinks import Sink
 
@@ -69,6 +70,7 @@ class Guard:
         self._forwards = 0  # since the last reset
         self._host_totals: Counter[str] = Counter(exit_audits=0, violations_found=0)
         self._host_violations: list[Violation] = []
+        self._named_lately: dict[RequestId, None] = {}  # a set that keeps its order
         self._not_recomputed: Mapping[str, int] = {}
         self._before_reset: Counter[str] = Counter()
         self._closing_report, self._is_closed = Report(), False
@@ -97,6 +99,8 @@ class Guard:
         gaps = [*survey.not_covered, *(note for pool in self._pools for note in pool.canary.report().notes)]
         if not self.settings.exit_audit:
             gaps.append("KV bytes when a request finishes, since exit_audit is off")
+        if self.settings.recompute == 0:
+            gaps.append("that the KV is what its tokens give, since recompute is 0")
         if self.settings.allow_stale_weights:
             gaps.append("hits on KV from old weights, since allow_stale_weights is on")
         self._reporter.attached(replace(survey, not_covered=list(dict.fromkeys(gaps))), Reason.__members__)
@@ -126,18 +130,6 @@ class Guard:
         if checks.poison:
             poison_pool(canary)
         return canary
-
-    def canary(self, page_size: int, capacities: CanaryLaunchCapacities, **arguments: Any) -> Canary:
-        own = {name: arguments.pop(name) for name in asdict(self.settings.checks()) if name in arguments}
-        sizes: Any = {
-            "max_requests": capacities.per_forward_write_req_capacity,
-            "max_new_tokens": capacities.per_forward_write_entry_capacity,
-            "max_tokens": capacities.per_forward_verify_capacity // 3,
-        }
-        return self._add_pool(PoolSpec(page_size=page_size, fixed_checks=own, **sizes, **arguments))
-
-    def announce(self, covered: Sequence[str], not_covered: Sequence[str]) -> None:
-        self._announce(Survey(covered=list(covered), not_covered=list(not_covered)))
 
     # Serving
 
@@ -235,23 +227,32 @@ class Guard:
                 logger.error("%s", summarise([violation]))
             self._deliver(violation, lambda: pages)
 
+    def has_reported(self, request_id: RequestId) -> bool:
+        """Whether one of the latest violations named this request. Recomputing it would tell nothing new."""
+        return request_id in self._named_lately
+
     def does_not_check(self, text: str) -> None:
         """Announce a gap that shows only while serving."""
         self._reporter.does_not_check(text)
 
     def recomputed(self, progress: Mapping[str, Mapping[str, int]]) -> None:
-        """Take in `Planner.progress()`. Tell only one worker of each scheduler, or the summary counts it twice."""
+        """Take in `Planner.progress()`. This saves the worker's status, so do not call it on every step.
+
+        Tell only one worker of each scheduler, or the summary counts it twice.
+        """
         with self.lock:
             for name, count in progress["totals"].items():
                 self._host_totals[name] = count
             self._not_recomputed = progress["causes"]
-            self._count()
+            self._count(at_once=True)
 
     def report(self) -> Report:
         """Wait for the device and describe everything so far. It also works after `close`."""
         with self.lock:
             kept = tuple(self._host_violations)
             of_the_host = Report(violations=kept, violations_dropped=self._host_totals["violations_found"] - len(kept))
+            recomputed: Any = {name: count for name, count in self._host_totals.items() if name.endswith("recomputed")}
+            of_the_host = replace(of_the_host, **recomputed)
             return merged([self._canaries_report() if self._pools else self._closing_report, of_the_host])
 
     def break_down(self, error: Exception) -> None:
@@ -261,6 +262,10 @@ class Guard:
             self._response.stop_engine(f"kv-canary: {cause_of(error)}")
 
     def _deliver(self, violation: Violation, pages_in_doubt: Callable[[], Iterable[int]]) -> None:
+        if violation.request_id is not None:
+            self._named_lately[violation.request_id] = None
+            if len(self._named_lately) > _KEPT:
+                del self._named_lately[next(iter(self._named_lately))]
         self._reporter.found(violation)
         self._response.respond(violation, pages_in_doubt)
 

@@ -33,10 +33,6 @@ class Settings:
         """What the user chose, over an engine's own defaults, over kvcanary's."""
         return Checks(**{**engine_defaults, **self.chosen_checks})
 
-    @property
-    def canary(self) -> Any:
-        return dict(self.chosen_checks)
-
 
 class _Syntax(NamedTuple):
     wanted: str  # completes "the option must be"

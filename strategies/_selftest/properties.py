@@ -40,6 +40,7 @@ from .plan.calls import (
     planned_windows,
 )
 from .random_steps import random_step
+from .recomputation import check_recomputation, recompute_cases
 from .situations import SITUATIONS, lifetime_situations, log_situations, long_situations, step_situations
 from .steps import fault_steps, garbage_steps, healthy_steps, range_steps, state_steps
 
@@ -64,6 +65,7 @@ _PORTABLE = [
     Property("states", state_steps, check_step, 3, step_situations),
     Property("slot lifetimes", lifetimes, check_lifetimes, 12, lifetime_situations, planned_lifetimes),
     Property("kv layouts", kv_layouts, check_layout, 6, layout_situations),
+    Property("recomputed KV", recompute_cases, check_recomputation, 1),
     Property("plans", prefix_extend_lengths, check_plan, 1, _length_situations),
     Property("capacities", capacity_configs, check_capacities, 1, capacity_situations),
     Property("capacity errors", invalid_capacity_configs, check_invalid_capacities, 1),

@@ -11,7 +11,7 @@ import pytest
 
 from kvcanary import Canary, Reason, cli
 from kvcanary.serving import settings
-from kvcanary.strategies._forward.damage import DAMAGE
+from kvcanary.strategies._forward.faults import FAULT_KINDS
 from kvcanary.strategies._saved import files as _saved
 
 ROOT = Path(__file__).parents[2]
@@ -43,7 +43,7 @@ def test_the_readme_shows_the_examples_own_code_and_lines():
 
 
 def test_the_saved_case_opens():
-    assert _saved.loads(blocks("docs/formats.md", "json")[0].encode())[0].kind == "flipped_bit"
+    assert _saved.parse(blocks("docs/formats.md", "json")[0].encode()).case.kind == "flipped_bit"
 
 
 def test_the_listed_interface_is_the_exported_one():
@@ -82,7 +82,7 @@ def test_every_option_is_listed(capsys):
 
 
 def test_every_reason_is_listed_and_every_link_leads_somewhere():
-    assert all(f"`{kind}`" in (ROOT / "docs/strategies.md").read_text() for kind in DAMAGE)
+    assert all(f"`{kind}`" in (ROOT / "docs/strategies.md").read_text() for kind in FAULT_KINDS)
     assert all(f"`{reason.name}`" in (ROOT / "docs/canary.md").read_text() for reason in Reason)
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -1,3 +1,0 @@
-from .plugin import install
-
-__all__ = ["install"]
