@@ -33,21 +33,21 @@ _KINDS = {
 }
 
 
-def _saved(build):
+def _saved(build, seed=0):
     folder = tempfile.mkdtemp(prefix="tiny-model-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         build().save_pretrained(folder)
     return folder
 
 
 @functools.cache
-def tiny_model(kind):
+def tiny_model(kind, seed=0):
     """The folder in which it is saved."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    return _saved(lambda: AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_KINDS[kind])))
+    return _saved(lambda: AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_KINDS[kind])), seed)
 
 
 def _tokenizer():

@@ -1,5 +1,6 @@
 """`attach`: the hooks for the length of a block, with their results kept in memory."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -19,10 +20,14 @@ from .release import BATCHING_MODULE, GENERATE_MODULE, TRANSFORMERS
 
 
 class _NotesSink(Sink):
-    """Keeps what one guard's report should say beyond its canaries' totals."""
+    """Keeps what a report should say beyond the canaries' totals."""
 
     def __init__(self) -> None:
         self.notes: list[str] = []
+        self.statuses: dict[str, WorkerStatus] = {}  # which their guards keep up to date
+
+    def attached(self, status: WorkerStatus) -> None:
+        self.statuses[status.worker] = status
 
     def failed(self, status: WorkerStatus, error: Exception) -> None:
         if status.mode != "log":  # it will be raised
@@ -51,7 +56,19 @@ class Attachment:
         if self._mode == "none":
             return Report(notes=("mode is 'none', so nothing is checked",))
         report = self._hooks.report()
-        return replace(report, notes=(*report.notes, *self._sink.notes))
+        totals, causes = Counter[str](), Counter[str]()
+        for status in list(self._sink.statuses.values()):
+            totals.update(status.stats)
+            causes.update(status.not_recomputed)
+        gaps = [f"requests not recomputed: {count:,} {cause}" for cause, count in causes.most_common()]
+        return replace(
+            report,
+            requests_recomputed=totals["requests_recomputed"],
+            tokens_recomputed=totals["tokens_recomputed"],
+            requests_not_recomputed=totals["requests_not_recomputed"],
+            tokens_not_recomputed=totals["tokens_not_recomputed"],
+            notes=(*report.notes, *gaps, *self._sink.notes),
+        )
 
     def assert_clean(self) -> None:
         """Raise `CanaryViolation` if anything was ever found, or if nothing was checked."""

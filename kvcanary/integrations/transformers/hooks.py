@@ -27,6 +27,7 @@ from kvcanary.serving.versions import unsupported
 from kvcanary.violations import summarise
 
 from . import release
+from .generate import Decoding, GenerateAdapter
 from .release import TRANSFORMERS, BatchingEngine
 from .steps import BatchingAdapter
 
@@ -40,6 +41,11 @@ class _KnownEngine:
     is_left_to_attach: bool = False
 
 
+class _ThisThread(threading.local):
+    decoding: Decoding | None = None  # the innermost loop that is running, if it is watched
+    loops = 0  # that it has begun
+
+
 class Hooks:
     def __init__(self, settings: Settings, new_sinks: Callable[[], Sequence[Sink]], is_attach: bool) -> None:
         """`new_sinks` is called for each guard. The switch stands back while `attach` is open."""
@@ -50,6 +56,9 @@ class Hooks:
         self._engines: dict[int, _KnownEngine] = {}
         self._numbers = itertools.count()
         self._retired = Report()
+        self._generate: GenerateAdapter | None = None
+        self._has_seen_generate = False
+        self._thread = _ThisThread()
 
     def install(self, module: ModuleType) -> None:
         """Hook one of the two modules that `release` names."""
@@ -64,12 +73,24 @@ class Hooks:
                     destroying=self._destroying,
                     batch=self._generate_batch,
                 )
+            else:
+                release.hook_generate(
+                    self._patches,
+                    module,
+                    generating=self._generating,
+                    decoding=self._decoding,
+                    stepped=self._stepped,
+                    beams_chosen=self._beams_chosen,
+                )
 
     def remove(self) -> None:
         with self._lock:
             self._patches.undo()
             for key in list(self._engines):
                 self._retire(key)
+            if self._generate:
+                self._close(self._generate.guard)
+                self._generate = None
 
     # Results
 
@@ -84,6 +105,8 @@ class Hooks:
             for adapter in self._adapters():
                 with adapter.exclusive():
                     reports.append(adapter.guard.report())
+            if self._generate:
+                reports.append(self._generate.guard.report())
             return merged(reports)
 
     def sweep(self) -> None:
@@ -125,6 +148,10 @@ class Hooks:
             self._refusals.append(refusal)
         return None
 
+    def _close(self, guard: Guard) -> None:
+        guard.close()
+        self._retired = merged([self._retired, replace(guard.report(), notes=())])
+
     def _adapters(self) -> list[BatchingAdapter]:
         return [engine.adapter for engine in self._engines.values() if engine.adapter]
 
@@ -142,8 +169,10 @@ class Hooks:
         is_known = engine is not None and engine.processor() is processor
         if engine is None or not is_known or (engine.is_left_to_attach and not self._stands_back()):
             engine = self._pick_up(processor)
-        anything = original(processor)
         if adapter := engine.adapter:
+            adapter.before_scheduling()
+        anything = original(processor)
+        if adapter:
             adapter.scheduled(anything)
         return anything
 
@@ -208,9 +237,75 @@ class Hooks:
             with adapter.exclusive():
                 self._close(adapter.guard)
 
-    def _close(self, guard: Guard) -> None:
-        guard.close()
-        self._retired = merged([self._retired, replace(guard.report(), notes=())])
+    # Plain `generate`
+
+    def _generating(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
+        if self._stands_back() or release.is_paged(kwargs) or torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        with self._lock:
+            if not self._has_seen_generate or (self._generate is None and self._settings.mode != "log"):
+                self._has_seen_generate = True
+                self._start_on_generate()
+        loops = self._thread.loops
+        result = original(*args, **kwargs)
+        if self._thread.loops == loops:
+            self._on_generate(lambda adapter: adapter.skip(1, 0, "with a decoding loop of their own"))
+        self._raise_the_news()
+        return result
+
+    def _start_on_generate(self) -> None:
+        def attach(guard: Guard) -> None:
+            guard.attach(adapter := GenerateAdapter(guard))
+            self._generate = adapter
+
+        try:
+            self._new_guard("generate", attach)
+        except Exception:
+            self._memory.failures.pop()  # it reaches the caller now
+            raise
+
+    def _on_generate(self, work: Callable[[GenerateAdapter], None]) -> None:
+        """The sinks hear of a failure, and `generate` then raises it if the mode asks for that."""
+        if adapter := self._generate:
+            with adapter.guard.lock, suppress(Exception):
+                adapter.guard.patches.run(lambda: work(adapter))
+
+    def _decoding(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
+        if self._generate is None or self._stands_back() or torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        thread = self._thread
+
+        def start(adapter: GenerateAdapter) -> None:
+            with TRANSFORMERS.expecting_internals():
+                call = release.decoding_call(original, *args, **kwargs)
+                if not call.is_draft:  # a wrong draft is only rejected
+                    adapter.starting(call.model)
+                    thread.decoding = Decoding.of(call)
+
+        def finish(adapter: GenerateAdapter) -> None:
+            with TRANSFORMERS.expecting_internals():
+                if thread.decoding:
+                    adapter.finished(thread.decoding, release.sequences_of(result))
+            adapter.guard.poll()
+
+        outer, thread.decoding = thread.decoding, None
+        thread.loops += 1
+        try:
+            self._on_generate(start)
+            result = original(*args, **kwargs)
+            self._on_generate(finish)
+        finally:
+            thread.decoding = outer
+        return result
+
+    def _stepped(self, arguments: dict[str, Any], new_tokens: int) -> None:
+        if decoding := self._thread.decoding:
+            decoding.last_arguments = arguments
+            decoding.new_tokens += new_tokens
+
+    def _beams_chosen(self, tokens: torch.Tensor) -> None:
+        if decoding := self._thread.decoding:
+            decoding.beams = tokens
 
 
 def _take(news: list[Any]) -> list[Any]:

@@ -1,12 +1,17 @@
 """Every name that kvcanary takes from transformers, for each generation of it. No other module knows the release.
 
-In order: the paged cache, the engine of continuous batching, and models with their plain `generate`.
+In order: the paged cache, the engine of continuous batching, models, the caches of plain `generate`, and its loops.
 """
 
+import copy
+import dataclasses
+import inspect
+import re
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -14,6 +19,7 @@ import torch
 
 from kvcanary import KVView
 from kvcanary.serving.patches import Hook, Patches, ReportingPatches
+from kvcanary.serving.recompute import Numerics
 from kvcanary.serving.versions import Release, unsupported
 
 from .pools import LayerGroup, PagedPool, PageListener
@@ -265,6 +271,7 @@ class BatchingEngine:
         self._io, self._runner = processor.inputs_and_outputs, processor.model_runner
         self._cache, self._scheduler = processor.cache, processor.scheduler
         self._offloader, self._status = processor.offloading_manager, processor.background_thread_status
+        self._arrivals = processor.input_queue
         self.stream = self._io.compute_stream
         self.scheduled()  # so that a release which keeps them elsewhere is refused now
 
@@ -278,6 +285,9 @@ class BatchingEngine:
             ScheduledRequest(each.state, each.state.position_offset - each.query_length, each.query_length)
             for each in self._batch()
         ]
+
+    def has_arrivals(self) -> bool:
+        return not self._arrivals.empty()
 
     def computes_anything(self) -> bool:
         """A batch may hold only a fork, which has no new token."""
@@ -365,8 +375,279 @@ def manager_status(manager: Any) -> ManagerStatus:
 
 # Models
 
+EMBEDDINGS, ENCODER_OUTPUTS, ENCODER_MASK = "inputs_embeds", "encoder_outputs", "attention_mask"
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+_CHOOSES = re.compile("Experts|Router|SparseMoe|MoE|Indexer")  # in the name of a module that picks experts or keys
+
 
 def adapter_choice(module: torch.nn.Module) -> object:
     """What PEFT changes in a layer to switch between adapters, with no change to a weight."""
     own = vars(module)
     return (str(own["_active_adapter"]), own.get("_disable_adapters")) if "_active_adapter" in own else None
+
+
+def _text_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def is_multimodal(model: Any) -> bool:
+    return not model.config.is_encoder_decoder and _text_config(model) is not model.config
+
+
+def numerics(model: Any) -> Numerics:
+    device = model.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
+    has_experts = any(_CHOOSES.search(type(module).__name__) for module in model.modules())
+    return Numerics(dtype, has_experts, getattr(model, "hf_quantizer", None) is not None)
+
+
+def obstacle_in_model(model: Any, length: int) -> str | None:
+    """Why one forward over `length` tokens cannot stand for this model's steps, in words that follow a count."""
+    config = _text_config(model)
+    if model.device.type not in ("cpu", "cuda"):
+        return f"on {model.device.type}"
+    if any(hasattr(each, "device_mesh") or hasattr(each, "ds_id") for each in model.parameters()):
+        return "of a model that is sharded over processes"  # whose ranks would have to rerun in step
+    if hasattr(config, "expert_capacity"):
+        return "whose experts drop tokens in a long forward"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:  # or one for each layer type
+        kind = each.get("rope_type") or ""
+        limit = each.get("original_max_position_embeddings") if kind == "longrope" else None
+        if (kind == "longrope" or "dynamic" in kind) and length > (limit or config.max_position_embeddings):
+            return "past the length at which rotary frequencies change"
+    return None
+
+
+def forward_bytes(model: Any, length: int) -> int:
+    """A generous guess at the memory that one forward takes for a row of `length` tokens, if it has no state."""
+    config = _text_config(model)
+    layers, width = getattr(config, "num_hidden_layers", 0), getattr(config, "hidden_size", 0)
+    numbers = (2 * layers + 32) * width + length  # KV, one layer's activations, and the mask
+    if "eager" in (config._attn_implementation or "eager"):
+        numbers += 3 * getattr(config, "num_attention_heads", 0) * length
+    if not model._supports_logits_to_keep():
+        numbers += getattr(config, "vocab_size", 0)
+    return 4 * numbers * length
+
+
+def with_plain_attention(value: Any) -> Any:
+    """Any attribute of a module. In 5.17, an engine sets the config to attention that needs the paged cache."""
+    name = getattr(value, "_attn_implementation_internal", None) if hasattr(value, "model_type") else None
+    if not (name or "").startswith("paged|"):
+        return value
+    config = copy.copy(value)
+    config._attn_implementation_internal = "eager" if name == "paged|eager" else "sdpa"
+    return config
+
+
+def embedding_of(model: Any) -> torch.nn.Module:
+    return model.get_input_embeddings()
+
+
+class InputNames(NamedTuple):
+    """The keywords of the decoder's inputs that have one entry for each token."""
+
+    mask: str
+    positions: str
+    repeated: tuple[str, ...] = ("token_type_ids",)  # a new token's entry is that of the token before
+    zeros: tuple[str, ...] = ("mm_token_type_ids", "moe_mm_token_type_ids")
+
+    @property
+    def all(self) -> tuple[str, ...]:
+        return (self.mask, self.positions, *self.repeated, *self.zeros)
+
+
+def input_names(model: Any) -> InputNames:
+    if model.config.is_encoder_decoder:
+        return InputNames("decoder_attention_mask", "decoder_position_ids", (), ())
+    return InputNames("attention_mask", "position_ids")
+
+
+def _cache_name(model: Any) -> str:
+    output = import_module(GENERATE_MODULE).GenerateDecoderOnlyOutput
+    if "cache" in output.__dataclass_fields__:  # as in 5.27, where all models use one name
+        return "cache"
+    return "cache_params" if "mamba" in type(model).__name__.lower() else "past_key_values"
+
+
+def cache_in(values: Mapping[str, Any]) -> Any:
+    """Among the keywords of a forward, or its outputs."""
+    return next((values[name] for name in _CACHE_NAMES if name in values and values[name] is not None), None)
+
+
+def without_cache(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Also without what is empty, or only asks for more outputs."""
+    unwanted = (*_CACHE_NAMES, "use_cache", "output_attentions", "output_hidden_states", "logits_to_keep")
+    return {name: value for name, value in arguments.items() if name not in unwanted and not _is_empty(value)}
+
+
+def _is_empty(value: Any) -> bool:
+    """For text alone, 5.27 gives a multimodal model a dict of no encoder outputs."""
+    return value is None or (type(value) is dict and all(each is None for each in value.values()))
+
+
+def forward_from_nothing(model: Any, tokens: torch.Tensor, arguments: Mapping[str, Any]) -> Any:
+    """Prefill `tokens` as `generate` would, into a new cache, which is returned."""
+    caches, arguments = import_module("transformers.cache_utils"), {**arguments, "use_cache": True}
+    if model._supports_logits_to_keep():
+        arguments["logits_to_keep"] = 1
+    if model._supports_default_dynamic_cache():  # else the model makes its own
+        cache = caches.DynamicCache(config=_text_config(model))
+        if model.config.is_encoder_decoder:
+            cache = caches.EncoderDecoderCache(cache, caches.DynamicCache(config=_text_config(model)))
+        arguments[_cache_name(model)] = cache
+    inputs = model.prepare_inputs_for_generation(tokens, is_first_iteration=True, **arguments)
+    returned = cache_in(model(**inputs, return_dict=True))
+    return cache_in(inputs) if returned is None else returned
+
+
+def encoded_rows(encoder_outputs: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """An encoder's outputs, with a change to the hidden states, which are all that a decoder reads."""
+    outputs = import_module("transformers.modeling_outputs")
+    if type(encoder_outputs) in (tuple, outputs.BaseModelOutput, outputs.BaseModelOutputWithPastAndCrossAttentions):
+        return outputs.BaseModelOutput(change(encoder_outputs[0]))
+    return dataclasses.replace(encoder_outputs, last_hidden_state=change(encoder_outputs.last_hidden_state))
+
+
+# The caches of plain `generate`
+
+
+class CachedLayer(NamedTuple):
+    """What one layer holds. KV is `[rows, heads, positions, width]`, and a state is `[rows, ...]`."""
+
+    kind: str  # "attention", "cross-attention" or "state"
+    number: int
+    tensors: list[torch.Tensor]
+    start: int = 0  # the first position that it holds
+
+
+def obstacle_in_cache(cache: Any) -> str | None:
+    """Why it need not hold what one forward would give, in words that follow a count."""
+    if cache is None:
+        return "with no cache"
+    parts = [cache, *_decoder_caches(cache)]
+    if not all(hasattr(each, "layers") for each in parts[1:]):
+        return f"with a cache of the type {type(cache).__name__}"
+    for kind in map(type, [*parts, *(layer for each in parts[1:] for layer in each.layers)]):
+        if any("Quantized" in base.__name__ for base in kind.__mro__):
+            return "with a quantised cache"
+        if not kind.__module__.startswith("transformers."):  # it may evict or merge tokens on purpose
+            return f"with a cache of the type {kind.__name__}"
+    return None
+
+
+def _decoder_caches(cache: Any) -> list[Any]:
+    return [cache.self_attention_cache, cache.cross_attention_cache] if hasattr(cache, "is_updated") else [cache]
+
+
+def cached_length(cache: Any) -> int | None:
+    """How many positions it has seen. None if it is empty, or has only states, which 5.17 does not count."""
+    for layer in getattr(_decoder_caches(cache)[0], "layers", ()):
+        if _holds_kv(layer):
+            return int(layer.get_seq_length()) or None
+    return None
+
+
+def holds_a_state(cache: Any) -> bool:
+    layers = getattr(_decoder_caches(cache)[0], "layers", ())
+    return any(any(getattr(layer, "has_previous_state", {}).values()) for layer in layers)
+
+
+def _holds_kv(layer: Any) -> bool:
+    return all(getattr(getattr(layer, name, None), "ndim", 0) == 4 for name in ("keys", "values"))
+
+
+def cached_layers(cache: Any) -> list[CachedLayer]:
+    """Dynamic, static and sliding layers all keep their newest positions in order, from their first column."""
+    found = []
+    for kind, part in zip(("attention", "cross-attention"), _decoder_caches(cache), strict=False):
+        if getattr(part, "offloading", False) and torch.cuda.is_available():
+            torch.cuda.synchronize()  # its layers travel on a stream of their own
+        for number, layer in enumerate(part.layers):
+            if _holds_kv(layer) and (length := int(layer.get_seq_length())):
+                held = min(length, layer.keys.shape[2])
+                found.append(
+                    CachedLayer(kind, number, [layer.keys[:, :, :held], layer.values[:, :, :held]], length - held)
+                )
+            if states := _states_of(layer):
+                found.append(CachedLayer("state", number, states))
+    return found
+
+
+def _states_of(layer: Any) -> list[torch.Tensor]:
+    """A convolution's state may be longer than its kernel while drafts can still be rolled back."""
+    convolutions = getattr(layer, "conv_states", {}).items()
+    states = [state[..., -layer.conv_kernel_size[place] :] for place, state in convolutions if state is not None]
+    return states + [state for state in getattr(layer, "recurrent_states", {}).values() if state is not None]
+
+
+# Plain `generate`
+
+
+def hook_generate(
+    patches: Patches,
+    utils: ModuleType,
+    *,
+    generating: Hook,
+    decoding: Hook,
+    stepped: Callable[[dict[str, Any], int], None],
+    beams_chosen: Callable[[torch.Tensor], None],
+) -> None:
+    """`stepped` gets the next forward's keywords, and how many tokens came of the last. Beams are `[rows, length]`."""
+
+    def update(
+        original: Hook,
+        model: Any,
+        outputs: Any,
+        model_kwargs: Any,
+        is_encoder_decoder: bool = False,
+        num_new_tokens: int = 1,
+    ) -> Any:
+        arguments = original(model, outputs, model_kwargs, is_encoder_decoder, num_new_tokens)
+        stepped(arguments, num_new_tokens)
+        return arguments
+
+    def choose(original: Hook, *args: Any, **kwargs: Any) -> Any:
+        sequences, *_ = chosen = original(*args, **kwargs)
+        beams_chosen(sequences.flatten(0, 1))
+        return chosen
+
+    mixin = utils.GenerationMixin
+    patches.wrap(mixin, "generate", generating)
+    for loop in ("_sample", "_beam_search", "_assisted_decoding"):
+        patches.wrap(mixin, loop, decoding)
+    patches.wrap(mixin, "_update_model_kwargs_for_generation", update)
+    patches.wrap(mixin, "_get_running_beams_for_next_iteration", choose)
+
+
+def is_paged(generate_keywords: Mapping[str, Any]) -> bool:
+    """Such a call of `generate` is passed on to continuous batching."""
+    return generate_keywords.get("cache_implementation") == "paged"
+
+
+class DecodingCall(NamedTuple):
+    """The arguments of a decoding loop. Beams and samples are already rows of their own."""
+
+    model: Any
+    prompt: torch.Tensor  # it may have no columns, if the prompt is embeddings
+    arguments: dict[str, Any]  # for the model
+    is_draft: bool
+    is_speculated: bool
+    is_in_step_with_others: bool
+
+
+def decoding_call(loop: Hook, *args: Any, **kwargs: Any) -> DecodingCall:
+    given = inspect.signature(loop).bind(*args, **kwargs).arguments
+    return DecodingCall(
+        model=given["self"],
+        prompt=given["input_ids"],
+        arguments=given.get("model_kwargs", {}),
+        is_draft=bool(given["generation_config"].is_assistant),
+        is_speculated=loop.__name__ == "_assisted_decoding",
+        is_in_step_with_others=bool(given.get("synced_gpus")),
+    )
+
+
+def sequences_of(result: Any) -> torch.Tensor:
+    return result if isinstance(result, torch.Tensor) else result.sequences

@@ -3,7 +3,7 @@
 import math
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ from kvcanary.violation_log import logger
 
 from . import release
 from .batches import BatchBuilder
+from .finished import FinishedRequests
 from .pools import PageListener
 from .release import TRANSFORMERS, BatchingEngine, ForwardInputs, ScheduledRequest
 from .weights import WeightsWatch
@@ -27,6 +28,7 @@ from .weights import WeightsWatch
 
 @dataclass
 class _Admission:
+    step: int
     hit_end: int
     needs_fresh_kv: bool  # It came after the last change of the weights, and has not been reported for a stale page.
 
@@ -40,6 +42,7 @@ class BatchingAdapter:
         self._poisons = guard.settings.checks().poison
         self._admissions: dict[int, _Admission] = {}  # by the id of the request's state
         self._weights = WeightsWatch()
+        self._finished: FinishedRequests | None = None  # from the first forward, which brings the model
         self._is_idle = True
         self._has_rested = True  # since the weights were last looked at
         self._is_warming_up = False
@@ -67,6 +70,9 @@ class BatchingAdapter:
         return Survey(
             pools=[pool.spec(engine.max_requests, engine.max_new_tokens) for pool in self._layout.pools],
             covered=[f"layer group {index}: {group.layer_type}" for index, group in enumerate(self._layout.groups)],
+            not_covered=["what the cache was given, since recompute is 0"]
+            if self.guard.settings.recompute == 0
+            else [],
         )
 
     def connect(self, canaries: Sequence[Canary]) -> None:
@@ -86,6 +92,10 @@ class BatchingAdapter:
 
     # The engine's thread, in the order of one turn of its loop
 
+    def before_scheduling(self) -> None:
+        if (finished := self._finished) and finished.is_due():
+            self.guard.patches.run(lambda: self._recompute(finished.is_due))
+
     def scheduled(self, anything: bool) -> None:
         """The engine has looked for work."""
         if anything or not self._is_idle:
@@ -100,8 +110,14 @@ class BatchingAdapter:
 
     def _fall_idle(self) -> None:
         self._rest()
+        self._recompute(lambda: not self._engine.has_arrivals())
         with self.exclusive():
             self.guard.idle()
+
+    def _recompute(self, carry_on: Callable[[], bool]) -> None:
+        if self._finished:
+            with self.exclusive():
+                self._finished.recompute(self._builder.longest, carry_on)
 
     def _rest(self) -> None:
         """This is when a trainer would change the weights."""
@@ -162,6 +178,10 @@ class BatchingAdapter:
 
     def _complete(self, state: Any) -> None:
         self._look_for_stale_page(state)
+        if self._finished and (admission := self._admissions.get(id(state))):
+            is_stale = self._pages.first_stale_page(release.request_id(state)) is not None
+            with self.exclusive():
+                self._finished.offer(state, admission.hit_end, admission.step, is_stale)
 
     def _audit_exit(self, request_id: Any) -> None:
         if not self.guard.settings.exit_audit or self._is_warming_up:
@@ -178,13 +198,17 @@ class BatchingAdapter:
 
     def _admit(self, model: Any, requests: list[ScheduledRequest]) -> None:
         """Note the requests that are new in this forward, and report those that read KV from old weights."""
+        if self._finished is None:
+            self._finished = FinishedRequests(self.guard, self._engine, model, self._weights)
         arrivals = [request for request in requests if id(request.state) not in self._admissions]
         if self._has_rested or (arrivals and self._weights.were_written()):
             self._has_rested = False
             self._look_at_the_weights(model, [each for each in arrivals if not release.has_output(each.state)])
         for state, prefix_len, _ in arrivals:
             is_fork = prefix_len >= release.prompt_length(state)
-            self._admissions[id(state)] = _Admission(0 if is_fork else prefix_len, not release.has_output(state))
+            self._admissions[id(state)] = _Admission(
+                self.guard.steps, 0 if is_fork else prefix_len, not release.has_output(state)
+            )
             weakref.finalize(state, self._admissions.pop, id(state), None)
         if any(self._pages.stale):
             # A request may get one at any step: the engine swaps each page that it fills for an equal cached one.
@@ -203,6 +227,8 @@ class BatchingAdapter:
             for name, table in group.tables.items():
                 written[group.pool].update(table[: math.ceil(hits[name] / page_size)] if name in hits else table)
         self._pages.weights_changed(written)
+        if self._finished:
+            self._finished.weights_changed()
         for admission in list(self._admissions.values()):
             admission.needs_fresh_kv = False
 
@@ -222,13 +248,14 @@ class BatchingAdapter:
     # Any thread
 
     def settle(self) -> None:
-        """Wait for the device, so that the guard's sinks have all that was found so far."""
+        """Run the reruns that wait, and wait for the device, so that the guard's sinks have all there is to find."""
         with suppress(Exception):  # the sinks have heard of it, whether it is a finding or a failure
             self.scheduled(anything=False)
         with suppress(Exception):
             self.guard.patches.run(self._wait)
 
     def _wait(self) -> None:
+        self._recompute(lambda: True)
         with self.exclusive():
             for canary in self._canaries:
                 canary.wait()

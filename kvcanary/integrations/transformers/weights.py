@@ -16,20 +16,35 @@ class WeightsWatch:
     def __init__(self) -> None:
         self._signature: object = None
         self._parameters: list[torch.Tensor] = []
-        self._writes = 0
+        self._writes = -1
+
+    def count_from_now(self, model: torch.nn.Module) -> None:
+        self._parameters = _counting(model)
+        self._writes = sum(parameter._version for parameter in self._parameters)
 
     def were_written(self) -> bool:
-        """Whether torch has counted a write since the last `have_changed`. This takes microseconds."""
+        """Whether torch has counted a write since the last look. This takes microseconds."""
         return sum(parameter._version for parameter in self._parameters) != self._writes
 
     def have_changed(self, model: torch.nn.Module) -> bool:
         """Since the last call. This takes milliseconds, and waits for the device."""
-        parameters = list(model.parameters())
-        self._parameters = [each for each in parameters if not each.is_inference()]  # the others count nothing
-        self._writes = sum(parameter._version for parameter in self._parameters)
-        adapters = set(map(release.adapter_choice, model.modules()))
-        before, self._signature = self._signature, (self._writes, adapters, _digest_of_a_sample(parameters))
+        self.count_from_now(model)
+        before, self._signature = self._signature, _signature_of(model)
         return before is not None and before != self._signature
+
+    def differ(self, model: torch.nn.Module) -> bool:
+        """The same, but the next call of `have_changed` still finds the change."""
+        return self._signature != _signature_of(model)
+
+
+def _counting(model: torch.nn.Module) -> list[torch.Tensor]:
+    """A tensor that was made in inference mode has no count of its writes."""
+    return [parameter for parameter in model.parameters() if not parameter.is_inference()]
+
+
+def _signature_of(model: torch.nn.Module) -> object:
+    writes = sum(parameter._version for parameter in _counting(model))
+    return writes, set(map(release.adapter_choice, model.modules())), _digest_of_a_sample(list(model.parameters()))
 
 
 def _digest_of_a_sample(parameters: list[torch.nn.Parameter]) -> bytes:

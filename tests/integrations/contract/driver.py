@@ -1,15 +1,20 @@
 """What the contract suite needs of an engine. Each engine has one `Driver`, over the rig in its own folder."""
 
+import itertools
+import math
 import random
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
+
+import torch
 
 from kvcanary.engine import Submit
 
 PAGE = 16  # no engine's pages are larger
 POOL_TOKENS = 256
 BREAKDOWN = "the canary broke"
+FACTORS_OF_V = {"nan_written": math.nan, "wrong_kv_written": -1}
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,18 @@ class Answer:
     tokens: list[int]
     cached_tokens: int
     failed: bool
+
+
+def scale_the_next_v(model, token, factor):
+    """In the last layer of a Llama that projects Q, K and V at once, for one forward that no graph replays."""
+    attention = model.model.layers[-1].self_attn
+
+    def scale(module, arguments, outputs):
+        hook.remove()
+        projected, _ = outputs
+        projected[token, -attention.kv_size :] *= factor
+
+    hook = attention.qkv_proj.register_forward_hook(scale)
 
 
 class EngineStoppedError(Exception):
@@ -43,17 +60,21 @@ class Driver(ABC):
     | foreign_row | It reads the other request's prefix, which has the same length |
     | wrong_write_slot | Its new token is written to another slot than the table says |
     | wrong_token, wrong_position | The model is given one for it |
+    | nan_written, wrong_kv_written | The forward itself stores NaN, or the negative, as its new token's last V |
+    | nan_in_the_dummy_slot | NaN lands where padding goes. That is no bug |
     | broken_canary | kvcanary's own code raises `MemoryError(BREAKDOWN)` |
     """
 
     own_bugs: ClassVar[dict[str, str]]  # more bugs, each with the reason that it must be reported for
     has_abort = True
     has_salts = True
+    decodes_in_graphs = torch.cuda.is_available()
     steps_past_the_end = 0  # that the engine may run before it learns that a request has finished
     refusal = BREAKDOWN  # what kvcanary says of an engine that is started with `unguardable`
 
     def __init__(self, rig):
         self.rig, self._random = rig, random.Random(0)
+        self.seeds = itertools.cycle([1, 2])
 
     @classmethod
     @abstractmethod
@@ -71,6 +92,10 @@ class Driver(ABC):
     @abstractmethod
     def serve_with_one_cache_key(self, first, second):
         """Serve requests of these names in turn, while a bug gives the second a hit on the first one's prefix."""
+
+    @abstractmethod
+    def load_other_weights(self):
+        """Load the weights of the next of `seeds` into the idle engine, and leave its prefix cache as it is."""
 
     def play(self, workload):
         """Serve a generated workload. A driver that can step its engine also keeps to its timing and cancellations."""

@@ -4,12 +4,14 @@ from contextlib import contextmanager
 from typing import ClassVar
 
 import pytest
-from integrations.contract.driver import PAGE, POOL_TOKENS, Answer, Ask, Driver, EngineStoppedError
+from integrations.contract.driver import FACTORS_OF_V, PAGE, POOL_TOKENS, Answer, Ask, Driver, EngineStoppedError
 from integrations.sglang import rig
+from integrations.sglang.models import saved_model
 
 _INSIDE = "integrations.contract.sglang_inside"
 # The others have the same names in the rig.
-_BUGS = {"wrong_token": "wrong_prompt", "broken_canary": f"{_INSIDE}.broken_canary"}
+_BUGS = {"wrong_token": "wrong_prompt"}
+_BUGS |= {name: f"{_INSIDE}.{name}" for name in ("broken_canary", "nan_in_the_dummy_slot", *FACTORS_OF_V)}
 
 
 class SglangDriver(Driver):
@@ -64,6 +66,9 @@ class SglangDriver(Driver):
         prompt = self.text(PAGE + 2)
         for name in (first, second):
             self.serve(Ask(name, prompt, 1, salt=f"leaky secret of the {name}"))
+
+    def load_other_weights(self):
+        assert self.rig.ask("new_weights", saved_model("llama", next(self.seeds)), False)
 
     def findings(self):
         return [(reason, request and request.partition(":")[0]) for reason, request in self.rig.findings()]

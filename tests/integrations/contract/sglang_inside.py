@@ -2,10 +2,23 @@
 
 from unittest import mock
 
-from integrations.contract.driver import BREAKDOWN
+import torch
+from integrations.contract.driver import BREAKDOWN, FACTORS_OF_V, scale_the_next_v
 
 from kvcanary import Canary
 
 
 def broken_canary(runner, forward, own, other):
     mock.patch.object(Canary, "step", side_effect=MemoryError(BREAKDOWN)).start()
+
+
+def nan_written(runner, forward, own, other):
+    scale_the_next_v(runner.model, own, FACTORS_OF_V["nan_written"])
+
+
+def wrong_kv_written(runner, forward, own, other):
+    scale_the_next_v(runner.model, own, FACTORS_OF_V["wrong_kv_written"])
+
+
+def nan_in_the_dummy_slot(runner, forward, own, other):
+    runner.token_to_kv_pool.v_buffer[-1][0] = torch.nan

@@ -5,7 +5,7 @@ from collections import Counter
 from importlib.metadata import version
 
 import pytest
-from integrations.contract.driver import PAGE, POOL_TOKENS, Ask
+from integrations.contract.driver import FACTORS_OF_V, PAGE, POOL_TOKENS, Ask
 from live_workloads import for_each_workload
 
 
@@ -92,8 +92,14 @@ def test_generated_workloads_raise_no_alarm(engine):
     assert growth(engine, before)["steps"] > 0
 
 
+def serve_a_pair(engine, bug):
+    if bug in FACTORS_OF_V and engine.decodes_in_graphs:
+        pytest.skip("the bug is a hook on the model, which a CUDA graph does not replay")
+    return engine.serve(*engine.pair(), bug=bug)
+
+
 def assert_laid_at_the_victim(engine, bug, reason):
-    answers = engine.serve(*engine.pair(), bug=bug)
+    answers = serve_a_pair(engine, bug)
     found = engine.findings()
     assert (reason, "victim") in found
     assert {name for _, name in found} <= {"victim", None}  # a sweep of the pool names none
@@ -108,10 +114,56 @@ def assert_laid_at_the_victim(engine, bug, reason):
         ("wrong_write_slot", "WRITE_SLOT_MISMATCH"),
         ("wrong_token", "WRONG_TOKEN"),
         ("wrong_position", "WRONG_POSITION"),
+        ("nan_written", "NON_FINITE"),
     ],
 )
 def test_a_planted_bug_is_laid_at_its_request(engine, bug, reason):
     assert_laid_at_the_victim(engine, bug, reason)
+
+
+def test_nan_in_the_dummy_slot_raises_no_alarm(engine):
+    engine.serve(*engine.pair(), bug="nan_in_the_dummy_slot")
+    engine.serve(*engine.pair())
+    assert engine.findings() == []
+
+
+def test_every_request_of_a_test_sized_run_is_recomputed_and_counted(engine):
+    before, stem = engine.totals(), engine.text(2 * PAGE)
+    engine.serve(Ask("stem", stem, 4))
+    engine.serve(Ask("hit", stem + engine.text(3), 4), Ask("short", engine.text(1), 1))
+    counted = growth(engine, before)
+    assert (counted["requests_recomputed"], counted["requests_not_recomputed"], engine.findings()) == (3, 0, [])
+    fed = (2 * PAGE + 3) + (2 * PAGE + 3 + 3) + 1  # a request's last token is not, unless the engine runs past its end
+    assert fed <= counted["tokens_recomputed"] <= fed + 3 * engine.steps_past_the_end
+
+
+def test_recomputation_finds_kv_that_the_cache_kept_just_as_it_was_given(engine):
+    serve_a_pair(engine, "wrong_kv_written")
+    assert engine.findings() == [("RECOMPUTE_MISMATCH", "victim")]
+    event = engine.events("violation")[-1]
+    assert (event["layer"], event["position"], event["origin"]) == (1, 2 * PAGE, "decode")
+    assert event["error"] > event["limit"] > 0
+
+
+def test_a_hit_on_kv_from_old_weights_is_found(engine):
+    old, new = engine.text(2 * PAGE + 1), engine.text(2 * PAGE + 1)
+    engine.serve(Ask("before", old, 2))
+    engine.load_other_weights()
+    engine.serve(Ask("miss", new, 2))
+    assert engine.serve(Ask("fresh hit", new, 2))["fresh hit"].cached_tokens > 0
+    assert engine.findings() == []
+    assert engine.serve(Ask("stale hit", old, 2))["stale hit"].cached_tokens > 0
+    assert set(engine.findings()) == {("STALE_WEIGHTS", "stale hit")}
+
+
+def test_new_weights_with_an_emptied_prefix_cache_raise_no_alarm(engine):
+    prompt = engine.text(2 * PAGE + 1)
+    engine.serve(Ask("before", prompt, 2))
+    engine.load_other_weights()
+    assert engine.findings() == []
+    engine.forget()
+    answers = [engine.serve(Ask(name, prompt, 2))[name] for name in ("miss", "hit")]
+    assert ([answer.cached_tokens > 0 for answer in answers], engine.findings()) == ([False, True], [])
 
 
 def test_a_hit_on_another_requests_prefix_is_found_and_no_salt_gets_out(engine):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from integrations.contract.driver import BREAKDOWN, Ask, EngineStoppedError
+from integrations.contract.driver import BREAKDOWN, PAGE, Ask, EngineStoppedError
 
 
 def tokens(answers):
@@ -77,11 +77,20 @@ def test_in_raise_mode_an_engine_that_cannot_be_guarded_serves_nothing(driver):
         engine.serve(Ask("only", engine.text(5), 2))
 
 
-def test_with_the_switch_off_nothing_is_said_and_the_answers_are_the_same(driver):
-    answers = {}
-    for mode in ("off", "raise"):
-        with driver.running(mode) as engine:
-            first, second = engine.pair(4)
-            answers[mode] = [engine.serve(first, second), engine.serve(replace(first, name="hit"))]
-            assert len(engine.events("attached")) == (mode != "off")
-    assert answers["off"] == answers["raise"]
+def serve_with_hits_and_new_weights(engine):
+    first, second = engine.pair(4)
+    answers = engine.serve(first, second)
+    answers |= engine.serve(Ask("next turn", first.prompt + answers[first.name].tokens + engine.text(PAGE), 2))
+    engine.load_other_weights()
+    return answers | engine.serve(replace(second, name="stale hit"))
+
+
+def test_clients_get_the_same_with_the_switch_off_as_with_every_request_recomputed(driver):
+    """That includes how much of each prompt was cached. A hit on KV from old weights is allowed here."""
+    with driver.running("off") as engine:
+        alone = serve_with_hits_and_new_weights(engine)
+        assert engine.events("attached") == []
+    with driver.running("raise", "recompute=1,allow_stale_weights=1") as engine:
+        assert serve_with_hits_and_new_weights(engine) == alone
+        assert engine.totals()["requests_recomputed"] >= 3
+    assert alone["stale hit"].cached_tokens > 0

@@ -5,7 +5,15 @@ from typing import ClassVar
 from unittest import mock
 
 import torch
-from integrations.contract.driver import BREAKDOWN, PAGE, POOL_TOKENS, Answer, Ask, Driver, EngineStoppedError
+from integrations.contract.driver import (
+    BREAKDOWN,
+    PAGE,
+    POOL_TOKENS,
+    Answer,
+    Ask,
+    Driver,
+    EngineStoppedError,
+)
 from integrations.transformers import faults, rig
 from tiny_models import tiny_model
 from transformers import AutoModelForCausalLM
@@ -18,7 +26,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 class TransformersDriver(Driver):
     own_bugs: ClassVar = {"foreign_slot": "MISPLACED"}
-    has_abort = has_salts = False
+    has_abort = has_salts = decodes_in_graphs = False
 
     def __init__(self, switch, model):
         super().__init__(switch)
@@ -40,6 +48,8 @@ class TransformersDriver(Driver):
     def _planted(self, bug):
         if bug == "broken_canary":
             return mock.patch.object(Canary, "step", side_effect=MemoryError(BREAKDOWN))
+        if bug in ("nan_written", "wrong_kv_written", "nan_in_the_dummy_slot"):
+            return faults.after_the_victims_forward(getattr(faults, bug))
         return faults.at_the_victim(getattr(faults, bug)) if bug else nullcontext()
 
     def serve(self, *asks, bug=None):
@@ -77,6 +87,11 @@ class TransformersDriver(Driver):
         with faults.colliding_cache_keys():
             for name in (first, second):
                 self.serve(Ask(name, self.text(PAGE + 2), 2))
+
+    def load_other_weights(self):
+        self._model.load_state_dict(
+            AutoModelForCausalLM.from_pretrained(tiny_model("llama", next(self.seeds))).state_dict()
+        )
 
     def forget(self):
         if manager := getattr(self._model, "_cached_continuous_batching_manager", None):

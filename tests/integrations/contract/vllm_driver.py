@@ -5,14 +5,37 @@ from typing import ClassVar
 from unittest import mock
 
 import pytest
-from integrations.contract.driver import BREAKDOWN, PAGE, POOL_TOKENS, Answer, Ask, Driver, EngineStoppedError
+import torch
+from integrations.contract.driver import (
+    BREAKDOWN,
+    FACTORS_OF_V,
+    PAGE,
+    POOL_TOKENS,
+    Answer,
+    Ask,
+    Driver,
+    EngineStoppedError,
+    scale_the_next_v,
+)
 from integrations.vllm import bugs, rig
 from tiny_models import tiny_model
 
 from kvcanary import Canary, CanaryViolation
 from kvcanary.engine import Cancel, Submit
 
+
+def _scaling_v(factor):
+    return lambda runner, batch, own, other: scale_the_next_v(runner.model, own, factor)
+
+
+def _nan_in_the_dummy_slot(runner, batch, own, other):
+    for cache in runner.kv_caches_by_layer.values():
+        cache[0] = torch.nan
+
+
 _BUGS = {
+    **{name: _scaling_v(factor) for name, factor in FACTORS_OF_V.items()},
+    "nan_in_the_dummy_slot": _nan_in_the_dummy_slot,
     "stray_write": bugs.stray_write,
     "foreign_row": bugs.foreign_row,
     "foreign_block": bugs.foreign_block,
@@ -78,6 +101,9 @@ class VllmDriver(Driver):
         with mock.patch("vllm.v1.core.kv_cache_utils.generate_block_hash_extra_keys", no_extra_keys):
             for name in (first, second):
                 self.serve(Ask(name, prompt, 1, salt=f"secret of the {name}"))
+
+    def load_other_weights(self):
+        self.rig.llm.collective_rpc("reload_weights", kwargs={"weights_path": tiny_model("llama", next(self.seeds))})
 
     def play(self, workload):
         engine = self.rig.llm.llm_engine

@@ -22,6 +22,7 @@ def check_clean(setup, device=CPU, samples=1):
     report = canary.report()
     assert report.tokens_written >= sum(len(output.generated_tokens) for output in outputs.values())
     assert report.entries_audited == report.entries_verified > report.digests_checked > 0
+    assert (report.requests_recomputed, report.requests_not_recomputed) == (len(outputs), 0), report
     assert report.identity_unchecked == report.entries_skipped == 0
     assert (restore.called, copy.called) == (setup.offload, samples > 1)
     assert free.call_args.args[0].backend == ("reference" if device.type == "cpu" else "triton")

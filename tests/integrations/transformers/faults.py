@@ -244,6 +244,36 @@ def at_the_victim(bug):
     assert struck, "the bug never struck"
 
 
+@contextmanager
+def after_the_victims_forward(spoil):
+    """`spoil(pool, index)` follows the forward of that decode step, so the canary takes its work for the model's."""
+    struck = []
+
+    def sample(original, runner, *args):
+        if struck:
+            spoil(runner.cache, struck.pop())
+        original(runner, *args)
+
+    def remember(io, victim, other):
+        struck.append(int(io.write_index_storage[0, victim.place]))
+
+    with wrapped(model_runner.ModelRunner, "_sample", sample), at_the_victim(remember):
+        yield
+
+
+def nan_written(pool, index):
+    last_values(pool)[index] = nan
+
+
+def wrong_kv_written(pool, index):
+    last_values(pool)[index] *= -1
+
+
+def nan_in_the_dummy_slot(pool, index):
+    owner = allocators(pool)[-1] if HAS_SECTORS else pool
+    last_values(pool)[owner.write_trash_index] = nan
+
+
 def stray_write(io, victim, other):
     last_values(io.cache)[int(victim.reads[3])] += 1
 

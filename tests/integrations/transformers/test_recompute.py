@@ -1,0 +1,82 @@
+"""Recomputation in continuous batching, beyond the contract suite. `check_clean` counts it in every mode."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from integrations.transformers import faults
+from integrations.transformers.rig import CPU, KINDS, PROMPTS, ROOMY, Setup, decoding, generate, running_on, tiny_model
+from transformers.generation.continuous_batching import model_runner
+
+from kvcanary import Reason
+from kvcanary.integrations.transformers import attach
+from kvcanary.integrations.transformers.finished import FinishedRequests
+from kvcanary.serving.recompute import planner
+
+PROMPT = list(range(1, 13))
+
+
+def mask_that_hides_the_first_keys():
+    """Every table is right, and the cache keeps just what it is given."""
+
+    def compute(original, runner, model, inputs):
+        masks = inputs["attention_mask"]
+        for mask in masks.values() if isinstance(masks, dict) else [masks]:
+            if inputs["input_ids"].shape[1] == 1:
+                mask[..., :3] = torch.finfo(mask.dtype).min if mask.is_floating_point() else False
+        original(runner, model, inputs)
+
+    return faults.wrapped(model_runner.ModelRunner, "compute_batch", compute)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_wrong_attention_mask_is_found(kind):
+    with mask_that_hides_the_first_keys(), attach("log") as canary:
+        generate(Setup(kind), prompts=[PROMPT])
+    (violation,) = canary.report().violations
+    assert (violation.reason, violation.request_id) == (Reason.RECOMPUTE_MISMATCH, "req_0")
+    assert (violation.layer, violation.origin) == (1, "decode")
+
+
+def test_a_request_that_was_reported_is_not_reported_again():
+    with faults.shifted_positions(), attach("log") as canary:
+        generate(Setup(), prompts=[PROMPT])
+    report = canary.report()
+    assert {violation.reason for violation in report.violations} == {Reason.WRONG_POSITION}
+    assert report.notes == ("requests not recomputed: 1 that were already reported",)
+
+
+def steps_of_reruns():
+    steps = []
+
+    def batch(original, finished, reruns):
+        steps.append(finished._guard.steps)
+        return original(finished, reruns)
+
+    with faults.wrapped(FinishedRequests, "batch", batch), attach() as canary:
+        generate(Setup())
+    assert canary.report().requests_recomputed == len(PROMPTS)
+    return steps, canary.report().steps
+
+
+def test_reruns_wait_until_the_engine_is_idle():
+    steps, last = steps_of_reruns()
+    assert set(steps) == {last}
+
+
+def test_a_busy_engine_makes_time_for_reruns_that_are_due():
+    with mock.patch.object(planner, "_DUE_FORWARDS", 1):
+        steps, last = steps_of_reruns()
+    assert steps[0] < last
+
+
+def test_weights_that_change_under_a_waiting_rerun_raise_no_alarm():
+    def recompute(original, finished, *arguments):
+        model.model.layers[0].self_attn.v_proj.weight.data.add_(1)
+        original(finished, *arguments)
+
+    model = copy.deepcopy(tiny_model("full"))
+    with running_on(CPU), faults.wrapped(FinishedRequests, "recompute", recompute), attach() as canary:
+        model.generate_batch([PROMPT], decoding(), Setup().config(num_pages=ROOMY), progress_bar=False)
+    assert canary.report().notes == ("requests not recomputed: 1 whose weights changed before their turn",)
