@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 
-from . import _faults, _fuzz, _replay, _run
+from . import _doctor, _faults, _fuzz, _replay, _run
 from ._process import Interrupted, sturdy_output
 
-_COMMANDS = {"run": _run, "fuzz": _fuzz, "replay": _replay, "faults": _faults}
+_COMMANDS = {"run": _run, "fuzz": _fuzz, "replay": _replay, "faults": _faults, "doctor": _doctor}
 
 
 def _parser() -> argparse.ArgumentParser:

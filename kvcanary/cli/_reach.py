@@ -16,7 +16,7 @@ from ..serving.status_files import WorkerStatus
 _OF_AN_ENGINE = (b"libtorch", b"/tokenizers/")
 
 
-class Reach:
+class ProcessWatch:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._mark = (folder / "reached").resolve()
@@ -41,7 +41,7 @@ class Reach:
                         )
 
     def unreached(self, workers: Sequence[WorkerStatus]) -> list[str]:
-        guarded = {str(each.pid) for each in workers}
+        guarded = {str(each.pid) for each in workers if each.host is None}
         unguarded = [
             f"pid {note.stem} ran {note.suffix[1:]} with no canary: install kvcanary in its environment, and leave it "
             "among the engine's plugins"

@@ -16,7 +16,7 @@ from ..serving import settings, status_files
 from ..serving.sinks import open_events
 from ..serving.status_files import WorkerStatus
 from ._process import printable
-from ._reach import Reach
+from ._reach import ProcessWatch
 from ._summary import Summary
 
 HELP = "run an engine, or its tests, with every worker's KV cache guarded"
@@ -66,7 +66,7 @@ def _forwarding_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[Non
             signal.signal(number, handler)
 
 
-def _wait(child: subprocess.Popen[bytes], reach: Reach) -> int:
+def _wait(child: subprocess.Popen[bytes], watch: ProcessWatch) -> int:
     """A terminal's keys have signalled the child too, and a second Ctrl-C makes a server quit uncleanly."""
     if sys.platform == "linux":  # which says who sent a signal, and what each process has loaded
         before = signal.pthread_sigmask(signal.SIG_BLOCK, keys := {signal.SIGINT, signal.SIGQUIT})
@@ -75,7 +75,7 @@ def _wait(child: subprocess.Popen[bytes], reach: Reach) -> int:
             if (sent := signal.sigtimedwait(keys, 0.05)) and sent.si_code <= 0:  # by a process, and not the kernel
                 child.send_signal(sent.si_signo)
             if time.monotonic() >= looks_at:
-                reach.look()
+                watch.look()
                 looks_at = time.monotonic() + _LOOK_SECONDS
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     status = child.wait()
@@ -84,7 +84,8 @@ def _wait(child: subprocess.Popen[bytes], reach: Reach) -> int:
 
 def _is_running(worker: WorkerStatus) -> bool:
     with suppress(psutil.NoSuchProcess):
-        return not worker.closed and psutil.Process(worker.pid).status() != psutil.STATUS_ZOMBIE
+        is_open_here = worker.host is None and not worker.closed
+        return is_open_here and psutil.Process(worker.pid).status() != psutil.STATUS_ZOMBIE
     return False
 
 
@@ -115,17 +116,17 @@ def run(options: argparse.Namespace) -> int:
                 raise ValueError(f"kv-canary: the events file {events!r} cannot be written: {error.strerror}") from None
         stack.callback(status_files.remove_folder, folder := status_files.new_folder())
         stack.enter_context(_forwarding_signals(children))
-        reach = Reach(folder)
+        watch = ProcessWatch(folder)
         try:
             environment = os.environ | variables | {status_files.VARIABLE: str(folder)}
             children.append(subprocess.Popen(command, env=environment, close_fds=False))
         except OSError as error:
             raise ValueError(f"kv-canary: cannot run {command[0]!r}: {error.strerror}") from None
-        status = _wait(children[0], reach)
+        status = _wait(children[0], watch)
         workers = _last_statuses(folder)
         summary = Summary(
             workers=workers,
-            unreached=reach.unreached(workers),
+            unreached=watch.unreached(workers),
             is_stale=status_files.is_stale(folder),
             command_status=status,
         )

@@ -9,6 +9,7 @@ import torch
 
 from ..violations import CanaryViolation, Reason, Violation, summarise
 from .adapter import PoolSpec
+from .relay import Relay
 from .requests import RequestId
 from .status_files import Victims
 
@@ -84,11 +85,10 @@ class RecentRequests:
 
 
 class Response:
-    """Carries out the mode. The scheduler, if there is one apart from the worker, hears through `Victims`."""
+    """Carries out the mode. The scheduler, if there is one apart from the worker, hears through `victims`."""
 
-    def __init__(self, mode: str, scheduler: str | None) -> None:
-        self._mode = mode
-        self._victims = Victims(scheduler) if mode != "log" and scheduler else None
+    def __init__(self, mode: str, victims: Victims | Relay | None) -> None:
+        self._mode, self._victims = mode, victims
         self.fatal: list[Violation] = []  # and not yet raised
 
     def respond(self, violation: Violation, pages_in_doubt: Callable[[], Iterable[int]]) -> None:

@@ -1,5 +1,6 @@
 """One worker's canaries: builds them from an adapter's survey, delivers their findings, and does the chores."""
 
+import socket
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,10 +20,12 @@ from .findings import PagesByRequest, RecentRequests, Response
 from .pages import poison_pool
 from .patches import ReportingPatches
 from .planting import FaultRequest
+from .relay import Relay
 from .reporter import Reporter, cause_of
 from .requests import RequestId
 from .settings import Settings
-from .sinks import Sink
+from .sinks import LogSink, Sink
+from .status_files import Victims
 
 _CHORE_STEPS = 64
 _STALLED_STEPS = 4 * _CHORE_STEPS
@@ -58,12 +61,21 @@ class Guard:
         worker: str,
         scheduler: str | None = None,
         sinks: Sequence[Sink] | None = None,
+        relay: Relay | None = None,
     ) -> None:
-        """Victims, and whatever must stop the engine, go to whoever reads `Victims(scheduler)`."""
+        """Victims, and whatever must stop the engine, go to whoever reads `Victims(scheduler)`.
+
+        With a `relay`, those and all other news wait there for the adapter to carry them to the launcher's host.
+        """
+        victims: Victims | Relay | None = None
+        if settings.mode != "log" and scheduler:
+            victims = relay or Victims(scheduler)
+        if relay:
+            worker, sinks = f"{worker} on {socket.gethostname()}", [LogSink(), relay]
         self.settings, self.lock = settings, threading.RLock()
         self.patches = ReportingPatches(self.break_down, harmless=settings.mode == "log")
         self._reporter = Reporter(settings, engine, worker, sinks)
-        self._response = Response(settings.mode, scheduler)
+        self._response = Response(settings.mode, victims)
         self._recent, self._fault = RecentRequests(), FaultRequest(settings)
         self.begin_step = self._recent.begin_step
         self._pools: list[_GuardedPool] = []
@@ -232,7 +244,7 @@ class Guard:
         return request_id in self._named_lately
 
     def does_not_check(self, text: str) -> None:
-        """Announce a gap that shows only while serving."""
+        """Announce a gap that the survey does not list, such as one that shows only while serving."""
         self._reporter.does_not_check(text)
 
     def recomputed(self, progress: Mapping[str, Mapping[str, int]]) -> None:

@@ -66,17 +66,19 @@ class Reporter:
         with self._lock:
             status = self._status
             status.attached, status.rank, status.ranks = True, survey.rank, survey.ranks
-            status.covered, status.not_covered = list(survey.covered), list(survey.not_covered)
+            status.covered = list(survey.covered)
+            status.not_covered = list(dict.fromkeys([*status.not_covered, *survey.not_covered]))
             status.reasons = Counter(dict.fromkeys(reasons, 0) | status.reasons)
             self._tell(lambda sink: sink.attached(status))
             self._save()
 
     def does_not_check(self, text: str) -> None:
-        """A gap that shows only while serving. It is told once."""
+        """A gap that the survey does not list. It is told once: with the survey, or at once if that is past."""
         with self._lock:
             if text not in self._status.not_covered:
                 self._status.not_covered = [*self._status.not_covered, text]
-                self._tell(lambda sink: sink.attached(self._status))
+                if self._status.attached:
+                    self._tell(lambda sink: sink.attached(self._status))
                 self._save()
 
     def failed(self, error: Exception | str) -> None:
@@ -109,13 +111,13 @@ class Reporter:
     ) -> None:
         with self._lock:
             status, had_checked = self._status, self._status.has_checked
-            self._totals = Counter(totals)
+            self._totals, causes = Counter(totals), dict(not_recomputed or {})
             stats = {name: count - self._inherited[name] for name, count in totals.items()}
             if not (self._is_awake or any(stats.values())):
                 return
             self._wake()
-            self._is_unsaved |= stats != status.stats
-            status.stats, status.not_recomputed = stats, dict(not_recomputed or {})
+            self._is_unsaved |= (stats, causes) != (status.stats, status.not_recomputed)
+            status.stats, status.not_recomputed = stats, causes
             is_first = status.has_checked and not had_checked
             if is_first or at_once:
                 self.tick(total_now=is_first)

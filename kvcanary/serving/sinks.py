@@ -81,14 +81,21 @@ class EventsSink(Sink):
         self._append(status, "stats", status.stats)
 
     def _append(self, status: WorkerStatus, kind: str, fields: Mapping[str, Any]) -> None:
-        """One line in one write, so that the lines of many processes do not mix."""
         event = {"version": EVENT_VERSION, "event": kind, "time": time.time()}
         event |= {"engine": status.engine, "worker": status.worker, "mode": status.mode, **fields}
-        descriptor = open_events(self._path)
-        try:
-            os.write(descriptor, json.dumps(event, default=str).encode() + b"\n")
-        finally:
-            os.close(descriptor)
+        self.write(event)
+
+    def write(self, event: Mapping[str, Any]) -> None:
+        append_event(self._path, event)
+
+
+def append_event(path: str, event: Mapping[str, Any]) -> None:
+    """One line in one write, so that the lines of many processes do not mix."""
+    descriptor = open_events(path)
+    try:
+        os.write(descriptor, json.dumps(event, default=str).encode() + b"\n")
+    finally:
+        os.close(descriptor)
 
 
 def open_events(path: str) -> int:

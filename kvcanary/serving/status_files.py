@@ -28,6 +28,7 @@ class WorkerStatus:
     mode: str
     pid: int
     began: float
+    host: str | None = None  # given only if the status was relayed from another host
     rank: int = 0
     ranks: int = 1
     attached: bool = False

@@ -4,7 +4,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
+from types import MappingProxyType
 from typing import NamedTuple
+
+from .probing import Needs
+
+# The check without which no other can run, and the worker is not guarded.
+ESSENTIAL = "each forward's tables, tokens and KV"
 
 # What Python raises when a module, name, key or signature has changed.
 MISMATCHES = (ImportError, AttributeError, KeyError, TypeError)
@@ -22,11 +28,12 @@ def refuse(features: Mapping[str, object], advice: str = "run without it, or uns
 
 
 class Release(NamedTuple):
-    """An engine's package, the versions that are tested, and how to install it."""
+    """An engine's package, the versions that are tested, how to install it, and what each check needs of it."""
 
     package: str
     tested: str
     recipe: str
+    needs: Needs = MappingProxyType({})
 
     def installed(self) -> str:
         try:
