@@ -20,7 +20,7 @@ from ._forward.ranges import RangeCase, range_batches
 from ._forward.state_placement import StateTensors
 from ._forward.states import StateCase, state_batches
 from ._kernels.batches import attention_batches
-from ._kernels.checks import check_attention, check_kv_write
+from ._kernels.checks import check_attention, check_kv_copy, check_kv_write, check_state
 from ._kernels.own_kernel import check_against_reference
 from ._kernels.support import supports
 from ._saved.files import load_case, save_case
@@ -49,8 +49,10 @@ __all__ = [
     "capacity_configs",
     "check_against_reference",
     "check_attention",
+    "check_kv_copy",
     "check_kv_write",
     "check_simulation",
+    "check_state",
     "engine_machine",
     "faults",
     "faulty_simulations",

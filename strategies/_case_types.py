@@ -1,8 +1,4 @@
 """Imports each module whose types of case register themselves, so that `load_case` knows them all."""
 
 from ._engines import configured  # noqa: F401
-from ._kernels.case import KernelCase
-from ._saved.registry import CASE_TYPES
 from ._selftest import lifetimes, limits, recomputation, version_1  # noqa: F401
-
-CASE_TYPES.setdefault(KernelCase, ("attention", "kv writes"))

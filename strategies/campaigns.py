@@ -5,7 +5,6 @@ from ._engines.suite import engine_suite
 from ._fuzz.campaign import Campaign
 from ._fuzz.results import Results
 from ._fuzz.suite import Cause, Failure, SuiteMaker, Trial, WorkerConfig
-from ._kernels.suites import attention_suite, kv_write_suite
 from ._saved.codec import encode
 from ._saved.files import CASE_TYPES, decode_case, dumps, read_file, save_finding
 from ._selftest.drawing import damaged_batch

@@ -12,14 +12,24 @@ DTYPES = [torch.float16, torch.bfloat16, (torch.bfloat16, torch.float8_e4m3fn)]
 
 
 # Not "poison": it loads whole tiles of V and multiplies by 0, so it needs unused slots to be finite.
-@supports(dtypes=DTYPES, page_sizes=[16, 1, 256], probes=["values", "keys", "far", "reference"])
-def attention(q, k_cache, v_cache, table, starts, seq_lens, window, soft_cap=0.0):
-    return flash_attn_varlen_func(
+@supports(dtypes=DTYPES, page_sizes=[16, 1, 48, 256], probes=["values", "keys", "far", "reference", "extreme"])
+def attention(
+    q, k_cache, v_cache, table, starts, seq_lens, window, softmax_scale, k_scale, v_scale, causal, soft_cap=0.0
+):
+    descales = {}
+    if k_cache.itemsize == 1:
+        ones = torch.ones(len(seq_lens), k_cache.shape[2], device=q.device)
+        descales = {"q_descale": ones, "k_descale": ones * k_scale, "v_descale": ones * v_scale}
+    out, log_sum_exp = flash_attn_varlen_func(
         *(q.to(k_cache.dtype), k_cache, v_cache, int(starts.diff().max()), starts, int(seq_lens.max())),
         seqused_k=seq_lens,
         block_table=table,
-        causal=True,
+        softmax_scale=softmax_scale,
+        causal=causal,
         window_size=[window - 1, 0] if window else None,
         softcap=soft_cap,
+        return_softmax_lse=True,
         fa_version=3,
+        **descales,
     )
+    return out, log_sum_exp.T

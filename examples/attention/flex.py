@@ -12,7 +12,9 @@ flex = torch.compile(flex_attention, dynamic=True) if torch.cuda.is_available() 
 
 
 # Its mask covers every slot, which rules out "far", and multiplies V by 0, which rules out "poison".
-@supports(probes=["values", "keys", "reference"], shapes=[(4, 2, 64)], dtypes=[torch.bfloat16], max_requests=4)
+@supports(
+    probes=["values", "keys", "reference"], shapes=[(4, 2, 64)], dtypes=[torch.bfloat16], strides=False, max_requests=4
+)
 def attention(q, k_cache, v_cache, table, starts, seq_lens, window):
     request, size = torch.repeat_interleave(starts.diff().long()), k_cache.shape[1]
     columns = torch.arange(table.shape[1] * size, device=q.device)

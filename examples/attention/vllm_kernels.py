@@ -1,35 +1,55 @@
-"""vLLM's Triton kernels. In this folder:
+"""vLLM's kernels for a paged cache. In this folder:
 
 kvcanary fuzz --attention vllm_kernels:attention
-kvcanary fuzz --kv-write vllm_kernels:store_kv
+kvcanary fuzz --kv-write vllm_kernels:store_kv       # or, on a GPU, store_kv_in_cuda
+kvcanary fuzz --kv-copy vllm_kernels:copy_pages      # or, on a GPU, copy_pages_in_cuda
 """
 
-import os
-
 import torch
+import vllm_on_any_device  # noqa: F401
 
-from kvcanary.strategies import supports
-
-if not torch.cuda.is_available():  # vLLM would turn Triton off, and asks which GPU it has
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    torch.cuda.get_device_capability = lambda device=None: (9, 0)
-
+# isort: split
+from vllm import _custom_ops as ops
 from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
 from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 from vllm.v1.kv_cache_interface import KVQuantMode
+from vllm.v1.kv_offload.cpu.platforms import cuda as offload
+
+from kvcanary.strategies import supports
 
 DTYPES = [torch.float16, torch.bfloat16, (torch.bfloat16, torch.float8_e4m3fn)]
 SPLITS = 16
+# Its writes take K's strides for V's cache, and the heads of a new token to be contiguous.
+WRITE_STRIDES = ["interleaved", "packed", "hnd", "padded", "fused", "fused v"]
 
 
-@supports(dtypes=DTYPES, page_sizes=[16, 64])
-def attention(q, k_cache, v_cache, table, starts, seq_lens, window, sinks=None, alibi_slopes=None, soft_cap=0):
-    out, one = torch.empty_like(q), torch.ones(1, device=q.device)
+@supports(dtypes=DTYPES, page_sizes=[16, 64, 48])
+def attention(
+    q,
+    k_cache,
+    v_cache,
+    table,
+    starts,
+    seq_lens,
+    window,
+    softmax_scale,
+    k_scale,
+    v_scale,
+    causal,
+    sinks=None,
+    alibi_slopes=None,
+    soft_cap=0,
+):
+    if alibi_slopes is not None and not causal:
+        raise NotImplementedError("its ALiBi is for causal attention")
+    out = q.new_empty(q.shape)
+    descales = [torch.tensor([each], device=q.device) for each in (1.0, k_scale, v_scale)]
     # Given this scratch space, it splits the keys of a short query between programs.
-    sums, maxima, totals = (one.new_empty(64, q.shape[1], SPLITS, *dim) for dim in ([q.shape[2]], [], []))
+    widths = ([1 << (q.shape[2] - 1).bit_length()], [], [])
+    sums, maxima, totals = (torch.empty(64, q.shape[1], SPLITS, *width, device=q.device) for width in widths)
     unified_attention(
         *(q, k_cache, v_cache, out, starts, int(starts.diff().max()), seq_lens, int(seq_lens.max())),
-        *(q.shape[2] ** -0.5, True, (window - 1, 0) if window else (-1, -1), table, soft_cap, one, one, one),
+        *(softmax_scale, causal, (window - 1, 0) if window else (-1, -1), table, soft_cap, *descales),
         *(64, SPLITS, sums, maxima, totals, alibi_slopes),
         sinks=sinks,
         kv_quant_mode=KVQuantMode.FP8_PER_TENSOR if k_cache.itemsize == 1 else KVQuantMode.NONE,
@@ -37,7 +57,41 @@ def attention(q, k_cache, v_cache, table, starts, seq_lens, window, sinks=None, 
     return out
 
 
-@supports(dtypes=DTYPES if torch.cuda.is_available() else DTYPES[:2])  # it stores fp8 on a GPU only
-def store_kv(k, v, k_cache, v_cache, slot_mapping):
-    kind, one = "fp8" if k_cache.itemsize == 1 else "auto", torch.ones(1, device=k.device)
-    triton_reshape_and_cache_flash(k, v, k_cache, v_cache, slot_mapping, kind, one, one)
+def store_with(write, k, v, k_cache, v_cache, slot_mapping, *scales):
+    scales = [torch.tensor([each], device=k.device) for each in scales]
+    write(k, v, k_cache, v_cache, slot_mapping, "fp8" if k_cache.itemsize == 1 else "auto", *scales)
+
+
+# It stores fp8 on a GPU only.
+@supports(dtypes=DTYPES if torch.cuda.is_available() else DTYPES[:2], strides=WRITE_STRIDES)
+def store_kv(*arguments, k_scale, v_scale):
+    store_with(triton_reshape_and_cache_flash, *arguments, k_scale, v_scale)
+
+
+@supports(dtypes=DTYPES, strides=WRITE_STRIDES)
+def store_kv_in_cuda(*arguments, k_scale, v_scale):
+    store_with(ops.reshape_and_cache_flash, *arguments, k_scale, v_scale)
+
+
+def addresses(source, destination, source_pages, destination_pages):
+    """Offloading copies runs of bytes: from, to, and how many."""
+    starts = [
+        cache.data_ptr() + pages * cache.stride(0) * cache.itemsize
+        for cache, pages in ((source, source_pages), (destination, destination_pages))
+    ]
+    return *starts, torch.full_like(starts[0], source[0].nbytes)
+
+
+# A page must be one run of bytes, and for this kernel a whole number of 8-byte words.
+@supports(strides=["interleaved", "hnd", "padded"], shapes=[(2, 64), (1, 136), (3, 80), (8, 128)])
+def copy_pages(source, destination, source_pages, destination_pages):
+    runs, programs = addresses(source, destination, source_pages, destination_pages), offload.NUM_SMS
+    offload._swap_blocks_kernel[programs,](*runs, len(source_pages), BYTES_PER_CHUNK=8192)
+
+
+@supports(strides=["interleaved", "hnd", "padded"])
+def copy_pages_in_cuda(*arguments):
+    runs = [each.cpu() for each in addresses(*arguments)]  # which also waits for the caches to be filled
+    with torch.cuda.stream(torch.cuda.Stream()):  # a batch of copies cannot go on the default stream
+        ops.swap_blocks_batch(*runs)
+    torch.cuda.synchronize()

@@ -7,23 +7,34 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import environment
+from ..kernel_kinds import KERNEL_KINDS
 
 if TYPE_CHECKING:
     from kvcanary.strategies.campaigns import SuiteMaker
 
-# For each option that names a user's code: its help, the function in `campaigns` that makes its suite, and the
-# properties in that suite.
-_TARGETS: dict[str, tuple[str, str, tuple[str, ...]]] = {
-    "--engine": (
-        "a scheduler, as module:name, or vllm or sglang",
-        "engine_suite",
-        ("workloads", "vllm workloads", "sglang workloads"),
+
+class _Target(NamedTuple):
+    """An option that names a user's code."""
+
+    help: str
+    module: str
+    suite_maker: str  # a function in that module
+    properties: tuple[str, ...]
+
+
+_CAMPAIGNS = "kvcanary.strategies.campaigns"
+_ENGINE_PROPERTIES = ("workloads", "vllm workloads", "sglang workloads")
+_TARGETS = {
+    "--engine": _Target(
+        "a scheduler, as module:name, or vllm or sglang", _CAMPAIGNS, "engine_suite", _ENGINE_PROPERTIES
     ),
-    "--attention": ("an attention kernel, as module:name", "attention_suite", ("attention",)),
-    "--kv-write": ("a kernel that stores K and V, as module:name", "kv_write_suite", ("kv writes",)),
+    **{
+        kind.option: _Target(f"{kind.description}, as module:name", kind.module, "suite", (kind.property_name,))
+        for kind in KERNEL_KINDS
+    },
 }
 # More processes than this only take turns on one GPU.
 _WORKERS_A_GPU = 8
@@ -31,8 +42,8 @@ _WORKERS_A_GPU = 8
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    for option, (text, _, _) in _TARGETS.items():
-        parser.add_argument(option, metavar="TARGET", dest=option, help=text)
+    for option, target in _TARGETS.items():
+        parser.add_argument(option, metavar="TARGET", dest=option, help=target.help)
 
 
 def chosen(options: argparse.Namespace) -> tuple[str | None, str | None]:
@@ -44,11 +55,13 @@ def chosen(options: argparse.Namespace) -> tuple[str | None, str | None]:
 
 
 def suite_maker(option: str | None) -> SuiteMaker:
-    return getattr(import_module("kvcanary.strategies.campaigns"), _TARGETS[option][1] if option else "own_suite")
+    if option is None:
+        return import_module(_CAMPAIGNS).own_suite
+    return getattr(import_module(_TARGETS[option].module), _TARGETS[option].suite_maker)
 
 
 def option_for(property_name: str) -> str | None:
-    return next((option for option, (_, _, names) in _TARGETS.items() if property_name in names), None)
+    return next((option for option, target in _TARGETS.items() if property_name in target.properties), None)
 
 
 def local_seats(device: str | None, count: int | None) -> list[int | None]:
@@ -59,7 +72,7 @@ def local_seats(device: str | None, count: int | None) -> list[int | None]:
     environment.use_one_thread()  # cases are small, and threads only slow them down
     with ThreadPoolExecutor(1) as beside:
         probe = beside.submit(list if device == "cpu" or count == 0 else environment.free_gpu_memory)
-        import_module("kvcanary.strategies.campaigns")
+        import_module(_CAMPAIGNS)
         free = probe.result()
     if (numbered := re.fullmatch(r"cuda:(\d+)", device or "")) and count != 0:
         gpu = int(numbered[1])

@@ -1,1 +1,1 @@
-"""Checks on other people's attention and KV-write kernels: their cases, the probes, and the naming of a wrong read."""
+"""Checks of users' own kernels. Each kind has a package, with its probes and the cases that a campaign tries."""

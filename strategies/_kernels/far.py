@@ -24,8 +24,11 @@ _LEAD = 1 << 31
 _MAX_ELEMENTS = 1 << 34
 _MAP_NORESERVE = 0x4000
 _CHUNK = 64 << 20
+_ALIGNMENT = 256
 # What a kernel may allocate while it has a far cache, the smallest of which has 4 GiB.
 _HEADROOM = 3 << 30
+
+FAR_ADVICE = "the pages lie past element 2 ** 32, where a narrow index overflows"
 
 
 class NoFarPages(Exception):
@@ -40,10 +43,11 @@ def far_cache(pages: torch.Tensor, skipped: int, side: int) -> torch.Tensor:
     """A cache that has `skipped` pages of zeros, and then `pages`. The last one of this `side` may be overwritten."""
     before = (_LEAD + skipped * math.prod(pages.shape[1:])) * pages.itemsize
     if pages.is_cuda:
-        zeros, tail = (max(_CHUNK, 1 << (size - 1).bit_length()) for size in (before, pages.nbytes))
+        shift = before % _ALIGNMENT  # which keeps the start of the cache aligned
+        zeros, tail = (max(_CHUNK, 1 << (size - 1).bit_length()) for size in (before, shift + pages.nbytes))
         memory = _gpu_memory(pages.device, zeros, tail, side)
-        memory[:_CHUNK].zero_()  # a faulty kernel may have written there
-        memory = memory[zeros - before : zeros + pages.nbytes]
+        memory[zeros - _CHUNK : zeros + shift].zero_()  # a faulty kernel may have written there
+        memory = memory[zeros + shift - before : zeros + shift + pages.nbytes]
     else:
         memory = _lazy_memory(before + pages.nbytes)
     memory[before:] = pages.view(torch.uint8).flatten()
@@ -117,9 +121,8 @@ def _gpu_memory(device: torch.device, zeros: int, tail: int, side: int) -> torch
 def _little_memory(device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         fraction = torch.cuda.get_per_process_memory_fraction(device)
-        allowed = (torch.cuda.memory_reserved(device) + _HEADROOM) / torch.cuda.get_device_properties(
-            device
-        ).total_memory
+        total = torch.cuda.get_device_properties(device).total_memory
+        allowed = (torch.cuda.memory_reserved(device) + _HEADROOM) / total
         torch.cuda.set_per_process_memory_fraction(min(fraction, allowed), device)
         undo = functools.partial(torch.cuda.set_per_process_memory_fraction, fraction, device)
     else:

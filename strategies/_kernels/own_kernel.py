@@ -1,10 +1,10 @@
-"""Holds a user's kernel to the reference."""
+"""Holds any kernel of a user's to a reference function."""
 
 import gc
+import math
 import mmap
 from array import array
-from collections.abc import Callable
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from enum import Enum
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 
 from kvcanary import KVView, validation
 
-from .._selftest.oracles.differential import Finding, bytes_of
+from .calling import CannotRun, Kernel, call, takes
 
 _MEMORY = (torch.Tensor, torch.UntypedStorage, np.ndarray, bytearray, memoryview, array, mmap.mmap)
 _CODE = (type, ModuleType, CodeType, Enum)
@@ -74,38 +74,98 @@ class _Copies:
                 )
 
 
-def _compare(name: str, found: Any, expected: Any, whole_storage: bool) -> None:
-    if isinstance(expected, KVView) and isinstance(found, KVView):
-        found, expected = found.tensor, expected.tensor
-    if isinstance(expected, torch.Tensor):
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """All of its storage."""
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+class _Comparison:
+    """Floats must be within the tolerance, if there is one. All else must be equal to the bit."""
+
+    def __init__(self, rtol: float | None, atol: float | None) -> None:
+        self._is_exact = rtol is None and atol is None
+        self._rtol, self._atol = rtol or 0.0, atol or 0.0
+        self.tensors: list[tuple[str, torch.Tensor, torch.Tensor]] = []  # that have been compared, by name
+
+    def compare(self, name: str, found: Any, expected: Any) -> None:
+        if isinstance(expected, KVView) and isinstance(found, KVView):
+            found, expected = found.tensor, expected.tensor
+        if isinstance(expected, torch.Tensor):
+            self._compare_tensors(name, found, expected)
+        elif is_dataclass(expected) and type(found) is type(expected):
+            for field in fields(expected):
+                self.compare(f"{name}.{field.name}", getattr(found, field.name), getattr(expected, field.name))
+        elif isinstance(expected, dict) and isinstance(found, dict) and found.keys() == expected.keys():
+            for key in expected:
+                self.compare(f"{name}[{key!r}]", found[key], expected[key])
+        elif isinstance(expected, list | tuple) and isinstance(found, list | tuple) and len(found) == len(expected):
+            for index, pair in enumerate(zip(found, expected, strict=True)):
+                self.compare(f"{name}[{index}]", *pair)
+        elif isinstance(expected, float) and isinstance(found, float):
+            self._compare_tensors(name, *(torch.tensor(each, dtype=torch.float64) for each in (found, expected)))
+        elif isinstance(expected, float) or found != expected:
+            raise AssertionError(f"{name} should be {expected!r}, and is {found!r}")
+
+    def _compare_tensors(self, name: str, found: Any, expected: torch.Tensor) -> None:
         if not isinstance(found, torch.Tensor) or (found.shape, found.dtype) != (expected.shape, expected.dtype):
             got = f"{tuple(found.shape)} {found.dtype}" if isinstance(found, torch.Tensor) else type(found).__name__
-            raise Finding(f"{name} should be {tuple(expected.shape)} {expected.dtype}, and is {got}")
-        ours, theirs = (x.cpu().contiguous().unsqueeze(-1).view(torch.uint8) for x in (found, expected))
-        if len(wrong := (ours != theirs).any(-1).nonzero()):
+            raise AssertionError(f"{name} should be {tuple(expected.shape)} {expected.dtype}, and is {got}")
+        ours, theirs = found.cpu().contiguous(), expected.cpu().contiguous()
+        if self._is_exact or not expected.is_floating_point():
+            differs = (ours.unsqueeze(-1).view(torch.uint8) != theirs.unsqueeze(-1).view(torch.uint8)).any(-1)
+        else:
+            differs = ~torch.isclose(ours.double(), theirs.double(), self._rtol, self._atol, equal_nan=True)
+        if len(wrong := differs.nonzero()):
             at = tuple(wrong[0].tolist())
-            raise Finding(
-                f"{name}{list(at)} should be {expected[at].item()}, and is {found[at].item()} ({len(wrong)} differ)"
-            )
-        if whole_storage and not torch.equal(bytes_of(found), bytes_of(expected)):
-            raise Finding(f"the kernel changed bytes next to {name}, in the same storage")
-    elif is_dataclass(expected) and type(found) is type(expected):
-        for field in fields(expected):
-            _compare(f"{name}.{field.name}", getattr(found, field.name), getattr(expected, field.name), whole_storage)
-    elif isinstance(expected, dict) and isinstance(found, dict) and found.keys() == expected.keys():
-        for key in expected:
-            _compare(f"{name}[{key!r}]", found[key], expected[key], whole_storage)
-    elif isinstance(expected, list | tuple) and isinstance(found, list | tuple) and len(found) == len(expected):
-        for index, pair in enumerate(zip(found, expected, strict=True)):
-            _compare(f"{name}[{index}]", *pair, whole_storage)
-    elif repr(found) != repr(expected) if isinstance(expected, float) else found != expected:  # NaN, and -0.0
-        raise Finding(f"{name} should be {expected!r}, and is {found!r}")
+            values = f"should be {theirs[at].item()}, and is {ours[at].item()}"
+            raise AssertionError(f"{name}{list(at) or ''} {values} ({len(wrong)} differ)")
+        self.tensors.append((name, found, expected))
+
+    def compare_storages(self) -> None:
+        """What lies between and around the tensors' elements."""
+        if not self._is_exact:  # the elements themselves have passed
+            for _, found, expected in self.tensors:
+                distinct = tuple(slice(None) if stride else slice(1) for stride in found.stride())
+                found[distinct] = expected[distinct]
+        for name, found, expected in self.tensors:
+            if not torch.equal(_bytes_of(found), _bytes_of(expected)):
+                raise AssertionError(f"the kernel changed bytes next to {name}, in the same storage")
 
 
-def check_against_reference(
-    kernel: Callable[..., Any], reference: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> None:
-    """Call both on copies of the arguments, and raise AssertionError unless they agree to the bit.
+@dataclass(frozen=True)
+class _Effects:
+    error: str | None
+    result: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    took_a_tensor: bool
+
+
+def _effects_of(function: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Effects:
+    copies = _Copies()
+    args, kwargs = copies.of((args, kwargs))
+    device = next((each.device for each in copies.storages if each.device.type != "cpu"), torch.device("cpu"))
+    try:
+        result, error = call(function, device, *args, **kwargs), None
+    except CannotRun:
+        raise
+    except ValueError as refusal:
+        result, error = None, str(refusal)
+    copies.refuse_changes()
+    # The result may lie in a buffer that the other function will use too.
+    return _Effects(error, _Copies().of(result), args, kwargs, bool(copies.storages))
+
+
+def _tolerance(name: str, kernel: Kernel, kwargs: dict[str, Any]) -> float | None:
+    """Takes it out of `kwargs`, unless it is meant for the kernel."""
+    value = None if takes(kernel, name) else kwargs.pop(name, None)
+    if value is not None and (type(value) not in (int, float) or not 0 <= value < math.inf):
+        raise validation.error(f"{name} must be a number that is not negative, got {value!r}")
+    return value
+
+
+def check_against_reference(kernel: Kernel, reference: Kernel, /, *args: Any, **kwargs: Any) -> None:
+    """Call both on copies of the arguments, and raise AssertionError unless they agree: by default, to the bit.
 
     They must return the same and leave the same in every tensor argument, or raise ValueError with the same text.
     Tensors are found inside lists, tuples, dicts, dataclasses and `KVView`s; those that share memory still do. An
@@ -116,21 +176,17 @@ def check_against_reference(
         kernel: The function under test.
         reference: A function with the same parameters, taken to be right.
         args: Their positional arguments.
-        kwargs: Their keyword arguments.
+        kwargs: Their keyword arguments. `rtol` and `atol` give floats a tolerance, as in `torch.isclose`, unless the
+            kernel has parameters of those names.
     """
-    outcomes = []
-    for function in (kernel, reference):
-        copies = _Copies()
-        own_args, own_kwargs = copies.of((args, kwargs))
-        try:
-            result, error = function(*own_args, **own_kwargs), None
-        except ValueError as refusal:
-            result, error = None, str(refusal)
-        copies.refuse_changes()
-        # The result may lie in a buffer that the other function will use too.
-        outcomes.append([("the error", error), ("the result", _Copies().of(result)), ("args", own_args)])
-        outcomes[-1] += own_kwargs.items()
-    for (name, found), (_, expected) in zip(*outcomes, strict=True):
-        _compare(name, found, expected, whole_storage=name != "the result")
-    if result is None and error is None and not copies.storages:
+    tolerance = [_tolerance(name, kernel, kwargs) for name in ("rtol", "atol")]
+    found, expected = (_effects_of(function, args, kwargs) for function in (kernel, reference))
+    returned, arguments = _Comparison(*tolerance), _Comparison(*tolerance)
+    returned.compare("the error", found.error, expected.error)
+    returned.compare("the result", found.result, expected.result)
+    arguments.compare("args", found.args, expected.args)
+    for name in expected.kwargs:
+        arguments.compare(name, found.kwargs[name], expected.kwargs[name])
+    arguments.compare_storages()
+    if expected.result is None and expected.error is None and not expected.took_a_tensor:
         raise validation.error("there is nothing to compare: the functions return None, and take no tensor")

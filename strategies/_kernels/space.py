@@ -1,144 +1,151 @@
-"""The cases that a campaign gives one kernel."""
+"""The cases that a campaign gives one kernel. Each kind of kernel fills this outline in.
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from itertools import product, starmap
+A case has settings, such as its types and strides, and work, such as its requests. Each setting is an axis, whose first
+value is the plainest. A variant is one value from each axis.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import count
 from random import Random
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from hypothesis import strategies as st
 
-from .._forward.batch_case import BatchCase
-from .._forward.batch_fields import RequestCase
-from .batches import batches_within, evenly
-from .calling import takes
-from .case import EXTRAS, PROBES, KernelCase, has_padding, has_trees
-from .support import support_of
+from kvcanary.kernel_kinds import KernelKind
 
-# Variants that are picked at random. On a GPU, each may cost a compile.
-_MIXED_ON_A_GPU, _MIXED_ON_A_CPU = 4, 32
-_PLANNED = 16
-_FEATURES = ("decode", "prefill", "mixed batch", "padding", "sliding window", "draft tree", "fp8 cache", "MLA")
+from .calling import Kernel
+from .probing import Probes
+from .strides import Stride
+from .support import TypePair, support_of
+
+# On a GPU a new variant may cost a compile, so one is added only after this many drawn cases.
+_CASES_A_VARIANT = 25
+_CHANCE_OF_PLAINEST = 0.25
 
 
-class Space:
-    """A variant is a case less its requests. The seed picks the variants, so a campaign's workers share compiles."""
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """One value of an axis."""
 
-    def __init__(self, kernel: Callable[..., Any], reads: bool, device: torch.device, seed: int) -> None:
-        support, on_a_gpu = support_of(kernel), device.type == "cuda"
-        limits = support.on_a_gpu if on_a_gpu else support.on_a_cpu
-        self._limits = replace(limits, trees=limits.trees and reads and takes(kernel, "parents"))
-        self._reads, self._probes = reads, support.probes
-        self._declared = [name in support.declared for name in ("windows", "dtypes", "shapes", "page_sizes", "extras")]
-        stored = tuple((kv_heads, kv_heads, dim, None) for _, kv_heads, dim, _ in support.shapes)
-        self._axes: list[tuple[Any, ...]] = [
-            (None, *limits.windows) if reads else (None,),
-            support.dtypes,
-            support.shapes if reads else stored,
-            limits.page_sizes,
-            ((), *((name,) for name in EXTRAS if reads and takes(kernel, name))),
-        ]
-        plainest, random = [axis[0] for axis in self._axes], Random(seed)
-        # Each value comes up beside the plainest of all the others, so that a refusal of one hides no other.
-        picks = [(*plainest[:i], each, *plainest[i + 1 :]) for i, axis in enumerate(self._axes) for each in axis]
-        picks += [
-            tuple(map(random.choice, self._axes)) for _ in range(_MIXED_ON_A_GPU if on_a_gpu else _MIXED_ON_A_CPU)
-        ]
-        self.variants = [self._variant(*pick) for pick in dict.fromkeys(picks)]
+    words: str  # empty for the absence of a feature
+    fields: Mapping[str, Any] = field(default_factory=dict)  # of the case
+    batch_fields: Mapping[str, Any] = field(default_factory=dict)  # of its batch
+    names: tuple[str, ...] = ()  # for a finding's cause, where that of its axis would not tell two bugs apart
 
-    def _variant(self, window: int | None, dtypes: Any, shape: Any, page_size: int, extras: Any) -> KernelCase:
-        batch = BatchCase((), page_size, window, convention="vllm")
-        return replace(
-            KernelCase(batch, *shape), dtype=dtypes[0], kv_dtype=dtypes[1], extras=extras, probes=self._probes
+    def applied_to(self, case: Any) -> Any:
+        batch = {"batch": replace(case.batch, **self.batch_fields)} if self.batch_fields else {}
+        return replace(case, **self.fields, **batch)
+
+    def is_in(self, case: Any) -> bool:
+        return all(getattr(case, name) == value for name, value in self.fields.items()) and all(
+            getattr(case.batch, name) == value for name, value in self.batch_fields.items()
         )
 
-    def cases(self) -> st.SearchStrategy[KernelCase]:
-        def filled(variant: KernelCase) -> st.SearchStrategy[KernelCase]:
-            batches = batches_within(self._limits, variant.batch.page_size, variant.batch.sliding_window)
-            return batches.map(lambda batch: replace(variant, batch=batch))
 
-        return evenly(self.variants).flatmap({each: filled(each) for each in self.variants}.__getitem__)
-
-    def planned(self, random: Random, device: torch.device) -> Iterator[KernelCase]:
-        """Lengths that leave one key in the last tile, or in a window's first. Most are short, for the interpreter."""
-        limits, tile = self._limits, 2 * min(self._limits.edges, default=16)
-
-        def case(variant: KernelCase, lengths: list[tuple[int, int]], padding: bool = False) -> KernelCase:
-            requests, seed = tuple(starmap(limits.request, lengths))[: limits.requests], random.getrandbits(32)
-            batch = replace(variant.batch, requests=requests, trailing_padding=int(padding), seed=seed)
-            return replace(variant, batch=batch)
-
-        yield case(self.variants[0], [(limits.total, 1)])
-        for turn, (index, variant) in product(range(2), enumerate(self.variants[:_PLANNED])):
-            decodes, slid = (turn + index) % 2, (variant.batch.sliding_window or 0) + 2 * tile - 1
-            lengths = [(tile + 1, 1 if decodes else tile // 2 + 1), (slid, 1)]
-            yield case(variant, lengths, padding=limits.padding and not decodes)
-
-    def holds(self, case: KernelCase) -> bool:
-        """Whether a case that was shrunk from one of these is still one that the kernel is for."""
-        batch, pick = case.batch, _pick(case)
-        padding = [request.padding for request in batch.requests]
-        return (
-            all(value in axis for value, axis in zip(pick, self._axes, strict=True))
-            and (case.probes, batch.convention) == (self._probes, "vllm")
-            and padding[:1] == [False]
-            and padding == sorted(padding)
-            and all(request.padding == (request.extend_len == 0) for request in batch.requests)
-        )
-
-    def contradicts_its_declaration(self, case: KernelCase, refuses: Callable[[KernelCase], bool]) -> bool:
-        """Whether the kernel runs, but never with the values of this case that it declares, whatever the others are."""
-
-        def runs(variant: KernelCase) -> bool:
-            batches = (replace(variant.batch, requests=(self._limits.request(4, extend),)) for extend in (1, 2))
-            return not all(refuses(replace(variant, batch=batch, probes=("values",))) for batch in batches)
-
-        axes = [
-            (own,) if kept else axis for own, kept, axis in zip(_pick(case), self._declared, self._axes, strict=True)
-        ]
-        alike = starmap(self._variant, product(*axes))
-        return any(self._declared) and not any(map(runs, alike)) and any(map(runs, self.variants))
-
-    def goals(self) -> list[str]:
-        features = _FEATURES if self._reads else ("padding", "fp8 cache")
-        probes = PROBES if self._reads else ("values", "far")
-        settings = dict.fromkeys(name for variant in self.variants for name in _settings(variant))
-        return [*features, *settings, *(f"the probe {name}" for name in probes)]
-
-
-def _pick(case: KernelCase) -> tuple[Any, ...]:
-    shape = (case.heads, case.kv_heads, case.head_dim, case.latent_dim)
-    return case.batch.sliding_window, (case.dtype, case.kv_dtype), shape, case.batch.page_size, case.extras
-
-
-def _settings(case: KernelCase) -> list[str]:
-    window = case.batch.sliding_window
+def type_axis(pairs: Iterable[TypePair], cache_field: str) -> list[Setting]:
     return [
-        case.dtype + f" over {case.kv_dtype}" * bool(case.kv_dtype),
-        f"heads {case.heads}/{case.kv_heads} of {case.head_dim}",
-        f"pages of {case.batch.page_size}",
-        *case.extras,
-        *[f"a window of {window}"] * bool(window),
+        Setting(" over ".join(filter(None, pair)), {"dtype": pair.tokens, cache_field: pair.cache}) for pair in pairs
     ]
 
 
-def reached_by(case: KernelCase) -> list[str]:
-    batch = case.batch
-    real = [request for request in batch.requests if not request.padding]
-    single, window = {request.extend_len == 1 for request in real}, batch.sliding_window
-    slid = window is not None and any(request.prefix_len + request.extend_len > window for request in real)
-    kinds = (single == {True}, single == {False}, len(single) == 2)
-    hits = (*kinds, has_padding(batch), slid, has_trees(batch), case.cache_type.itemsize == 1, bool(case.latent_dim))
-    settings = _settings(case if slid else replace(case, batch=replace(batch, sliding_window=None, ring=False)))
-    return [name for name, hit in zip(_FEATURES, hits, strict=True) if hit] + settings
+def stride_axis(combinations: Iterable[tuple[Stride, ...]], allowed: Sequence[Stride]) -> list[Setting]:
+    kept = dict.fromkeys(tuple(name for name in each if name in allowed) for each in [(), *combinations])
+    return [Setting(f"{' and '.join(map(repr, each))} strides" if each else "", {"strides": each}) for each in kept]
 
 
-def plainest_like(case: KernelCase) -> KernelCase:
-    """A short request with the same settings and features. A kernel that raises for it lacks one of those."""
-    batch = case.batch
-    extend = min(2, max((request.extend_len for request in batch.requests), default=1))
-    request = RequestCase(2, extend, parents=(-1,) * extend if has_trees(batch) else None)
-    padding = [RequestCase(0, 0, padding=True)] * any(each.padding for each in batch.requests)
-    batch = replace(batch, requests=(request, *padding), trailing_padding=min(1, batch.trailing_padding), seed=0)
-    return replace(case, batch=batch, probes=("values",))
+def smaller_numbers(number: int, least: int) -> Iterator[int]:
+    """From `least` up to one below `number`, in steps that halve."""
+    excess = max(number - least, 0)
+    return (number - (excess >> shift) for shift in range(excess.bit_length()))
+
+
+class KernelSpace:
+    KIND: ClassVar[KernelKind]
+    PROBES: ClassVar[type[Probes]]
+    FEATURES: ClassVar[tuple[str, ...]]  # what the work of a campaign's cases should reach
+
+    def __init__(self, kernel: Kernel, device: torch.device, seed: int) -> None:
+        self.kernel, self.on_a_gpu, self.support = kernel, device.type == "cuda", support_of(kernel)
+        self.probes = self.support.probes_among(tuple(self.PROBES.FOLLOWS))
+        self.axes = self.make_axes()
+        self.plainest = self._variant(axis[0] for axis in self.axes.values())
+        # Each value beside the plainest of all the others, so that a refusal of one hides no other.
+        self.singles = [self.plainest, *(each.applied_to(self.plainest) for a in self.axes.values() for each in a[1:])]
+        # A few variants that between them have every value.
+        turns = range(1, max(map(len, self.axes.values())))
+        self.covering = [self._variant(axis[turn % len(axis)] for axis in self.axes.values()) for turn in turns]
+        # The seed picks those that are added, so a campaign's workers share their compiles.
+        self._variants, self._picker, self._drawn = [*self.covering, *self.singles], Random(seed), count(1)
+
+    # What each kind supplies
+
+    def make_axes(self) -> dict[str, list[Setting]]:
+        """By the name that a finding's cause has for each."""
+        raise NotImplementedError
+
+    def blank_case(self) -> Any:
+        """One with no settings yet, and little or no work."""
+        raise NotImplementedError
+
+    def planned(self, random: Random) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def with_work(self, variant: Any, random: Random) -> Any:
+        raise NotImplementedError
+
+    def with_less_work(self, case: Any) -> Iterator[Any]:
+        """Each is still one that the kernel is for."""
+        raise NotImplementedError
+
+    def features_of(self, case: Any) -> list[str]:
+        raise NotImplementedError
+
+    def obstacle(self, case: Any) -> str | None:
+        """Why a saved case cannot be given to this kernel."""
+        return None
+
+    # What they share
+
+    def _variant(self, settings: Iterable[Setting]) -> Any:
+        case = self.blank_case()
+        for setting in settings:
+            case = setting.applied_to(case)
+        return case
+
+    def _random_variant(self, random: Random) -> Any:
+        axes = self.axes.values()
+        return self._variant(axis[0] if random.random() < _CHANCE_OF_PLAINEST else random.choice(axis) for axis in axes)
+
+    def draw(self, random: Random) -> Any:
+        if not self.on_a_gpu:
+            return self.with_work(self._random_variant(random), random)
+        if next(self._drawn) % _CASES_A_VARIANT == 0:
+            self._variants.append(self._random_variant(self._picker))
+        return self.with_work(random.choice(self._variants), random)
+
+    def simpler(self, case: Any) -> Iterator[Any]:
+        """One probe comes first, since that makes all later tries quick."""
+        if len(case.probes) > 1:
+            yield from (replace(case, probes=(name,)) for name in case.probes)
+        for axis in self.axes.values():
+            own = next((setting for setting in axis if setting.is_in(case)), axis[0])
+            for setting in axis[: axis.index(own)]:
+                if set(setting.names) <= set(own.names):  # or one bug could shrink into another
+                    with suppress(ValueError):  # the case cannot have both this setting and its work
+                        yield setting.applied_to(case)
+        yield from self.with_less_work(case)
+
+    def unusual_settings(self, case: Any) -> dict[str, str]:
+        """The words for those that are not the plainest, by the names that they have in a finding's cause."""
+        found = [(name, each) for name, axis in self.axes.items() for each in axis[1:] if each.is_in(case)]
+        return {name: setting.words for axis_name, setting in found for name in setting.names or [axis_name]}
+
+    def situations(self) -> list[str]:
+        settings = [setting.words for axis in self.axes.values() for setting in axis if setting.words]
+        return [*self.FEATURES, *settings, *(f"the probe {name}" for name in self.PROBES.FOLLOWS)]
+
+    def reached_by(self, case: Any) -> list[str]:
+        settings = [each.words for axis in self.axes.values() for each in axis if each.words and each.is_in(case)]
+        return [*self.features_of(case), *settings]

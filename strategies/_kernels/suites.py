@@ -1,19 +1,17 @@
-"""What `kvcanary fuzz --attention` and `--kv-write` search."""
+"""Makes a campaign's suite from a kernel's space, and decides what is a finding and what has no verdict."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
-from kvcanary import environment, validation
+from kvcanary import validation
 
-from .._fuzz.suite import Property, Suite, Unchecked, WorkerConfig, cause_of
+from .._fuzz.suite import Cause, FromSeed, Property, Suite, Unchecked, WorkerConfig, cause_of
 from .._fuzz.targets import load_target
-from .calling import CannotRun, WrongResult, takes
-from .case import KernelCase, has_trees
-from .reads import probe_attention
-from .space import Space, plainest_like, reached_by
-from .writes import probe_kv_write
+from .calling import CannotRun, WrongResult, root_of
+from .probing import ProbeResults
+from .space import KernelSpace
 
 # A case may have to wait for a compiler, or for Triton's interpreter.
 _PATIENCE_ON_A_GPU, _PATIENCE_ON_A_CPU = 180, 600
@@ -24,65 +22,89 @@ def _brief(error: Exception) -> str:
     return lines[0][:200]
 
 
-def _may_be_a_refusal(error: Exception) -> bool:
-    slips = IndexError | NameError | AttributeError | ArithmeticError
-    return not isinstance(error, slips | WrongResult | torch.OutOfMemoryError | CannotRun)
+class _Judge:
+    """Two failures of one probe are two findings if they need different settings, as a window and a cap.
+
+    Only shrinking tells which settings a failure needs. So a failure takes the cause of an earlier finding if its
+    case has all of that finding's settings, and otherwise it is named by every unusual setting that it has.
+    """
+
+    def __init__(self, space: KernelSpace, config: WorkerConfig, device: torch.device) -> None:
+        self._space, self._device, self._replaying = space, device, config.replaying
+        self._findings = {*config.known, *config.reported}
+        self._case: Any = None  # the one that ran last
+
+    def _run(self, case: Any) -> ProbeResults:
+        self._case = case
+        return self._space.PROBES(self._space.kernel, case, self._device).run()
+
+    def check(self, case: Any, device: torch.device) -> Iterable[str]:
+        if obstacle := self._space.obstacle(case):
+            raise Unchecked(obstacle)
+        results = self._run(case)
+        error, failures = results.error, list[Exception](results.failures)
+        if isinstance(error, torch.OutOfMemoryError) and not failures:
+            raise error
+        if error and not isinstance(error, NotImplementedError | CannotRun | torch.OutOfMemoryError):
+            failures.insert(0, error)
+        probes = [*results.passed, *(failure.probe for failure in results.failures)]
+        reached = [*self._space.reached_by(case), *(f"the probe {name}" for name in probes)]
+        if failures:
+            group = ExceptionGroup("kv-canary: the kernel failed", failures)
+            group.reached = reached  # type: ignore[attr-defined]
+            raise group
+        if isinstance(error, CannotRun):
+            raise Unchecked(f"cases that cannot be run here ({_brief(error)})")
+        if error:
+            raise Unchecked(f"cases that the kernel refused ({type(error).__name__}: {_brief(error)})")
+        # A saved case may be a finding of just the probe that cannot run.
+        if results.not_run and (self._replaying or not results.passed):
+            name, reason = next(iter(results.not_run.items()))
+            raise Unchecked(f"cases whose probe {name!r} cannot run here ({reason})")
+        if not results.passed:
+            raise Unchecked("cases with no token")
+        return reached
+
+    def cause(self, error: Exception) -> Cause:
+        if not isinstance(error, WrongResult):
+            return cause_of(root_of(error))
+        probe, settings = f"the probe {error.probe}", self._space.unusual_settings(self._case)
+        earlier = [cause for cause in self._findings if cause[0] == probe and settings.keys() >= set(cause[1:])]
+        return min(earlier, key=lambda cause: (len(cause), cause), default=(probe, *settings))
+
+    def explain(self, case: Any) -> str:
+        results = self._run(case)
+        self._findings.update(map(self.cause, results.failures))
+        if len(results.failures) == 1 and not results.error:
+            text = results.failures[0].diagnosis()
+        else:
+            text = "".join(f"\n{each}{each.diagnosis()}" for each in results.failures if each.diagnose)
+        if settings := self._space.unusual_settings(case):
+            text += f"\nThe case has {', '.join(dict.fromkeys(settings.values()))}."
+            text += " If the kernel is not for that, rule it out with @supports."
+        return text
 
 
-def _cause(error: Exception) -> tuple[str, ...]:
-    return (f"the probe {error.probe}",) if isinstance(error, WrongResult) else cause_of(error)
-
-
-def _suite(name: str, probe: Callable[..., dict[str, str | None]], job: WorkerConfig, device: torch.device) -> Suite:
-    if not callable(kernel := load_target(job.target or "")):
-        raise validation.error(f"{job.target!r} must be a function, got {type(kernel).__name__}")
-    space, replaying = Space(kernel, probe is probe_attention, device, job.seed), job.replaying
-
-    @cache
-    def refuses(case: KernelCase) -> bool:
-        try:
-            probe(kernel, case, device)
-        except Exception as error:
-            return _may_be_a_refusal(error)
-        return False
-
-    def check(case: KernelCase, device: torch.device) -> list[str]:
-        if not replaying and not space.holds(case):
-            raise Unchecked("a case that the kernel is not for")
-        if probe is probe_attention and has_trees(case.batch) and not takes(kernel, "parents"):
-            raise Unchecked("a draft tree, for a kernel that has no parameter `parents`")
-        try:
-            outcomes = probe(kernel, case, device)
-        except CannotRun as error:
-            raise Unchecked(f"cases that cannot be run here ({_brief(error)})") from None
-        except Exception as error:
-            if isinstance(error, NotImplementedError) or (
-                _may_be_a_refusal(error)
-                and not environment.cuda_context_lost()
-                and refuses(plainest_like(case))
-                and not space.contradicts_its_declaration(case, refuses)
-            ):
-                raise Unchecked(f"cases that the kernel refused ({type(error).__name__}: {_brief(error)})") from None
-            raise
-        if not (passed := [f"the probe {each}" for each, obstacle in outcomes.items() if obstacle is None]):
-            raise Unchecked(
-                f"cases in which no probe could run ({', '.join(map(str, outcomes.values())) or 'no token'})"
-            )
-        return reached_by(case) + passed
-
-    on_a_gpu = device.type == "cuda"
-    return Suite(
-        [Property(name, space.cases, check, 2, planned=space.planned, cause=_cause)],
-        f"{job.target} on {torch.cuda.get_device_name(device) if on_a_gpu else 'the CPU'}",
-        space.goals(),
-        goes_on=True,
-        patience=_PATIENCE_ON_A_GPU if on_a_gpu else _PATIENCE_ON_A_CPU,
+def kernel_suite(space_type: type[KernelSpace], config: WorkerConfig, device: torch.device) -> Suite:
+    if not callable(kernel := load_target(config.target or "")):
+        raise validation.error(f"{config.target!r} must be a function, got {type(kernel).__name__}")
+    space = space_type(kernel, device, config.seed)
+    judge = _Judge(space, config, device)
+    tested = Property(
+        space.KIND.property_name,
+        FromSeed(space.draw),
+        judge.check,
+        weight=2,
+        planned=lambda random, device: space.planned(random),
+        cause=judge.cause,
+        simpler=space.simpler,
+        explain=judge.explain,
     )
-
-
-def attention_suite(job: WorkerConfig, device: torch.device) -> Suite:
-    return _suite("attention", probe_attention, job, device)
-
-
-def kv_write_suite(job: WorkerConfig, device: torch.device) -> Suite:
-    return _suite("kv writes", probe_kv_write, job, device)
+    return Suite(
+        [tested],
+        f"{config.target} on {torch.cuda.get_device_name(device) if space.on_a_gpu else 'the CPU'}",
+        space.situations(),
+        goes_on=True,
+        patience=_PATIENCE_ON_A_GPU if space.on_a_gpu else _PATIENCE_ON_A_CPU,
+        enough_cases=2 * len(space.singles),
+    )

@@ -25,7 +25,7 @@ def read_counts(bug, length, oldest):
 def gather(cache, slots, wrap=False):
     if wrap:
         slots = (slots * cache.stride(1)).int().long() // cache.stride(1)
-    return cache.flatten(0, 1)[slots].float()
+    return cache[slots // cache.shape[1], slots % cache.shape[1]].float()
 
 
 def attention_with(bug=None, rounded=False):
@@ -69,40 +69,88 @@ def attention_with(bug=None, rounded=False):
 
             scale = q.shape[2] ** -0.5 * (1.1 if bug == "scale 10% off" else 1)
             scores = torch.einsum("thd,nhd->htn", q[first:last].cpu().float(), k)
-            scores = (scores.to(q.dtype) * scale).float() if rounded else scores * scale
+            narrow = (
+                q.dtype if bug == "scores in fp16" else torch.bfloat16 if q.dtype == torch.bfloat16 else torch.float
+            )
+            scores = (scores.to(narrow) * scale).float() if rounded or bug == "scores in fp16" else scores * scale
             if soft_cap and bug != "soft cap ignored":
                 scores = soft_cap * torch.tanh(scores / soft_cap)
             if alibi_slopes is not None and bug != "ALiBi ignored":
                 scores = scores - alibi_slopes.cpu()[:, None, None] * distance
-            scores = scores.masked_fill(counts == 0, -torch.inf)
+            scores = scores.clamp(-80, 80) if bug == "scores clamped" else scores
+            unmasked, scores = scores, scores.masked_fill(counts == 0, -torch.inf)
             extra = torch.full(
                 (heads, 1, 1), 0.0 if bug == "one padding key unmasked" and length % TILE else -torch.inf
             )
             if sinks is not None and bug != "sinks ignored" and (bug != "sinks lost in splits" or length < 512):
                 extra = sinks.cpu()[:, None, None]
-            top = torch.maximum(scores.amax(-1, keepdim=True), extra).clamp(min=-1e30)
+            top = (unmasked if bug == "maximum before the mask" else scores).amax(-1, keepdim=True)
+            top = torch.maximum(top, extra).clamp(min=-1e4 if bug == "maximum starts at -10,000" else -1e30)
             weights = (scores - top).exp() * counts
             total = weights.sum(-1, keepdim=True) + (extra - top).exp()
             weights = weights.to(v_cache.dtype).float() if rounded else weights
-            out[first:last] = (weights @ v.transpose(0, 1) / total).transpose(0, 1).to(out)
+            sums = weights @ v.transpose(0, 1)
+            out[first:last] = ((sums.half() if bug == "sums in fp16" else sums) / total).transpose(0, 1).to(out)
         return out
 
     return attention
 
 
+def from_before(cache):
+    """The cache's bytes with one more page in front, which a pointer can reach."""
+    shape = (len(cache) + 1, *cache.shape[1:])
+    return cache.as_strided(shape, cache.stride(), cache.storage_offset() - cache.stride(0)).view(torch.uint8)
+
+
 def store_with(bug=None):
-    def store(k, v, k_cache, v_cache, slot_mapping):
+    def store(k, v, k_cache, v_cache, slot_mapping, k_scale=1.0, v_scale=1.0):
         slots = slot_mapping.clamp(min=0) if bug == "padding goes to slot 0" else slot_mapping
         real = slots >= (-1 if bug == "padding goes before the cache" else 0)
-        for new, cache in ((k, k_cache), (k if bug == "K stored as V" else v, v_cache)):
-            row = cache.stride(1)
-            targets = (slots * row).int().long() // row if bug == "32-bit offset" else slots
+        if bug == "stops at the first padding":
+            real = real.cumprod(0).bool()
+        if bug == "at most 256 tokens":
+            real[256:] = False
+        if bug == "V with K's token stride":
+            v = v.as_strided(v.shape, (min(k.stride(0), v.stride(0)), *v.stride()[1:]))
+        if bug == "V with the K cache's strides":
+            v_cache = v_cache.as_strided(v_cache.shape, k_cache.stride())
+        v_scale = k_scale if bug == "K's scale for V" else v_scale
+        for new, cache, scale in ((k, k_cache, k_scale), (k if bug == "K stored as V" else v, v_cache, v_scale)):
+            row, size, most = cache.stride(1), cache.shape[1], torch.finfo(cache.dtype).max
+            targets = ((slots * row).int().long() // row if bug == "32-bit offset" else slots)[real]
             new = new.to({"passes through bf16": torch.bfloat16, "passes through fp16": torch.half}.get(bug, new.dtype))
-            # From one slot before the cache, as a pointer can.
-            shape = (len(cache) * cache.shape[1] + 1, *cache.shape[2:])
-            rows = cache.as_strided(shape, cache.stride()[1:], cache.storage_offset() - row)
-            rows.view(torch.uint8)[targets[real] + 1] = new[real].to(cache.dtype).view(torch.uint8)
+            new = (new[real].float() / scale).clamp(-most, most)
+            if bug == "clamps at 240":
+                new = new.clamp(-240, 240) if cache.itemsize == 1 else new
+            if bug == "truncates" and cache.dtype == torch.float8_e4m3fn:
+                new = (new.view(torch.int32) & -(1 << 20)).view(torch.float32)
+            from_before(cache)[targets // size + 1, targets % size] = new.to(cache.dtype).view(torch.uint8)
         if bug == "input changed":
             k.zero_()
 
     return store
+
+
+def copy_with(bug=None):
+    def copy(source, destination, source_pages, destination_pages):
+        source, destination = source.view(torch.uint8), destination.view(torch.uint8)
+        if bug == "at most 1,024 pages":
+            source_pages, destination_pages = source_pages[:1024], destination_pages[:1024]
+        if bug == "list taken as contiguous":
+            source_pages = source_pages.as_strided(source_pages.shape, (1,))
+        if bug == "runs found in one list only":
+            source_pages = source_pages.clone()
+            for index in (destination_pages.diff() == 1).nonzero().flatten().tolist():
+                source_pages[index + 1] = (source_pages[index] + 1) % len(source)
+        if bug == "page 0 skipped":
+            source_pages, destination_pages = source_pages[source_pages > 0], destination_pages[source_pages > 0]
+        if bug == "page stride from the shape":
+            source = source.as_strided(source.shape, (source[0].numel(), *source.stride()[1:]))
+        if bug == "16-bit page number":
+            destination_pages = destination_pages % 2**16
+        width = source.shape[-1] // 8 * 8 if bug == "whole words only" else None
+        destination[destination_pages, ..., :width] = source[source_pages, ..., :width]
+        if bug == "source cleared":
+            source[source_pages] = 0
+
+    return copy

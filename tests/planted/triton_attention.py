@@ -3,6 +3,10 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda.libdevice import fast_expf
+
+tl_exp2 = tl.exp2
 
 
 @triton.jit
@@ -34,7 +38,7 @@ def _attend(
         q = tl.inline_asm_elementwise("mov.b16 $0, $1;", "=h,h", [q], dtype=q.dtype, is_pure=True, pack=1)
     top, total, sums = tl.full([16], -1e30, tl.float32), tl.zeros([16], tl.float32), tl.zeros([16, DIM], tl.float32)
     for start in range(oldest, end, TILE):
-        positions = start + tl.arange(0, TILE)
+        positions = start.to(tl.int32) + tl.arange(0, TILE)
         inside = positions < end
         page = tl.load(pages_ptr + positions // PAGE, mask=inside, other=0)
         base = page * (page_stride.to(tl.int32) if BUG == "32-bit offset" else page_stride)
@@ -73,3 +77,20 @@ def narrow_arithmetic(out_ptr, x_ptr, y_ptr):
     tl.store(out_ptr + 48 + at, (x.to(tl.float32) * 1000).to(tl.float8e4nv).to(tl.float32))
     tl.store(out_ptr + 64 + at, tl.sum(tl.where(at < 2, x, 0.0)) + tl.zeros([16], tl.bfloat16))
     tl.store(out_ptr + 80 + at, at.to(tl.bfloat16))
+
+
+@triton.autotune([triton.Config({"SIZE": 16}, num_warps=warps) for warps in (1, 2)], key=[])
+@triton.jit
+def by_other_names(out_ptr, x_ptr, SIZE: tl.constexpr):
+    at = tl.arange(0, SIZE)
+    x = tl.load(x_ptr + at)
+    tl.store(out_ptr + at, tl_exp2(x))
+    tl.store(out_ptr + SIZE + at, libdevice.tanh(x))
+    tl.store(out_ptr + 2 * SIZE + at, fast_expf(x))
+    tl.store(out_ptr + 3 * SIZE + at, tl.extra.cuda.libdevice.pow(x, 2.0))
+
+
+@triton.jit
+def add(out_ptr, x_ptr, y_ptr, SIZE: tl.constexpr):
+    at = tl.arange(0, SIZE)
+    tl.store(out_ptr + at, tl.load(x_ptr + at) + tl.load(y_ptr + at))

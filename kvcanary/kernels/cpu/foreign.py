@@ -1,20 +1,23 @@
 """Makes Triton's interpreter compute what a GPU would, for kernels that were not written with it in mind.
 
 Left alone, it does arithmetic on the raw bits of bf16, loses fp8's NaN, ignores the types that parameters are annotated
-with, and in some releases cannot loop over a run-time bound.
+with, counts loops in Python's integers, cannot autotune, and in some releases cannot loop over a run-time bound.
 """
 
+import ast
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime import interpreter, jit
+from triton.language import extra
+from triton.runtime import autotuner, interpreter, jit
+
+from .foreign_names import Libdevice, stand_in_for
 
 # The floats that NumPy lacks. The interpreter holds them as unsigned integers.
 _NARROW = {
@@ -26,6 +29,8 @@ _NARROW = {
 }
 _SCALARS = {"i32": np.int32, "i64": np.int64, "u32": np.uint32, "u64": np.uint64, "fp32": np.float32}
 Original = Callable[..., Any]
+# Kernels as they are rewritten here, apart from the interpreter's own versions of them.
+_REWRITTEN: dict[Any, Any] = {}
 
 
 def _widened(value: Any) -> Any:
@@ -72,37 +77,80 @@ def _patch_tensor(original: Original, tensor: Any, scope: Any) -> None:
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
+def _scalar(value: float, type_name: str) -> Any:
+    dtype = tl.str_to_ty(type_name, None)
+    return tl.tensor(interpreter.TensorHandle(np.array([value], dtype=_SCALARS[type_name]), dtype), dtype)
+
+
 def _typed(annotation: Any, value: Any) -> Any:
     """A stride that is declared as int64 must not overflow because its value would fit an int32."""
     name = "fp32" if annotation is None and type(value) is float else jit._normalize_ty(annotation)
     if type(value) not in (int, float) or name not in _SCALARS:
         return value
-    dtype = tl.str_to_ty(name, None)
-    return tl.tensor(interpreter.TensorHandle(np.array([value], dtype=_SCALARS[name]), dtype), dtype)
+    return _scalar(value, name)
 
 
-def _launch(patched: set[int], original: Original, kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> Any:
-    patched.clear()
-    hints = kernel.fn.__annotations__
-    given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-    typed = {name: _typed(hints.get(name), given[name]) for name in kernel.arg_names if name in given}
-    grid = grid(given) if callable(grid) and typed.keys() == set(kernel.arg_names) else grid
-    return original(kernel, grid=grid, **given | typed)
+def _counter(*bounds: Any, **hints: Any) -> Iterator[Any]:
+    """On a GPU a loop's variable is a tensor, which is as wide as its bounds."""
+    is_wide = any(isinstance(each, tl.tensor) and each.dtype.primitive_bitwidth == 64 for each in bounds)
+    values = range(*bounds)
+    name = "i64" if is_wide or max(abs(values.start), abs(values.stop)) >= 1 << 31 else "i32"
+    return (_scalar(value, name) for value in values)
 
 
-def _call(patched: set[int], original: Original, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """The interpreter patches the whole language on each call of a device function. Once for a module is enough."""
-    if id(function.fn.__globals__) in patched:
-        return function.rewrite()(*args, **kwargs)
-    patched.add(id(function.fn.__globals__))
-    return original(function, *args, **kwargs)
+def _visit_loop(transformer: ast.NodeTransformer, loop: ast.For) -> ast.AST:
+    """The interpreter rewrites a kernel's source, and lends it the name `interpreter_semantic`."""
+    if isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func) in ("range", "tl.range"):
+        counter = ast.parse("interpreter_semantic.kvcanary_counter", mode="eval").body
+        for node in ast.walk(counter):
+            ast.copy_location(node, loop.iter)
+        loop.iter.func = counter
+    return transformer.generic_visit(loop)
+
+
+class _Functions:
+    """Runs kernels and the functions that they call. What it changes in their modules lasts as long as `stack`."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._with_stand_ins: set[int] = set()
+        self._patched_in_this_launch: set[int] = set()
+
+    def _put_stand_ins(self, function: Any) -> None:
+        names = function.fn.__globals__
+        if id(names) in self._with_stand_ins or names["__name__"].startswith("triton."):
+            return
+        self._with_stand_ins.add(id(names))
+        for name, value in list(names.items()):
+            if (stand_in := stand_in_for(value)) is not None:
+                names[name] = stand_in
+                self._stack.callback(names.__setitem__, name, value)
+
+    def launch(self, original: Original, kernel: Any, /, *args: Any, grid: Any, **kwargs: Any) -> Any:
+        self._patched_in_this_launch.clear()
+        self._put_stand_ins(kernel)
+        hints = kernel.fn.__annotations__
+        given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        typed = {name: _typed(hints.get(name), given[name]) for name in kernel.arg_names if name in given}
+        grid = grid(given) if callable(grid) and typed.keys() == set(kernel.arg_names) else grid
+        return original(kernel, grid=grid, **given | typed)
+
+    def call(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The interpreter patches the whole language on each call of a device function. Once a module is enough."""
+        module = id(function.fn.__globals__)
+        if module in self._patched_in_this_launch:
+            return function.rewrite()(*args, **kwargs)
+        self._patched_in_this_launch.add(module)
+        self._put_stand_ins(function)
+        return original(function, *args, **kwargs)
 
 
 @contextmanager
 def faithful_interpreter() -> Iterator[None]:
     """Correct the interpreter for the kernels that are launched inside the block."""
-    builder, function, patched = interpreter.InterpreterBuilder, interpreter.InterpretedFunction, set[int]()
+    builder, function = interpreter.InterpreterBuilder, interpreter.InterpretedFunction
     with ExitStack() as stack:
+        functions = _Functions(stack)
 
         def put(owner: Any, name: str, value: Any) -> None:
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
@@ -120,8 +168,16 @@ def faithful_interpreter() -> Iterator[None]:
         put(builder, "create_minnumf", lambda self, left, right: self.binary_op(left, right, np.fmin))
         wrap(interpreter.ReduceOps, "sum", _sum)
         wrap(interpreter, "_patch_lang_tensor", _patch_tensor)
-        wrap(function, "run", partial(_launch, patched))
-        wrap(function, "__call__", partial(_call, patched))
+        wrap(function, "run", functions.launch)
+        wrap(function, "__call__", functions.call)
+        put(function, "rewritten_fn", _REWRITTEN)
+        put(interpreter.ASTTransformer, "visit_For", _visit_loop)
+        put(interpreter.interpreter_semantic, "kvcanary_counter", _counter)
+        for package in (extra, extra.cuda):
+            put(package, "libdevice", Libdevice())
+        # Every configuration takes no time, so the first is chosen, and nothing asks for a GPU.
+        put(autotuner.Autotuner, "_bench", lambda self, *args, **kwargs: [0.0, 0.0, 0.0])
+        put(autotuner.Autotuner, "check_disk_cache", lambda self, key, configs, benchmark: benchmark())
         instance = interpreter.interpreter_builder
         put(instance, "options", dataclasses.replace(instance.options, sanitize_overflow=False))  # for speed
         stack.enter_context(np.errstate(all="ignore"))

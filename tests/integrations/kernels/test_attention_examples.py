@@ -14,25 +14,28 @@ on_a_hopper = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs a Hopper GPU"
 )
 
-# Short requests, in each variant that differs from the plainest in one thing.
+pytestmark = pytest.mark.slow
+
+# The first of a campaign's planned cases, which are short, and between them have most settings.
 PROGRAM = """
 import sys, torch
-from dataclasses import replace
-from kvcanary.strategies import RequestCase, check_attention, check_kv_write
-from kvcanary.strategies._kernels import space
-from kvcanary.strategies._kernels.calling import takes
+from importlib import import_module
+from itertools import islice
+from random import Random
 from kvcanary.strategies._fuzz.targets import load_target
 
-kernel, device = load_target(sys.argv[1]), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-reads, space._MIXED_ON_A_CPU = "store" not in sys.argv[1], 0
-check = check_attention if reads else check_kv_write
-for turn, variant in enumerate(space.Space(kernel, reads, device, 0).variants):
-    window = variant.batch.sliding_window or 0
-    new = RequestCase(20, 1 if "decode" in sys.argv[1] or turn % 2 else 9)
-    if takes(kernel, "parents") and not window and turn % 3 == 0:
-        new = RequestCase(20, 4, parents=(-1, -1, 0, 1))
-    batch = replace(variant.batch, requests=(RequestCase(window + 32, 1), new), trailing_padding=1, seed=turn)
-    check(kernel, replace(variant, batch=batch), device=device)
+kind, target, count = sys.argv[1:]
+names = vars(import_module(f"kvcanary.strategies._kernels.{kind}.space")).values()
+[space_type] = [each for each in names if isinstance(each, type) and "KIND" in vars(each)]
+device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+space = space_type(load_target(target), device, 0)
+for case in islice(space.planned(Random(0)), int(count)):
+    results = space.PROBES(space.kernel, case, device).run()
+    if results.error:
+        raise results.error
+    assert not results.not_run, results.not_run
+    for failure in results.failures:
+        print(f"{failure}{failure.diagnosis()}")
 """
 
 
@@ -44,33 +47,56 @@ def python(*arguments):
     return ran.returncode, ran.stdout + ran.stderr
 
 
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
 @pytest.mark.parametrize(
-    "target",
+    ("kind", "target", "count"),
     [
-        *(pytest.param(f"vllm_kernels:{name}", marks=needs("vllm")) for name in ("attention", "store_kv")),
         *(
-            pytest.param(f"sglang_kernels:{name}", marks=needs("sglang"))
-            for name in ("decode", "decode_mla", "extend", "store_kv")
+            pytest.param(*row, marks=needs(row[1].partition("_")[0]))
+            for row in [
+                ("attention", "vllm_kernels:attention", 4),
+                ("kv_write", "vllm_kernels:store_kv", 9),
+                ("kv_copy", "vllm_kernels:copy_pages", 5),
+                ("state", "vllm_states:convolution", 6),
+                ("state", "vllm_states:gated_delta", 2),
+                ("attention", "sglang_kernels:decode", 4),
+                ("attention", "sglang_kernels:decode_mla", 1),
+                ("attention", "sglang_kernels:extend", 4),
+                ("kv_write", "sglang_kernels:store_kv", 9),
+                ("kv_copy", "sglang_kernels:copy_pages", 3),
+                ("state", "sglang_states:convolution", 5),
+                ("state", "sglang_states:gated_delta", 2),
+                ("state", "sglang_states:gated_delta_in_chunks", 2),
+            ]
         ),
-        pytest.param("flash_attention:attention", marks=[needs("vllm"), on_a_hopper]),
+        pytest.param("kv_write", "vllm_kernels:store_kv_in_cuda", 9, marks=[needs("vllm"), on_a_gpu]),
+        pytest.param("attention", "flash_attention:attention", 4, marks=[needs("vllm"), on_a_hopper]),
     ],
 )
-def test_a_real_kernel_passes(target):
-    status, output = python("-c", PROGRAM, target)
+def test_a_real_kernel_passes(kind, target, count):
+    status, output = python("-c", PROGRAM, kind, target, str(count))
     assert status == 0, output
+    assert "kv-canary: [" not in output
 
 
 @needs("sglang")
 def test_sglangs_window_is_one_key_short():
-    status, output = python("-c", PROGRAM, "sglang_kernels:decode_as_served")
-    assert status == 1
-    assert "must read positions 33-160 of KV head 0: skipped positions 33\n" in output
+    output = python("-c", PROGRAM, "attention", "sglang_kernels:decode_as_served", "2")[1]
+    assert "must read positions 95-222 of KV head 0: skipped positions 95\n" in output
 
 
-@needs("sglang")
-def test_the_fault_shows_without_the_checks():
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        pytest.param("sglang_window_bug.py", "Extend gives 1, and decode gives 0.", marks=needs("sglang")),
+        pytest.param("vllm_conv_padding.py", "changed 48 elements before the states", marks=needs("vllm")),
+    ],
+)
+def test_a_fault_shows_without_the_checks(script, said):
     program = (
         "import runpy; from kvcanary.kernels.cpu.foreign import faithful_interpreter\n"
-        "with faithful_interpreter(): runpy.run_path('sglang_window_bug.py', run_name='__main__')"
+        f"with faithful_interpreter(): runpy.run_path({script!r}, run_name='__main__')"
     )
-    assert "Extend gives 1, and decode gives 0." in python("-c", program)[1]
+    assert said in python("-c", program)[1]

@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from kvcanary.strategies import attention_batches, supports
-from kvcanary.strategies._kernels.case import KernelCase
-from kvcanary.strategies._kernels.space import reached_by
+from kvcanary.strategies._kernels.batch_space import batch_features
 
 
 @given(st.data(), st.integers(1, 4), st.integers(0, 70), st.integers(1, 70), st.booleans(), st.booleans())
 def test_every_batch_is_in_bounds(data, requests, prefix, extend, trees, padding):
     bounds = {"max_requests": requests, "max_prefix_len": prefix, "max_extend_len": extend}
-    case = data.draw(attention_batches(**bounds, page_sizes=[3, 8], windows=[5], trees=trees, padding=padding))
+    case = data.draw(
+        attention_batches(**bounds, page_sizes=[3, 8], windows=[5], trees=trees, padding=padding, empty_rows=False)
+    )
     real = [request for request in case.requests if not request.padding]
     assert 1 <= len(real) <= len(case.requests) <= requests
     assert case.requests[: len(real)] == tuple(real)
@@ -37,14 +38,31 @@ def test_the_defaults_reach_every_kind_and_edge(gpu, longest, monkeypatch):
     @settings(max_examples=400, derandomize=True)
     @given(cases)
     def draw(case):
-        reached.update(reached_by(KernelCase(case)))
+        reached.update([*batch_features(case), f"pages of {case.page_size}"])
+        reached["sliding window"] += case.sliding_window is not None
         totals.extend(each.prefix_len + each.extend_len for each in case.requests if not each.padding)
 
     draw()
-    assert min(reached[name] for name in ("decode", "prefill", "mixed batch", "padding", "pages of 16")) >= 30
+    assert (
+        min(reached[name] for name in ("decode", "prefill", "mixed batch", "padding", "empty row", "pages of 16")) >= 30
+    )
     assert reached["sliding window"] >= 30
     assert max(totals) == longest
     assert all(sum(total > 32 and total % 32 == off for total in totals) > len(totals) / 20 for off in (31, 0, 1))
+
+
+@pytest.mark.parametrize(("most", "wanted"), [(48, {33, 48}), (300, {33, 65, 129, 257, 300})])
+def test_batches_get_as_large_as_they_may(most, wanted):
+    sizes = set()
+
+    @settings(max_examples=400, derandomize=True)
+    @given(attention_batches(max_requests=most, padding=False))
+    def draw(case):
+        sizes.add(len(case.requests))
+
+    draw()
+    assert wanted <= sizes
+    assert max(sizes) == most
 
 
 def test_a_prefill_s_window_often_starts_next_to_an_edge():
@@ -82,8 +100,15 @@ def test_impossible_bounds_are_refused(options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"dtypes": []}, {"dtypes": ["bf16"]}, {"dtypes": [torch.int8]}, {"shapes": (4, 2, 64)}, {"shapes": [(3, 2, 64)]}],
+    [
+        {"dtypes": []},
+        {"dtypes": ["bf16"]},
+        {"dtypes": [torch.int8]},
+        {"shapes": (4, 2, 64)},
+        {"strides": ["nhd"]},
+        {"probes": ["all"]},
+    ],
 )
 def test_an_impossible_declaration_is_refused(options):
-    with pytest.raises(ValueError, match=r"^kv-canary: .*(dtype|shapes|heads)"):
+    with pytest.raises(ValueError, match=r"^kv-canary: .*(dtype|shapes|strides|probes)"):
         supports(**options)

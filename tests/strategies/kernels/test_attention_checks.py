@@ -1,11 +1,11 @@
 """Right kernels pass, and each kind of wrong one is found, shrunk and named."""
 
-import hashlib
 import json
 import re
 import runpy
 import sys
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -25,13 +25,15 @@ from kvcanary.strategies import (
     supports,
 )
 from kvcanary.strategies._fuzz.shrinking import shrink
-from kvcanary.strategies._kernels.naming import Suspect
-from kvcanary.strategies._saved.files import loads
+from kvcanary.strategies._kernels.attention.naming import WrongQuery
+from kvcanary.strategies._kernels.strides import CACHE_STRIDES
+from kvcanary.strategies._saved.files import parse
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the probe far needs Linux"),
     pytest.mark.filterwarnings("error:kv-canary"),
 ]
+STRIDES = st.sampled_from([(), *CACHE_STRIDES, ("fused", "sliced table"), ("fused heads",), ("fused v",)])
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMALL = {"max_requests": 3, "max_prefix_len": 200, "max_extend_len": 9}
 FP8 = torch.float8_e4m3fn
@@ -42,6 +44,7 @@ SETTINGS = [
     {"dtype": torch.bfloat16, "kv_dtype": FP8, "extras": ["sinks"]},
     {"kv_dtype": torch.float8_e5m2, "extras": ["alibi_slopes"]},
     {"dtype": torch.bfloat16, "kv_heads": 1, "head_dim": 72, "latent_dim": 64, "extras": ["soft_cap"]},
+    {"head_dim": 96, "v_head_dim": 32},
 ]
 ANY_BATCH = attention_batches(**SMALL, trees=True) | batches(max_requests=3, max_prefix_len=70, max_extend_len=9)
 
@@ -63,10 +66,11 @@ def smallest(check, kernel, cases, by_hypothesis=False):
     seeded, failed = settings(derandomize=True, database=None, max_examples=500, phases=phases), []
 
     def fails(case):
-        failed.extend([case] * bool(message := failure(check, kernel, case)))
+        if message := failure(check, kernel, case):
+            failed.append(case)
         return bool(message)
 
-    with mock.patch.object(Suspect, "misreading"):  # which takes most of the time
+    with mock.patch.object(WrongQuery, "misreading"):  # which takes most of the time
         case = find(cases, fails, settings=seeded)
         if not by_hypothesis:
             shrink(case, fails)
@@ -74,10 +78,11 @@ def smallest(check, kernel, cases, by_hypothesis=False):
     return case, failure(check, kernel, case)
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
-@given(ANY_BATCH, st.sampled_from(SETTINGS), st.booleans())
-def test_a_right_kernel_passes(case, options, rounded):
-    check_attention(attention_with(rounded=rounded), case, device=DEVICE, **options)
+@given(ANY_BATCH, st.sampled_from(SETTINGS), st.booleans(), STRIDES)
+def test_a_right_kernel_passes(case, options, rounded, strides):
+    check_attention(attention_with(rounded=rounded), case, device=DEVICE, strides=strides, **options)
 
 
 @pytest.mark.parametrize("options", SETTINGS)
@@ -86,11 +91,12 @@ def test_a_right_kernel_passes_at_length(options):
 
 
 def test_queries_are_judged_a_block_at_a_time(monkeypatch):
-    monkeypatch.setattr("kvcanary.strategies._kernels.bench._MAX_SCORES", 300)
+    monkeypatch.setattr("kvcanary.strategies._kernels.attention.bench._MAX_SCORES", 300)
     tree = RequestCase(20, 7, parents=(-1, 0, 0, -1, 2, 3, 4))
     check_attention(attention_with(), BatchCase((tree, RequestCase(9, 8)), 4), device=DEVICE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bug", "said"),
     [
@@ -119,9 +125,10 @@ def test_a_planted_bug_is_shrunk_to_one_request_and_named(bug, said):
     bounds = SMALL | {"max_prefix_len": 520} if "512" in bug else SMALL
     case, message = smallest(check_attention, attention_with(bug), attention_batches(**bounds, trees="tree" in bug))
     assert len(case.requests) == 1
-    assert re.search(said, message), message
+    assert re.search(said, message, re.MULTILINE), message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", ["causal mask one too far", "splits overlap by one"])
 def test_hypothesis_shrinks_to_one_request_too(bug):
     case, _ = smallest(check_attention, attention_with(bug), attention_batches(**SMALL), by_hypothesis=True)
@@ -142,15 +149,37 @@ def test_one_key_in_8193_is_named():
     [
         ("K from the slot before", {}, "keys"),
         ("K always from head 0", {}, "keys"),
-        ("K from the slot before", SETTINGS[-1], "keys"),
+        ("K from the slot before", SETTINGS[5], "keys"),
         ("scale 10% off", {"dtype": torch.bfloat16}, "reference"),
         ("sinks ignored", {"extras": ["sinks"]}, "reference"),
         ("ALiBi ignored", {"extras": ["alibi_slopes"]}, "reference"),
         ("soft cap ignored", {"extras": ["soft_cap"]}, "reference"),
+        ("maximum before the mask", {}, "keys"),
     ],
 )
 def test_wrong_scores_are_found(bug, options, probe):
     assert f"[{probe}]" in failure(check_attention, attention_with(bug), one(30, 2), **options)
+
+
+@pytest.mark.parametrize(
+    ("bug", "said"),
+    [
+        ("scores in fp16", "the weights do not sum to 1"),
+        ("maximum starts at -10,000", "with scores of about -131,072"),
+        ("scores clamped", "the highest score does not win"),
+        ("sums in fp16", "when V holds 16,384"),
+    ],
+)
+def test_what_fails_on_huge_numbers_is_found(bug, said):
+    message = failure(check_attention, attention_with(bug), one(30, 9))
+    assert message.startswith("kv-canary: [extreme]")
+    assert said in message
+
+
+def test_one_failing_probe_hides_no_other():
+    leaking = attention_with("last page's tail multiplied by 0")
+    message = failure(check_attention, lambda q, *rest: leaking(q * 1.25, *rest), one(29, 2))
+    assert re.findall(r"^kv-canary: \[(\w+)\]", message, re.MULTILINE) == ["poison", "reference"]
 
 
 def test_a_wrong_scale_is_found_at_length():
@@ -189,14 +218,18 @@ def test_a_kernel_that_does_nothing_fails(kernel, said):
     assert said in failure(check_attention, kernel, one(5, 2))
 
 
-def test_a_kernel_may_spoil_its_arguments():
-    def spoiling(*arguments):
-        out = attention_with()(*arguments)
-        for tensor in (arguments[0], *arguments[3:6], arguments[1][-2:], arguments[2][-2:]):
-            tensor.zero_()
+@pytest.mark.parametrize(
+    ("place", "name"),
+    list(enumerate(["q", "k_cache", "v_cache", "block_table", "query_start_loc", "seq_lens", "sinks"])),
+)
+def test_a_kernel_that_changes_an_input_fails(place, name):
+    def spoiling(*arguments, sinks):
+        out = attention_with()(*arguments, sinks=sinks)
+        [*arguments[:6], sinks][place][-1] += 1
         return out
 
-    check_attention(spoiling, one(5, 2), device=DEVICE)
+    message = failure(check_attention, spoiling, one(5, 2), extras=["sinks"])
+    assert message == f"kv-canary: [inputs] the kernel changed its input {name}"
 
 
 def test_what_is_not_checked_is_said():
@@ -218,13 +251,15 @@ def test_what_is_not_checked_is_said():
     ("options", "said"),
     [
         ({"heads": 3}, "heads must be a multiple of kv_heads=2, got 3"),
-        ({"head_dim": 8}, "head_dim must be from 16 to 4096"),
+        ({"head_dim": 8}, "head_dim must be greater than or equal to 16"),
         ({"latent_dim": 64}, "latent_dim must be from 8 to 60"),
         ({"dtype": "float16"}, "dtype must be a dtype"),
-        ({"kv_dtype": torch.int8}, "kv_dtype must be one of"),
+        ({"kv_dtype": torch.int8}, "kv_dtype must be 'float16'"),
         ({"probes": "far"}, "probes must be a list"),
-        ({"probes": []}, "probes must be one or more of"),
-        ({"extras": ["rope"]}, "each of extras must be one of"),
+        ({"probes": []}, "probes must have at least 1"),
+        ({"extras": ["rope"]}, r"extras\[0\] must be 'sinks'"),
+        ({"strides": ["packed", "interleaved"]}, "strides may hold only one of"),
+        ({"causal": False, "chunk_size": 4}, "give only one of chunk_size"),
         ({"device": "meta"}, "device must be a CPU or"),
         ({"case": None}, "case must be a BatchCase"),
         ({"kernel": 3}, "kernel must be a function"),
@@ -236,17 +271,34 @@ def test_bad_arguments_are_refused(options, said):
         check_attention(**{"kernel": attention_with(), "case": one(1)} | options)
 
 
-@settings(max_examples=60)
-@given(ANY_BATCH, st.sampled_from([{}, {"dtype": torch.float32, "head_dim": 18}, {"kv_dtype": FP8, "kv_heads": 3}]))
-def test_a_right_write_passes(case, options):
-    check_kv_write(store_with(), case, device=DEVICE, **options)
+WRITES = [{}, {"dtype": torch.float32, "head_dim": 18}, {"kv_dtype": FP8, "kv_heads": 3}, {"v_head_dim": 16}]
+
+
+@settings(max_examples=40)
+@given(ANY_BATCH, st.sampled_from(WRITES), STRIDES)
+def test_a_right_write_passes(case, options, strides):
+    check_kv_write(store_with(), case, device=DEVICE, strides=strides, **options)
+
+
+@pytest.mark.parametrize("trusts_the_table", [True, False])
+def test_a_write_gets_the_table_if_it_asks(trusts_the_table):
+    def store(k, v, k_cache, v_cache, slot_mapping, block_table, query_start_loc, seq_lens):
+        slots, size = torch.full_like(slot_mapping, -1), k_cache.shape[1]
+        for row, (first, last) in enumerate(pairwise(query_start_loc.tolist())):
+            positions = torch.arange(first - last, 0, device=DEVICE) + seq_lens[row]
+            pages = block_table[row, positions // size if trusts_the_table else 0]
+            slots[first:last] = pages.long() * size + positions % size
+        store_with()(k, v, k_cache, v_cache, slots)
+
+    case = BatchCase((RequestCase(14, 5), RequestCase(0, 2, padding=True), RequestCase(3, 1)), 16)
+    assert (failure(check_kv_write, store, case, strides=["sliced table"]) is None) == trusts_the_table
 
 
 @pytest.mark.parametrize(
     ("bug", "said"),
     [
         ("padding goes to slot 0", r"K of slot 0 \(no token's\).* holds K of token \d, head 0, whose slot is -1$"),
-        ("padding goes before the cache", r"K of slot -1 \(outside the cache\)"),
+        ("padding goes before the cache", "the kernel wrote before the first page of K"),
         ("32-bit offset", r"\[far\] K of slot \d+ \(token 0's\).* was not written; .* overflows"),
         ("K stored as V", r"V of slot (\d+) \(token 0's\).* holds K of token 0, head 0, whose slot is \1$"),
         ("passes through bf16", "holds a wrong value"),
@@ -256,7 +308,7 @@ def test_a_right_write_passes(case, options):
 def test_a_planted_write_bug_is_shrunk_to_one_request_and_named(bug, said):
     case, message = smallest(check_kv_write, store_with(bug), attention_batches(**SMALL))
     assert len(case.requests) <= 1
-    assert re.search(said, message), message
+    assert re.search(said, message, re.MULTILINE), message
 
 
 def test_a_kernel_gets_what_the_docs_say():
@@ -270,13 +322,14 @@ def test_a_kernel_gets_what_the_docs_say():
 
     case = replace(one(40, 2, sliding_window=9), requests=(RequestCase(40, 2), RequestCase(0, 0, padding=True)))
     check_attention(spy, case, device=DEVICE)
-    assert [each[2:] for each in seen] == [([0, 2, 2], [42, 0], 9)] * 5
+    assert [each[2:] for each in seen] == [([0, 2, 2], [42, 0], 9)] * 6
     cache, table = seen[3][:2]
     assert table[0, :2].tolist() == [0, 0]  # given up, since they are out of the window
     assert int(table[0, 2]) > 2**16
     assert int(table[0, 2]) * cache.stride(0) > 2**32
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_example_for_flex_attention_passes():
     kernel = runpy.run_path(str(Path(__file__).parents[3] / "examples/attention/flex.py"))["attention"]
@@ -285,19 +338,15 @@ def test_the_example_for_flex_attention_passes():
 
 
 @pytest.mark.parametrize(
-    ("check", "kernel", "digest"),
-    [(check_attention, attention_with(), "889888444e67"), (check_kv_write, store_with(), "d8f3e47f145f")],
+    ("check", "right", "wrong"),
+    [
+        (check_attention, attention_with(), attention_with("tree read as a chain")),
+        (check_kv_write, store_with(), store_with("K stored as V")),
+    ],
 )
-def test_a_saved_case_gives_a_kernel_what_it_always_did(check, kernel, digest):
+def test_a_case_of_version_1_still_tells_right_from_wrong(check, right, wrong):
     documents = json.loads((Path(__file__).parents[2] / "samples/every-case-v1.json").read_text())
-    case, _ = loads(json.dumps(next(each for each in documents if each["property"] == "attention")).encode())
-    given = hashlib.sha256()
-
-    def spy(*arguments, parents=None, sinks=None):
-        for tensor in filter(torch.is_tensor, (*arguments, parents, sinks)):
-            values = tensor[-8:] if tensor.ndim == 4 else tensor  # a far cache's last pages
-            given.update(values.float().nan_to_num(0.1).add(0).cpu().numpy().tobytes())
-        return kernel(*arguments, **{"parents": parents, "sinks": sinks} if sinks is not None else {})
-
-    check(spy, case, device=DEVICE)
-    assert given.hexdigest()[:12] == digest
+    case = parse(json.dumps(next(each for each in documents if each["property"] == "attention")).encode()).case
+    assert (case.heads, case.latent_dim, case.extras, case.strides) == (8, 64, ("sinks",), ())
+    assert failure(check, right, case) is None
+    assert "[values]" in failure(check, wrong, case)

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from kvcanary.strategies import BatchCase, RequestCase, check_attention
+from kvcanary.strategies import BatchCase, RequestCase, check_against_reference, check_attention
 
 pytest.importorskip("triton", reason="Triton is not available on this platform")
 
-from planted.triton_attention import decode_with, narrow_arithmetic
+from planted.triton_attention import add, by_other_names, decode_with, narrow_arithmetic
 
 from kvcanary.kernels.cpu.foreign import faithful_interpreter
 
@@ -52,6 +52,30 @@ def test_narrow_floats_are_computed_as_torch_does():
 
 
 @interpreted
+def test_aliases_libdevice_and_autotuning_run():
+    x, out, names = torch.linspace(-2, 2, 16), torch.zeros(4, 16), dict(by_other_names.base_fn.__globals__)
+    with faithful_interpreter():
+        by_other_names[1,](out, x)
+    torch.testing.assert_close(out, torch.stack([x.exp2(), x.tanh(), x.exp(), x.square()]))
+    assert by_other_names.base_fn.__globals__.items() >= names.items()
+
+
+def test_a_bf16_kernel_agrees_with_its_reference():
+    x, y = torch.randn(2, 16, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.bfloat16)
+
+    def reference(out, x, y):
+        torch.add(x, y, out=out)
+
+    check_against_reference(lambda *tensors: add[1,](*tensors, 16) and None, reference, torch.zeros_like(x), x, y)
+
+
+def test_what_a_compiler_would_refuse_is_the_kernels_fault():
+    with pytest.raises(Exception, match="power of 2") as caught:
+        check_attention(decode_with(), CASE, head_dim=80, device=DEVICE)
+    assert not isinstance(caught.value, ValueError)
+
+
+@interpreted
 def test_the_interpreter_is_left_as_it_was():
     from triton.runtime import interpreter
 
@@ -68,6 +92,7 @@ def test_what_the_interpreter_lacks_is_not_the_kernels_fault():
         check_attention(decode_with("inline assembly"), CASE)
 
 
+@pytest.mark.slow
 @interpreted
 def test_nor_is_an_interpreter_that_is_off():
     program = (

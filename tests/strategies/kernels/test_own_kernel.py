@@ -133,3 +133,36 @@ def test_overlapping_arguments_still_overlap():
     pool = torch.arange(4)
     with pytest.raises(AssertionError, match="should be 1, and is 0"):
         check_against_reference(forwards, all_at_once, pool[:-1], target=pool[1:])
+
+
+def scales_by(factor):
+    def scale(k, v):
+        k.mul_(factor)
+        v.mul_(factor)
+        return k.sum().item(), k.clone()
+
+    return scale
+
+
+def test_floats_may_have_a_tolerance():
+    halves = torch.ones(4, 3)[:, :2].unbind(1)
+    check_against_reference(scales_by(2.001), scales_by(2), *halves, rtol=1e-3)
+    check_against_reference(scales_by(2.001), scales_by(2), *halves, atol=0.01)
+    for tolerance in ({}, {"rtol": 1e-4}):
+        with pytest.raises(AssertionError, match=r"the result\[0\] should be 8.0, and is 8.00"):
+            check_against_reference(scales_by(2.001), scales_by(2), *halves, **tolerance)
+    with pytest.raises(ValueError, match="rtol must be a number that is not negative"):
+        check_against_reference(scales_by(2), scales_by(2), *halves, rtol=-1)
+
+
+def test_a_tolerance_excuses_no_integer_and_no_stray_byte():
+    with pytest.raises(AssertionError, match="should be 100, and is 101"):
+        check_against_reference(lambda x: x + 1, lambda x: x, torch.tensor([100]), rtol=0.5)
+    kv = [KVView(torch.randn(4, 4)[:, :3])]
+    with pytest.raises(AssertionError, match="changed bytes next to"):
+        check_against_reference(scribbles, reference.fingerprint, kv, torch.tensor([0]), atol=100)
+
+
+def test_a_kernels_own_atol_reaches_it():
+    with pytest.raises(AssertionError, match=r"should be 0.0, and is 0.5"):
+        check_against_reference(lambda x, atol: x + atol, lambda x, atol: x, torch.zeros(1), atol=0.5)

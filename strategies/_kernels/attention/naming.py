@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .bench import Bench
-from .probes import AMPLITUDE, Inputs
+from .coding import AMPLITUDE, CodedInputs
 
 _MAX_LAUNCHES = 256
 _NO_WEIGHT = 1e-9
@@ -19,10 +19,10 @@ _MAX_RUNS, _MAX_OWNERS = 6, 3
 def _runs(numbers: np.ndarray) -> str:
     runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
     words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MAX_RUNS]]
-    return ", ".join(words + ["..."] * (len(runs) > _MAX_RUNS))
+    return ", ".join([*words, "..."] if len(runs) > _MAX_RUNS else words)
 
 
-class Suspect:
+class WrongQuery:
     """One head of one query, whose output was wrong."""
 
     def __init__(self, bench: Bench, token: int, head: int) -> None:
@@ -31,7 +31,8 @@ class Suspect:
         self._kv_head = head // (bench.case.heads // self._kv_heads)
         self._reader = reader = next(each for each in bench.readers if token < each.tokens.stop)
         self._query = token - reader.first_token
-        self._columns = reader.start + np.flatnonzero(bench.block(reader, self._query, 1).visible[0].cpu().numpy())
+        visible = bench.block(reader, slice(self._query, self._query + 1)).visible[0]
+        self._columns = reader.start + np.flatnonzero(visible.cpu().numpy())
         self._all_cells = np.arange(bench.num_slots * self._kv_heads)
         self._gave_up_some = False  # of the cells that a search found too many
 
@@ -42,7 +43,7 @@ class Suspect:
             f"positions {_runs(self._columns)} of KV head {self._kv_head}"
         )
 
-    def misreading(self, inputs: Inputs, far: bool = False) -> str:
+    def misreading(self, inputs: CodedInputs, far: bool = False) -> str:
         """For keys that are all equal. They become zeros, so that a slot weighs the same whoever's it is."""
         q, k = torch.zeros_like(inputs.q), torch.zeros_like(inputs.k)
         own, weights, others, untraced = self._trace(q, k, self._columns, far)
@@ -55,12 +56,12 @@ class Suspect:
             times = weights.max() / weights[read].min()
             findings.append(f"gave up to {times:.2g} times the weight to {self._describe(own[heavy])}")
         if len(others):
-            findings.append(f"read {self._describe(others)}" + ", and perhaps more" * self._gave_up_some)
+            findings.append(f"read {self._describe(others)}" + (", and perhaps more" if self._gave_up_some else ""))
         if not findings and not untraced:
             findings.append("it read just those values, so it counts a masked or unused key too, or sums wrongly")
         return "; ".join(findings + untraced)
 
-    def wrong_keys(self, inputs: Inputs) -> str:
+    def wrong_keys(self, inputs: CodedInputs) -> str:
         colours = inputs.colours[:, self._kv_head].cpu().numpy()[self._reader.slots[self._columns]]
         due = self._columns[colours == int(inputs.asked[self._token, self._head])]
         own, weights, others, untraced = self._trace(inputs.q, inputs.k, due, far=False)
@@ -70,11 +71,15 @@ class Suspect:
         found = f"a wrong key or query was used for {self._describe(wrong)}"
         return "; ".join([found if len(wrong) else "equal keys got unequal weights", *untraced])
 
-    def leak(self, inputs: Inputs) -> str:
+    def leak(self, inputs: CodedInputs) -> str:
         unused = self._all_cells[~self._bench.live[self._all_cells // self._kv_heads]]
         cells = self._search(inputs.q, inputs.k, unused, torch.nan, far=False)
-        where = f"V at {self._describe(cells)}" if len(cells) else "the K of a slot that no query may read"
-        return f"NaN reaches the output from {where}, as when a mask multiplies by 0"
+        if len(cells):
+            return f"NaN reaches the output from V at {self._describe(cells)}, as when a mask multiplies by 0"
+        return (
+            "NaN reaches the output from the K of a slot that no query may read, a padding token, a gap between the "
+            "arguments' rows, or memory that the kernel allocates and does not fill"
+        )
 
     def _trace(
         self, q: torch.Tensor, k: torch.Tensor, columns: np.ndarray, far: bool
@@ -85,7 +90,7 @@ class Suspect:
         own = cells[-_MAX_LAUNCHES * width :]
         weights = [self._weights(q, k, own[at : at + width], AMPLITUDE, far) for at in range(0, len(own), width)]
         others = self._search(q, k, np.setdiff1d(self._all_cells, cells), AMPLITUDE, far)
-        untraced = [f"only the last {len(own):,} positions were traced"] * (len(own) < len(cells))
+        untraced = [f"only the last {len(own):,} positions were traced"] if len(own) < len(cells) else []
         return own, np.concatenate(weights), others, untraced
 
     def _weights(self, q: torch.Tensor, k: torch.Tensor, cells: np.ndarray, value: float, far: bool) -> np.ndarray:
@@ -94,7 +99,7 @@ class Suspect:
         groups = np.arange(len(cells)) // -(-len(cells) // width)
         v = k.new_zeros(len(self._all_cells), width)
         v[bench.tensor(cells), bench.tensor(groups)] = value
-        out = bench.launch(q, k, v.view(-1, self._kv_heads, width), far)
+        out = bench.launch(q, k, v.view(-1, self._kv_heads, width), far=far).values
         return out[self._token, self._head].cpu().numpy()[groups] / AMPLITUDE
 
     def _search(self, q: torch.Tensor, k: torch.Tensor, cells: np.ndarray, value: float, far: bool) -> np.ndarray:
@@ -116,6 +121,6 @@ class Suspect:
             owner = "positions" if owners[slot] == self._reader.index else f"request {owners[slot]}'s positions"
             if owners[slot] < 0:
                 owner = "the null page's slots" if slot < bench.case.batch.page_size else "unused slots"
-            places[owner, f" of KV head {kv_head}" * int(kv_head != self._kv_head)].append(numbers[slot])
+            places[owner, "" if kv_head == self._kv_head else f" of KV head {kv_head}"].append(numbers[slot])
         words = [f"{owner} {_runs(np.sort(found))}{head}" for (owner, head), found in places.items()]
-        return " and ".join(words[:_MAX_OWNERS] + ["more"] * (len(words) > _MAX_OWNERS))
+        return " and ".join([*words[:_MAX_OWNERS], "more"] if len(words) > _MAX_OWNERS else words)

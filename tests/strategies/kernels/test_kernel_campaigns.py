@@ -1,27 +1,29 @@
-"""`kvcanary fuzz --attention` and `--kv-write`: findings replay, and a refusal is neither an alarm nor a pass."""
+"""`kvcanary fuzz` on a user's kernel: findings replay, and a refusal is neither an alarm nor a pass."""
 
 import sys
-from random import Random
 
 import pytest
 import torch
 from planted.torch_attention import attention_with
 
 from kvcanary import cli
-from kvcanary.strategies import BatchCase, RequestCase, check_attention, load_case, save_case, supports
-from kvcanary.strategies._fuzz import search
+from kvcanary.strategies import BatchCase, RequestCase, check_attention, load_case, save_case
+from kvcanary.strategies._kernels import far
 from kvcanary.strategies._kernels.case import KernelCase
-from kvcanary.strategies._kernels.space import Space, reached_by
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these tests use fork, and the probe far")
 
 KERNELS = """
 import os, torch
 from functools import partial
-from planted.torch_attention import attention_with, store_with
+from planted.torch_attention import attention_with, copy_with, store_with
+from planted.state_kernels import convolution_with
 from kvcanary.strategies import supports
 
 right, right_store, wrong_store = attention_with(), store_with(), store_with("32-bit offset")
+right_copy, wrong_copy = copy_with(), copy_with("whole words only")
+right_state, wrong_state = convolution_with(), convolution_with("has_state ignored")
+leaking = attention_with("last page's tail multiplied by 0")
 wrong = attention_with("last tile skipped when it holds one key")
 declared = supports(dtypes=[torch.bfloat16], shapes=[(6, 3, 32)], page_sizes=[8], max_extend_len=1)(partial(wrong))
 
@@ -33,18 +35,23 @@ def has_no_window(*arguments):
     return ignores_window(*arguments)
 
 def refuses_windows(*arguments):
+    if arguments[-1] is not None:
+        raise NotImplementedError("no windows here")
+    return right(*arguments)
+
+def asserts_on_windows(*arguments):
     assert arguments[-1] is None, "no windows here"
     return right(*arguments)
 
-refuses_its_own_window = supports(windows=[7])(partial(refuses_windows))
-refuses_what_it_never_declared = supports(page_sizes=[16])(partial(refuses_windows))
+def takes_pages_of_one(k, v, k_cache, v_cache, slots):
+    k_cache.view(len(k_cache), *k.shape[1:]) if k_cache.shape[1] > 1 else None
+    right_store(k, v, k_cache, v_cache, slots)
 
-def slips_on_windows(*arguments):
-    return right(*arguments) if arguments[-1] is None else undefined
+declares_pages_of_one = supports(page_sizes=[1])(partial(takes_pages_of_one))
+bad_shape = supports(shapes=[(3, 2, 64)])(partial(right))
 
-@supports(page_sizes=[16])
-def needs_another_machine(*arguments):
-    raise RuntimeError("no such device")
+def three_bugs(*arguments, sinks=None, soft_cap=None):
+    return leaking(*arguments)
 
 def refuses_all(*arguments):
     raise NotImplementedError("not yet")
@@ -74,38 +81,57 @@ def command(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
-def fuzz(command, tmp_path, monkeypatch):
-    """Runs the first planned cases and no others, so that nothing depends on the machine's speed."""
-    planned = Space.planned
-    monkeypatch.setattr(Space, "planned", lambda *arguments: list(planned(*arguments))[:4])
-    monkeypatch.setattr(search.Search, "_draw_with_hypothesis", lambda *arguments, **keywords: None)
-
-    def run(name, option="--attention", workers=0):
-        status, output = command("fuzz", option, f"my_kernels:{name}", "-n", workers, "--seed", 0, "--seconds", 600)
+def fuzz(command, tmp_path):
+    def run(name, option="--attention", workers=0, cases=4):
+        status, output = command("fuzz", option, f"my_kernels:{name}", "-n", workers, "--seed", 0, "--cases", cases)
         return status, output, sorted(tmp_path.glob("kvcanary-findings/*.json"))
 
     return run
 
 
-@pytest.mark.parametrize(("option", "name"), [("--attention", "right"), ("--kv-write", "right_store")])
-def test_a_right_kernel_is_clean(command, option, name):
-    status, output = command("fuzz", option, f"my_kernels:{name}", "-n", 0, "--seconds", 1.5)
-    assert status == 0, output
-    assert "fp8 cache" in output.splitlines()[-1]
-
-
 @pytest.mark.parametrize(
     ("option", "name", "mended"),
-    [("--attention", "wrong", "right"), ("--kv-write", "wrong_store", "right_store")],
+    [
+        ("--attention", "wrong", "right"),
+        ("--kv-write", "wrong_store", "right_store"),
+        ("--kv-copy", "wrong_copy", "right_copy"),
+        ("--state", "wrong_state", "right_state"),
+    ],
 )
 def test_a_finding_is_shrunk_saved_and_replayed(fuzz, command, option, name, mended):
+    assert fuzz(mended, option)[0] == 0
     status, output, [path] = fuzz(name, option)
     assert status == 1
-    assert len(load_case(path).batch.requests) == 1
+    case = load_case(path)
+    assert (case.count if option == "--kv-copy" else len(case.batch.requests), len(case.probes), case.strides) == (
+        1,
+        1,
+        (),
+    )
     assert f"kvcanary replay kvcanary-findings/{path.name} {option} my_kernels:{name}" in output
     assert command("replay", path, option, f"my_kernels:{name}")[0] == 1
     assert command("replay", path, option, f"my_kernels:{mended}")[0] == 0
     assert f"name the code to run it on with {option}" in command("replay", path)[1]
+
+
+def test_each_bug_is_a_finding_with_only_the_settings_that_it_needs(fuzz):
+    cases = map(load_case, fuzz("three_bugs", cases=8)[2])
+    assert {(*case.probes, *case.extras, case.head_dim, case.dtype, case.batch.sliding_window) for case in cases} == {
+        ("poison", 64, "float16", None),
+        ("reference", "sinks", 64, "float16", None),
+        ("reference", "soft_cap", 64, "float16", None),
+    }
+
+
+def test_a_replay_whose_probe_cannot_run_is_no_pass(command, monkeypatch):
+    def no_room(size):
+        raise far.NoFarPages("no addresses")
+
+    monkeypatch.setattr(far, "_lazy_memory", no_room)
+    save_case(KernelCase(BatchCase((RequestCase(),))), "case.json")
+    status, output = command("replay", "case.json", "--kv-write", "my_kernels:wrong_store")
+    assert status == 2
+    assert "probe 'far' cannot run here (no addresses)" in output
 
 
 def test_shrinking_keeps_to_what_was_declared_and_the_file_holds_it(fuzz):
@@ -125,24 +151,23 @@ def test_ignoring_the_window_is_a_finding_unless_it_is_declared(fuzz):
 
 
 def test_refused_cases_are_listed_and_not_counted(fuzz):
-    status, output, _ = fuzz("refuses_windows")
+    status, output, _ = fuzz("refuses_windows", cases=3)
     assert status == 0
-    assert "Clean: 2 cases" in output
-    assert "sliding window" in (last := output.splitlines()[-1])
-    assert last.endswith("cases that the kernel refused (AssertionError: no windows here).")
+    assert "sliding window" in output
+    assert "cases that the kernel refused (NotImplementedError: no windows here)" in output
 
 
 @pytest.mark.parametrize(
-    ("name", "expected", "said"),
+    ("name", "option", "expected", "said"),
     [
-        ("refuses_its_own_window", 1, "no windows here"),
-        ("slips_on_windows", 1, "NameError at my_kernels.py"),
-        ("refuses_what_it_never_declared", 0, "cases that the kernel refused"),
-        ("needs_another_machine", 2, "no such device"),
+        ("asserts_on_windows", "--attention", 1, "The case has a window of 128. If the kernel is not for that"),
+        ("takes_pages_of_one", "--kv-write", 1, "is invalid for input of size"),
+        ("declares_pages_of_one", "--kv-write", 0, "no finding"),
+        ("bad_shape", "--attention", 2, "heads must be a multiple of kv_heads"),
     ],
 )
-def test_a_slip_or_an_error_on_what_was_declared_is_no_refusal(fuzz, name, expected, said):
-    status, output, _ = fuzz(name)
+def test_a_setting_that_raises_is_a_finding_unless_it_is_ruled_out(fuzz, name, option, expected, said):
+    status, output, _ = fuzz(name, option)
     assert (status, said in output) == (expected, True), output
 
 
@@ -161,9 +186,10 @@ def test_an_error_that_depends_on_the_lengths_is_a_finding(fuzz):
     assert load_case(path).batch.requests == (RequestCase(100, 1),)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a worker is not forked once CUDA has started")
 def test_a_crash_is_a_finding(fuzz):
-    status, output, [path] = fuzz("crashes", workers=1)
+    status, output, [path] = fuzz("crashes", workers=1, cases=16)
     assert status == 1
     assert "the worker exited with status 3" in output
     assert load_case(path).batch.requests == (RequestCase(500, 1),)
@@ -176,13 +202,3 @@ def test_a_bad_target_is_bad_use(command, target, said):
     status, output = command("fuzz", "--attention", target, "-n", 0)
     assert status == 2
     assert said in output
-
-
-def test_the_plan_reaches_all_that_a_kernel_takes_with_few_variants():
-    kernel = supports(dtypes=[torch.float16, (torch.bfloat16, torch.float8_e4m3fn)])(attention_with())
-    space = Space(kernel, True, torch.device("cuda"), seed=0)
-    planned = list(space.planned(Random(0), None))
-    assert len(space.variants) <= 16
-    assert all(map(space.holds, planned))
-    missed = set(space.goals()) - {name for case in planned for name in reached_by(case)}
-    assert {name for name in missed if "probe" not in name} == {"prefill", "draft tree", "MLA"}

@@ -1,0 +1,1 @@
+"""Attention kernels, which read a paged KV cache."""

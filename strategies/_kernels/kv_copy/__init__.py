@@ -1,0 +1,1 @@
+"""Kernels that copy whole pages from one cache to another."""

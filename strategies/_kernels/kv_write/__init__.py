@@ -1,0 +1,1 @@
+"""Kernels that store new tokens' K and V in a paged cache."""

@@ -1,0 +1,1 @@
+"""Kernels that keep a recurrent state for each sequence: convolutions, scans and linear attention."""
