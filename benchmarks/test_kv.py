@@ -29,7 +29,7 @@ def test_every_check_on(name, layout, measure, tiny, kvcanary_device):
     bench = Workbench(SHAPES[name].shrunk() if tiny else SHAPES[name], kvcanary_device)
     kv = bench.llama_pool(layout, layers=2 if tiny else 32)
     batch = Batch(**bench.arguments, expected_tokens=bench.batch.input_ids.clone())
-    canary, bare = bench.canary(kv=kv, track_allocations=True, check_finite=True, poison=True), bench.canary()
+    canary, bare = bench.canary(kv=kv, track_allocations=True, check_unowned=True, poison=True), bench.canary()
     canary.write(batch)  # no forward runs here, so a first use of these slots would rightly be found unwritten
     replay = captured(lambda: step(canary, batch))
     samples = device_times(replay)
@@ -56,24 +56,44 @@ def test_every_check_on(name, layout, measure, tiny, kvcanary_device):
 
 
 def test_state_step(measure, tiny, kvcanary_device):
+    """The samples alone."""
+    measure_states(measure, tiny, kvcanary_device, check_state_writes=False)
+
+
+def test_state_step_with_its_writes_checked(measure, tiny, kvcanary_device):
+    """The default. Two small launches stand in for the forward, and are timed too."""
+    measure_states(measure, tiny, kvcanary_device, check_state_writes=True)
+
+
+def measure_states(measure, tiny, kvcanary_device, check_state_writes):
     requests, layers, heads = (2, 2, 1) if tiny else (64, 36, 32)
     with kvcanary_device:
         convolutions = torch.randn(layers, requests, 256 * heads, 3, dtype=torch.bfloat16)
         temporal = torch.randn(layers, requests, heads, 128, 128)
         slots, lengths = torch.arange(requests), torch.ones(requests, dtype=torch.int64)
-        common = {"req_pool_indices": slots, "extend_seq_lens": lengths, "input_ids": slots, "out_cache_loc": slots}
+        common = {"req_pool_indices": slots, "extend_seq_lens": lengths, "out_cache_loc": slots}
+        common["input_ids"] = input_ids = slots + 1
         common["carried_digests"] = torch.zeros(requests, 1, 2, dtype=torch.int64)
     capacities = CanaryLaunchCapacities.from_args(
         req_to_token_pool_size=requests, max_seq_len_per_req=1, pool_slot_count=requests
     )
     canary = Canary(
-        num_slots=requests, capacities=capacities, kv=[*convolutions, *temporal], mode="log", backend="triton"
+        num_slots=requests,
+        capacities=capacities,
+        kv=[*convolutions, *temporal],
+        mode="log",
+        backend="triton",
+        check_state_writes=check_state_writes,
     )
     step(canary, StateBatch(prefix_lens=lengths - 1, state_slots=-lengths, **common))
     batch = StateBatch(prefix_lens=(prefix_lens := lengths.clone()), state_slots=slots, **common)
 
     def decode():
-        step(canary, batch)
+        if check_state_writes:
+            input_ids.add_(1)
+        with canary.step(batch):
+            if check_state_writes:
+                temporal[0, :, 0, 0, 0].add_(1)
         prefix_lens.add_(1)  # timed too: a state is good for one step
 
     samples = device_times(replay := captured(decode))

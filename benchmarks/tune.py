@@ -39,7 +39,7 @@ def main(texts: list[str]) -> None:
     for text in texts:
         for name, bench in benches.items():
             with tuned(tuning_for(text)):
-                canary = bench.canary(kv=pools.get(name, ()), check_finite=True, poison=True)
+                canary = bench.canary(kv=pools.get(name, ()), check_unowned=True, poison=True)
             replay = captured(lambda canary=canary, bench=bench: step(canary, bench.batch))
             print(f"{microseconds(device_times(replay, milliseconds=15)):6.1f}", end="")
             canary.assert_clean()

@@ -7,14 +7,23 @@ from .report import Report
 _MOST_OPEN_BATCHES = 64
 
 
+def overwrites_its_past(batch: Batch | StateBatch) -> bool:
+    return isinstance(batch, StateBatch) or batch.ring
+
+
 class CallOrder:
     def __init__(self) -> None:
         self.was_verify_called = False
         # Writes since the last `step` or `verify`. Each `verify` also answers for one write that follows it.
         self.unverified_writes = 0
+        self._last_written: Batch | StateBatch | None = None  # if it overwrote its own past
         self._verified_digests: set[int] = set()  # the addresses of carried digests that a write may now replace
         # What the backend read of each state batch that was verified, for the write of the same batch.
         self._watched: dict[StateBatch, object] = {}
+
+    def before_verify(self, batch: Batch | StateBatch) -> None:
+        if self.unverified_writes > 0 and batch is self._last_written:
+            raise validation.error("for a ring or a recurrent state, call verify before the forward and write after it")
 
     def after_verify(self, batch: Batch | StateBatch) -> None:
         self.was_verify_called = True
@@ -29,6 +38,7 @@ class CallOrder:
                 raise validation.error("with carried_digests, call verify before write, which replaces them")
             self._verified_digests.remove(address)
         self.unverified_writes += 1
+        self._last_written = batch if overwrites_its_past(batch) else None
 
     def keep_watched(self, batch: StateBatch, watched: object) -> None:
         self._watched[batch] = watched

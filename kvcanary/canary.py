@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import torch
 
 from . import checks, configure, validation, violation_log
-from ._call_order import CallOrder
+from ._call_order import CallOrder, overwrites_its_past
 from .backend import Backend, Counters, Job, Mark, Uncompiled, observer
 from .batch import Batch, StateBatch
 from .capacities import CanaryLaunchCapacities
@@ -182,6 +182,7 @@ class Canary:
         """Check the batch's prefixes, and count a step."""
         self._check_batch(batch)
         if backend := self._active():
+            self._call_order.before_verify(batch)
             self._run(backend, [Job(batch, write=False, verify=True)], advance=True)
             self._call_order.after_verify(batch)
             if self._watches_states and isinstance(batch, StateBatch):
@@ -454,10 +455,6 @@ class Canary:
         return torch.arange(size, device=slots.device).add(pages, alpha=size).flatten()
 
 
-def _overwrites_its_past(batch: Batch | StateBatch) -> bool:
-    return isinstance(batch, StateBatch) or batch.ring
-
-
 class _OpenStep:
     """What `step` returns. It runs on every forward, and a class is a few microseconds cheaper than a generator."""
 
@@ -467,7 +464,7 @@ class _OpenStep:
         self, canary: Canary, batches: Sequence[Batch | StateBatch], early: bool, ids: dict[int, Hashable] | None
     ) -> None:
         self._canary, self._early, self._ids = canary, early, ids
-        self._jobs = [Job(batch, True, not _overwrites_its_past(batch), early, ids) for batch in batches]
+        self._jobs = [Job(batch, True, not overwrites_its_past(batch), early, ids) for batch in batches]
         self._watched: Sequence[object] = ()
 
     def __enter__(self) -> None:

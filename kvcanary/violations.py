@@ -101,7 +101,8 @@ _WORDING = {
     ),
     Reason.BROKEN_CHAIN: (
         "the slot does not belong with its neighbour: expected chain {expected_hash}, found {found_hash}",
-        "a slot given to two requests, a shared page written without copy-on-write, or a rejected draft that was kept",
+        "a slot given to two requests, a shared page written without copy-on-write, a rejected draft that was kept, "
+        "or a request with no digest that read what another wrote in the same step",
     ),
     Reason.WRONG_PREFIX: (
         "the prefix ending here is not the request's own: expected digest {expected_hash}, found {found_hash}",
@@ -317,7 +318,7 @@ _SHOWN = 10
 
 
 def summarise(violations: Sequence[Violation]) -> str:
-    lines = [f"kv-canary: {len(violations)} violation{'s' * (len(violations) != 1)}"]
+    lines = [f"kv-canary: {len(violations)} violation{'' if len(violations) == 1 else 's'}"]
     lines += [f"  {violation}" for violation in violations[:_SHOWN]]
     if len(violations) > _SHOWN:
         lines.append(f"  ... and {len(violations) - _SHOWN} more")

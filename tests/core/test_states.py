@@ -257,3 +257,11 @@ def test_large_states_of_decodes_take_turns_and_that_of_a_prefill_does_not(toy, 
         with toy.canary.step(states(toy, request)):
             pass
     assert [each.step for each in toy.canary.report().violations] == steps
+
+
+def test_a_state_may_not_be_verified_after_its_own_write(running):
+    """The write has replaced the record that the request loaded, which would give a false alarm."""
+    batch = states(running, (0, 4, 1, [1]))
+    running.canary.write(batch)
+    with pytest.raises(ValueError, match="call verify before the forward and write after it"):
+        running.canary.verify(batch)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from toy import Toy, capacities
 
-from kvcanary import Canary, CanaryViolation, Reason
+from kvcanary import Canary, CanaryViolation, Reason, StateBatch
 from kvcanary.strategies import BatchCase, KVLayout, LayerCase, RequestCase
 
 pytestmark = pytest.mark.gpu
@@ -51,7 +51,7 @@ def test_a_graph_replayed_over_changing_batches_catches_a_fault(kvcanary_device)
 
 
 def test_slot_calls_can_be_captured_and_no_call_waits_or_compiles(kvcanary_device, monkeypatch):
-    toy = Toy(kvcanary_device, "triton", layers=1, track_allocations=True, poison=True, check_finite=True)
+    toy = Toy(kvcanary_device, "triton", layers=1, track_allocations=True, poison=True, check_unowned=True)
     canary, slots = toy.canary, toy.ints(0, 1, 2)
     batches = [toy.batch((0, 0, 3)), toy.batch((0, 3, 0), (1, 0, 0), prefix_digests=None, sliding_window=4, ring=True)]
     monkeypatch.setattr("triton.compile", None)
@@ -148,3 +148,34 @@ def test_a_million_replays_keep_memory_flat_and_counters_whole(kvcanary_device):
     assert (report.steps, report.entries_verified, report.violations) == (1_000_000, 4_400_000_000, ())
     assert after[0] <= before[0]
     assert after[1] - before[1] < 16 << 20
+
+
+@pytest.mark.parametrize("width", [16, 1 << 18], ids=["small", "sampled"])
+def test_a_graph_finds_a_state_that_was_not_written(width, kvcanary_device):
+    toy = Toy(kvcanary_device, "triton", kv=[pool := torch.zeros(32, width, device=kvcanary_device)])
+    slots, ones, prefix, tokens = toy.ints(1, 2), toy.ints(1, 1), toy.ints(0, 0), toy.ints(5, 6)
+    lengths = {"req_pool_indices": slots, "prefix_lens": prefix, "extend_seq_lens": ones}
+    batch = StateBatch(**lengths, input_ids=tokens, state_slots=slots, out_cache_loc=slots)
+    update = torch.ones(2, 1, device=kvcanary_device)
+    graph = captured_step(toy.canary, batch, lambda: pool[1:3].add_(update))
+    for step in range(21):
+        update[1] = float(step < 20)
+        graph.replay()
+        prefix += 1
+        tokens += 1
+    assert toy.found() == [(Reason.STATE_NOT_WRITTEN, 2, 20, 2)]
+
+
+def test_a_graph_finds_another_requests_pinned_positions(kvcanary_device):
+    toy = Toy(kvcanary_device, "triton", width=16)
+    ranges = {"sliding_window": 3, "pinned_lens": toy.ints(2, 2)}
+    static = toy.batch((0, 0, 1), (1, 0, 1), **ranges)
+    graph = captured_step(toy.canary, static)
+    for length in range(12):
+        if length == 11:
+            toy.table[1, :2] = toy.table[0, :2]
+        batch = toy.batch((0, length, 1), (1, length, 1))
+        for name in TENSORS:
+            getattr(static, name).copy_(getattr(batch, name))
+        graph.replay()
+    assert toy.found() == [(Reason.WRONG_PREFIX, 1, 1, 1)]

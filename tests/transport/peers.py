@@ -8,15 +8,26 @@ import sys
 import time
 import traceback
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import torch
 
-from kvcanary.transport import CudaVmmMemoryPool, Handle, HostMemoryPool, PoolConsumer, TransportError, _channel
+from kvcanary.transport import CudaVmmMemoryPool, Handle, HostMemoryPool, PoolConsumer, TransportError, _channel, _vmm
 
 TIMEOUT = 30
 MIB = 1 << 20
+_HOLDINGS = {
+    "cuMemCreate": {"allocations": 1},
+    "cuMemImportFromShareableHandle": {"allocations": 1},
+    "cuMemRelease": {"allocations": -1},
+    "cuMemMap": {"mappings": 1},
+    "cuMemUnmap": {"mappings": -1},
+    "cuMemAddressReserve": {"ranges": 1},
+    "cuMemAddressFree": {"ranges": -1},
+}
+ONE_REGION = Counter(allocations=1, mappings=1, ranges=1)
 
 
 def new_pool(device, size=2 * MIB, interval=3600, consumers=1):
@@ -47,6 +58,23 @@ def settled_census():
     """A baseline, without other tests' garbage, which could be collected at any moment."""
     gc.collect()
     return census()
+
+
+@contextmanager
+def driver_holdings():
+    """Counts the allocations, mappings and address ranges that this process takes in the block and has not given back.
+
+    The GPU's free memory would say the same, if no other process used it.
+    """
+    held, call = Counter(), _vmm.Driver.call
+
+    def counted(driver, name, *arguments):
+        result = call(driver, name, *arguments)
+        held.update(_HOLDINGS.get(name, {}))
+        return result
+
+    with mock.patch.object(_vmm.Driver, "call", counted):
+        yield held
 
 
 def eventually(condition, timeout=10):
@@ -191,9 +219,10 @@ def consume_parcels(link, rank, count, largest, device):
     rehearse(groups, device)
     before, consumer, intact = settled_census(), None, 0
     link.send("ready")
-    for expected in groups:
-        handle = Handle.from_bytes(link.receive())
-        consumer = consumer or PoolConsumer(handle, rank)
-        intact += count_intact(consumer.read(handle), expected)
-    consumer.close()
-    return intact, before, census()
+    with driver_holdings() as held:
+        for expected in groups:
+            handle = Handle.from_bytes(link.receive())
+            consumer = consumer or PoolConsumer(handle, rank)
+            intact += count_intact(consumer.read(handle), expected)
+        consumer.close()
+    return intact, before, census(), held

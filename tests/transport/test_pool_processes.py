@@ -33,22 +33,21 @@ def test_a_producer_and_two_consumers_exchange_tensors_with_none_damaged_and_not
         peers.rehearse(groups, device)
         assert first.receive() == second.receive() == "ready"
         before, sent = settled_census(), 0
-        with new_pool(device, size, interval=0.001, consumers=2) as pool:
+        with peers.driver_holdings() as held, new_pool(device, size, interval=0.001, consumers=2) as pool:
             for tensors in groups:
                 handle = publish_when_there_is_room(pool, tensors)
                 first.send(handle.to_bytes())
                 second.send(handle.to_bytes())
                 sent += handle.nbytes
-            for intact, consumer_before, consumer_after in (first.receive(), second.receive()):
+            for intact, consumer_before, consumer_after, consumer_held in (first.receive(), second.receive()):
                 assert intact == count
                 assert consumer_after == consumer_before
+                assert not any(consumer_held.values())
             assert sent > 10 * size, "the pool's memory should have been reused many times"
             assert eventually(lambda: pool.stats().largest_gap == size)
-            free = torch.cuda.mem_get_info()[0] if on_gpu else 0
+            assert held == peers.ONE_REGION if on_gpu else not held
         assert census() == before
-        if on_gpu:
-            # The consumers are still running, so the memory returns only if all three have let go of it.
-            assert eventually(lambda: torch.cuda.mem_get_info()[0] >= free + size, timeout=2)
+        assert not any(held.values())
 
 
 def test_a_killed_consumers_chunks_can_be_reclaimed_and_its_rank_taken_over(make_pool, attach, device):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from transport.fake_driver import GRANULE
-from transport.peers import TIMEOUT, census, eventually, new_pool, settled_census
+from transport.peers import ONE_REGION, TIMEOUT, census, driver_holdings, new_pool, settled_census
 
 from kvcanary.transport import CudaVmmMemoryPool, HostMemoryPool, PoolConsumer, TransportError, _channel
 
@@ -198,18 +198,21 @@ def test_the_real_driver_shares_by_fabric_or_refuses_and_falls_back():
     assert census() == before
 
 
-@pytest.mark.gpu
-def test_a_cuda_pool_that_fails_halfway_returns_its_memory(monkeypatch):
-    torch.cuda.mem_get_info()  # if this is the process's first use of the GPU, the context opens descriptors that stay
-    new_pool("cuda").close()
-    before, size, free = settled_census(), 1 << 30, []
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_a_cuda_pool_that_fails_halfway_returns_its_memory(is_real, request, monkeypatch):
+    if not is_real:
+        request.getfixturevalue("driver")
+    arguments = GOOD | {"base_gpu_id": torch.cuda.current_device() if is_real else 0, "allow_posix_fallback": True}
+    CudaVmmMemoryPool(**arguments).close()  # a process's first use of the GPU opens descriptors that stay
+    before, held_at_the_failure = settled_census(), []
 
     def failing():
-        free.append(torch.cuda.mem_get_info()[0])
+        held_at_the_failure.append(held.copy())
         raise OSError("planted")
 
     monkeypatch.setattr(socket, "socketpair", failing)
-    with pytest.raises(OSError, match="planted"):
-        new_pool("cuda", size)
-    assert eventually(lambda: torch.cuda.mem_get_info()[0] >= free[0] + size, timeout=2)
+    with driver_holdings() as held, pytest.raises(OSError, match="planted"):
+        CudaVmmMemoryPool(**arguments)
+    assert held_at_the_failure == [ONE_REGION]
+    assert not any(held.values())
     assert census() == before
