@@ -52,7 +52,7 @@ class _Validated:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, slots=True)
-class Forward(_Validated):
+class BatchBase(_Validated):
     # These are None with `seq_lens`. `Any` spares the code that knows which form it has from asserting so.
     req_pool_indices: torch.Tensor | Any = None
     prefix_lens: torch.Tensor | Any = None

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 from . import validation
-from ._forward import OWN_NAMES, SHARED_ARGUMENTS, Forward, Names
+from ._forward import OWN_NAMES, SHARED_ARGUMENTS, BatchBase, Names
 from .records import MAX_POSITIONS
 
 _OF_A_BLOCK_TABLE = Names(table="block_table", write_slots="slot_mapping")
@@ -14,7 +14,7 @@ _OF_FLAT_LISTS = Names(table="kv_indices", write_slots="slot_mapping")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, slots=True)
-class Batch(Forward):
+class Batch(BatchBase):
     __doc__ = f"""The requests of one forward. Tensors are int32 or int64, are not copied, and are read by each check.
 
     Token tensors are in request order. A padding request still owns its `extend_seq_lens` tokens, and tokens past the
@@ -45,9 +45,8 @@ class Batch(Forward):
     def __post_init__(self, _names: Names) -> None:
         self._validate_tensors(_names)
         if self.ring_size is not None:
-            object.__setattr__(
-                self, "ring_size", validation.positive("ring_size", self.ring_size, maximum=MAX_POSITIONS)
-            )
+            ring_size = validation.positive("ring_size", self.ring_size, maximum=MAX_POSITIONS)
+            object.__setattr__(self, "ring_size", ring_size)
             if not validation.flag("ring", self.ring):
                 raise validation.error("ring_size needs ring=True")
         window_sizes_the_ring = self.ring if self.ring_size is None else False
@@ -136,7 +135,7 @@ class Batch(Forward):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, slots=True)
-class StateBatch(Forward):
+class StateBatch(BatchBase):
     __doc__ = f"""The requests of one forward over a pool of recurrent states, each slot of which holds a whole state.
 
     Args:

@@ -381,7 +381,7 @@ class Canary:
 
     def _flag(self) -> Callable[[], object]:
         """A function that says whether `poll` may have a violation, for a host that can spare no microsecond."""
-        return bool if self._backend is None else self._backend.has_findings
+        return (lambda: False) if self._backend is None else self._backend.has_findings
 
     def _capturing(self) -> bool:
         if self._on_gpu and torch.cuda.is_current_stream_capturing():

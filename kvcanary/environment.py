@@ -37,7 +37,9 @@ def gpu_seats(free_bytes: list[int]) -> list[int]:
     """A GPU index for each worker that fits, dealt round the GPUs. If none fits, the emptiest GPU gets one."""
     seats = [free // _WORKER_BYTES for free in free_bytes]
     dealt = [gpu for turn in range(max(seats, default=0)) for gpu, count in enumerate(seats) if turn < count]
-    return dealt or [free_bytes.index(max(free_bytes))] if free_bytes else []
+    if dealt or not free_bytes:
+        return dealt
+    return [free_bytes.index(max(free_bytes))]
 
 
 def take_gpu(index: int) -> None:

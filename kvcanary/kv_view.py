@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from . import validation
@@ -54,8 +55,8 @@ class KVView:
             raise validation.error("tensor must be a plain strided tensor")
         page_dim = self._dim("page_dim", self.page_dim)
         split = isinstance(self.token_dim, tuple | list) and len(self.token_dim) == 2
-        given: Any = self.token_dim if split else () if self.token_dim is None else (self.token_dim,)
-        dims = tuple(self._dim("token_dim", dim) for dim in given)
+        given: Any = self.token_dim if split else (self.token_dim,)
+        dims = () if self.token_dim is None else tuple(self._dim("token_dim", dim) for dim in given)
         if len({page_dim, *dims}) <= len(dims):
             raise validation.error(f"page_dim and token_dim must differ, got {self.page_dim} and {self.token_dim}")
         dtype = tensor.dtype if self.dtype is None else self.dtype
@@ -88,7 +89,7 @@ class KVView:
         """Of pages, tokens (two, if they are split) and the row's dimensions. A dimension of size 1 has 0."""
         raw = self._raw() if isinstance(self.token_dim, tuple) else self._raw()[:, 0]
         sizes = zip(raw.shape, raw.stride(), strict=True)
-        return tuple(stride * self.element_bytes * (size > 1) for size, stride in sizes)
+        return tuple(stride * self.element_bytes if size > 1 else 0 for size, stride in sizes)
 
     def read(self, slots: torch.Tensor) -> torch.Tensor:
         """A contiguous copy of the rows of `slots`: `[len(slots), *row_shape]`. A negative slot's row is zeros."""
@@ -121,7 +122,10 @@ class KVView:
         plain = torch.view_as_real(plain) if plain.is_complex() else plain
         raw = plain.view(_RAW_DTYPES[plain.element_size()])
         dims = self._slot_dims
-        return raw.movedim(dims, tuple(range(len(dims))))[(slice(None), *[None] * (3 - len(dims)))]
+        raw = raw.movedim(dims, tuple(range(len(dims))))
+        for _ in range(3 - len(dims)):  # the token dimensions that the view lacks have a size of 1
+            raw = raw.unsqueeze(1)
+        return raw
 
     def _with_slots(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
@@ -132,7 +136,9 @@ class KVView:
 
     def _read_elements(self, slots: torch.Tensor, elements: torch.Tensor) -> torch.Tensor:
         """Only these elements of each of the rows of `slots`, which are in the pool."""
-        within = torch.unravel_index(elements.to(slots.device), self.row_shape)
+        # torch's own unravel_index imports sympy, which takes most of a second.
+        flat = elements.numpy()
+        within = [torch.from_numpy(index).to(slots.device) for index in np.unravel_index(flat, self.row_shape)]
         return self._raw()[(*self._places(slots[:, None]), *within)].contiguous().view(self.row_dtype)
 
     def _padding(self, slots: torch.Tensor) -> torch.Tensor | None:

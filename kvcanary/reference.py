@@ -50,7 +50,7 @@ class _Rule(NamedTuple):
     found: Tensor | int = UNKNOWN
 
 
-class _Records(NamedTuple):
+class _HotRecords(NamedTuple):
     """The hot records of some slots. A slot outside the pool reads as unwritten."""
 
     head: Tensor
@@ -127,7 +127,7 @@ def _extend_fits_its_row(requests: _Requests) -> Tensor:
     return (requests.extend >= 0) & (requests.extend <= requests.longest - requests.prefix)
 
 
-def _record_rules(record: _Records, position: Tensor, digest: Tensor) -> list[_Rule]:
+def _record_rules(record: _HotRecords, position: Tensor, digest: Tensor) -> list[_Rule]:
     """A slot that is read is live and holds that position. Where a digest is not 0, the slot's chain equals it."""
     return [
         _Rule(Reason.RESERVED_SLOT, record.state == State.RESERVED),
@@ -145,7 +145,7 @@ class _Entries(NamedTuple):
     index: Tensor  # among those of its request
     position: Tensor
     place: _Place
-    record: _Records
+    record: _HotRecords
     digest: Tensor  # the request's at its last entry, and 0 at the others
 
     def count(self, mask: Tensor) -> Tensor:
@@ -201,11 +201,11 @@ class _Tokens(NamedTuple):
     index: Tensor  # among those of its request
     row: Tensor  # or PADDING_REQUEST, or BAD_REQUEST
     slot: Tensor
-    record: _Records  # what its slot should now hold
+    record: _HotRecords  # what its slot should now hold
     stored: Tensor  # whether its slot took a record
 
 
-def _write_rules(tokens: _Tokens, held: _Records, num_slots: int) -> list[_Rule]:
+def _write_rules(tokens: _Tokens, held: _HotRecords, num_slots: int) -> list[_Rule]:
     """Padding writes to a dummy slot, and a real token to an allocated one that no other takes from it."""
     own = tokens.record
     overwritten = tokens.stored & ((held.head != own.head) | (held.chain != own.chain))
@@ -217,13 +217,13 @@ def _write_rules(tokens: _Tokens, held: _Records, num_slots: int) -> list[_Rule]
     ]
 
 
-def _table_names_the_write_slot(tokens: _Tokens, held: _Records, place: _Place, held_at_place: _Records) -> _Rule:
+def _table_names_the_write_slot(tokens: _Tokens, held: _HotRecords, place: _Place, held_at_place: _HotRecords) -> _Rule:
     """Later steps will read a token where the table says. Any two dummy slots agree."""
     agrees = torch.where(_is_dummy(tokens.slot, held), _is_dummy(place.entry, held_at_place), place.slot == tokens.slot)
     return _Rule(Reason.WRITE_SLOT_MISMATCH, (tokens.row >= 0) & ~agrees, place.named, tokens.slot)
 
 
-def _is_dummy(slot: Tensor, record: _Records) -> Tensor:
+def _is_dummy(slot: Tensor, record: _HotRecords) -> Tensor:
     return (slot < 0) | (record.state == State.RESERVED)
 
 
@@ -263,7 +263,7 @@ class _Loads(NamedTuple):
     starts: Tensor  # it has none, and loads a slot all the same
     position: Tensor  # of the prefix's last token
     digest: Tensor
-    record: _Records
+    record: _HotRecords
 
 
 def _state_rules(loads: _Loads, contents: _Contents, num_slots: int) -> list[_Rule]:
@@ -282,11 +282,11 @@ class _WatchedStates(NamedTuple):
 
     slot: Tensor
     token_id: Tensor  # after which the new state is left
-    record: _Records
+    record: _HotRecords
     fingerprint: Tensor  # of all of its bytes
 
 
-def _may_rightly_stay(record: _Records, token_id: Tensor) -> Tensor:
+def _may_rightly_stay(record: _HotRecords, token_id: Tensor) -> Tensor:
     """Whether the old state already ended in this token.
 
     It may then be the very same checkpoint, a convolution's window under a repeated token, or at a fixed point.
@@ -294,7 +294,7 @@ def _may_rightly_stay(record: _Records, token_id: Tensor) -> Tensor:
     return (record.head ^ token_id) & TOKEN_MASK == 0
 
 
-def _state_was_written(watched: _WatchedStates, record: _Records, fresh: Tensor) -> _Rule:
+def _state_was_written(watched: _WatchedStates, record: _HotRecords, fresh: Tensor) -> _Rule:
     """A state that has taken in another token has other bytes. `record` and `fresh` are from after the forward."""
     is_recorded = (record.state == State.LIVE) & ((record.head ^ watched.token_id) & TOKEN_MASK == 0)
     # Bytes that no record ever described may be this very state, from a run before the canary's. Zeros are not.
@@ -318,7 +318,7 @@ def _state(head: Tensor) -> Tensor:
 # 2. Addressing
 
 
-class _Plan(NamedTuple):
+class _BatchPlan(NamedTuple):
     """Each request's share of the work. `rows` and `token_offsets` have one more element, for trailing padding."""
 
     table: Addressing
@@ -335,13 +335,13 @@ class _Plan(NamedTuple):
     def entries(self) -> Tensor:
         return self.prefix - self.oldest
 
-    def pinned_part(self) -> "_Plan":
+    def pinned_part(self) -> "_BatchPlan":
         """Each request cut down to its pinned positions, if a gap parts those from the rest that it reads."""
         zeros = torch.zeros_like(self.prefix)
         return self._replace(prefix=self.pinned.masked_fill(self.oldest == 0, 0), oldest=zeros, skipped_pages=zeros)
 
 
-def _plan(batch: Batch | StateBatch, num_tokens: int, padding_row: int) -> _Plan:
+def _plan(batch: Batch | StateBatch, num_tokens: int, padding_row: int) -> _BatchPlan:
     row, prefix, extend = batch.req_pool_indices.long(), batch.prefix_lens.long(), batch.extend_seq_lens.long()
     table, zeros = addressing_of(batch), torch.zeros_like(row)
     read_from = pinned = list_begin = skipped_pages = pages_wanted = pages_listed = zeros
@@ -369,7 +369,7 @@ def _plan(batch: Batch | StateBatch, num_tokens: int, padding_row: int) -> _Plan
     # A request that only runs past the token tensors is reported, and is checked with the tokens that it has.
     unsafe = rules.row.broken | rules.prefix.broken | rules.flat_list.broken | ~_extend_fits_its_row(requests)
     rows = row.masked_fill(unsafe, BAD_REQUEST).masked_fill(~real, PADDING_REQUEST)
-    return _Plan(
+    return _BatchPlan(
         table=table,
         rules=rules,
         rows=_extended(rows, PADDING_REQUEST),
@@ -398,7 +398,7 @@ def _list_length(begin: Tensor, end: Tensor, wanted: Tensor, table: Addressing) 
     return torch.where(end - begin == wanted, inside, end - begin)
 
 
-def _column(plan: _Plan, request: Tensor, position: Tensor) -> Tensor:
+def _column(plan: _BatchPlan, request: Tensor, position: Tensor) -> Tensor:
     """A position is its own column, except that in a ring those past the pinned ones wrap round."""
     if not plan.table.ring:
         return position
@@ -406,7 +406,7 @@ def _column(plan: _Plan, request: Tensor, position: Tensor) -> Tensor:
     return torch.minimum(position, pinned + (position - pinned) % plan.table.ring)
 
 
-def _entry(plan: _Plan, request: Tensor, page: Tensor) -> Tensor:
+def _entry(plan: _BatchPlan, request: Tensor, page: Tensor) -> Tensor:
     """The table's value for one of each request's pages."""
     match plan.table.rows:
         case Rows.BY_ROW:
@@ -417,7 +417,7 @@ def _entry(plan: _Plan, request: Tensor, page: Tensor) -> Tensor:
             return plan.table.table[request]
 
 
-def _look_up(plan: _Plan, request: Tensor, position: Tensor, wanted: Tensor, num_slots: int) -> _Place:
+def _look_up(plan: _BatchPlan, request: Tensor, position: Tensor, wanted: Tensor, num_slots: int) -> _Place:
     """The table is read only where `wanted`. Elsewhere the entry and the slot are -1."""
     page_size = plan.table.page_size
     column, entry = position.clone(), torch.full_like(position, -1)
@@ -462,7 +462,7 @@ def _numbers(values: Tensor) -> Tensor:
 # 3. Chains, fingerprints and budgets
 
 
-def _new_records(batch: Batch | StateBatch, index: Tensor, prefix: Tensor, seed: Tensor) -> _Records:
+def _new_records(batch: Batch | StateBatch, index: Tensor, prefix: Tensor, seed: Tensor) -> _HotRecords:
     """A token's chain is its request's seed, plus the links of the new tokens up to it. Arguments are per token."""
     token, first = batch.input_ids.long() & TOKEN_MASK, _numbers(index) - index
     if batch.parents is None:
@@ -474,7 +474,7 @@ def _new_records(batch: Batch | StateBatch, index: Tensor, prefix: Tensor, seed:
         depth = _tree_sum(torch.ones_like(index), parent) - 1
         content = (prefix + depth) << 32 | token
         links = _tree_sum(mix(content), parent)
-    return _Records(content | blank_head(State.LIVE), seed + links)
+    return _HotRecords(content | blank_head(State.LIVE), seed + links)
 
 
 def _tree_sum(values: Tensor, parent: Tensor) -> Tensor:
@@ -485,13 +485,13 @@ def _tree_sum(values: Tensor, parent: Tensor) -> Tensor:
     return values
 
 
-def _carried_rows(batch: Batch | StateBatch, plan: _Plan, height: int) -> Tensor:
+def _carried_rows(batch: Batch | StateBatch, plan: _BatchPlan, height: int) -> Tensor:
     """Each request's row among the carried digests, or -1."""
     rows = plan.rows[:-1] if batch.carried_rows is None else batch.carried_rows.long()
     return rows.masked_fill((plan.rows[:-1] < 0) | (rows < 0) | (rows >= height), -1)
 
 
-def _digests(batch: Batch | StateBatch, plan: _Plan) -> Tensor:
+def _digests(batch: Batch | StateBatch, plan: _BatchPlan) -> Tensor:
     """Each request's digest as given, else as it was carried for just this length, else 0."""
     given = torch.zeros_like(plan.prefix) if batch.prefix_digests is None else batch.prefix_digests
     if (carried := batch.carried_digests) is None:
@@ -502,7 +502,7 @@ def _digests(batch: Batch | StateBatch, plan: _Plan) -> Tensor:
     return torch.where((given == 0) & (rows >= 0) & (plan.prefix > 0) & (length == plan.prefix), digest, given)
 
 
-def _carry_digests(carried: Tensor, batch: Batch | StateBatch, plan: _Plan, tokens: _Tokens) -> None:
+def _carry_digests(carried: Tensor, batch: Batch | StateBatch, plan: _BatchPlan, tokens: _Tokens) -> None:
     """Keep the length and the chain after each request's last new tokens, for its next step."""
     height, depth, _ = carried.shape
     row = _extended(_carried_rows(batch, plan, height), -1)[tokens.request]
@@ -591,7 +591,7 @@ class _PlannedJob(NamedTuple):
 
     job: Job
     batch: Batch | StateBatch  # with its rows and lengths spelled out
-    plan: _Plan
+    plan: _BatchPlan
     digests: Tensor
     tokens: _Tokens | None  # None unless it writes
     pinned_digests: Tensor | None  # None unless it has pinned positions
@@ -645,7 +645,7 @@ class ReferenceBackend:
             if self._pool.check_unowned:
                 self._check_unowned(plan)
 
-    def _check_requests(self, batch: Batch | StateBatch, plan: _Plan, query_start_loc: Tensor | None) -> None:
+    def _check_requests(self, batch: Batch | StateBatch, plan: _BatchPlan, query_start_loc: Tensor | None) -> None:
         # A bad extend length is reported at the position where it starts. A bad row or prefix length has none.
         position = batch.prefix_lens.long().masked_fill(plan.rules.row.broken | plan.rules.prefix.broken, UNKNOWN)
         rules = list(plan.rules)
@@ -653,7 +653,7 @@ class ReferenceBackend:
             rules.append(_offsets_begin_at_zero(query_start_loc, _numbers(position)))
         self._report(rules, _numbers(position), row=batch.req_pool_indices, position=position)
 
-    def _write(self, batch: Batch | StateBatch, plan: _Plan, digests: Tensor) -> _Tokens:
+    def _write(self, batch: Batch | StateBatch, plan: _BatchPlan, digests: Tensor) -> _Tokens:
         request, index = _spread(plan.token_offsets, _numbers(batch.input_ids))
         prefix, seed = _extended(plan.prefix, 0)[request], _extended(self._seeds(plan, digests), 0)[request]
         record = _new_records(batch, index, prefix, seed)
@@ -671,20 +671,20 @@ class ReferenceBackend:
         self._totals["tokens_written"] += int((row >= 0).sum())
         return tokens
 
-    def _seeds(self, plan: _Plan, digests: Tensor) -> Tensor:
+    def _seeds(self, plan: _BatchPlan, digests: Tensor) -> Tensor:
         """The chain before each request's new tokens: its digest, else what its last prefix slot holds."""
         last = _look_up(plan, _numbers(digests), plan.prefix - 1, plan.entries > 0, self._num_slots)
         seeds = self._records(last.slot).chain.masked_fill(plan.prefix == 0, anchor(None))
         return torch.where(digests != 0, digests, seeds)
 
-    def _recall_pins(self, plan: _Plan, digests: Tensor) -> Tensor:
+    def _recall_pins(self, plan: _BatchPlan, digests: Tensor) -> Tensor:
         """The chain at each request's last pinned position, if its last prefix slot remembers that. Else 0."""
         wanted = (plan.pinned > 0) & (digests != 0) & (plan.entries > 0)
         last = _look_up(plan, _numbers(digests), plan.prefix - 1, wanted, self._num_slots)
         key, pinned_chain = self._read(self._pool.pins.made_like(self._pool.hot), last.slot).unbind(1)
         return pinned_chain.masked_fill(key != digests + plan.pinned, 0)
 
-    def _remember_pins(self, batch: Batch, plan: _Plan, tokens: _Tokens, recalled: Tensor, trusting: bool) -> None:
+    def _remember_pins(self, batch: Batch, plan: _BatchPlan, tokens: _Tokens, recalled: Tensor, trusting: bool) -> None:
         """Leave that chain beside the new tokens. Where none was recalled, it is read from the last pinned position.
 
         That is sure if this batch wrote it. A whole step is also `trusting` of an older one, which it verifies; a lone
@@ -704,7 +704,7 @@ class ReferenceBackend:
         )
         self._pool.pins.made_like(self._pool.hot)[slots] = pairs
 
-    def _check_tokens(self, batch: Batch | StateBatch, plan: _Plan, tokens: _Tokens, early: bool) -> None:
+    def _check_tokens(self, batch: Batch | StateBatch, plan: _BatchPlan, tokens: _Tokens, early: bool) -> None:
         pool, held, real = self._pool, self._records(tokens.slot), tokens.row >= 0
         rules = _write_rules(tokens, held, self._num_slots) + _input_rules(tokens, batch)
         if not plan.table.ring:
@@ -719,7 +719,7 @@ class ReferenceBackend:
         position = tokens.record.position.masked_fill(~real, UNKNOWN)
         self._report(rules, tokens.request, row=given_row, position=position, slot=tokens.slot)
 
-    def _verify(self, plan: _Plan, digests: Tensor) -> None:
+    def _verify(self, plan: _BatchPlan, digests: Tensor) -> None:
         offsets = _offsets(plan.entries)
         total = int(offsets[-1])
         self._totals.update(
@@ -731,7 +731,7 @@ class ReferenceBackend:
         for begin, end in pairwise(dict.fromkeys([*cuts, total])):
             self._verify_requests(plan, digests, torch.arange(begin, end, device=offsets.device), offsets)
 
-    def _verify_requests(self, plan: _Plan, digests: Tensor, numbers: Tensor, offsets: Tensor) -> None:
+    def _verify_requests(self, plan: _BatchPlan, digests: Tensor, numbers: Tensor, offsets: Tensor) -> None:
         """`numbers` are those of all that some requests read, among the entries of the batch."""
         pool, step, total = self._pool, self._totals["steps"], int(offsets[-1])
         request, index = _spread(offsets, numbers)
@@ -773,7 +773,7 @@ class ReferenceBackend:
         fresh = recorded.masked_scatter(due, fingerprint(self._pool.kv, slots[due])) if self._pool.kv else recorded
         return _bytes_are_unchanged(due, recorded, fresh)
 
-    def _verify_states(self, batch: StateBatch, plan: _Plan, digests: Tensor) -> None:
+    def _verify_states(self, batch: StateBatch, plan: _BatchPlan, digests: Tensor) -> None:
         """No budget limits this: the forward rewrites each state, and would approve any damage for good."""
         pool, row, slot = self._pool, plan.rows[:-1], batch.state_slots.long()
         continues = plan.prefix > 0
@@ -818,7 +818,7 @@ class ReferenceBackend:
         row = (row_field - 1).masked_fill(row_field == records.ROW_MASK, UNKNOWN)
         self._report([rule], _numbers(row), row=row, position=record.position, slot=watched.slot, step=step)
 
-    def _check_unowned(self, plan: _Plan) -> None:
+    def _check_unowned(self, plan: _BatchPlan) -> None:
         """Attention loads whole pages, and dummy ones, and NaN survives being masked by multiplication."""
         pool, slots = self._pool, self._page_tails(plan)
         if (reserved := pool.reserved) is not None:
@@ -827,7 +827,7 @@ class ReferenceBackend:
             slots = torch.cat([reserved[due], slots])
         self._report_slots(Reason.NON_FINITE, slots[_inspect(pool.kv, slots, finite=True).non_finite])
 
-    def _page_tails(self, plan: _Plan) -> Tensor:
+    def _page_tails(self, plan: _BatchPlan) -> Tensor:
         """The slots after each request's last token, in the same page."""
         page_size = plan.table.page_size
         if plan.table.ring or page_size > records.MAX_TAIL_PAGE:
@@ -978,8 +978,8 @@ class ReferenceBackend:
     def _inside(self, slots: Tensor) -> Tensor:
         return (slots >= 0) & (slots < self._num_slots)
 
-    def _records(self, slots: Tensor) -> _Records:
-        return _Records(*self._read(self._pool.hot, slots).unbind(1))
+    def _records(self, slots: Tensor) -> _HotRecords:
+        return _HotRecords(*self._read(self._pool.hot, slots).unbind(1))
 
     def _contents(self, slots: Tensor, wanted: Tensor, sampled: bool, zeros: bool = False) -> _Contents:
         """KV is read only where `wanted`. Elsewhere the result is that of a slot of zeros."""

@@ -11,7 +11,7 @@ from ..batch import Batch, StateBatch
 I32 = Annotated[Any, "i32"]
 I64 = Annotated[Any, "i64"]
 Words = Annotated[Any, "*i64"]
-# The address of an engine's index tensor, plus 1 if it is int64. 0 is a tensor that was not given.
+# The address of an engine's index tensor, plus 1 if it is int64 and not int32. 0 is a tensor that was not given.
 Indices = Annotated[Any, "i64"]
 
 

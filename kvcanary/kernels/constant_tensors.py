@@ -22,7 +22,9 @@ class ConstantTable(TensorAddresses):
         rows: list[tuple[int, ...]] = []
         starts: dict[bytes, int] = {}
         for number, view in enumerate(constants):
-            for offset, _, pattern in cut_row(view) if view.row_bytes else ():
+            if not view.row_bytes:
+                continue
+            for offset, _, pattern in cut_row(view):
                 if pattern not in starts:
                     starts[pattern] = sum(map(len, starts)) // 8
                 rows.append((view.tensor.data_ptr() + offset, starts[pattern], len(pattern) // 8, number))

@@ -81,7 +81,7 @@ class Kernel:
         return Variant(self, num_warps, max_registers, tuple(constants.items()))
 
 
-class _Source(ASTSource):
+class _KernelSource(ASTSource):
     """These two parse Python, one thread at a time: in Python 3.11 and 3.12, two parses at once can crash."""
 
     _parsing = threading.RLock()
@@ -117,7 +117,7 @@ class Variant:
         options: dict[str, Any] = {"num_warps": self.num_warps}
         if target.backend == "cuda":
             options |= {"maxnreg": self.max_registers, "launch_pdl": constants.get("OVERLAP", False)}
-        return triton.compile(_Source(self.kernel.function, self.kernel.signature, constants), target, options)
+        return triton.compile(_KernelSource(self.kernel.function, self.kernel.signature, constants), target, options)
 
 
 _loaded: dict[tuple[Variant, torch.device], Launcher] = {}

@@ -44,7 +44,7 @@ _KNOWN_STEPS = 64
 _INT64 = 1  # in an `Indices` address
 
 
-class _Launch(NamedTuple):
+class _KernelCall(NamedTuple):
     kernel: launch.Launcher
     programs: int
     arguments: tuple[Any, ...]
@@ -133,9 +133,9 @@ class TritonBackend:
         for kernel, programs, arguments in launches:
             kernel(programs, stream, *arguments)
 
-    def _step(self, jobs: Sequence[Job], advance: bool) -> list[_Launch]:
+    def _step(self, jobs: Sequence[Job], advance: bool) -> list[_KernelCall]:
         """Every batch's records are written before any batch is verified."""
-        launches: list[_Launch] = []
+        launches: list[_KernelCall] = []
         planned: list[_Planned] = []
         for number, job in enumerate(jobs):
             addressing, digests = addressing_of(job.batch), digest_args(job.batch)
@@ -185,36 +185,36 @@ class TritonBackend:
             tasks |= _ADVANCE | _FLUSH if self._pool.audits_constants else _ADVANCE
         return tasks
 
-    def _verify_states(self, requests: RequestArgs, table: TableArgs, digests: DigestArgs) -> Iterator[_Launch]:
+    def _verify_states(self, requests: RequestArgs, table: TableArgs, digests: DigestArgs) -> Iterator[_KernelCall]:
         if requests.size:
             sample, is_whole = self._sample.args if self._sample else _NO_KV, int(self._sample is self._kv)
             arguments = (requests, table.entries, digests, self._args, sample, is_whole)
-            yield _Launch(self._launch["states"], -(-requests.size // self._kv_slots), arguments)
+            yield _KernelCall(self._launch["states"], -(-requests.size // self._kv_slots), arguments)
 
-    def _begin(self, batch: _BatchArgs, digests: DigestArgs, sampled: int, writes: bool) -> _Launch:
+    def _begin(self, batch: _BatchArgs, digests: DigestArgs, sampled: int, writes: bool) -> _KernelCall:
         requests, space = batch.requests, batch.space
         blocks = [block for block, _ in (self._tuning.short_blocks if writes else self._tuning.plan_blocks)]
         block = next((block for block in blocks if requests.size <= block), blocks[-1])
         extras = (requests.read_from, requests.pinned_lens, requests.list_bounds, requests.cumulative, digests.depth)
         kernel = self._launch[begin_name(block, plain=not any(extras), writes=writes)]
         arguments = (requests, batch.table, batch.tokens, space.plan, space.work, self._args, digests, sampled)
-        return _Launch(kernel, -(-requests.size // block) or 1, arguments)
+        return _KernelCall(kernel, -(-requests.size // block) or 1, arguments)
 
-    def _write(self, batch: _BatchArgs, digests: DigestArgs, sampled: int) -> _Launch:
+    def _write(self, batch: _BatchArgs, digests: DigestArgs, sampled: int) -> _KernelCall:
         programs = self._grid(batch.requests.num_tokens, self._tuning.write_tile, self._tuning.write_programs)
         arguments = (batch.requests, batch.tokens, batch.space.plan, batch.space.work, self._args, digests, sampled)
-        return _Launch(self._launch["write"], programs, arguments)
+        return _KernelCall(self._launch["write"], programs, arguments)
 
-    def _follow_pins(self, batch: _BatchArgs, writes: bool, trusting: bool) -> Iterator[_Launch]:
+    def _follow_pins(self, batch: _BatchArgs, writes: bool, trusting: bool) -> Iterator[_KernelCall]:
         requests, space, tuning = batch.requests, batch.space, self._tuning
         pins = PinArgs(self._pool.pins.made_like(self._pool.hot).data_ptr(), space.recalled_pins, space.passed_on_pins)
         arguments = (requests, batch.table, batch.tokens, space.plan, space.work, self._args, pins, int(trusting))
-        yield _Launch(self._launch["recall_pins"], -(-requests.size // tuning.slow_tile), arguments)
+        yield _KernelCall(self._launch["recall_pins"], -(-requests.size // tuning.slow_tile), arguments)
         if writes:
             programs = -(-requests.num_tokens // tuning.slots_tile)
-            yield _Launch(self._launch["remember_pins"], programs, (requests, space.plan, space.work, pins))
+            yield _KernelCall(self._launch["remember_pins"], programs, (requests, space.plan, space.work, pins))
 
-    def _checks(self, planned: _Planned) -> Iterator[_Launch]:
+    def _checks(self, planned: _Planned) -> Iterator[_KernelCall]:
         (requests, table, tokens, space), tasks, new, kv, unowned = planned
         pool, tuning = self._args, self._tuning
         # The host knows no lengths, so grids are sized for the most entries that the batch's shape allows a request.
@@ -230,7 +230,7 @@ class TritonBackend:
                 tasks &= ~_AWAIT_PLAN
                 kernel = self._launch["fingerprint" if kv is self._kv else "fingerprint_states"]
                 arguments = (requests, table, space.plan, space.work, pool, kv.args, self._budget, unowned, tasks)
-                yield _Launch(kernel, programs, arguments)
+                yield _KernelCall(kernel, programs, arguments)
         request_programs = -(-requests.size // tuning.slow_tile)
         token_programs = self._grid(new, tuning.slow_tile, tuning.verify_programs)
         helpers = 1 + request_programs + token_programs
@@ -240,7 +240,7 @@ class TritonBackend:
         room = resident - helpers if 4 * helpers <= resident else resident
         tile_programs = min(requests.size * -(-longest // tuning.verify_tile), room)
         shared = (requests, table, tokens, space.plan, space.work, pool, self._budget, tasks)
-        yield _Launch(self._launch["verify"], helpers + tile_programs, (*shared, request_programs, token_programs))
+        yield _KernelCall(self._launch["verify"], helpers + tile_programs, (*shared, request_programs, token_programs))
 
     def watch_states(self, batch: StateBatch) -> WatchList:
         self._follow_moves()
@@ -393,7 +393,7 @@ class TritonBackend:
 
     def _make_tables(self) -> None:
         pool = self._pool
-        self._known_steps: dict[tuple[Any, ...], list[_Launch]] = {}
+        self._known_steps: dict[tuple[Any, ...], list[_KernelCall]] = {}
         self._kv = self._sample = KVTable(pool, self._tuning) if pool.kv else None
         if pool.samples_states:
             self._sample = KVTable(pool, self._tuning, sampled=True)

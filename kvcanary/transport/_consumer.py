@@ -22,7 +22,7 @@ from ._threads import Mutex
 from ._vmm import import_gpu_region
 
 
-class _Parts(NamedTuple):
+class _ConsumerParts(NamedTuple):
     connection: socket.socket
     table: ChunkTable
     region: Region
@@ -35,7 +35,7 @@ class PoolConsumer(Closable):
     `timeout` bounds the wait for the producer's answer, in seconds. Any thread may call any method.
     """
 
-    _lifetime: Lifetime[_Parts]
+    _lifetime: Lifetime[_ConsumerParts]
 
     def __init__(
         self, handle: Handle, rank: int, *, device: torch.device | str | None = None, timeout: float = 10.0
@@ -151,14 +151,16 @@ def _gpu_for(target: torch.device | None) -> int:
     return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
 
 
-def _acquire(handle: Handle, rank: int, gpu: int, timeout: float, lifetime: Lifetime, resources: ExitStack) -> _Parts:
+def _acquire(
+    handle: Handle, rank: int, gpu: int, timeout: float, lifetime: Lifetime, resources: ExitStack
+) -> _ConsumerParts:
     connection, (export, table_file, consumer_count) = attach(
         handle, rank, timeout, lambda: lifetime.closing, resources
     )
     table = ChunkTable(table_file, consumer_count, resources)
     if export.sharing == "host" and isinstance(export.key, io.FileIO):
-        return _Parts(connection, table, Region(map_file(export.key, export.size), resources))
-    return _Parts(connection, table, import_gpu_region(export, gpu, resources))
+        return _ConsumerParts(connection, table, Region(map_file(export.key, export.size), resources))
+    return _ConsumerParts(connection, table, import_gpu_region(export, gpu, resources))
 
 
 def _matching(handle: Handle, out: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -52,7 +52,8 @@ def _check_slots(canary: Canary, slots: torch.Tensor) -> None:
         raise validation.error("canary must have been given kv")
     validation.index_tensor("slots", slots)
     validation.on_device({"slots": slots}, "the canary", canary.device)
-    for slot in torch.stack(slots.aminmax()).tolist() if len(slots) else ():
+    extremes = torch.stack(slots.aminmax()).tolist() if len(slots) else []
+    for slot in extremes:
         if not 0 <= slot < canary.num_slots:
             raise validation.error(f"slots must be from 0 to {canary.num_slots - 1}, got {slot}")
 
