@@ -142,13 +142,13 @@ class _Entries(NamedTuple):
     """The prefix positions that some requests read, each request's in order."""
 
     request: Tensor
-    index: Tensor  # among those of its request
+    offset: Tensor  # its number among those of its request
     position: Tensor
     place: _Place
     record: _HotRecords
     digest: Tensor  # the request's at its last entry, and 0 at the others
 
-    def count(self, mask: Tensor) -> Tensor:
+    def per_request(self, mask: Tensor) -> Tensor:
         """For each entry, how many entries of its request are in `mask`."""
         return torch.bincount(self.request[mask], minlength=int(self.request[-1]) + 1)[self.request]
 
@@ -162,7 +162,7 @@ def _entry_rules(entries: _Entries, num_pages: int) -> list[_Rule]:
 def _is_unlinked(entries: _Entries) -> Tensor:
     """An entry's chain is that of the entry before it, plus its own link. So one digest vouches for them all."""
     record = entries.record
-    return (entries.index > 0) & (record.chain != record.chain.roll(1) + record.link)
+    return (entries.offset > 0) & (record.chain != record.chain.roll(1) + record.link)
 
 
 def _chain_rules(entries: _Entries) -> list[_Rule]:
@@ -174,12 +174,12 @@ def _chain_rules(entries: _Entries) -> list[_Rule]:
     chain, link = entries.record.chain, entries.record.link
     sound = entries.record.holds(entries.position)
     vouched = sound & (entries.digest != 0)
-    matches = entries.count(vouched & (chain == entries.digest)) > 0
-    differs = entries.count(vouched & (chain != entries.digest)) > 0
+    matches = entries.per_request(vouched & (chain == entries.digest)) > 0
+    differs = entries.per_request(vouched & (chain != entries.digest)) > 0
 
     breaks = _is_unlinked(entries) & sound & sound.roll(1)
-    num_breaks = entries.count(breaks)
-    first_of_request = torch.arange(len(breaks), device=breaks.device) - entries.index
+    num_breaks = entries.per_request(breaks)
+    first_of_request = torch.arange(len(breaks), device=breaks.device) - entries.offset
     rank = breaks.cumsum(0) - _offsets(breaks)[first_of_request]
     after_first = breaks & (rank == 1) & (~matches | (num_breaks == 2)) & (~differs | (num_breaks == 1))
     before_last = (breaks & (rank == num_breaks) & ~differs).roll(-1) & ~after_first
@@ -198,7 +198,7 @@ class _Tokens(NamedTuple):
     """The new tokens of a batch, padding included."""
 
     request: Tensor
-    index: Tensor  # among those of its request
+    offset: Tensor  # its number among those of its request
     row: Tensor  # or PADDING_REQUEST, or BAD_REQUEST
     slot: Tensor
     record: _HotRecords  # what its slot should now hold
@@ -231,8 +231,8 @@ def _input_rules(tokens: _Tokens, batch: Batch | StateBatch) -> list[_Rule]:
     """The model is given the request's own tokens, at their positions, and a draft comes after its parent."""
     real, position, rules = tokens.row >= 0, tokens.record.position, []
     if (parents := batch.parents) is not None:
-        bad_parent = (parents < -1) | (parents >= tokens.index)
-        rules.append(_Rule(Reason.BAD_PARENT, real & bad_parent, tokens.index, parents))
+        bad_parent = (parents < -1) | (parents >= tokens.offset)
+        rules.append(_Rule(Reason.BAD_PARENT, real & bad_parent, tokens.offset, parents))
     if batch.positions is not None:
         rules.append(_Rule(Reason.WRONG_POSITION, real & (batch.positions != position), position, batch.positions))
     if (expected := batch.expected_tokens) is not None:
@@ -507,8 +507,8 @@ def _carry_digests(carried: Tensor, batch: Batch | StateBatch, plan: _BatchPlan,
     height, depth, _ = carried.shape
     row = _extended(_carried_rows(batch, plan, height), -1)[tokens.request]
     extend = _extended(plan.token_offsets.diff(), 0)[tokens.request]
-    column = _extended(plan.prefix, 0)[tokens.request] + tokens.index
-    kept = (row >= 0) & (extend - tokens.index <= depth)
+    column = _extended(plan.prefix, 0)[tokens.request] + tokens.offset
+    kept = (row >= 0) & (extend - tokens.offset <= depth)
     # In a tree, a column does not say which path is accepted. No prefix matches a length of 0.
     length = column + 1 if batch.parents is None else torch.zeros_like(column)
     with torch.inference_mode():
@@ -708,7 +708,7 @@ class ReferenceBackend:
         pool, held, real = self._pool, self._records(tokens.slot), tokens.row >= 0
         rules = _write_rules(tokens, held, self._num_slots) + _input_rules(tokens, batch)
         if not plan.table.ring:
-            column = _extended(plan.prefix, 0)[tokens.request] + tokens.index
+            column = _extended(plan.prefix, 0)[tokens.request] + tokens.offset
             place = _look_up(plan, tokens.request, column, real, self._num_slots)
             rules.append(_table_names_the_write_slot(tokens, held, place, self._records(place.slot)))
         if pool.kv and not early:
@@ -761,7 +761,7 @@ class ReferenceBackend:
         alarm |= changed.broken
         if not alarm.any():
             return
-        suspect = entries.count(alarm) > 0
+        suspect = entries.per_request(alarm) > 0
         where = {"row": row, "position": position, "slot": place.named}
         num_pages = -(-self._num_slots // plan.table.page_size)
         self._report(_only(suspect, _entry_rules(entries, num_pages)), request, **where)
