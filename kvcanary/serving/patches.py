@@ -3,9 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 Hook = Callable[..., Any]  # hook(original, *arguments)
+
+
+class HookSite(NamedTuple):
+    """A method or a function of an engine's, as `wrap` and `follow` take it."""
+
+    owner: Any
+    name: str
 
 
 def _arity(function: Callable[..., Any]) -> int | None:

@@ -50,9 +50,8 @@ class Relay(EventsSink):
             return None
         queues: dict[str, deque[Any]] = {"statuses": self._statuses, "events": self._events, "orders": self._orders}
         # The reporter's thread may append meanwhile, so the queues are emptied one item at a time.
-        return {"name": self._name} | {
-            key: [queue.popleft() for _ in range(len(queue))] for key, queue in queues.items()
-        }
+        news = {key: [queue.popleft() for _ in range(len(queue))] for key, queue in queues.items()}
+        return {"name": self._name, **news}
 
 
 def receive(message: Message, settings: Settings, scheduler: str) -> None:

@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
 from ...violations import Reason, Violation
-from ..guard import Guard
 from ..requests import Stretch
 from .judging import Judge, Levels, Numerics, errors_between, noise_in
 from .planner import Stage, Ticket, Verdict
@@ -16,6 +16,15 @@ from .sketches import Sketch, Span, coarsen, sketch_each
 _REMEMBERED_CONTROLS = 9
 # One request in this many gets control runs though it seems sound, so that one bad measure of the noise does not last.
 _CONTROL_EVERY = 128
+
+
+class Recipient(Protocol):
+    """What an auditor needs of a `Guard`."""
+
+    @property
+    def steps(self) -> int: ...
+
+    def found(self, violation: Violation) -> None: ...
 
 
 @dataclass
@@ -28,7 +37,7 @@ class _Case:
 class Auditor:
     """Every call runs on the current stream. Noise is learned from reruns alone, and never from served KV."""
 
-    def __init__(self, guard: Guard, numerics: Numerics) -> None:
+    def __init__(self, guard: Recipient, numerics: Numerics) -> None:
         self._guard, self._numerics = guard, numerics
         self._cases: dict[int, _Case] = {}
         self._noise: dict[str, deque[Levels]] = {}  # of the last control runs, by layer group
