@@ -51,6 +51,9 @@ class RequestAborter:
 
     def _fail(self, names: set[str]) -> None:
         self.failing.update(self._scheduler.fail_requests(names, _MESSAGE))
+        self.drop_cache()
+
+    def drop_cache(self) -> None:
         self._generation += 1
         for request in self._scheduler.waiting_requests():
             self._give_new_key(request)

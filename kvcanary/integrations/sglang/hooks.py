@@ -22,6 +22,7 @@ from .exits import ExitChecks
 from .lifetimes import HostTrips, SlotLifetimes
 from .package import SGLANG
 from .read_backs import ReadBacks
+from .recompute import WHAT_IS_CHECKED, Recomputer, obstacle_to_recomputing, start_reruns_on_all_ranks
 from .release import ForwardKind, RankPlace, SglangBatch, SglangForward, SglangRequest, SglangScheduler
 from .requests import ServedRequests
 from .shutdown import WorkFlag
@@ -39,8 +40,13 @@ _DECODE, _IDLE = ForwardKind.DECODE, ForwardKind.IDLE
 def attach(scheduler: Any, port_args: Any, settings: Settings) -> None:
     place = release.rank_place(port_args)
     guard = Guard(settings, SGLANG.name(), place.name, scheduler=place.queue)
+    recomputer = None
     with guard.attaching(), SGLANG.expecting_internals():
-        guard.attach(SglangAdapter(SglangScheduler(scheduler), place, guard))
+        adapter = SglangAdapter(SglangScheduler(scheduler), place, guard)
+        guard.attach(adapter)
+        recomputer = adapter.recomputer
+    if not release.spans_hosts():  # another host may not have the switch on, and would never answer
+        start_reruns_on_all_ranks(recomputer)
 
 
 class SglangAdapter:
@@ -54,6 +60,10 @@ class SglangAdapter:
 
     def survey(self) -> Survey:
         self._found = pools.survey(self._scheduler, self._guard.settings)
+        if obstacle := obstacle_to_recomputing(self._scheduler, self._guard.settings.recompute):
+            self._found.not_covered.append(f"{WHAT_IS_CHECKED}, {obstacle}")
+        else:
+            self._found.covered.append(f"{WHAT_IS_CHECKED}, in the requests that are recomputed")
         return self._found.for_the_guard(self._place)
 
     def connect(self, canaries: Sequence[Canary]) -> None:
@@ -66,6 +76,8 @@ class SglangAdapter:
         self._lifetimes, self._read_backs = SlotLifetimes(found, by_pool, guard), ReadBacks(self._full)
         self._weights = WeightUpdates(scheduler, self._served, guard, self._full)
         self._exits = ExitChecks(scheduler, found, by_pool, guard, self._weights, self._read_backs)
+        self._states = by_pool[found.states] if found.states else None
+        self.recomputer = Recomputer(scheduler, found, self._place, guard, self._served, self._weights, self)
         self._trips = self._follow_host_tier() if scheduler.offloads else None
         self._aborter = None
         if guard.settings.mode == "abort":
@@ -102,6 +114,8 @@ class SglangAdapter:
         """Of all that the scheduler has done. Exits come first, since their slots have been freed since."""
         if self._exits.noted:
             self._exits.check()
+        if self.recomputer.unsketched:
+            self.recomputer.sketch_chosen()
         if self._lifetimes.noted:
             self._lifetimes.tell()
 
@@ -174,15 +188,15 @@ class SglangAdapter:
     def _process_result(self, batch: SglangBatch, result: Any) -> None:
         """By the time that a step's tokens reach the host, so has all that its checks found. Look before they leave."""
         self._scheduler.wait_for_result(result)
-        if self._read_backs.under_way:
-            self._read_backs.check_arrived()
-        self._guard.poll()
+        self.deliver()
         if self._aborter:
             self._aborter.poll()
 
     def _release(self, request: SglangRequest, *args: Any, **kwargs: Any) -> None:
         if release.holds_kv(request) and not (self._aborter and request in self._aborter.failing):
             self._exits.note(request)
+            if release.is_completed(request):
+                self.recomputer.offer(request)
 
     def _start_loading(self, trips: HostTrips) -> None:
         """Loads wait for the forward's stream and then overwrite freed slots, so those must be audited first."""
@@ -220,6 +234,7 @@ class SglangAdapter:
     def _settle(self) -> None:
         with self._caught_up():
             self._finish_read_backs()
+            self.recomputer.tell_progress()
             self._guard.idle()
 
     def _flush(self) -> None:
@@ -231,4 +246,22 @@ class SglangAdapter:
     def _exit(self) -> None:
         with self._caught_up():
             self._finish_read_backs()
+            self.recomputer.tell_progress()
             self._guard.close()
+
+    # For the hooks above, and as the recomputer's `CanaryChores`
+
+    def catch_up(self, hidden: list[SglangRequest]) -> None:
+        if self._states:  # its allocator is not followed, so the records of these slots would outlive their bytes
+            for request in hidden:
+                self._lifetimes.note(self._states.free, release.all_state_slots(request))
+        self._tell_canaries()
+
+    def deliver(self) -> None:
+        if self._read_backs.under_way:
+            self._read_backs.check_arrived()
+        self._guard.poll()
+
+    def drop_cache(self) -> None:
+        if self._aborter:
+            self._aborter.drop_cache()

@@ -17,10 +17,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+import zmq
 from sglang.srt.entrypoints import engine
 from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
 from sglang.srt.layers.dp_attention import require_mlp_sync
+from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.layers.rotary_embedding.rope_variant import Phi3LongRoPEScaledRotaryEmbedding
 from sglang.srt.managers import io_struct, tokenizer_manager
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_ABORT
@@ -154,14 +157,14 @@ def rank_place(port_args: Any) -> RankPlace:
     )
 
 
-def on_any_rank(*conditions: bool) -> list[bool]:
-    """Whether each holds on some tensor-parallel rank. They must all ask at the same point."""
+def highest_among_ranks(*values: int) -> list[int]:
+    """Each value's highest among the tensor-parallel ranks. They must all ask at the same point."""
     group = get_parallel().tp_group
     if group.world_size == 1:
-        return list(conditions)
-    votes = torch.tensor(conditions, dtype=torch.int32, device="cpu")
-    torch.distributed.all_reduce(votes, group=group.cpu_group)
-    return votes.bool().tolist()
+        return list(values)
+    highest = torch.tensor(values, dtype=torch.int64, device="cpu")
+    torch.distributed.all_reduce(highest, torch.distributed.ReduceOp.MAX, group=group.cpu_group)
+    return highest.tolist()
 
 
 # Pools
@@ -509,6 +512,10 @@ class SglangScheduler:
     def hold_forward_stream_for(self, stream: Any) -> None:
         self._scheduler.forward_stream.wait_stream(stream)
 
+    def hold_scheduler_for_forward_stream(self) -> None:
+        """Call on the scheduler's stream. The host does not wait."""
+        self._scheduler.device_module.current_stream().wait_stream(self._scheduler.forward_stream)
+
     def hold_scheduler_for_whole_forward(self) -> None:
         """Otherwise the scheduler rewrites the table as soon as attention has read it."""
         self._runner.shared_read_done_event = None
@@ -546,14 +553,41 @@ class SglangScheduler:
     # Prefills of our own
 
     def features_that_forbid_reruns(self) -> list[str]:
+        context = self._runner.model_config.context_len
+        # This one changes every request's rotation as soon as any position in the batch passes its threshold.
+        long_ropes = [each for each in self._runner.model.modules() if type(each) is Phi3LongRoPEScaledRotaryEmbedding]
         return _those_that_apply(
             {
-                "ranks that must all bring a batch to each forward, as in data-parallel attention": require_mlp_sync(),
+                "batches that are padded to other ranks'": require_mlp_sync(),
                 "an engine on several hosts": spans_hosts(),
                 "a model that does not generate": not self._scheduler.is_generation,
+                "LongRoPE": any(context > each.original_max_position_embeddings for each in long_ropes),
                 "adapters that are loaded in the background": get_lora().enable_lora_overlap_loading,
             }
         )
+
+    def features_that_forbid_a_rerun(self, request: SglangRequest) -> list[str]:
+        is_causal = request.bidir_prefix_len < 0 and request.multi_item_delimiter_indices is None
+        return _those_that_apply(
+            {
+                "beams": has_beams(request),
+                "attention that is not causal": not is_causal,
+                "token types": request.token_type_ids is not None,
+                "media and no chunked prefill": has_media(request) and self._scheduler.chunked_prefill_size is None,
+            }
+        )
+
+    def numerics(self) -> tuple[torch.dtype, bool, bool]:
+        """The model's type, whether it has experts, and whether it is quantised."""
+        config, modules = self._runner.model_config, self._runner.model.modules()
+        # Every model routes through TopK or names its experts so, whichever kernels it then uses.
+        has_experts = any(isinstance(each, TopK) or "experts" in each._modules for each in modules)
+        return config.dtype, has_experts, config.quantization is not None
+
+    def has_messages(self) -> bool:
+        """Whether a request, or any other message, waits to be received. Only the rank that leads a queue can tell."""
+        inbox = self._scheduler.request_receiver.recv_from_tokenizer
+        return isinstance(inbox, zmq.Socket) and bool(inbox.poll(0))
 
     def has_free_row(self) -> bool:
         return self._rows.available_size() > 0
@@ -564,9 +598,6 @@ class SglangScheduler:
 
     def chunk_alignment(self) -> int:
         return self._scheduler.truncation_align_size or 1
-
-    def can_chunk_media(self) -> bool:
-        return self._scheduler.chunked_prefill_size is not None
 
     def has_room_for(self, prompts: Sequence["RerunInput"], chunk: int) -> bool:
         """Whether they can be prefilled together from what is free or evictable. It evicts nothing."""
@@ -744,6 +775,10 @@ def is_completed(request: SglangRequest) -> bool:
     return request.finished() and not isinstance(request.finished_reason, FINISH_ABORT)
 
 
+def has_media(request: SglangRequest) -> bool:
+    return request.multimodal_inputs is not None
+
+
 def has_beams(request: SglangRequest) -> bool:
     """Beams trade rows, so the row of such a request does not hold its output."""
     return request.beam_group is not None
@@ -789,23 +824,6 @@ class RerunInput(NamedTuple):
     media: Any
 
 
-def features_that_forbid_a_rerun(request: SglangRequest) -> list[str]:
-    media = request.multimodal_inputs
-    return _those_that_apply(
-        {
-            "beam search": has_beams(request),
-            "attention that is not causal": request.bidir_prefix_len >= 0
-            or request.multi_item_delimiter_indices is not None,
-            "token types": request.token_type_ids is not None,
-            "media that are not in the scheduler's own memory": media is not None
-            and not all(map(_owns_its_data, media.mm_items)),
-            "positions that do not follow from the prompt's": media is not None
-            and media.mrope_positions is not None
-            and media_positions(request) is None,
-        }
-    )
-
-
 def _owns_its_data(item: Any) -> bool:
     """Data on the device may be borrowed from a pool that takes it back when the request ends."""
     data = item.precomputed_embeddings if item.feature is None else item.feature
@@ -813,10 +831,14 @@ def _owns_its_data(item: Any) -> bool:
     return all(isinstance(part, np.ndarray) or (isinstance(part, torch.Tensor) and part.is_cpu) for part in parts)
 
 
-def rerun_input(request: SglangRequest, length: int) -> RerunInput:
-    """For its first `length` tokens. It stays whole when SGLang releases the request's media."""
+def rerun_input(request: SglangRequest, length: int) -> RerunInput | None:
+    """For its first `length` tokens. It stays whole when SGLang releases the request's media, or else it is None."""
     media = request.multimodal_inputs
     if media is not None:
+        if not all(map(_owns_its_data, media.mm_items)):
+            return None
+        if media.mrope_positions is not None and media_positions(request) is None:
+            return None
         media = dataclasses.replace(media, mm_items=[copy.copy(item) for item in media.mm_items])
         if media.mrope_positions is not None:
             known = media.mrope_positions[:, :length]

@@ -22,6 +22,7 @@ class WeightUpdates:
         self._scheduler, self._served, self._guard, self._canary = scheduler, served, guard, canary
         self.version = 0
         self.first_fresh_step = 0  # KV from before this step is stale
+        self.is_updating = False  # between the beginning and the end of an update in parts
         self.may_have_new_scales = False
 
     def hook(self, settle: Callable[[], None]) -> None:
@@ -29,10 +30,14 @@ class WeightUpdates:
         sites, follow = self._scheduler.weight_sites(), self._guard.patches.follow
         for site in (*sites.whole_updates, *sites.parts):
             follow(*site, after=self._after_load)
+        follow(*sites.begin, before=self._before_first_part)
         follow(*sites.end, after=self._after_last_part)
         follow(*sites.returns, after=self._after_touch)
         for site in (*sites.whole_updates, sites.begin, *sites.departures):
             follow(*site, before=lambda *args, **kwargs: settle(), after=self._after_touch)
+
+    def _before_first_part(self, updater: Any) -> None:
+        self.is_updating = True
 
     def _after_touch(self, *args: Any, **kwargs: Any) -> None:
         self.may_have_new_scales = True
@@ -44,7 +49,7 @@ class WeightUpdates:
             self._changed(updater)
 
     def _after_last_part(self, error: str | None, updater: Any, *, run_post_load: bool) -> None:
-        self.may_have_new_scales = True
+        self.is_updating, self.may_have_new_scales = False, True
         if run_post_load:  # no part came through SGLang, so the trainer has written to the weights itself
             self._changed(updater)
 

@@ -20,8 +20,9 @@ SITE = Path(__file__).with_name("site")
 ON_GPU = torch.cuda.is_available()
 _PATIENCE = 240
 
-slow = pytest.mark.skipif(
-    not (ON_GPU or os.environ.get("KVCANARY_SLOW_TESTS")), reason="slow on a CPU; KVCANARY_SLOW_TESTS=1 runs it"
+very_slow = pytest.mark.skipif(
+    not (ON_GPU or os.environ.get("KVCANARY_SLOW_TESTS")),
+    reason="takes minutes on a CPU; KVCANARY_SLOW_TESTS=1 runs it",
 )
 needs_two = pytest.mark.skipif(
     (torch.cuda.device_count() or len(os.sched_getaffinity(0))) < 2, reason="two ranks need two GPUs, or two cores"
@@ -121,7 +122,7 @@ class Engine:
     def serve_a_mix(self, count, stems=(20, 45, 70), most_new=20, **sampling):
         """Shared prefixes, two tenants, staggered arrivals and early stops. Gives SGLang's own totals."""
         count *= 8 if ON_GPU else 1  # races need many steps
-        unchecked = self.stats().get("identity_unchecked", 0)
+        before, recomputed = self.stats(), self.recomputed()
         rng, stems = self._random, [self.text(length) for length in stems]
         sampling = {"ignore_eos": False, "stop_token_ids": list(range(8, 16))} | sampling
         prompts = [rng.choice(stems) + self.text(rng.randrange(1, 12)) for _ in range(count)]
@@ -135,7 +136,9 @@ class Engine:
         assert self.findings() == []
         stats = self.stats()
         assert stats["digests_checked"] > 0
-        assert (stats["identity_unchecked"], stats["entries_skipped"]) == (unchecked, 0)
+        assert (stats["identity_unchecked"], stats["entries_skipped"]) == (before.get("identity_unchecked", 0), 0)
+        if "recomputed" in self.coverage():
+            assert self.recomputed() - recomputed == count, self.statuses()[0].not_recomputed
         names = ("cached_tokens", "num_retractions", "completion_tokens", "spec_verify_ct")
         totals = {name: sum(each.get(name) or 0 for each in outputs) for name in names}
         return totals | {"from_host": sum((each.get("cached_tokens_details") or {}).get("host", 0) for each in outputs)}
@@ -157,8 +160,11 @@ class Engine:
         return status_files.statuses(self.folder)
 
     def stats(self):
-        assert {(each["attached"], each["failure"]) for each in self.statuses()} == {(True, None)}
-        return self.statuses()[-1]["stats"]
+        assert {(each.attached, each.failure) for each in self.statuses()} == {(True, None)}
+        return self.statuses()[-1].stats
+
+    def recomputed(self):
+        return sum(each.stats.get("requests_recomputed", 0) for each in self.statuses())
 
     def shut_down(self):
         with suppress(OSError):

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 from integrations.sglang.models import saved_adapter, saved_drafter, saved_model
-from integrations.sglang.rig import ON_GPU, hicache, needs_two, running, slow, two_cores
+from integrations.sglang.rig import ON_GPU, hicache, needs_two, running, two_cores, very_slow
 from tiny_models import tiny_vision_model
+
+pytestmark = pytest.mark.slow
 
 KERNELS = "backend=triton"  # on a CPU too, so that they meet the padded steps that a GPU captures
 
@@ -18,6 +20,12 @@ def assert_still_checked(engine, bug="foreign_row", reason="WRONG_PREFIX"):
     reasons, others = engine.strike(bug, new_tokens=12)
     assert reason in reasons
     assert not others
+
+
+def assert_recomputed(engine, bug="wrong_scale"):
+    """The bug leaves every record right, so only a rerun can find it."""
+    engine.forget()
+    assert engine.strike(bug, length=8, new_tokens=10) == ({"RECOMPUTE_MISMATCH"}, set())
 
 
 def second_turn(engine, length):
@@ -57,7 +65,7 @@ def test_prompts_that_are_embeddings_are_told_apart():
 
     size = json.loads(Path(saved_model("llama"), "config.json").read_text())["hidden_size"]
     with running("llama", disable_radix_cache=True) as engine:
-        assert ask("one", "another") == []
+        assert (ask("one", "another"), engine.recomputed()) == ([], 2)
         assert ("WRONG_PREFIX", "victim:foreign_row") in ask("neighbour", "victim:foreign_row")
 
 
@@ -68,6 +76,7 @@ def test_a_sliding_window_pool():
         assert "TorchNativeAttnBackend derives from req_to_token" in engine.coverage("not_covered")
         assert engine.serve_a_mix(12)["cached_tokens"]
         assert_still_checked(engine, "window_released_early", "RESERVED_SLOT")
+        assert_recomputed(engine, "wrong_scale_in_the_window")
 
 
 def test_the_lists_that_the_decode_kernel_reads():
@@ -99,11 +108,12 @@ def test_convolution_state():
         assert "recurrent state" in engine.coverage()
         engine.serve_a_mix(4, stems=(70,), most_new=6)
         assert second_turn(engine, 10) >= 10
+        assert_recomputed(engine, "wrong_state")
         assert_still_checked(engine, "stale_state", "KV_CHANGED")
         assert "WRONG_PREFIX" in engine.strike("foreign_state")[0]  # which also overwrites the neighbour's
 
 
-@slow
+@very_slow
 def test_a_gated_delta_net_with_checkpoints():
     options = {"mamba_radix_cache_strategy": "extra_buffer", "mamba_track_interval": 64, "max_mamba_cache_size": 40}
     options |= {} if ON_GPU else {"dtype": "float16"}  # Triton's interpreter gets bfloat16 wrong
@@ -116,7 +126,7 @@ def test_a_gated_delta_net_with_checkpoints():
         assert_still_checked(engine, "stale_state", "KV_CHANGED")
 
 
-@pytest.mark.parametrize("branches", [1, pytest.param(2, marks=slow)])
+@pytest.mark.parametrize("branches", [1, pytest.param(2, marks=very_slow)])
 def test_speculation(branches):
     options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": saved_model("llama")}
     options |= {"speculative_num_steps": 2, "speculative_eagle_topk": branches}
@@ -131,7 +141,7 @@ def test_speculation(branches):
         assert_still_checked(engine)
 
 
-@slow
+@very_slow
 @pytest.mark.parametrize("version", ["", "3"])
 def test_eagle(version):
     """Its prefix cache is keyed by pairs of tokens, since the draft pool is shifted by one."""
@@ -158,27 +168,29 @@ def test_hicache(policy):
         assert ("KV_CHANGED", "victim:damage_on_the_host") in engine.findings()
 
 
-@slow
+@very_slow
 def test_latent_attention():
     with running("deepseek_v2", attention_backend="triton") as engine:
         assert "latent" in engine.coverage()
         assert engine.serve_a_mix(5, stems=(20,), most_new=6)["cached_tokens"]
         assert_still_checked(engine, "stray_write", "KV_CHANGED")
+        assert_recomputed(engine)
 
 
-@slow
+@very_slow
 @needs_two
 def test_data_parallel_attention():
     options = {"tp_size": 2, "attn_dp_size": 2, "max_running_requests": 12, "chunked_prefill_size": 128}
     with running("deepseek_v2", variables=two_cores(), attention_backend="triton", **options) as engine:
         engine.serve_a_mix(5, stems=(10,), most_new=6)
-        assert all(each["stats"]["digests_checked"] for each in engine.statuses())
+        assert all(each.stats["digests_checked"] for each in engine.statuses())
 
 
 def test_fp8_and_its_scales():
     with running("llama-scaled", canary="check_finite=1", kv_cache_dtype="fp8_e4m3", dtype="bfloat16") as engine:
         assert "4 KV scales" in engine.coverage()
         assert engine.serve_a_mix(6)["cached_tokens"]
+        assert_recomputed(engine)
         engine.generate({"neighbour": engine.text(8), "victim:changed_scale": engine.text(8)}, 4)
         assert ("CONSTANT_CHANGED", None) in engine.findings()
         assert engine.ask("succeeds", "update_weights_from_disk", saved_model("llama-scaled"))
@@ -225,3 +237,10 @@ def test_lora_adapters_do_not_share_a_prefix():
             cached.append(output["meta_info"]["cached_tokens"])
         assert (cached, engine.findings()) == ([0, 0, 19], [])
         assert engine.stats()["digests_checked"] >= 7
+        assert engine.recomputed() == 3
+
+        # An adapter that is loaded again has a new id, so it cannot hit the KV of its old self.
+        assert engine.ask("succeeds", "unload_lora_adapter", "first")
+        assert engine.ask("succeeds", "load_lora_adapter", "first", saved_adapter())
+        (output,) = engine.ask("staggered", [engine.request("only", prompt, 3) | {"lora_path": "first"}], 1)
+        assert (output["meta_info"]["cached_tokens"], engine.findings()) == (0, [])

@@ -3,13 +3,13 @@
 import pytest
 from integrations.sglang.rig import ON_GPU, running
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
-def shared_engine(_environment, tmp_path_factory):
-    trigger = tmp_path_factory.mktemp("plant") / "now"
+def shared_engine(_environment):
     options = {"max_total_tokens": 256, "schedule_conservativeness": 0.01, "enable_streaming_session": True}
-    with running("llama", canary=f"plant_on_file={trigger}", **options) as engine:
-        engine.trigger = trigger
+    with running("llama", **options) as engine:
         yield engine
 
 
@@ -21,7 +21,12 @@ def engine(shared_engine):
 
 def test_the_worker_says_what_it_covers(engine):
     (event,) = engine.events("attached")
-    covered = ["full attention, 4 tensors"] + ["the lists that the decode kernel reads"] * ON_GPU
+    lists = ["the lists that the decode kernel reads"] if ON_GPU else []
+    covered = [
+        "full attention, 4 tensors",
+        *lists,
+        "that the KV is what its tokens give, in the requests that are recomputed",
+    ]
     assert (event["engine"], event["mode"], event["covered"]) == ("sglang 1.0.1", "log", covered)
     assert "derives from req_to_token" in engine.coverage("not_covered")
 

@@ -1,7 +1,9 @@
 """What abort and raise do with a finding, and what each mode does with an engine that cannot be checked."""
 
 import pytest
-from integrations.sglang.rig import ON_GPU, EngineDiedError, hicache, needs_two, running, slow, two_cores
+from integrations.sglang.rig import ON_GPU, EngineDiedError, hicache, needs_two, running, two_cores, very_slow
+
+pytestmark = pytest.mark.slow
 
 
 def assert_only_the_victim_fails(engine, bug):
@@ -67,11 +69,11 @@ def test_storage_cannot_be_attached_later():
         engine.serve_a_mix(2)
 
 
-@slow
+@very_slow
 def test_checks_that_stop_running_are_an_alarm():
     with running("llama", "raise") as engine:
         engine.generate({"neighbour": engine.text(4), "victim:hook_replaced": engine.text(4)}, 200)
-        assert engine.statuses()[0]["failure"].endswith("forwards went unchecked")  # said as soon as it is idle
+        assert engine.statuses()[0].failure.endswith("forwards went unchecked")  # said as soon as it is idle
         with pytest.raises(EngineDiedError):
             engine.generate({"later": engine.text(4)}, 200)
         assert "the checks have stopped running" in engine.log()

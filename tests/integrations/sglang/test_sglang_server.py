@@ -9,8 +9,11 @@ import sys
 import time
 from contextlib import closing, suppress
 
+import pytest
 from integrations.sglang.models import saved_model
 from integrations.sglang.rig import free_port, read_events, rendezvous, small_engine
+
+pytestmark = pytest.mark.slow
 
 
 def flags(options):

@@ -1,6 +1,7 @@
 """Bugs in a running engine. A request whose id is "victim:NAME" is struck once by that one, as it decodes."""
 
 from pkgutil import resolve_name
+from unittest import mock
 
 import torch
 from sglang.srt.mem_cache.radix_cache import RadixKey
@@ -71,6 +72,45 @@ def nan_in_new_kv(runner, forward, own, other):
     pool = _full(runner)
     slot = forward.out_cache_loc[own * (len(forward.out_cache_loc) // forward.batch_size)].clone()
     _after_the_model(runner, lambda: pool.v_buffer[-1].index_fill_(0, slot.long(), torch.nan))
+
+
+def wrong_scale(runner, forward, own, other):
+    """From now on, the kernel that stores this request's new KV doubles it. Every record stays right."""
+    _double_after_the_model(runner, _full(runner), forward.out_cache_loc.view(forward.batch_size, -1)[own].clone())
+    return wrong_scale
+
+
+def wrong_scale_in_the_window(runner, forward, own, other):
+    pools = runner.token_to_kv_pool
+    _double_after_the_model(runner, pools.swa_kv_pool, pools.full_to_swa_index_mapping[forward.out_cache_loc[[own]]])
+    return wrong_scale_in_the_window
+
+
+def _double_after_the_model(runner, pool, slots):
+    stored = (getattr(pool, "v_buffer", None) or pool.kv_buffer)[-1]
+
+    def double():
+        stored[slots] = (stored[slots].view(pool.dtype).float() * 2).to(pool.dtype).view(stored.dtype)
+
+    _after_the_model(runner, double)
+
+
+def wrong_scale_on_the_last_rank(runner, *arguments):
+    return wrong_scale(runner, *arguments) if get_parallel().tp_rank == get_parallel().tp_size - 1 else None
+
+
+def wrong_state(runner, forward, own, other):
+    """From now on, the kernel that stores this request's convolution state negates it."""
+    pool = runner.req_to_token_pool
+    state = pool.mamba_pool.mamba_cache.conv[0][0, int(pool.get_mamba_indices(forward.req_pool_indices)[own])]
+    _after_the_model(runner, state.neg_)
+    return wrong_state
+
+
+def guard_fails_on_the_last_rank(runner, forward, own, other):
+    """The checks that follow this forward raise there."""
+    if get_parallel().tp_rank == get_parallel().tp_size - 1:
+        mock.patch("kvcanary.integrations.sglang.release.ran_in_a_graph", side_effect=RuntimeError).start()
 
 
 def nan_in_unread_memory(runner, forward, own, other):

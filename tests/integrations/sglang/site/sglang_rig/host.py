@@ -102,6 +102,33 @@ def new_weights_while_busy(engine, request, path, pause):
     return _settled(engine.loop.run_until_complete(update_midway()))
 
 
+def at_once_after(engine, request, name, *arguments):
+    """Make a call that needs an idle engine, well within the lull that reruns wait for."""
+    engine.generate(**request)
+    return _settled(succeeds(engine, name, *arguments))
+
+
+def recomputed_while_busy(engine, running, late):
+    """How many requests had been recomputed by the time that the first one had ten tokens to go."""
+    from kvcanary.serving import status_files
+
+    async def both():
+        first, counts = await engine.async_generate(**running, stream=True), []
+        await anext(first)
+        await engine.async_generate(**late)
+        async for chunk in first:
+            if chunk["meta_info"]["completion_tokens"] < running["sampling_params"]["max_new_tokens"] - 10:
+                counts += [each.stats["requests_recomputed"] for each in status_files.statuses(status_files.folder())]
+        return counts[-1]
+
+    return _settled(engine.loop.run_until_complete(both()))
+
+
+def own_accounts(engine):
+    """What SGLang's scheduler has counted, and what its prefix cache holds."""
+    return engine.get_server_info()["internal_states"][0]["rig_accounts"]
+
+
 def pool_slots(engine):
     return engine.get_server_info()["max_total_num_tokens"]
 

@@ -28,11 +28,32 @@ def prepare():
         import_module("sglang.srt.mem_cache.kv_cache_configurator").get_available_gpu_memory = lambda *args, **kwargs: (
             int(free) / 2**30
         )
+    if due := os.environ.get("RIG_DUE_FORWARDS"):  # how long a rerun waits in a busy engine
+        import_module("kvcanary.serving.recompute.planner")._DUE_FORWARDS = int(due)
     if os.environ.get("RIG_BUGS"):
         from . import bugs
 
         bugs.prepare()
         _let_the_scheduler_run_ahead()
+        _show_the_schedulers_accounts()
+
+
+def _show_the_schedulers_accounts():
+    scheduler_class = import_module("sglang.srt.managers.scheduler").Scheduler
+    get_state = scheduler_class.get_internal_state
+
+    def get_state_with_accounts(scheduler, message):
+        output = get_state(scheduler, message)
+        output.internal_state["rig_accounts"] = {
+            "forwards": scheduler.forward_ct,
+            "prefilled tokens": scheduler.processed_tokens_counter,
+            "cached tokens": scheduler.tree_cache.full_evictable_size(),
+            "free slots": scheduler.token_to_kv_pool_allocator.available_size(),
+            "free rows": scheduler.req_to_token_pool.available_size(),
+        }
+        return output
+
+    scheduler_class.get_internal_state = get_state_with_accounts
 
 
 def _let_the_scheduler_run_ahead():
