@@ -18,6 +18,7 @@ from .pool import Edit, KVPool
 from .state_placement import StateTensors
 from .step_case import Damage, StepCase, Target
 
+_OPTIONS = ("on_overflow", "check_finite", "check_unowned", "check_state_writes", "poison")
 _PER_REQUEST = ("req_pool_indices", "prefix_lens", "extend_seq_lens", "prefix_digests", "read_from", "pinned_lens")
 _PER_TOKEN = ("input_ids", "out_cache_loc", "positions", "expected_tokens", "parents")
 
@@ -68,7 +69,7 @@ class BuiltStep:
         """One with the case's options, or else `options`. It knows nothing yet."""
         case, slot_bytes = self.case, sum(view.row_bytes for view in self.pool.views)
         arguments = self.tensors._canary_arguments() | {"device": self.device, "kv": self.pool.views, "mode": "log"}
-        arguments |= {name: getattr(case, name) for name in ("on_overflow", "check_finite", "check_unowned", "poison")}
+        arguments |= {name: getattr(case, name) for name in _OPTIONS}
         arguments |= {"track_allocations": case.is_tracked, "constants": self.constants}
         arguments["kv_audit_bytes"] = 1 << 50 if case.audit_budget is None else case.audit_budget * slot_bytes
         if case.verify_budget is not None:
@@ -93,8 +94,8 @@ class BuiltStep:
     def plant(self, canary: Canary) -> Planting:
         """Damage the tensors, the KV and the records of `canary`, which has adopted the past."""
         case, targets = self.case, self.case.expanded.targets
-        hot, cold = canary._pool.hot.cpu(), canary._pool.cold.cpu()
-        records, first_column = Records(hot.numpy(), cold.numpy()), case.origin.first_column(self.healthy)
+        on_the_cpu = [each.cpu() for each in records_of(canary)]
+        records, first_column = Records(*(each.numpy() for each in on_the_cpu)), case.origin.first_column(self.healthy)
         site = Site(self.tensors, self.batch, self.pool, records, first_column, case.form.has_rows)
         # Damage to the whole batch comes last, so that other damage finds the tensors as they were laid out.
         order = sorted(range(len(targets)), key=lambda at: DAMAGE[targets[at].damage.kind].affects is Affects.BATCH)
@@ -106,8 +107,8 @@ class BuiltStep:
         blames |= {at: _strike(site, targets[at]) for at in order if at not in blames}
         self.pool.edit(site.edits)
         if self.device.type != "cpu":
-            canary._pool.hot.copy_(hot)
-            canary._pool.cold.copy_(cold)
+            for ours, changed in zip(records_of(canary), on_the_cpu, strict=True):
+                ours.copy_(changed)
         return Planting(self._cut(site.batch), [blames[at] for at in range(len(targets))], site.freed, site.allocated)
 
     def _cut(self, batch: Any) -> list[AnyBatch]:
@@ -140,6 +141,12 @@ class BuiltStep:
             else:
                 copies[each.name] = placed(tensor.clone(memory_format=torch.contiguous_format), self.device)
         return replace(batch, **copies)
+
+
+def records_of(canary: Canary) -> list[torch.Tensor]:
+    """Each has two words for each slot: its hot record, its cold one and, once a batch has had any, its pins."""
+    pool = canary._pool
+    return [pool.hot, pool.cold] if pool.pins.tensor is None else [pool.hot, pool.cold, pool.pins.tensor]
 
 
 def _part(batch: Batch, requests: slice, tokens: slice) -> Batch:

@@ -20,7 +20,9 @@ from .._saved.registry import saved_as
 from .batch_fields import MAX_PAGE_SIZE, PageSize, Seed
 from .memory import placed, vast
 
-DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FINITE_DTYPES, torch.uint8, torch.int64)}
+DTYPES = {str(each).removeprefix("torch."): each for each in (*FINITE_DTYPES, torch.uint8, torch.int64, torch.float64)}
+# No engine keeps KV in float64, so it is drawn only when it is asked for.
+_USUAL_DTYPES = tuple(name for name in DTYPES if name != "float64")
 _MAX_LAYERS = _MAX_HEADS = 1024
 _MAX_DIM = _MAX_ROW = 1 << 16
 _MAX_BYTES = 1 << 31
@@ -167,7 +169,7 @@ def kv_layouts(
     max_head_dim: int = 576,
     min_page_size: int = 1,
     max_page_size: int = 16,
-    dtypes: Iterable[str] = tuple(DTYPES),
+    dtypes: Iterable[str] = _USUAL_DTYPES,
     splits: bool = True,
 ) -> st.SearchStrategy[KVLayout]:
     """Pools whose layers are mostly alike, as in a model, and sometimes all different.

@@ -279,6 +279,10 @@ def _history(batch: Batch, rows: np.ndarray, requests: dict[int, PlacedRequest])
         slots[request.written :] = slots[request.reach.overwritten(request.prefix_len)] = -1
         ids.append(request.tokens[: request.prefix_len])
         write_slots.append(slots)
+    # A canary finds the last pinned position through the table, and remembers its chain.
+    pinned: Any = (
+        {} if batch.pinned_lens is None else {"pinned_lens": batch.pinned_lens.clone(), "page_size": batch.page_size}
+    )
     # It is a ring, so that the table, whose old pages may have been released, need not name these slots.
     return Batch(
         req_pool_indices=like(batch.input_ids, rows),
@@ -290,4 +294,5 @@ def _history(batch: Batch, rows: np.ndarray, requests: dict[int, PlacedRequest])
         prefix_digests=index_tensor(anchors, False, batch.input_ids.device),
         sliding_window=1,
         ring=True,
+        **pinned,
     )

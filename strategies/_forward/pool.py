@@ -12,6 +12,9 @@ from kvcanary import KVView
 from .kv_layouts import KVLayout, random_values
 from .memory import placed
 
+# A shorter row of random values could equal the row before, which in a state looks like a missing write.
+_LONG_ENOUGH_TO_DIFFER = 8
+
 
 class Edit(NamedTuple):
     layer: int
@@ -64,16 +67,25 @@ class KVPool:
             view.write(slots, rows.to(self.device))
 
     def forward(self, write_slots: torch.Tensor) -> None:
-        """Write fresh values to these slots, but for what damage has asked."""
+        """Change these slots to fresh values, but for what damage has asked."""
         slots = write_slots.to(self.device)
         skipped = [(self.views[layer], self.slots([slot])) for layer, slot in self.skipped_writes]
         stale = [view.read(slot) for view, slot in skipped]
         for view in self.views:
             values = random_values((len(slots), *view.row_shape), view.tensor.dtype, self._generator)
+            if view.row_bytes < _LONG_ENOUGH_TO_DIFFER and len(slots):
+                _make_differ(values, view.read(slots).cpu())
             view.write(slots, values.to(self.device))
         for (view, slot), row in zip(skipped, stale, strict=True):
             view.write(slot, row)
         self.edit(self.after_forward)
+
+
+def _make_differ(rows: torch.Tensor, old_rows: torch.Tensor) -> None:
+    """An element whose low byte is 1 or 2 is as finite as it was, in every type."""
+    new, old = (each.view(len(each), -1).view(torch.uint8) for each in (rows, old_rows))
+    same = (new == old).all(1)
+    new[same, 0] = (old[same, 0] == 1).to(torch.uint8) + 1
 
 
 def _split(view: KVView) -> KVView:

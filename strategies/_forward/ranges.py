@@ -67,8 +67,9 @@ class RangeCase(Checked):
         """This forward on `device`, joined by a request with a fault. `options` are `Canary`'s.
 
         Args:
-            kind: "freed_sink" and "freed_oldest" free a slot at the edge of the gap that the victim skips. With
-                "short_list", the batch is flat, and the victim's list lacks its last page.
+            kind: "freed_sink" and "freed_oldest" free a slot at the edge of the gap that the victim skips, and
+                "foreign_sinks" gives it another request's pinned positions. With "short_list", the batch is flat, and
+                the victim's list lacks its last page.
         """
         planted = plant_one(self._with_a_victim(kind), device, options)
         _journal.note(self)

@@ -62,8 +62,8 @@ class StateCase(Checked):
         """This forward on `device`, joined by a request with a fault. `options` are `Canary`'s, but for `kv`.
 
         Args:
-            kind: "stale_state", "state_not_loaded", "early_checkpoint", "rejected_draft", "uncopied_fork" or
-                "changed_layer".
+            kind: "stale_state", "state_not_loaded", "early_checkpoint", "rejected_draft", "uncopied_fork",
+                "changed_layer" or "unwritten_state".
         """
         planted = plant_one(self._with_a_victim(kind), device, options)
         _journal.note(self)

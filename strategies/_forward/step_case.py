@@ -130,7 +130,7 @@ class StepCase(Checked):
         calls: "step" is `Canary.step`, and "early" is that with `early=True`. "callbacks" are `write` and `verify`.
         step: How many came before.
         verify_budget, audit_budget: In entries. None is no limit.
-        on_overflow, track_allocations, check_finite, check_unowned, poison: As in `Canary`.
+        on_overflow, track_allocations, check_finite, check_unowned, check_state_writes, poison: As in `Canary`.
         programs: In each launch that has a fixed grid. None leaves it to the device.
         small_tiles: Whether the kernels' tiles are shrunk, where that needs no compiling.
     """
@@ -161,6 +161,7 @@ class StepCase(Checked):
     track_allocations: bool = False
     check_finite: bool = False
     check_unowned: bool | Literal["tails"] = True
+    check_state_writes: bool = True
     poison: bool = False
     programs: Annotated[int, Field(ge=1, le=2**40)] | None = None
     small_tiles: bool = False

@@ -59,10 +59,6 @@ def loads(data: bytes) -> NamedCase:
     return parse(data)[:2]
 
 
-def read(path: str | os.PathLike[str]) -> NamedCase:
-    return read_file(path)[:2]
-
-
 def parse(data: bytes) -> SavedCase:
     document = _parsed(data)
     if not isinstance(document, dict) or document.get("format") != FORMAT:

@@ -1,7 +1,7 @@
 """Calls on slots outside a batch, in any order and with any indices."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Literal, get_args
 
@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 from pydantic import Field
 
 from kvcanary import Canary, CanaryViolation, KVView
-from kvcanary.records import POISON_WORD, RECORD_WORDS, signed
+from kvcanary.records import POISON_WORD, RECORD_WORDS, WHOLE_ROW_BYTES, signed
 
-from .._bounds import sizes
+from .._bounds import rarely, sizes
 from .._fields import Checked
 from .._forward.batch_case import BatchCase
+from .._forward.batch_form import BatchForm
 from .._forward.batches import batches
 from .._forward.built_step import BuiltStep
-from .._forward.kv_layouts import NO_KV, KVLayout, kv_layouts
+from .._forward.kv_layouts import NO_KV, KVLayout, LayerCase, kv_layouts
 from .._forward.origin import NEAR, Origin
 from .._forward.pool import Edit
 from .._forward.step_case import StepCase, Steps
@@ -146,7 +147,7 @@ def _give_other_memory(tensor: torch.Tensor) -> None:
 class LifetimeCase(Checked):
     """`calls` on a pool in which the prefixes of `batch` are live. Each of `constants` is a layer's first page.
 
-    The other fields are as in `StepCase`.
+    With `states`, each request has left a recurrent state instead. The other fields are as in `StepCase`.
     """
 
     batch: BatchCase
@@ -159,6 +160,7 @@ class LifetimeCase(Checked):
     origin: Origin = NEAR
     constants: KVLayout = NO_KV
     step: Steps = 3
+    states: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -166,7 +168,8 @@ class LifetimeCase(Checked):
 
     def as_step(self) -> StepCase:
         same = ("kv", "track_allocations", "poison", "small_tiles", "check_finite", "origin", "step")
-        return StepCase.of(self.batch, **{name: getattr(self, name) for name in same})
+        form = BatchForm.of(self.batch, kind="states" if self.states else "table")
+        return StepCase.of(self.batch, form=form, **{name: getattr(self, name) for name in same})
 
 
 def lifetimes() -> st.SearchStrategy[LifetimeCase]:
@@ -174,7 +177,7 @@ def lifetimes() -> st.SearchStrategy[LifetimeCase]:
     slots = st.lists(st.integers(0, 12) | st.integers(0, PAST_THE_POOL - 1) | outside, max_size=6).map(tuple)
     run = st.builds(lambda start, count: tuple(range(start, start + count)), st.integers(0, 40), sizes(0, 300, (16,)))
     call = st.builds(Call, st.sampled_from(get_args(CallKind)), slots | run, sizes(0, 40))
-    return st.builds(
+    cases = st.builds(
         LifetimeCase,
         batch=batches(min_requests=1, max_requests=3, min_prefix_len=1, max_prefix_len=20, max_extend_len=6),
         kv=kv_layouts(min_layers=0, max_layers=3, max_heads=4, max_head_dim=40),
@@ -185,3 +188,11 @@ def lifetimes() -> st.SearchStrategy[LifetimeCase]:
         check_finite=st.booleans(),
         constants=kv_layouts(min_layers=0, max_layers=2, max_heads=4, max_head_dim=80),
     )
+    return st.builds(lambda case, states: _over_states(case) if states else case, cases, rarely(True, False))
+
+
+def _over_states(case: LifetimeCase) -> LifetimeCase:
+    """Its first layer becomes long enough to be sampled."""
+    batch = replace(case.batch, page_size=1, sliding_window=None, ring=False)
+    layers = (LayerCase("float16", 1, WHOLE_ROW_BYTES // 2 + 3), *case.kv.layers[1:])
+    return replace(case, batch=batch, kv=replace(case.kv, layers=layers), states=True)

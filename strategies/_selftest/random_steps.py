@@ -130,6 +130,7 @@ def _setting(random: Random, longest: int, kv: KVLayout) -> StepCase:
         track_allocations=seldom(False, True, 0.3),
         check_finite=seldom(False, True),
         check_unowned=seldom(random.choice([False, "tails"]), True, 0.3),
+        check_state_writes=seldom(False, True),
         poison=seldom(False, True, 0.3),
         programs=seldom(random.choice([1, 2, 3, 7, 40]), odds=0.4),
         small_tiles=longest < 30 and seldom(True, False, 0.3),

@@ -6,7 +6,7 @@ from kvcanary import Reason
 from kvcanary.records import signed
 
 from .registry import Affects, Blame, Need, damage
-from .victim import HIGH, Victim
+from .victim import BITS, HIGH, Victim
 
 # Ranges
 
@@ -28,6 +28,22 @@ def freed_oldest(victim: Victim) -> Blame:
     """The first position after the gap."""
     _, latest = victim.request.runs
     return _free_position(victim, latest[0])
+
+
+@damage(Need.RANGES | Need.GAP | Need.ENTRY | Need.DIGEST, variants=len(BITS), public=True)
+def foreign_sinks(victim: Victim) -> Blame:
+    """All of its pinned positions are another request's, so every link among them holds."""
+    pinned, _ = victim.request.runs
+    slots = victim.request.slots[: pinned.stop]
+    victim.hot[slots, 1] += victim.choose(BITS)
+    return victim.blame(Reason.WRONG_PREFIX, slot=int(slots[-1]))
+
+
+@damage(Need.RANGES | Need.GAP | Need.ENTRY | Need.DIGEST, variants=len(BITS))
+def leftover_pins(victim: Victim) -> Blame:
+    """Its last slot remembers the pinned chain of an earlier owner, under a key that is nearly the victim's."""
+    victim.pins[victim.request.slots[victim.request.prefix_len - 1]] ^= (victim.choose(BITS), 1)
+    return victim.harmless()
 
 
 @damage(Need.RANGES, variants=5)
@@ -74,6 +90,16 @@ def moved_list(victim: Victim) -> None:
     """It has the right length, but lies far away or begins before the tensor."""
     bounds = victim.batch.kv_indptr[victim.index : victim.index + 2]
     bounds += victim.choose_fitting("kv_indptr", HIGH, -HIGH, -1 - max(0, int(bounds[0])))
+
+
+# Cumulative lengths
+
+
+@damage(Need.CUMULATIVE, variants=3, affects=Affects.BATCH)
+def bad_start(victim: Victim) -> Blame:
+    """The offsets of the new tokens do not begin at 0. Whoever the victim is, the first request is reported."""
+    victim.batch.query_start_loc[0] = victim.choose_fitting("query_start_loc", 1, -1, HIGH)
+    return Blame(frozenset([Reason.BAD_START]), frozenset([None]), None)
 
 
 # Carried digests

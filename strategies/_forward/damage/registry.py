@@ -56,6 +56,7 @@ class Need(Flag):
     TRACKING = auto()
     FINITE_CHECK = auto()
     POISON = auto()
+    STATE_WRITE_CHECK = auto()
 
 
 # Damage that needs one of these is done after the batch has been put in its form, to the tensors that only it has.

@@ -37,6 +37,7 @@ class Records(NamedTuple):
 
     hot: np.ndarray
     cold: np.ndarray
+    pins: np.ndarray = np.zeros((0, 2))  # as in `backend.Pins`, if the batch has pinned positions
 
 
 @dataclass(eq=False)
@@ -66,13 +67,13 @@ class Victim:
         new, token, write_slot: With `Need.TOKEN`: the aimed new token, by its number in the request and in the batch,
             and its slot.
         layer, view: With KV: the aimed layer.
-        hot, cold: The canary's records.
+        hot, cold, pins: The canary's records.
     """
 
     def __init__(self, site: Site, index: int, stranger: int, needs: Need, aim: Aim) -> None:
         self.site, self.aim, self._variant = site, aim, aim.variant
         self.batch, self.tensors, self.kv = site.batch, site.tensors, site.pool.views
-        self.hot, self.cold = site.records
+        self.hot, self.cold, self.pins = site.records
         self.index, self.request, self.stranger = (
             index,
             self.tensors._sequences[index],
@@ -178,9 +179,13 @@ class Victim:
         """Before the step, `change` gets the bytes of a slot's row, to change in place."""
         self.site.edits.append(Edit(layer, slot, change))
 
+    def edit_after_the_forward(self, change: Callable[[np.ndarray], Any]) -> None:
+        """`change` gets the bytes of the aimed token's row of the aimed layer."""
+        self.site.pool.after_forward.append(Edit(self.layer, self.write_slot, change))
+
     def overwrite(self, start: int, data: bytes) -> None:
         """The forward leaves `data` in the aimed token's row of the aimed layer, from byte `start`."""
-        self.site.pool.after_forward.append(Edit(self.layer, self.write_slot, put(start, data)))
+        self.edit_after_the_forward(put(start, data))
 
     def skip_write(self, layer: int) -> None:
         """The forward leaves the aimed token's row of this layer as it was."""

@@ -10,10 +10,10 @@ from typing import TypeVar
 import torch
 
 from kvcanary import Canary, Report, Violation
-from kvcanary.records import ROW_MASK
+from kvcanary.records import RECORD_WORDS, ROW_MASK
 from kvcanary.violation_log import quiet
 
-from ..._forward.built_step import BuiltStep
+from ..._forward.built_step import BuiltStep, records_of
 from ..._forward.kv_layouts import NO_KV, KVLayout
 from ..._forward.memory import GuardBands
 from ..._forward.step_case import StepCase
@@ -22,6 +22,7 @@ from .tunings import tuned_for
 T = TypeVar("T")
 
 CPU = torch.device("cpu")
+_WRITER = 3  # among the words of a record
 
 
 class Discrepancy(AssertionError):
@@ -83,8 +84,12 @@ class BackendPair:
         """The reference works it out for both: the kernels write prefixes in other cases, and interpreting is slow."""
         reference, subject = self.canaries
         self._compare_records([self._records(canary) for canary in self.canaries])
-        self.steps[0].adopt(reference)
+        with self.watch.during():
+            self.steps[0].adopt(reference)
+            if reference._pool.pins.tensor is not None:
+                subject._pool.pins.made_like(subject._pool.hot)
         self.copy_records()
+        subject._has_seen_states = reference._has_seen_states
         assert reference._backend is not None
         assert subject._backend is not None
         counters = reference._backend.counters()._replace(steps=steps)
@@ -112,7 +117,8 @@ class BackendPair:
         if contested is not None and len(contested) and self._races():
             raced, places = set(contested.tolist()), torch.isin(self._watched, contested)
             for side, words in enumerate(records):
-                words[places, 3] &= ~ROW_MASK
+                words[places, _WRITER] &= ~ROW_MASK
+                words[places, RECORD_WORDS:] = 0  # Requests that are alike may still pin other lengths.
                 if rivals is None or rivals:
                     words[places] = 0
                 kept = [v for v in reports[side].violations if rivals is not None and v.row not in rivals]
@@ -131,10 +137,9 @@ class BackendPair:
         return reports[1]
 
     def copy_records(self) -> None:
-        source, target = (canary._pool for canary in self.canaries)
-        for part in self._parts():
-            target.hot[part].copy_(source.hot[part])
-            target.cold[part].copy_(source.cold[part])
+        for source, target in zip(*map(records_of, self.canaries), strict=True):
+            for part in self._parts():
+                target[part].copy_(source[part])
 
     def compare_kv(self) -> None:
         for number, views in enumerate(zip(*(step.pool.views for step in self.steps), strict=True)):
@@ -153,8 +158,7 @@ class BackendPair:
         return slice(len(self._watched) - len(used)), slice(used.start, used.stop)
 
     def _records(self, canary: Canary) -> torch.Tensor:
-        pool = canary._pool
-        return torch.cat([torch.cat([pool.hot[part], pool.cold[part]], 1) for part in self._parts()]).cpu()
+        return torch.cat([torch.cat([each[part] for each in records_of(canary)], 1) for part in self._parts()]).cpu()
 
     def _compare_records(self, records: list[torch.Tensor]) -> None:
         if not torch.equal(*records):

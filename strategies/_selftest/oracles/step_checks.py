@@ -107,20 +107,23 @@ def _may_overrun_its_ring(case: StepCase) -> bool:
 
 def _blame_holds(case: StepCase, needs: Need) -> bool:
     """Whether, in this form of batch, damage with these needs does what it says."""
-    is_of_states = case.form.kind == "states"
-    is_sampled = is_of_states and any(layer._row_bytes > WHOLE_ROW_BYTES for layer in case.kv.layers)
-    return not (
-        (Need.NO_RING in needs and (case.ring or is_of_states))
-        or (Need.ROW_TABLE in needs and (case.form.kind != "table" or case.form.cumulative))
-        or (needs & ANY_KV and is_sampled)
-    )
+    is_of_states, row_sizes = case.form.kind == "states", [layer._row_bytes for layer in case.kv.layers]
+    if Need.NO_RING in needs and (case.ring or is_of_states):
+        return False
+    if Need.ROW_TABLE in needs and (case.form.kind != "table" or case.form.cumulative):
+        return False
+    if not (is_of_states and needs & ANY_KV) or Need.STATE_WRITE_CHECK in needs:
+        return True
+    # A sample may leave the damage out. In a tiny state, damage may by chance put back what was there.
+    return max(row_sizes) <= WHOLE_ROW_BYTES and (Need.STATES in needs or sum(row_sizes) >= 4)
 
 
 def must_show(case: StepCase, damage: Damage) -> bool:
     """Whether the form and the canary's options are those under which this damage must be reported."""
     needs = damage.needs
     options = {Need.TRACKING: case.is_tracked, Need.FINITE_CHECK: case.check_finite, Need.POISON: case.poison}
-    is_in_new_kv = Need.TOKEN in needs and needs & ANY_KV
+    options[Need.STATE_WRITE_CHECK] = case.check_state_writes
+    is_in_new_kv = Need.TOKEN in needs and needs & ANY_KV and Need.STATES not in needs
     return (
         _blame_holds(case, needs)
         and case.verify_budget is None
@@ -133,6 +136,8 @@ def must_show(case: StepCase, damage: Damage) -> bool:
 def _judge(step: BuiltStep, planting: Planting, violations: Sequence[Violation]) -> Counter[str]:
     case, targets = step.case, step.case.expanded.targets
     if spreading := [each.damage.kind for each in targets if DAMAGE[each.damage.kind].affects is Affects.BATCH]:
+        if len(targets) == 1 and (blame := planting.blames[0]):
+            require_blame(spreading[0], blame, violations)
         return Counter(spreading)
     if _may_overrun_its_ring(case):
         return Counter()

@@ -57,6 +57,8 @@ def tuned_for(step: BuiltStep, device: torch.device) -> AbstractContextManager[N
         words = min(max(tuning.kv_widths[0], *(view.row_bytes // 4 for view in views)), PIECE_WORDS)
         wanted = min(1 << (slots * words // _KV_TILES).bit_length(), _WIDEST_KV_TILE)
         tuning = replace(tuning, kv_tile_words=max(tuning.kv_tile_words, wanted))
+        if sum(view.row_bytes for view in views) < tuning.part_pieces * 4 * PIECE_WORDS:
+            tuning = replace(tuning, part_pieces=tuning.kv_batch + 1)  # so that the least long state has two parts
     if sum(each.nbytes for each in step.constants) > _WIDEST_KV_TILE:
         tuning = replace(tuning, constant_pieces=_KV_TILES)
     return tuned(tuning)

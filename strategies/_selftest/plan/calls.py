@@ -7,7 +7,7 @@ from random import Random
 import torch
 
 from kvcanary.plans import MAX_TOKENS
-from kvcanary.records import CONSTANT_PIECES, MAX_POSITIONS, PIECE_WORDS, WRITER_GROUPS
+from kvcanary.records import CONSTANT_PIECES, MAX_POSITIONS, PIECE_WORDS, WHOLE_ROW_BYTES, WRITER_GROUPS
 
 from ..._forward.batch_case import BatchCase
 from ..._forward.batch_fields import RequestCase
@@ -96,6 +96,18 @@ def planned_lifetimes(random: Random, device: torch.device) -> Iterator[Lifetime
     large = KVLayout((LayerCase("int64", 1, piece // 8),), page_size=pieces, seed=seed)
     for calls_of_run in (inside, outside):
         yield LifetimeCase(few, KVLayout(()), calls_of_run, constants=large, step=step)
+
+    # A sweep searches all of a sampled state. One in three of these slots has its NaN in its very last element.
+    long = KVLayout((LayerCase("float16", 1, 4), LayerCase("float32", 1, WHOLE_ROW_BYTES // 4 + 5)), seed=seed)
+    states, slots = BatchCase((RequestCase(1, 1),) * 4, seed=seed), tuple(range(5))
+    calls = [
+        Call("spoil", (0, 2, 3), 1),
+        Call("sweep_slots", (2, 1, 1000, -1, 0)),
+        Call("copy", (3,), 1),
+        Call("free", (1,)),
+    ]
+    calls += [Call("spoil", slots[1:], 0), Call("sweep"), Call("fail")]
+    yield LifetimeCase(states, long, tuple(calls), check_finite=True, small_tiles=True, states=True)
 
     origin = Origin(page=2**14 + 9)
     narrow = BatchCase(few.requests, page_size=2, int32=True, seed=seed)

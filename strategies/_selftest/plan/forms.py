@@ -8,7 +8,7 @@ from kvcanary.records import WHOLE_ROW_BYTES
 
 from ..._forward.batch_form import BatchForm
 from ..._forward.damage import DAMAGE, Affects, Need
-from ..._forward.kv_layouts import LayerCase
+from ..._forward.kv_layouts import DTYPES, LayerCase
 from ..._forward.origin import Origin
 from ..._forward.step_case import RequestGroup, StepCase
 from ..steps import STRICT
@@ -22,7 +22,9 @@ _RANGES = ((0, 0), (7, 2), (5, 4), (4, 4), (0, 3), (11, 0), (12, 12), (9, 5))
 
 def forms(plan: Planner) -> Iterator[StepCase]:
     """The forms take turns, so that a short run has some of each."""
-    turns = zip_longest(_lists(plan), _states(plan), _carried_digests(plan), _ranged_tables(plan))
+    turns = zip_longest(
+        _lists(plan), _states(plan), _carried_digests(plan), _ranged_tables(plan), _pins(plan), _state_writes(plan)
+    )
     return filter(None, chain.from_iterable(turns))
 
 
@@ -74,6 +76,18 @@ def _ranged_tables(plan: Planner) -> Iterator[StepCase]:
     yield from _each_alone(plan, Need.CUMULATIVE, BatchForm(**_AS_KERNELS_GET_IT))
 
 
+def _pins(plan: Planner) -> Iterator[StepCase]:
+    """Pinned runs that end before, at and after each end of the new tokens; and more requests than a tile has."""
+    tuning = plan.tuning if plan.on_gpu else plan.small
+    endings = [
+        group(2, 2, pinned_len=pinned, read_from=2, digest=digest) for pinned in range(6) for digest in (True, False)
+    ]
+    filler = group(4, 1, count=max(tuning.slow_tile, tuning.slots_tile), read_from=3, pinned_len=1)
+    yield plan.case([*endings, filler, plan.victim("foreign_sinks", 6, 1), group(0, 3, pinned_len=1)], small_tiles=True)
+    yield plan.case(endings, calls="callbacks", form=BatchForm("list"), sliding_window=2)
+    yield plan.case([*endings, group(1, 3, tree="bushy", pinned_len=2)], origin=Origin(page=2**16))
+
+
 def _lists(plan: Planner) -> Iterator[StepCase]:
     as_kernels_get_it, ranges = BatchForm("list", **_AS_KERNELS_GET_IT), dict[str, Any](read_from=3, pinned_len=1)
     yield plan.case(_ranged(plan), plan.twins(), form=as_kernels_get_it, sliding_window=7, check_finite=True, **_PAGED)
@@ -121,7 +135,7 @@ def _states(plan: Planner) -> Iterator[StepCase]:
     yield plan.case(common[2:5], long[:1], form=every_token, kv_page_size=2, check_finite=True)
     one_round = plan.tuning.state_batch * plan.tuning.state_split
     many = [LayerCase("float32", 1, WHOLE_ROW_BYTES // 4 + 8)] * (one_round + 1)
-    yield plan.case([group(1, 1)], many, form=every_token, convention="plain", kv_page_size=1)
+    yield plan.case([group(1, 1)], many, form=every_token, convention="plain", kv_page_size=1, check_state_writes=False)
 
     filler, far = group(1, 1, count=plan.tuning.slow_tile), Origin(page=2**16)
     form = BatchForm("states", checkpoint_every=1, carried=2, carried_rows=random.random() < 0.5)
@@ -129,3 +143,25 @@ def _states(plan: Planner) -> Iterator[StepCase]:
     yield plan.case(common, plan.twins(), form=BatchForm("states", zeroed=True), origin=far)
     late = [group(2**16 + 9, 1, "misplaced_entry")]
     yield plan.case(late, form=BatchForm("states", carried=3), convention="plain")
+
+
+def _state_writes(plan: Planner) -> Iterator[StepCase]:
+    """More unwritten states than a tile has, long ones that take turns or change in one part, and each zero."""
+    tuning, form = plan.tuning if plan.on_gpu else plan.small, BatchForm("states")
+    unwritten = group(1, 1, "unwritten_state", count=max(tuning.verify_tile, tuning.slow_tile) + 1)
+    requests = [group(0, 3, "unwritten_state"), group(1, 1, "steady_state"), unwritten, group(1, 2)]
+    yield plan.case(requests, plan.twins()[:1], form=form, small_tiles=True, calls="callbacks")
+
+    long = [LayerCase("float32", 1, WHOLE_ROW_BYTES // 4 + 8)]
+    # With 6 tokens and this budget, a decode has its turn in one step of three. The chunk is always read.
+    requests = [group(1, 1, "unwritten_state", count=4), group(1, 2, "unwritten_state")]
+    yield plan.case(requests, long, form=form, audit_budget=4, kv_page_size=1)
+    yield plan.case(requests[::-1], long, form=form, audit_budget=0, kv_page_size=1)
+    requests = [group(1, 1, "barely_written_state", byte=byte) for byte in (0, -1)]
+    yield plan.case(requests, long * (8 if plan.on_gpu else 1), form=form, programs=3, kv_page_size=1)
+
+    dtypes = ("float64", "float32", "bfloat16", "float8_e5m2", "float8_e4m3fnuz")
+    layers = [LayerCase(name, 1, 16 // DTYPES[name].itemsize) for name in dtypes]
+    aims = [(layer, byte) for layer in range(len(layers)) for byte in range(8 if layer == 0 else 4)]
+    victims = [group(0, 1, "nearly_zero_state", layer=layer, byte=byte + 4 * layer) for layer, byte in aims]
+    yield plan.case(victims, layers, form=form, check_state_writes=False)
