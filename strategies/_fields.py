@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import reprlib
-from dataclasses import MISSING
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -21,7 +20,12 @@ class Checked:
     """
 
     def __post_init__(self) -> None:
-        check_types(self)
+        case_type: Any = type(self)
+        names = annotations_of(case_type)
+        try:
+            _validator_of(case_type).validate_python(tuple([getattr(self, name) for name in names]))
+        except ValidationError as error:
+            raise validation.error(_first_complaint(error, list(names))) from None
 
 
 @functools.cache
@@ -36,15 +40,6 @@ def _validator_of(case_type: Any) -> TypeAdapter[Any]:
     """It takes a tuple of the fields' values. A case inside another has checked itself, and is not checked again."""
     values: Any = tuple.__class_getitem__(tuple(annotations_of(case_type).values()))
     return TypeAdapter(values, config=ConfigDict(strict=True))
-
-
-def check_types(case: Any) -> None:
-    case_type: Any = type(case)
-    names = annotations_of(case_type)
-    try:
-        _validator_of(case_type).validate_python(tuple([getattr(case, name) for name in names]))
-    except ValidationError as error:
-        raise validation.error(_first_complaint(error, list(names))) from None
 
 
 def _first_complaint(error: ValidationError, names: list[str]) -> str:
@@ -65,8 +60,3 @@ def _first_complaint(error: ValidationError, names: list[str]) -> str:
         if place == places[0]
     ]
     return f"{where} must be {' or '.join(rules)}, got {reprlib.repr(first['input'])}"
-
-
-def at_most(count: int, default: Any = MISSING) -> Any:
-    """A tuple field. A file that overfills it is refused before any of its items is built."""
-    return dataclasses.field(default=default, metadata={"most": count})

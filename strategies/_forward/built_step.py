@@ -10,7 +10,7 @@ from kvcanary import Batch, Canary, Reason, Report
 
 from .damage import DAMAGE, Affects
 from .damage.registry import AFTER_THE_FORM, Blame
-from .damage.victim import Aim, Records, Site, Victim
+from .damage.victim import Aim, DamagedStep, Records, Victim
 from .kv_layouts import NO_KV, KVLayout
 from .layout import AnyBatch, in_form, lay_out
 from .memory import placed
@@ -96,20 +96,22 @@ class BuiltStep:
         case, targets = self.case, self.case.expanded.targets
         on_the_cpu = [each.cpu() for each in records_of(canary)]
         records, first_column = Records(*(each.numpy() for each in on_the_cpu)), case.origin.first_column(self.healthy)
-        site = Site(self.tensors, self.batch, self.pool, records, first_column, case.form.has_rows)
+        damaged = DamagedStep(self.tensors, self.batch, self.pool, records, first_column, case.form.has_rows)
         # Damage to the whole batch comes last, so that other damage finds the tensors as they were laid out.
         order = sorted(range(len(targets)), key=lambda at: DAMAGE[targets[at].damage.kind].affects is Affects.BATCH)
-        blames = {at: _strike(site, targets[at]) for at in order if not targets[at].damage.needs & AFTER_THE_FORM}
+        blames = {at: _strike(damaged, targets[at]) for at in order if not targets[at].damage.needs & AFTER_THE_FORM}
         if case.stray_padding:
             self.batch.out_cache_loc[-case.stray_padding :] = self.pool.used[-1]
         if not case.form.is_a_plain_table:
-            site.batch = in_form(self.batch, self.tensors._sequences, case.form)
-        blames |= {at: _strike(site, targets[at]) for at in order if at not in blames}
-        self.pool.edit(site.edits)
+            damaged.batch = in_form(self.batch, self.tensors._sequences, case.form)
+        blames |= {at: _strike(damaged, targets[at]) for at in order if at not in blames}
+        self.pool.edit(damaged.edits)
         if self.device.type != "cpu":
             for ours, changed in zip(records_of(canary), on_the_cpu, strict=True):
                 ours.copy_(changed)
-        return Planting(self._cut(site.batch), [blames[at] for at in range(len(targets))], site.freed, site.allocated)
+        return Planting(
+            self._cut(damaged.batch), [blames[at] for at in range(len(targets))], damaged.freed, damaged.allocated
+        )
 
     def _cut(self, batch: Any) -> list[AnyBatch]:
         cut = self.case.second_batch
@@ -145,6 +147,8 @@ class BuiltStep:
 
 def records_of(canary: Canary) -> list[torch.Tensor]:
     """Each has two words for each slot: its hot record, its cold one and, once a batch has had any, its pins."""
+    if canary.mode == "none":  # It keeps none, so damage to them is lost.
+        return list(torch.zeros((2, canary.num_slots, 2), dtype=torch.int64))
     pool = canary._pool
     return [pool.hot, pool.cold] if pool.pins.tensor is None else [pool.hot, pool.cold, pool.pins.tensor]
 
@@ -160,12 +164,12 @@ def _aim(damage: Damage, hit: int) -> Aim:
     return Aim(damage.place + hit, damage.variant + hit, damage.layer, byte, damage.value, damage.hits)
 
 
-def _strike(site: Site, target: Target) -> Blame | None:
+def _strike(damaged: DamagedStep, target: Target) -> Blame | None:
     """Do one target's damage, as often as it asks and has room for."""
     damage, kind = target.damage, DAMAGE[target.damage.kind]
 
     def victim(hit: int) -> Victim:
-        return Victim(site, target.request, target.stranger, kind.needs, _aim(damage, hit))
+        return Victim(damaged, target.request, target.stranger, kind.needs, _aim(damage, hit))
 
     first = victim(0)
     blame = kind.plant(first)

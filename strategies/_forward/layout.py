@@ -55,7 +55,7 @@ def _flat_list(batch: Batch, requests: dict[int, PlacedRequest]) -> dict[str, An
     lists = [table[0, :0]] * batch.size
     for index, request in requests.items():
         pages = table[request.row, : -(-len(request.tokens) // size)]
-        lists[index] = np.delete(pages, request.reach.skipped_pages(size))
+        lists[index] = np.delete(pages, request.pattern.skipped_pages(size))
     return {
         "req_to_token": like(batch.req_to_token, np.concatenate([table[0, :0], *lists])),
         "kv_indptr": like(batch.input_ids, np.cumsum([0, *map(len, lists)])),

@@ -19,7 +19,7 @@ _SPARE_PAGES = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Reach:
+class ReadPattern:
     """Which positions of its prefix a request reads, and in which column of the table each position lies."""
 
     pinned: int  # the first positions, which are always read
@@ -63,7 +63,7 @@ class PlacedRequest:
     pages: np.ndarray  # by column of the table
     depths: np.ndarray  # of the new tokens below the prefix
     written: int  # how much of the prefix earlier steps wrote; another request writes the rest in this one
-    reach: Reach
+    pattern: ReadPattern
 
     @property
     def extend_len(self) -> int:
@@ -71,7 +71,7 @@ class PlacedRequest:
 
     @property
     def runs(self) -> list[range]:
-        return self.reach.runs(self.prefix_len)
+        return self.pattern.runs(self.prefix_len)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,13 +128,15 @@ def place_in_pages(case: BatchFields, form: BatchForm, ranges: Ranges, device: t
     rng, count = np.random.default_rng(case.seed), len(case.requests)
     null_pages, null_rows = int(case.convention != "plain"), int(case.convention == "sglang")
     dummy = 0 if null_rows else -1  # the row of a padding request, and the slot of a padding token
-    reaches = {
-        index: _reach(case, form, ranges, index) for index, request in enumerate(case.requests) if not request.padding
+    patterns = {
+        index: _read_pattern(case, form, ranges, index)
+        for index, request in enumerate(case.requests)
+        if not request.padding
     }
-    num_pages = sum(_pages_needed(case, case.requests[index], reach) for index, reach in reaches.items())
+    num_pages = sum(_pages_needed(case, case.requests[index], pattern) for index, pattern in patterns.items())
     num_pages += int(rng.integers(0, _SPARE_PAGES + 1)) or not num_pages
     free_rows, free_pages = rng.permutation(count) + null_rows, rng.permutation(num_pages) + null_pages
-    requests = _place_requests(case, reaches, rng, free_rows, free_pages)
+    requests = _place_requests(case, patterns, rng, free_rows, free_pages)
 
     def tensor(values: Any, int32: bool = case.int32) -> torch.Tensor:
         return index_tensor(values, int32, device)
@@ -164,30 +166,34 @@ def place_in_pages(case: BatchFields, form: BatchForm, ranges: Ranges, device: t
     return BatchTensors(batch, _history(batch, rows, requests), num_slots, reserved, 0 if null_rows else None, requests)
 
 
-def _reach(case: BatchFields, form: BatchForm, ranges: Ranges, index: int) -> Reach:
+def _read_pattern(case: BatchFields, form: BatchForm, ranges: Ranges, index: int) -> ReadPattern:
     prefix_len, window = case.requests[index].prefix_len, case.sliding_window
     oldest = min(ranges.read_from[index], prefix_len) if ranges.read_from else 0
-    return Reach(
+    return ReadPattern(
         pinned=ranges.pinned_lens[index] if ranges.pinned_lens else 0,
         oldest=max(oldest, prefix_len + 1 - window) if window else oldest,
         ring=(form.ring_size or window or 0) if case.ring else 0,
     )
 
 
-def _pages_needed(case: BatchFields, request: RequestCase, reach: Reach) -> int:
-    return -(-reach.columns_needed(request.prefix_len + request.extend_len) // case.page_size)
+def _pages_needed(case: BatchFields, request: RequestCase, pattern: ReadPattern) -> int:
+    return -(-pattern.columns_needed(request.prefix_len + request.extend_len) // case.page_size)
 
 
 def _place_requests(
-    case: BatchFields, reaches: dict[int, Reach], rng: np.random.Generator, rows: np.ndarray, free_pages: np.ndarray
+    case: BatchFields,
+    patterns: dict[int, ReadPattern],
+    rng: np.random.Generator,
+    rows: np.ndarray,
+    free_pages: np.ndarray,
 ) -> dict[int, PlacedRequest]:
     requests: dict[int, PlacedRequest] = {}
     first_tokens, size = np.cumsum([0, *(request.extend_len for request in case.requests)]).tolist(), case.page_size
     # Few distinct tokens, so that two requests often agree at a position.
     vocabulary = np.array([0, 1, 7, case.vocab_size // 2, case.vocab_size // 2 + 1, -1]) % case.vocab_size
-    for index, reach in reaches.items():
+    for index, pattern in patterns.items():
         request = case.requests[index]
-        needed = _pages_needed(case, request, reach)
+        needed = _pages_needed(case, request, pattern)
         pages, free_pages = free_pages[:needed].copy(), free_pages[needed:]
         tokens = rng.choice(vocabulary, request.prefix_len + request.extend_len)
         salt, digest, written = request.salt if request.digest else None, request.digest, request.prefix_len
@@ -197,7 +203,7 @@ def _place_requests(
             tokens[:shared] = donor.tokens[:shared]
             pages[: -(-shared // size)] = donor.pages[: -(-shared // size)]
             written = donor.written if shared > donor.written else written
-        columns = reach.column(np.arange(len(tokens)))
+        columns = pattern.column(np.arange(len(tokens)))
         requests[index] = PlacedRequest(
             row=int(rows[index]),
             first_token=first_tokens[index],
@@ -209,7 +215,7 @@ def _place_requests(
             pages=pages,
             depths=_depths(request),
             written=written,
-            reach=reach,
+            pattern=pattern,
         )
     return requests
 
@@ -237,7 +243,7 @@ def _table(case: BatchFields, requests: dict[int, PlacedRequest], height: int, n
     table = np.full((height, max([1, *(len(request.pages) for request in requests.values())])), null_page)
     for request in requests.values():
         table[request.row, : len(request.pages)] = request.pages
-        table[request.row, request.reach.skipped_pages(size)] = null_page
+        table[request.row, request.pattern.skipped_pages(size)] = null_page
     if case.convention == "sglang":  # whose table names slots
         return (table[:, :, None] * size + np.arange(size)).reshape(height, -1)
     return table
@@ -257,7 +263,7 @@ def _new_tokens(
         expected[new] = np.where(rng.integers(0, 4, count) == 0, -1, request.tokens[prefix:])
         parents[new] = np.arange(-1, count - 1) if tree is None else tree
         slots = request.slots.copy()
-        slots[request.reach.overwritten(prefix + count)] = dummy
+        slots[request.pattern.overwritten(prefix + count)] = dummy
         write_slots[new] = slots[prefix:]
     tensors = {"input_ids": ids, "out_cache_loc": write_slots}
     if case.positions:
@@ -276,7 +282,7 @@ def _history(batch: Batch, rows: np.ndarray, requests: dict[int, PlacedRequest])
     for index, request in requests.items():
         lengths[index], anchors[index] = request.prefix_len, prefix_digest([], request.salt)
         slots = request.slots[: request.prefix_len].copy()
-        slots[request.written :] = slots[request.reach.overwritten(request.prefix_len)] = -1
+        slots[request.written :] = slots[request.pattern.overwritten(request.prefix_len)] = -1
         ids.append(request.tokens[: request.prefix_len])
         write_slots.append(slots)
     # A canary finds the last pinned position through the table, and remembers its chain.

@@ -11,7 +11,7 @@ from kvcanary import Canary, StateBatch
 
 from .batch_fields import BatchFields, RequestCase
 from .batch_form import BatchForm
-from .placement import BatchTensors, PlacedRequest, Reach, like
+from .placement import BatchTensors, PlacedRequest, ReadPattern, like
 
 _SHARED = ("req_pool_indices", "prefix_lens", "extend_seq_lens", "input_ids", "prefix_digests")
 _OPTIONAL = ("positions", "expected_tokens", "parents")
@@ -122,5 +122,5 @@ def _moved(request: PlacedRequest, loaded: int, write_slots: np.ndarray) -> Plac
     prefix_slots = np.full(request.prefix_len, -1)
     prefix_slots[-1:] = loaded
     slots = np.concatenate([prefix_slots, write_slots[request.first_token :][: request.extend_len]])
-    reach = Reach(pinned=0, oldest=max(0, request.prefix_len - 1), ring=0)
-    return replace(request, slots=slots, pages=slots[:0], reach=reach)
+    pattern = ReadPattern(pinned=0, oldest=max(0, request.prefix_len - 1), ring=0)
+    return replace(request, slots=slots, pages=slots[:0], pattern=pattern)

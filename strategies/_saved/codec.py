@@ -106,7 +106,7 @@ def _decode_object(value: dict[str, Any], kind: Any, where: str) -> Any:
             raise ValueError(f"{where} lacks the field {field.name!r}")
         # A list that is too long is refused before any of its items is built.
         if isinstance(items := value.get(field.name), list):
-            most = field.metadata.get("most", _most_items(annotations[field.name]))
+            most = _most_items(annotations[field.name])
             if len(items) > most:
                 raise ValueError(f"{where}.{field.name} must have at most {most} items, got {len(items)}")
     arguments = {

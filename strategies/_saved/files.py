@@ -55,10 +55,6 @@ def decode_case(encoded: Any, version: int = VERSION, where: str = "case") -> An
         raise refusal(where, error) from None
 
 
-def loads(data: bytes) -> NamedCase:
-    return parse(data)[:2]
-
-
 def parse(data: bytes) -> SavedCase:
     document = _parsed(data)
     if not isinstance(document, dict) or document.get("format") != FORMAT:

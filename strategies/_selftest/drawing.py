@@ -19,7 +19,8 @@ def damaged_batch(case: Any) -> Batch | None:
         return None
     built = BuiltStep(as_step(case), CPU)
     with GuardBands(lambda start, end: None).in_use():  # which leave a far pool's records untouched
-        built.plant(built.canary(backend="reference"))
+        built.adopt(canary := built.canary(backend="reference"))
+        built.plant(canary)
     batch = built.batch
     is_drawable = isinstance(batch, Batch) and not (batch.ring and (batch.ring_size or batch.pinned_lens is not None))
     return batch if is_drawable else None

@@ -13,7 +13,7 @@ from .limits import LogCase, LongCase
 from .oracles.by_hand import run_start
 from .oracles.differential import CPU
 from .oracles.tunings import tuning_for
-from .plan.planner import LONE_FLAWS, around
+from .plan.case_maker import LONE_FLAWS, around
 from .steps import OneStep, as_step
 
 SITUATIONS = (

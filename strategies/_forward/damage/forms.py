@@ -50,7 +50,7 @@ def leftover_pins(victim: Victim) -> Blame:
 def bad_range(victim: Victim) -> None:
     """A start or a pinned length that is negative or huge, or more pinned positions than a ring's row has room for."""
     batch = victim.batch
-    overfull = batch.req_to_token.shape[1] * batch.page_size - victim.request.reach.ring + 1
+    overfull = batch.req_to_token.shape[1] * batch.page_size - victim.request.pattern.ring + 1
     huge = HIGH + 1 if batch.read_from.dtype == torch.int64 else 2**31 - 1
     starts = [(batch.read_from, value) for value in (-3, huge)]
     tensor, value = victim.choose(starts + [(batch.pinned_lens, value) for value in (-3, huge, overfull)])

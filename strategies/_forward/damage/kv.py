@@ -29,7 +29,7 @@ def flipped_bit(victim: Victim) -> Blame:
 def swapped_layers(victim: Victim) -> Blame:
     last = len(victim.kv) - 1
     for source, target in ((last, last - 1), (last - 1, last)):
-        victim.edit(target, victim.slot, put(0, victim.site.pool.row_bytes(source, victim.slot)))
+        victim.edit(target, victim.slot, put(0, victim.step.pool.row_bytes(source, victim.slot)))
     return victim.blame(Reason.KV_CHANGED, slot=victim.slot)
 
 

@@ -33,7 +33,7 @@ def dummy_write(victim: Victim) -> Blame:
     """A token is dropped if both its entry and its write slot are dummies, and mismatched if only one is."""
     dummies = (-1, 0 if victim.tensors.reserved_slots else -3)
     slot = victim.choose([*dummies, victim.write_slot])
-    entry = victim.choose([*dummies, victim.tensors.num_slots, victim.site.pool.used.start])
+    entry = victim.choose([*dummies, victim.tensors.num_slots, victim.step.pool.used.start])
     victim.table[victim.request.row, victim.column(victim.request.prefix_len + victim.new)] = entry
     victim.batch.out_cache_loc[victim.token] = slot
     if entry == slot or (slot in dummies and entry in dummies):

@@ -41,7 +41,7 @@ class Records(NamedTuple):
 
 
 @dataclass(eq=False)
-class Site:
+class DamagedStep:
     """All that damage can reach in one step. What is freed, allocated or done to KV is gathered, and done in one go."""
 
     tensors: BatchTensors
@@ -70,16 +70,16 @@ class Victim:
         hot, cold, pins: The canary's records.
     """
 
-    def __init__(self, site: Site, index: int, stranger: int, needs: Need, aim: Aim) -> None:
-        self.site, self.aim, self._variant = site, aim, aim.variant
-        self.batch, self.tensors, self.kv = site.batch, site.tensors, site.pool.views
-        self.hot, self.cold, self.pins = site.records
+    def __init__(self, step: DamagedStep, index: int, stranger: int, needs: Need, aim: Aim) -> None:
+        self.step, self.aim, self._variant = step, aim, aim.variant
+        self.batch, self.tensors, self.kv = step.batch, step.tensors, step.pool.views
+        self.hot, self.cold, self.pins = step.records
         self.index, self.request, self.stranger = (
             index,
             self.tensors._sequences[index],
             self.tensors._sequences[stranger],
         )
-        self.row = self.request.row if site.has_rows else index
+        self.row = self.request.row if step.has_rows else index
         self.layer = aim.layer % max(1, len(self.kv))
         self.places = aim.hits  # how many hits it can take before one falls where another has
         if needs & (Need.ENTRY | Need.LINK | Need.PAGES):
@@ -100,7 +100,7 @@ class Victim:
     def _aim_at_a_token(self) -> None:
         request = self.request
         slots = request.slots.copy()
-        slots[request.reach.overwritten(len(slots))] = -1
+        slots[request.pattern.overwritten(len(slots))] = -1
         stored = np.flatnonzero(slots[request.prefix_len :] >= 0)
         self.places, self.new = len(stored), int(stored[self.aim.place % len(stored)])
         self.token, self.write_slot = request.first_token + self.new, int(slots[request.prefix_len + self.new])
@@ -137,10 +137,10 @@ class Victim:
     @property
     def table(self) -> torch.Tensor:
         """From the column of each request's first token."""
-        return self.batch.req_to_token[:, self.site.first_column :]
+        return self.batch.req_to_token[:, self.step.first_column :]
 
     def column(self, position: int) -> int:
-        return int(self.request.reach.column(position)) // self.batch.page_size
+        return int(self.request.pattern.column(position)) // self.batch.page_size
 
     def entry(self, row: int, position: int) -> int:
         return int(self.table[row, self.column(position)])
@@ -150,21 +150,21 @@ class Victim:
         column, size = self.column(position), self.batch.page_size
         self.table[self.request.row, column] = entry
         read = np.concatenate([np.arange(run.start, run.stop) for run in self.request.runs])
-        columns, offsets = divmod(self.request.reach.column(read), size)
+        columns, offsets = divmod(self.request.pattern.column(read), size)
         slots = frozenset(entry * size + offset for offset in offsets[columns == column].tolist())
         return Blame(frozenset(reasons), slots, self.row)
 
     def replace_tensors(self, **tensors: torch.Tensor) -> None:
-        self.batch = self.site.batch = replace(self.batch, **tensors)
+        self.batch = self.step.batch = replace(self.batch, **tensors)
 
     # The canary
 
     def free(self, slot: int) -> None:
-        self.site.freed.append(slot)
+        self.step.freed.append(slot)
 
     def allocate(self, slot: int) -> None:
         """This comes after all that is freed."""
-        self.site.allocated.append(slot)
+        self.step.allocated.append(slot)
 
     def set_state(self, slots: np.ndarray | int, state: State) -> None:
         self.hot[slots, 0] = self.hot[slots, 0] & CONTENT_MASK | blank_head(state)
@@ -177,11 +177,11 @@ class Victim:
 
     def edit(self, layer: int, slot: int, change: Callable[[np.ndarray], Any]) -> None:
         """Before the step, `change` gets the bytes of a slot's row, to change in place."""
-        self.site.edits.append(Edit(layer, slot, change))
+        self.step.edits.append(Edit(layer, slot, change))
 
     def edit_after_the_forward(self, change: Callable[[np.ndarray], Any]) -> None:
         """`change` gets the bytes of the aimed token's row of the aimed layer."""
-        self.site.pool.after_forward.append(Edit(self.layer, self.write_slot, change))
+        self.step.pool.after_forward.append(Edit(self.layer, self.write_slot, change))
 
     def overwrite(self, start: int, data: bytes) -> None:
         """The forward leaves `data` in the aimed token's row of the aimed layer, from byte `start`."""
@@ -189,7 +189,7 @@ class Victim:
 
     def skip_write(self, layer: int) -> None:
         """The forward leaves the aimed token's row of this layer as it was."""
-        self.site.pool.skipped_writes.append((layer, self.write_slot))
+        self.step.pool.skipped_writes.append((layer, self.write_slot))
 
 
 def put(start: int, data: bytes) -> Callable[[np.ndarray], None]:

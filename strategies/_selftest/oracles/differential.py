@@ -144,9 +144,9 @@ class BackendPair:
     def compare_kv(self) -> None:
         for number, views in enumerate(zip(*(step.pool.views for step in self.steps), strict=True)):
             if self.steps[0].pool.used.start:
-                ours, theirs = (bytes_of(view.read(self._watched.to(view.tensor.device))) for view in views)
+                ours, theirs = (_bytes_of(view.read(self._watched.to(view.tensor.device))) for view in views)
             else:  # whole storages, so that the gaps between rows are compared too
-                ours, theirs = (bytes_of(view.tensor) for view in views)
+                ours, theirs = (_bytes_of(view.tensor) for view in views)
             if not torch.equal(ours, theirs):
                 raise Discrepancy(f"the bytes of kv[{number}] differ")
 
@@ -170,12 +170,9 @@ class BackendPair:
             )
 
 
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage()).cpu()
 
 
 def _describe(title: str, violations: list[Violation]) -> str:
     return "\n  ".join([f"{title}:", *map(repr, violations[:5])]) if violations else ""
-
-
-Finding = Discrepancy

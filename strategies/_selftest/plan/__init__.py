@@ -6,10 +6,10 @@ from random import Random
 import torch
 
 from ..._forward.step_case import StepCase
+from .case_maker import CaseMaker
 from .edges import budgets, prefixes, short_steps, sizes, small, writes
 from .forms import forms
 from .kinds import alone, kinds
-from .planner import Planner
 from .pools import far, kv, long_states
 
 # Each series of cases, and how many of them it runs in a turn.
@@ -31,7 +31,7 @@ _SERIES = {
 
 def planned_wide(random: Random, device: torch.device) -> list[StepCase]:
     """The series take turns, so that a short run has the first of each."""
-    plan, places = Planner(random, device), []
+    plan, places = CaseMaker(random, device), []
     for series, share in _SERIES.items():
         places += [series(plan)] * share  # It is one iterator, so each of its places takes the next case.
     return [case for turn in zip_longest(*places) for case in turn if case]

@@ -19,7 +19,7 @@ from ..limits import LogCase, LongCase, PlanCase, PlanRows, TokenCase, WindowCas
 from ..oracles.by_hand import run_start
 from ..oracles.tunings import tuning_for
 from ..steps import STRICT
-from .planner import around
+from .case_maker import around
 
 _OUTSIDE = (1000, -1, 2**32 + 3, -(2**32) + 3, 2**61)
 

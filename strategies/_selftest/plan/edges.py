@@ -8,14 +8,14 @@ from typing import Any
 from ..._forward.batch_form import BatchForm
 from ..._forward.step_case import RequestGroup, StepCase
 from ..oracles.by_hand import run_start
-from .planner import LONE_FLAWS, Planner, around, group
+from .case_maker import LONE_FLAWS, CaseMaker, around, group
 
 _TOKEN_FLAWS = ("wrong_token", "wrong_position", "write_slot_out_of_range", "huge_position", "odd_token")
 _WARP = 32
 _MANY = 1 << 12  # programs: one for each tile
 
 
-def prefixes(plan: Planner) -> Iterator[StepCase]:
+def prefixes(plan: CaseMaker) -> Iterator[StepCase]:
     """One flaw at each edge of a tile, a span and a program; then what the diagnosis must carry between tiles."""
     tile, slow, draw = plan.tuning.verify_tile, plan.tuning.slow_tile, plan.random.randint
     places = around(0, _WARP, slow, tile, 2 * tile)
@@ -46,7 +46,7 @@ def prefixes(plan: Planner) -> Iterator[StepCase]:
         yield plan.case(every, programs=programs)
 
 
-def sizes(plan: Planner) -> Iterator[StepCase]:
+def sizes(plan: CaseMaker) -> Iterator[StepCase]:
     """Batches that fill each plan's block, and one that needs every loop of the plan and of the searches."""
     tuning, blocks = plan.tuning, [block for block, _ in plan.tuning.plan_blocks]
     largest = max(16 * blocks[-1], 8 * tuning.search_fan) + plan.random.randint(2, 99)
@@ -69,7 +69,7 @@ def sizes(plan: Planner) -> Iterator[StepCase]:
     yield plan.case([*unbudgeted, healthy] * 2, plan.twins(), verify_budget=1, on_overflow="skip")
 
 
-def short_steps(plan: Planner) -> Iterator[StepCase]:
+def short_steps(plan: CaseMaker) -> Iterator[StepCase]:
     """Batches that fill each block whose launch also writes: decode steps, and others with as few tokens."""
     for (block, _), carried in product(plan.tuning.short_blocks, (0, 2)):
         ends = [plan.victim(kind, 2, 1, digest=kind == "wrong_digest") for kind in ("wrong_digest", *_TOKEN_FLAWS[:3])]
@@ -78,7 +78,7 @@ def short_steps(plan: Planner) -> Iterator[StepCase]:
             yield plan.case([*decoding, *rest], form=BatchForm(carried=carried))
 
 
-def writes(plan: Planner) -> Iterator[StepCase]:
+def writes(plan: CaseMaker) -> Iterator[StepCase]:
     """Requests that meet at each edge of the write's tiles and spans, and bad tokens at the read-back's."""
     tile, carry, slow = plan.tuning.write_tile, plan.tuning.carry_block, plan.tuning.slow_tile
     random = plan.random
@@ -111,7 +111,7 @@ def writes(plan: Planner) -> Iterator[StepCase]:
     yield plan.case([plan.victim("wrong_token", 1, 2**16 + 9, 2**16 + 1), *flaws], page_size=16)
 
 
-def budgets(plan: Planner) -> Iterator[StepCase]:
+def budgets(plan: CaseMaker) -> Iterator[StepCase]:
     """Victims just inside both ends of a step's run of entries, and then just outside."""
     lengths = [9, 3, 40, 0, 7, 4]
     for (start, end), inside in product([(5, 50), (30, 11), (12, 59)], (True, False)):
@@ -136,7 +136,7 @@ def budgets(plan: Planner) -> Iterator[StepCase]:
 
 
 def _budgeted(
-    plan: Planner, lengths: list[int], start: int, end: int, inside: bool, kind: str, budget: str, **options: Any
+    plan: CaseMaker, lengths: list[int], start: int, end: int, inside: bool, kind: str, budget: str, **options: Any
 ) -> StepCase:
     """The run is from entry `start` up to `end`. Each request that holds no end has a flaw at one of its own."""
     total, requests, first = sum(lengths), [], 0
@@ -151,7 +151,7 @@ def _budgeted(
     return plan.case(requests, step=step, **options)
 
 
-def small(plan: Planner) -> Iterator[StepCase]:
+def small(plan: CaseMaker) -> Iterator[StepCase]:
     """With tiles so small that every position and token of three of them can have a victim."""
     if plan.on_gpu:
         return

@@ -12,7 +12,7 @@ from ..._forward.kv_layouts import DTYPES, LayerCase
 from ..._forward.origin import Origin
 from ..._forward.step_case import RequestGroup, StepCase
 from ..steps import STRICT
-from .planner import Planner, group
+from .case_maker import CaseMaker, group
 
 _AS_KERNELS_GET_IT: dict[str, Any] = {"cumulative": True, "rows": False}
 _PAGED: dict[str, Any] = {"page_size": 2, "convention": "vllm"}
@@ -20,7 +20,7 @@ _PAGED: dict[str, Any] = {"page_size": 2, "convention": "vllm"}
 _RANGES = ((0, 0), (7, 2), (5, 4), (4, 4), (0, 3), (11, 0), (12, 12), (9, 5))
 
 
-def forms(plan: Planner) -> Iterator[StepCase]:
+def forms(plan: CaseMaker) -> Iterator[StepCase]:
     """The forms take turns, so that a short run has some of each."""
     turns = zip_longest(
         _lists(plan), _states(plan), _carried_digests(plan), _ranged_tables(plan), _pins(plan), _state_writes(plan)
@@ -39,7 +39,7 @@ def _every_variant(need: Need, prefixes: Iterable[int] = (6,), extend: int = 2, 
     ]
 
 
-def _each_alone(plan: Planner, need: Need, form: BatchForm, **more: Any) -> Iterator[StepCase]:
+def _each_alone(plan: CaseMaker, need: Need, form: BatchForm, **more: Any) -> Iterator[StepCase]:
     """A case for each variant of the kinds that `_every_variant` leaves out."""
     for kind, damage in DAMAGE.items():
         if need in damage.needs and damage.affects is not Affects.VICTIM:
@@ -48,7 +48,7 @@ def _each_alone(plan: Planner, need: Need, form: BatchForm, **more: Any) -> Iter
                 yield plan.case(requests, form=form, int32=False, **_PAGED)
 
 
-def _ranged(plan: Planner, pinned: bool = True, starts: bool = True) -> list[RequestGroup]:
+def _ranged(plan: CaseMaker, pinned: bool = True, starts: bool = True) -> list[RequestGroup]:
     """For each range: a request with every slot that it reads freed, a healthy one, and two with one flaw."""
     requests = []
     for read_from, pinned_len in _RANGES:
@@ -61,7 +61,7 @@ def _ranged(plan: Planner, pinned: bool = True, starts: bool = True) -> list[Req
     return [group(0, 2), *requests, group(1, 1, padding=True), group(), group(3, 1, "wrong_token")]
 
 
-def _ranged_tables(plan: Planner) -> Iterator[StepCase]:
+def _ranged_tables(plan: CaseMaker) -> Iterator[StepCase]:
     def ring(size: int, window: int | None = None, **form: Any) -> dict[str, Any]:
         ring_form = BatchForm(ring_size=size, window_given=window is not None, **form)
         return {"form": ring_form, "ring": True, "sliding_window": window or size}
@@ -76,7 +76,7 @@ def _ranged_tables(plan: Planner) -> Iterator[StepCase]:
     yield from _each_alone(plan, Need.CUMULATIVE, BatchForm(**_AS_KERNELS_GET_IT))
 
 
-def _pins(plan: Planner) -> Iterator[StepCase]:
+def _pins(plan: CaseMaker) -> Iterator[StepCase]:
     """Pinned runs that end before, at and after each end of the new tokens; and more requests than a tile has."""
     tuning = plan.tuning if plan.on_gpu else plan.small
     endings = [
@@ -88,7 +88,7 @@ def _pins(plan: Planner) -> Iterator[StepCase]:
     yield plan.case([*endings, group(1, 3, tree="bushy", pinned_len=2)], origin=Origin(page=2**16))
 
 
-def _lists(plan: Planner) -> Iterator[StepCase]:
+def _lists(plan: CaseMaker) -> Iterator[StepCase]:
     as_kernels_get_it, ranges = BatchForm("list", **_AS_KERNELS_GET_IT), dict[str, Any](read_from=3, pinned_len=1)
     yield plan.case(_ranged(plan), plan.twins(), form=as_kernels_get_it, sliding_window=7, check_finite=True, **_PAGED)
     victims = _every_variant(Need.LIST, **ranges) + _every_variant(Need.RANGES, **ranges)
@@ -103,13 +103,13 @@ def _lists(plan: Planner) -> Iterator[StepCase]:
     yield plan.case(far, form=BatchForm("list", carried=3), page_size=16, convention="plain")
 
 
-def _carried_victims(plan: Planner) -> list[RequestGroup]:
+def _carried_victims(plan: CaseMaker) -> list[RequestGroup]:
     victims = _every_variant(Need.CARRIED)
     healthy = [group(prefix, extend) for extend in range(5) for prefix in range(5)]
     return [*victims, *healthy, group(2, 2, padding=True), group(2, 2, "bad_row"), group(3, plan.tuning.write_tile)]
 
 
-def _carried_digests(plan: Planner) -> Iterator[StepCase]:
+def _carried_digests(plan: CaseMaker) -> Iterator[StepCase]:
     requests = _carried_victims(plan)
     yield plan.case(requests, form=BatchForm(carried=3, carried_rows=True), trailing_padding=2, int32=False)
     yield plan.case(requests, form=BatchForm(carried=1, **_AS_KERNELS_GET_IT))
@@ -117,7 +117,7 @@ def _carried_digests(plan: Planner) -> Iterator[StepCase]:
     yield from _each_alone(plan, Need.CARRIED, BatchForm(carried=2, carried_rows=True))
 
 
-def _states(plan: Planner) -> Iterator[StepCase]:
+def _states(plan: CaseMaker) -> Iterator[StepCase]:
     random, every_token = plan.random, BatchForm("states", checkpoint_every=1)
     kinds = ("freed_slot", "reallocated_slot", "flipped_bit", "wrong_fingerprint", "no_fingerprint", "wrong_digest")
     common = [plan.victim(kind, 3, 2) for kind in (*kinds, "misplaced_entry", "non_finite", "negative_row", None)]
@@ -145,7 +145,7 @@ def _states(plan: Planner) -> Iterator[StepCase]:
     yield plan.case(late, form=BatchForm("states", carried=3), convention="plain")
 
 
-def _state_writes(plan: Planner) -> Iterator[StepCase]:
+def _state_writes(plan: CaseMaker) -> Iterator[StepCase]:
     """More unwritten states than a tile has, long ones that take turns or change in one part, and each zero."""
     tuning, form = plan.tuning if plan.on_gpu else plan.small, BatchForm("states")
     unwritten = group(1, 1, "unwritten_state", count=max(tuning.verify_tile, tuning.slow_tile) + 1)

@@ -12,12 +12,12 @@ from ..._forward.damage.registry import ANY_KV, SPECIAL_FORMS
 from ..._forward.layout import lay_out
 from ..._forward.step_case import RequestGroup, StepCase
 from ..steps import STRICT
-from .planner import UNSHIFTING_VARIANTS, Planner, group
+from .case_maker import UNSHIFTING_VARIANTS, CaseMaker, group
 
 INT64: dict[str, Any] = {"int32": False, "table_int32": False}
 
 
-def kinds(plan: Planner) -> Iterator[StepCase]:
+def kinds(plan: CaseMaker) -> Iterator[StepCase]:
     """Every kind that a plain table can have in every variant, and each under each way of addressing."""
     yield plan.case(plan.catalogue(True), plan.twins(), convention="vllm", step=2**40 - 1, **INT64, **STRICT)
     of_trees = [kind for kind, damage in DAMAGE.items() if Need.TREE in damage.needs]
@@ -37,7 +37,7 @@ def kinds(plan: Planner) -> Iterator[StepCase]:
         yield plan.case(plan.catalogue(False)[:: 4 - window], plan.twins(), sliding_window=window)
 
 
-def _spreading(plan: Planner) -> Iterator[StepCase]:
+def _spreading(plan: CaseMaker) -> Iterator[StepCase]:
     """Damage that spoils other requests cannot share a batch with damage that is to be judged."""
     for kind, damage in DAMAGE.items():
         if damage.needs & SPECIAL_FORMS:
@@ -72,7 +72,7 @@ def _begins_at_the_first_slot(case: StepCase) -> bool:
     return not used or (0 in used if case.form.kind == "states" else len(used) == tensors.num_slots)
 
 
-def alone(plan: Planner) -> Iterator[StepCase]:
+def alone(plan: CaseMaker) -> Iterator[StepCase]:
     """The least batch for each kind, in which every index is 0 and nothing else raises an alarm."""
 
     def case(request: RequestGroup, has_kv: bool, **options: Any) -> StepCase:

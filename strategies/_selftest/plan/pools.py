@@ -11,10 +11,10 @@ from ..._forward.kv_layouts import DTYPES, LayerCase
 from ..._forward.origin import Origin
 from ..._forward.step_case import RequestGroup, StepCase
 from ..steps import STRICT
-from .planner import FLOATS, LONE_FLAWS, Planner, around, group
+from .case_maker import FLOATS, LONE_FLAWS, CaseMaker, around, group
 
 
-def kv(plan: Planner) -> Iterator[StepCase]:
+def kv(plan: CaseMaker) -> Iterator[StepCase]:
     """Every unit at every width, rows that end at a piece's edge, and layers at the edges of a batch of pieces."""
     tuning, floats = plan.tuning, plan.random.sample(FLOATS, len(FLOATS))
 
@@ -75,7 +75,7 @@ def kv(plan: Planner) -> Iterator[StepCase]:
         yield plan.case(tails, plan.twins(), page_size=4, convention="plain", check_finite=True, sliding_window=window)
 
 
-def long_states(plan: Planner) -> Iterator[StepCase]:
+def long_states(plan: CaseMaker) -> Iterator[StepCase]:
     """A pool with a long state is read by a kernel of its own, which shares each family's pieces among sets of warps.
 
     So every unit must meet that kernel too: in a long layer, and in a short one that leaves some sets with no piece.
@@ -93,7 +93,7 @@ def long_states(plan: Planner) -> Iterator[StepCase]:
         yield plan.case(requests, layers, form=BatchForm("states"), **options)
 
 
-def far(plan: Planner) -> Iterator[StepCase]:
+def far(plan: CaseMaker) -> Iterator[StepCase]:
     """Each batch lies across the limit, or just past it."""
 
     def victims(kv: bool = False) -> list[RequestGroup]:

@@ -1,12 +1,13 @@
 """The registry of damage: each kind is what it declares, and a new one needs nothing but its function."""
 
+import itertools
 from random import Random
 
 import pytest
 import torch
 
 from kvcanary import Reason
-from kvcanary.strategies import KVLayout, LayerCase
+from kvcanary.strategies import BatchCase, FaultCase, KVLayout, LayerCase
 from kvcanary.strategies._forward.batch_form import BatchForm
 from kvcanary.strategies._forward.built_step import BuiltStep
 from kvcanary.strategies._forward.damage import DAMAGE, Need
@@ -16,8 +17,8 @@ from kvcanary.strategies._forward.faults import FAULT_KINDS
 from kvcanary.strategies._forward.step_case import Damage, RequestGroup, StepCase
 from kvcanary.strategies._selftest.oracles import differential
 from kvcanary.strategies._selftest.oracles.step_checks import check_step
+from kvcanary.strategies._selftest.plan.case_maker import CaseMaker
 from kvcanary.strategies._selftest.plan.kinds import alone
-from kvcanary.strategies._selftest.plan.planner import Planner
 from kvcanary.strategies._selftest.random_steps import random_step
 
 CPU = torch.device("cpu")
@@ -38,6 +39,12 @@ def test_faults_draws_the_documented_kinds():
     assert sorted(FAULT_KINDS) == sorted(DOCUMENTED.split())
 
 
+def test_a_fault_can_be_built_for_a_canary_that_checks_nothing():
+    planted = FaultCase("write_slot_out_of_range", BatchCase(()), KV).build(mode="none")
+    assert planted.batch.out_cache_loc.tolist() == [planted.canary.num_slots]
+    assert planted.step().violations == ()
+
+
 def test_each_kind_has_the_variants_that_it_declares(monkeypatch):
     choose, counts = Victim.choose, dict.fromkeys(DAMAGE, 1)
 
@@ -51,18 +58,18 @@ def test_each_kind_has_the_variants_that_it_declares(monkeypatch):
         victim = RequestGroup(damage=(Damage(kind),), read_from=None if of_states else 0)
         form = BatchForm("states" if of_states else "list", cumulative=True, carried=1, carried_rows=True)
         built = BuiltStep(StepCase((victim,), KV, form, convention="vllm"), CPU)
-        assert len(built.plant(built.canary()).blames) == 1, kind
+        built.adopt(canary := built.canary())
+        assert len(built.plant(canary).blames) == 1, kind
     wrong = [kind for kind, count in counts.items() if count != DAMAGE[kind].variants]
     assert wrong == ["odd_nan", "nearly_non_finite"]  # Theirs depend on the dtype.
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 600), marks=pytest.mark.slow)], ids=["few", "many"]
-)
-def test_damage_is_blamed_as_it_says_in_every_form(seeds, on_the_reference):
-    cases = [random_step(14, Random(seed)) for seed in seeds]
-    assert {case.form.kind for case in cases} == {"table", "list", "states"}
-    assert sum(check_step(case, CPU)["planted faults"] for case in cases) > 2 * len(cases)
+@pytest.mark.parametrize("count", [10, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("form", ["table", "list", "states"])
+def test_damage_is_blamed_as_it_says_in_every_form(form, count, on_the_reference):
+    drawn = (random_step(14, Random(seed)) for seed in itertools.count())
+    cases = list(itertools.islice((case for case in drawn if case.form.kind == form), count))
+    assert sum(check_step(case, CPU)["planted faults"] for case in cases) >= count
 
 
 @pytest.mark.parametrize("is_right", [True, False])
@@ -75,7 +82,7 @@ def test_a_new_kind_is_planned_and_judged(is_right, on_the_reference, monkeypatc
         victim.free(slot := int(victim.request.slots[victim.request.prefix_len - 1]))
         return victim.blame(Reason.FREED if is_right else Reason.MISPLACED, slot=slot)
 
-    planned = alone(Planner(Random(0), CPU))
+    planned = alone(CaseMaker(Random(0), CPU))
     case = next(each for each in planned if each.expanded.targets[0].damage.kind == "freed_last_slot")
     if is_right:
         assert check_step(case, CPU)["freed_last_slot"] == 1

@@ -17,7 +17,7 @@ from kvcanary.strategies._forward.origin import Origin
 from kvcanary.strategies._forward.step_case import StepCase
 from kvcanary.strategies._selftest.oracles.differential import CPU, BackendPair, Discrepancy
 from kvcanary.strategies._selftest.oracles.step_checks import check_step, must_show
-from kvcanary.strategies._selftest.plan.planner import group
+from kvcanary.strategies._selftest.plan.case_maker import group
 from kvcanary.strategies._selftest.properties import PROPERTIES
 from kvcanary.strategies._selftest.situations import SITUATIONS
 

@@ -34,7 +34,7 @@ def around(*edges: int) -> list[int]:
     return sorted({edge + off for edge in edges for off in (-1, 0, 1) if edge + off >= 0})
 
 
-class Planner:
+class CaseMaker:
     def __init__(self, random: Random, device: torch.device) -> None:
         self.random, self.on_gpu = random, device.type == "cuda"
         self.tuning, self.small = tuning_for(device), tuning_for(device, small_tiles=True)
