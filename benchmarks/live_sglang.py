@@ -1,7 +1,8 @@
 """What the switch costs a live SGLang, beside SGLang's own canary: python benchmarks/live_sglang.py. It needs a GPU.
 
-Three engines of Llama 1B's shape, with dummy weights, share the GPU and take turns at the same prompts. The two whose
-turn it is not are stopped. Each timing ends with one more short request, which must wait for the exit audits.
+Four engines of Llama 1B's shape, with dummy weights, share the GPU and take turns at the same prompts. Those whose
+turn it is not are stopped. Each timing ends with one more short request, which must wait for the exit audits. The
+warm-up spends recomputation's opening allowance. With recompute=1, a timing also waits for every rerun.
 """
 
 import argparse
@@ -23,11 +24,22 @@ from kvcanary.serving import status_files
 
 Load = tuple[int, int, int]  # requests, prompt tokens, new tokens
 LOADS = [(1, 1024, 128), (64, 1024, 128), (256, 128, 128), (8, 4096, 1)]
-THEIRS, OURS = "--kv-canary raise", "KVCANARY=raise"
-SIDES: dict[str, dict[str, Any]] = {"No canary": {}, THEIRS: {"kv_canary": "raise"}, OURS: {}}
+THEIRS, OURS, EVERY_REQUEST = "--kv-canary raise", "KVCANARY=raise", "recompute=1"
+SIDES: dict[str, dict[str, Any]] = {"No canary": {}, THEIRS: {"kv_canary": "raise"}, OURS: {}, EVERY_REQUEST: {}}
 _OPTIONS = {"load_format": "dummy", "skip_tokenizer_init": True, "host": "127.0.0.1", "random_seed": 0}
 _OPTIONS |= {"context_length": 4200, "max_total_tokens": 100_000, "max_running_requests": 256}
 _OPTIONS |= {"chunked_prefill_size": 8192, "cuda_graph_bs_decode": [1, 64, 256], "cuda_graph_bs_prefill": [1024]}
+
+
+def wait_for_reruns(served: int) -> None:
+    """Until this process's engine has settled what becomes of each request that it has served."""
+    own = {child.pid for child in psutil.Process().children(recursive=True)}
+    while True:
+        (status,) = [each for each in status_files.statuses(status_files.folder()) if each.pid in own]
+        settled = [count for cause, count in status.not_recomputed.items() if cause != "still waiting"]
+        if status.stats.get("requests_recomputed", 0) + sum(settled) >= served:
+            return
+        time.sleep(0.001)
 
 
 def serve(pipe: Connection, variables: dict[str, str], options: dict[str, Any]) -> None:
@@ -35,6 +47,7 @@ def serve(pipe: Connection, variables: dict[str, str], options: dict[str, Any]) 
     from sglang.srt.entrypoints.engine import Engine
 
     with Engine(**options) as engine:
+        served = 0
         while order := pipe.recv():
             (requests, prompt_tokens, new_tokens), rng = order[0], random.Random(order[1])
             prompts = [rng.choices(range(3, 100_000), k=prompt_tokens) for _ in range(requests)]
@@ -42,14 +55,20 @@ def serve(pipe: Connection, variables: dict[str, str], options: dict[str, Any]) 
             began = time.perf_counter()
             engine.generate(input_ids=prompts, sampling_params=sampling)
             engine.generate(input_ids=[1], sampling_params=sampling | {"max_new_tokens": 1})
+            served += requests + 1
+            if variables["KVCANARY_OPTIONS"]:
+                wait_for_reruns(served)
             seconds = time.perf_counter() - began
+            if variables["KVCANARY"]:
+                wait_for_reruns(served)
             time.sleep(0.05)  # to fall idle
             pipe.send(requests * (new_tokens if new_tokens > 1 else prompt_tokens) / seconds)
 
 
 class Side:
     def __init__(self, name: str, options: dict[str, Any]) -> None:
-        variables = {"KVCANARY": "raise" if name == OURS else ""}
+        variables = {"KVCANARY": "raise" if name in (OURS, EVERY_REQUEST) else ""}
+        variables["KVCANARY_OPTIONS"] = name if name == EVERY_REQUEST else ""
         variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{options['model_path']}/{id(self)}"
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
@@ -98,7 +117,7 @@ def table(rates: dict[str, list[list[float]]], loads: list[Load]) -> str:
     rows = [["Tokens a second: median (range)", *("{} x {} + {}".format(*load) for load in loads)]]
     rows += [["---"] * len(rows[0])]
     rows += [[name, *(cell(column, ",.0f") for column in columns)] for name, columns in rates.items()]
-    for other in (name for name in rates if name != OURS):
+    for other in (name for name in rates if name not in (OURS, EVERY_REQUEST)):
         pairs = zip(rates[OURS], rates[other], strict=True)
         gains = [[ours / theirs - 1 for ours, theirs in zip(*columns, strict=True)] for columns in pairs]
         rows += [[f"{OURS} against {other}, round by round", *(cell(column, "+.1%") for column in gains)]]
@@ -124,10 +143,12 @@ def main() -> None:
             while arguments.wait_for and not arguments.wait_for.exists():
                 time.sleep(0.1)
             rates = measure(sides, loads, arguments.seconds)
-            (status,) = status_files.statuses(workers)
-            assert (status["failure"], status["reasons"]) == (None, {}), status
-            assert status["stats"]["steps"] >= len(rates[OURS][0]) * sum(load[2] for load in loads), status
-            print(table(rates, loads), status["stats"], sep="\n", flush=True)
+            print(table(rates, loads), flush=True)
+            guarded = status_files.statuses(workers)
+            assert [(each.failure, each.violations) for each in guarded] == [(None, [])] * 2, guarded
+            for status in guarded:
+                assert status.stats["steps"] >= len(rates[OURS][0]) * sum(load[2] for load in loads), status
+                print(status.stats, status.not_recomputed, flush=True)
         finally:
             for side in sides.values():
                 side.let_run(True)

@@ -1,7 +1,8 @@
 """What the switch costs a live vLLM: python benchmarks/live_vllm.py 8b (or 1b). It needs a GPU.
 
 One engine, with dummy weights, takes turns with kvcanary's hooks on and off. Two engines would
-differ by more than the canary costs. A hook that is off only passes its call through.
+differ by more than the canary costs. A hook that is off only passes its call through. Recomputation's opening
+allowance is left out, since a server spends it in its first minute.
 """
 
 import argparse
@@ -16,6 +17,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+
+from kvcanary.serving import status_files
 
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "vocab_size": 128256}
 _LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 4096}
@@ -41,14 +44,20 @@ class Controls:
 
     def turn_canary(self, on: bool) -> None:
         from kvcanary.serving.patches import ReportingPatches
+        from kvcanary.serving.recompute import Planner
 
         if not hasattr(self, "hooks"):
             gc.unfreeze()  # vLLM's start-up hides its objects from the collector
             self.hooks = [each for each in gc.get_objects() if type(each) is ReportingPatches]
+            (self.planner,) = [each for each in gc.get_objects() if type(each) is Planner]
+            self.planner._opening_left = 0
             gc.freeze()
         self.kvcanary.guard.reset()
         for patches in self.hooks:
             patches.active = on
+
+    def set_share(self, share: float | None) -> None:
+        self.planner._share = share
 
     def time_hooks(self, on: bool) -> None:
         """From now on, note each step's time in hooks, less that in the engine's calls. If not `on`, leave them out."""
@@ -88,25 +97,32 @@ def build(model: str) -> Any:
         return LLM(folder, max_num_seqs=256, max_num_batched_tokens=8192, **fixed, **_OPTIONS[model])
 
 
-def tokens_a_second(llm: Any, on: bool, requests: int, prompt_tokens: int, new_tokens: int) -> float:
-    from vllm import SamplingParams
+def last_status() -> status_files.WorkerStatus:
+    return status_files.statuses(status_files.folder())[-1]
 
-    from kvcanary.serving import status_files
+
+def tokens_a_second(
+    llm: Any, on: bool, requests: int, prompt_tokens: int, new_tokens: int, waits: bool = False
+) -> float:
+    """If it `waits`, the time includes the reruns that the engine does once it is idle."""
+    from vllm import SamplingParams
 
     rng = random.Random(0)
     prompts = [{"prompt_token_ids": rng.choices(range(1000), k=prompt_tokens)} for _ in range(requests)]
     sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
     assert llm.reset_prefix_cache()
     llm.collective_rpc("turn_canary", args=(on,))
-    before = status_files.statuses(status_files.folder())[-1]["stats"]
+    before = last_status().stats
     began = time.perf_counter()
     llm.generate(prompts, sampling, use_tqdm=False)
+    while waits and last_status().stats["requests_recomputed"] < before["requests_recomputed"] + requests:
+        time.sleep(0.001)
     seconds = time.perf_counter() - began
 
     llm.collective_rpc("turn_canary", args=(on,))  # which brings the statistics up to date
-    status = status_files.statuses(status_files.folder())[-1]
-    checked = status["stats"]["steps"] - before["steps"]
-    assert (status["failure"], status["reasons"], checked >= new_tokens) == (None, {}, on), status
+    status = last_status()
+    checked = status.stats["steps"] - before["steps"]
+    assert (status.failure, status.violations, checked >= new_tokens) == (None, [], on), status
     return requests * new_tokens / seconds
 
 
@@ -120,14 +136,21 @@ def host_microseconds(llm: Any, on: bool, load: tuple[int, int, int]) -> float:
 def measure(llm: Any, load: tuple[int, int, int], rounds: int) -> str:
     rates: dict[bool, list[float]] = {True: [], False: []}
     host, timers = (host_microseconds(llm, on, load) for on in (True, False))
+    recomputed = last_status().stats["requests_recomputed"]
     for turn in range(rounds):
         for on in (turn % 2 == 0, turn % 2 == 1):
             rates[on].append(tokens_a_second(llm, on, *load))
     losses = sorted(100 * (1 - on / off) for on, off in zip(rates[True], rates[False], strict=True))
+    recomputed = last_status().stats["requests_recomputed"] - recomputed
+    llm.collective_rpc("set_share", args=(1,))
+    every_request = max(tokens_a_second(llm, True, *load, waits=True) for _ in range(2))
+    llm.collective_rpc("set_share", args=(None,))
     return (
         f"{load[0]} x {load[1]} + {load[2]}: {statistics.median(rates[False]):,.1f} tokens a second unguarded, "
         f"{statistics.median(losses):.2f}% lost ({losses[0]:.2f} to {losses[-1]:.2f}), "
-        f"{host - timers:.0f} host us a step, beside {timers:.0f} for the timers"
+        f"{host - timers:.0f} host us a step, beside {timers:.0f} for the timers; "
+        f"{recomputed} of {rounds * load[0]} requests were recomputed. "
+        f"With recompute=1, {100 * (1 - every_request / statistics.median(rates[False])):.1f}% lost"
     )
 
 

@@ -41,9 +41,6 @@ class WorkerStatus:
     reasons: dict[str, int] = field(default_factory=Counter)  # violations, by the name of the reason
     violations: list[str] = field(default_factory=list)  # the first few, as sentences
 
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self, name)
-
     @property
     def has_checked(self) -> bool:
         return bool(self.stats.get("tokens_written") or self.stats.get("tokens_recomputed"))

@@ -110,13 +110,20 @@ class Auditor:
             count=excess.tokens,
             request_id=case.ticket.request_id,
             layer=excess.layer,
-            origin=next((each.origin for each in stretches if position < each.end), "prefill"),
+            origin=_origin(stretches, position, served.is_state),
             error=excess.error,
             limit=excess.limit,
         )
 
     def _usual_noise(self, group: str) -> Levels | None:
         return Levels(*np.median(self._noise[group], axis=0)) if group in self._noise else None
+
+
+def _origin(stretches: Sequence[Stretch], position: int, is_state: bool) -> str:
+    """A state has seen every stretch. If it began as a cached or a loaded one, that is the likeliest to be wrong."""
+    if is_state and (brought := [each.origin for each in stretches if each.origin in ("prefix hit", "load")]):
+        return brought[-1]
+    return next((each.origin for each in stretches if position < each.end), "prefill")
 
 
 def _shared_positions(case: _Case, group: str) -> tuple[int, int]:

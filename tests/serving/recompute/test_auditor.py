@@ -132,7 +132,7 @@ def test_a_foreign_state_is_found(model):
     served = toy.compute()
     assert toy.audit(served) == ()
     served[3] = toy.draw()[3]
-    assert [(each.layer, each.position) for each in toy.audit(served)] == [(3, TOKENS - 1)]
+    assert [(each.layer, each.position, each.origin) for each in toy.audit(served)] == [(3, TOKENS - 1, "load")]
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz])
