@@ -18,6 +18,8 @@ def attention(
 ):
     descales = {}
     if k_cache.itemsize == 1:
+        if q.shape[2] % 16:
+            raise NotImplementedError("with fp8, the head size must be a multiple of 16")
         ones = torch.ones(len(seq_lens), k_cache.shape[2], device=q.device)
         descales = {"q_descale": ones, "k_descale": ones * k_scale, "v_descale": ones * v_scale}
     out, log_sum_exp = flash_attn_varlen_func(

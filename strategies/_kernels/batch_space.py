@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from .._forward.batch_case import BatchCase
 from .._forward.batch_fields import RequestCase
-from .batches import PADDING_ROW, ROW_EDGES, BatchLimits, draw_batch, empty_row, has_queries, has_trees
+from .batches import PADDING_ROW, ROW_EDGES, BatchLimits, as_tree, draw_batch, empty_row, has_queries, has_trees
 from .space import KernelSpace, smaller_numbers
 
 BATCH_FEATURES = ("decode", "prefill", "mixed batch", "padding", "empty row", f"over {ROW_EDGES[0]} rows")
@@ -128,6 +128,20 @@ class BatchSpace(KernelSpace):
         ]
         return self._case(variant, [limits.request(max(1, total), extend) for total, extend in lengths], random)
 
+    def _special_batches(self, random: Random) -> Iterator[list[RequestCase]]:
+        """Those that a kernel may have a fast path for, or may mistake for one that it has."""
+        limits, request = self.limits, self.limits.request
+        yield [request(40, 3), request(7, 3), request(70, 3)]  # equal drafts
+        yield [request(40, 3), request(7, 1), request(70, 2)]  # as many tokens as equal drafts would have
+        yield [request(35, 35), request(1, 1), request(18, 18)]  # no prefixes
+        yield [request(1, 1), request(40, 1), request(2, 1)]  # decodes, of which one has no prefix
+        yield [replace(request(total, 2), shares=True) for total in (90, 70, 140)]  # one prefix for all
+        if limits.empty_rows:
+            yield [request(40, 2), PADDING_ROW, request(7, 1)]  # as many tokens as rows
+            yield [PADDING_ROW, request(40, 1), request(7, 1)]
+        if self.takes_trees(self.plainest) and limits.extend > 1:
+            yield [as_tree(request(total, size), random) for total, size in ((30, 6), (110, 65))]
+
     def _large_case(self, rows: int, decodes: bool, random: Random) -> Any:
         return self._quick(self._case(self.plainest, self.limits.short_requests(rows, decodes, random), random))
 
@@ -139,6 +153,7 @@ class BatchSpace(KernelSpace):
         for turn, variant in enumerate([self.plainest, *self.covering]):
             yield self._short_case(variant, turn % 2 == 0, random)
         yield from (self._full_case(variant, random) for variant in self.covering)
+        yield from (self._case(self.plainest, requests, random) for requests in self._special_batches(random))
         for turn, variant in enumerate(self.singles[1:]):
             yield self._short_case(variant, turn % 2 == 0, random)
         if sizes := self.limits.large_sizes:
@@ -153,7 +168,7 @@ class BatchSpace(KernelSpace):
         for padding in smaller_numbers(batch.trailing_padding, 0):
             yield replace(case, batch=replace(batch, trailing_padding=padding))
         for requests in _simpler_lists(batch.requests):
-            in_bounds = all(request.prefix_len <= self.support.long.prefix for request in requests)
+            in_bounds = all(request.prefix_len <= self.support.longest_prefix for request in requests)
             if in_bounds and any(map(has_queries, requests)):
                 yield replace(case, batch=replace(batch, requests=requests))
 

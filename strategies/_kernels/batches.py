@@ -28,7 +28,8 @@ ROW_EDGES = (32, 64, 128, 256)
 MAX_TOKENS = 1 << 23
 PADDING_ROW = RequestCase(0, 0, padding=True)
 
-_MAX_TREE = 64
+_MAX_TREE = 65  # one more than a mask of 64 bits holds
+_MAX_DRAFT = 8
 _MULTIPLES = 8
 _SHORT_PREFIX, _SHORT_EXTEND = 20, 3  # of the requests that fill a large batch up
 
@@ -149,8 +150,14 @@ def _draw_request(choose: Choose, limits: BatchLimits, page_size: int, window: i
     return RequestCase(request.prefix_len, request.extend_len, shares=shares)
 
 
-def _as_tree(request: RequestCase, random: Random) -> RequestCase:
-    parents = tuple(random.randint(-1, node - 1) for node in range(request.extend_len))
+def _with_extend(request: RequestCase, extend: int, limits: BatchLimits) -> RequestCase:
+    resized = limits.request(max(extend, request.prefix_len + request.extend_len), extend)
+    return RequestCase(resized.prefix_len, resized.extend_len, shares=request.shares)
+
+
+def as_tree(request: RequestCase, random: Random) -> RequestCase:
+    """Half of the nodes follow the one before, so that some paths are deep."""
+    parents = tuple(random.choice([node - 1, random.randint(-1, node - 1)]) for node in range(request.extend_len))
     return RequestCase(request.prefix_len, request.extend_len, shares=request.shares, parents=parents)
 
 
@@ -164,7 +171,8 @@ def draw_batch(
     choose: Choose, limits: BatchLimits, page_size: int, window: int | None, *, trees: bool, large_one_in: int
 ) -> BatchCase:
     """Hypothesis or a seed makes the choices. One batch in `large_one_in` is filled up with short requests."""
-    kinds = ["decode", "prefill", "mixed", "mixed"]  # twice, since a short mixed batch often holds one kind only
+    # A short mixed batch often holds one kind only, so it comes twice. Kernels have fast paths for the last two.
+    kinds = ["decode", "prefill", "mixed", "decode", "mixed", "equal drafts", "no prefixes"]
     if trees and limits.extend > 1 and window is None:  # engines do not agree on where a tree's window starts
         kinds.append("tree")
     kind, seed = choose(kinds), choose(range(1 << 32))
@@ -174,8 +182,13 @@ def draw_batch(
     if limits.large_sizes and _one_in(large_one_in, choose):
         for request in limits.short_requests(choose(limits.large_sizes) - len(requests), kind == "decode", random):
             requests.insert(random.randint(0, len(requests)), request)
-    if kind == "tree":
-        requests = [_as_tree(request, random) for request in requests]
+    if kind == "equal drafts":
+        draft = min(limits.extend, random.randint(2, _MAX_DRAFT))
+        requests = [_with_extend(request, draft, limits) for request in requests]
+    elif kind == "no prefixes":
+        requests = [RequestCase(0, request.extend_len) for request in requests]
+    elif kind == "tree":
+        requests = [as_tree(request, random) for request in requests]
     if limits.empty_rows and _one_in(4, choose):
         for _ in range(min(random.randint(1, 2), limits.rows - len(requests))):
             requests.insert(random.randrange(len(requests)), empty_row(limits, random))

@@ -218,8 +218,8 @@ def check_state(
         dtype, state_dtype: The type of `x`, and that of the states if it differs.
         device: Where the tensors are.
         strides: Any of "padded", "transposed", "fused" and "sliced table".
-        probes: Any of "neighbours", "slots", "fresh", "chunks", "poison" and "far". The default is all, unless the
-            kernel was given others with `supports`.
+        probes: Any of "neighbours", "slots", "fresh", "chunks", "poison", "far" and "extreme". The default is all,
+            unless the kernel was given others with `supports`.
     """
     if not isinstance(case, StateKernelCase):
         validation.instance("case", case, BatchCase)

@@ -18,6 +18,7 @@ from .strides import STRIDES, Stride
 
 Declared = TypeVar("Declared", bound=Kernel)
 _ATTRIBUTE = "_kvcanary_support"
+_LONGEST_PREFIX = 1 << 16  # which no 16-bit position holds
 
 
 class TypePair(NamedTuple):
@@ -37,6 +38,7 @@ class Support:
     slot_zero: bool
     short: BatchLimits  # what a CPU is mostly given
     long: BatchLimits
+    longest_prefix: int  # of the one decode that is longer still
 
     def probes_among(self, known: tuple[Any, ...]) -> tuple[Any, ...]:
         """One declaration may serve kernels of several kinds."""
@@ -120,9 +122,9 @@ def supports(
             "padding": padding,
             "empty_rows": empty_rows,
         }
-        limits = [BatchLimits.of(long=long, **batches) for long in (False, True)]
+        short, long = BatchLimits.of(long=False, **batches), BatchLimits.of(long=True, **batches)
         if max_requests is None:
-            limits = [_with_large_batches(each) for each in limits]
+            short, long = _with_large_batches(short), _with_large_batches(long)
         if isinstance(strides, bool):
             strides = STRIDES if strides else ()
         support = Support(
@@ -132,7 +134,9 @@ def supports(
             tuple(map(_one_of("strides", STRIDES), listed("strides", strides))),
             _entries("top_k", top_k, lambda width: validation.bounded("each of top_k", width, 1, 1 << 16)),
             validation.flag("slot_zero", slot_zero),
-            *limits,
+            short=short,
+            long=long,
+            longest_prefix=_LONGEST_PREFIX if max_prefix_len is None else max_prefix_len,
         )
     except InvalidArgument as error:
         raise validation.error(str(error)) from None

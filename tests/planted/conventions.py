@@ -4,6 +4,8 @@ from itertools import pairwise
 
 import torch
 
+from kvcanary.strategies import supports
+
 _workspace = {}
 
 
@@ -73,14 +75,17 @@ def full_attention_with(bug=None):
 
 
 def sparse_attention_with(bug=None):
+    @supports(top_k=[32])
     def attention(q, k_cache, v_cache, table, starts, seq_lens, window, top_k_slots):
         tokens, size, group = int(starts[-1]), k_cache.shape[1], q.shape[1] // k_cache.shape[2]
         slots = top_k_slots[:tokens].long()
         holes = (slots < 0).cumsum(1) > 0 if bug == "stops at the first hole" else slots < 0
         slots = slots.clamp(min=0)
-        k, v = (each[slots // size, slots % size].float().repeat_interleave(group, 2) for each in (k_cache, v_cache))
-        scores = torch.einsum("thd,tnhd->thn", q[:tokens].float(), k) * q.shape[2] ** -0.5
-        scores = scores.masked_fill(holes[:, None], 0 if bug == "a hole scores 0" else -torch.inf)
-        return torch.einsum("thn,tnhd->thd", scores.softmax(-1), v.masked_fill(holes[..., None, None], 0)).to(q.dtype)
+        k, v = (each[slots // size, slots % size].float() for each in (k_cache, v_cache))
+        queries = q[:tokens].float().unflatten(1, (-1, group))
+        scores = torch.einsum("thgd,tnhd->thgn", queries, k) * q.shape[2] ** -0.5
+        scores = scores.masked_fill(holes[:, None, None], 0 if bug == "a hole scores 0" else -torch.inf)
+        out = torch.einsum("thgn,tnhd->thgd", scores.softmax(-1), v.masked_fill(holes[..., None, None], 0))
+        return out.flatten(1, 2).to(q.dtype)
 
     return attention

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import torch
+from torch.nn.functional import logsigmoid
 
 from kvcanary.strategies import supports
 
@@ -55,12 +56,15 @@ def scan_with(bug=None):
             state = states[slot, :WIDTH].float() if has_state[row] else x.new_zeros(WIDTH, dtype=torch.float32)
             for start in range(first, last, CHUNK):
                 chunk = x[start : min(last, start + CHUNK)].float()
-                decay = 0.9 ** torch.arange(1, len(chunk) + 1, device=x.device)[:, None]
                 carried = 0 if bug == "third chunk loses its carry" and start - first == 2 * CHUNK else state
-                sums = decay * (carried + (chunk / decay).cumsum(0))
+                decays = (logsigmoid(chunk.roll(1, 1)) / 2).cumsum(0)
+                between = decays[:, None] - decays
+                later = torch.ones(between.shape[:2], dtype=torch.bool, device=x.device).triu(1)[..., None]
+                weights = between.exp() * ~later if bug == "masks after exp" else between.exp().masked_fill(later, 0)
+                sums = decays.exp() * carried + (weights * chunk).sum(1)
                 out[start : start + len(chunk)], state = sums, sums[-1]
             unused = -(last - first) % CHUNK if bug == "state decays past the end" and last - first > 1 else 0
-            states[slot, :WIDTH] = state * 0.9**unused
+            states[slot, :WIDTH] = (state.bfloat16() if bug == "state kept in bf16" else state) * 0.9**unused
         return out
 
     return scan

@@ -11,7 +11,7 @@ import torch
 from .bench import Bench
 from .coding import AMPLITUDE, CodedInputs
 
-_MAX_LAUNCHES = 256
+_MAX_LAUNCHES, _MAX_POSITIONS_READ = 256, 1 << 21  # the second is over all launches
 _NO_WEIGHT = 1e-9
 _MAX_RUNS, _MAX_OWNERS = 6, 3
 
@@ -87,7 +87,7 @@ class WrongQuery:
         """The cells of these columns, their weights, other cells that have any, and a note if some were left out."""
         width = self._bench.case.value_dim
         cells = self._reader.slots[columns] * self._kv_heads + self._kv_head
-        own = cells[-_MAX_LAUNCHES * width :]
+        own = cells[-min(_MAX_LAUNCHES, 1 + _MAX_POSITIONS_READ // max(1, len(cells))) * width :]
         weights = [self._weights(q, k, own[at : at + width], AMPLITUDE, far) for at in range(0, len(own), width)]
         others = self._search(q, k, np.setdiff1d(self._all_cells, cells), AMPLITUDE, far)
         untraced = [f"only the last {len(own):,} positions were traced"] if len(own) < len(cells) else []

@@ -1,12 +1,15 @@
 """The cases that a campaign gives an attention kernel."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from random import Random
 
 import torch
 
 from kvcanary.kernel_kinds import ATTENTION
 
 from ..._forward.batch_case import BatchCase
+from ..._forward.batch_fields import RequestCase
 from ..._fuzz.suite import Suite, WorkerConfig
 from ..batch_space import BATCH_FEATURES, BatchSpace
 from ..batches import has_trees
@@ -19,7 +22,17 @@ from ..suites import kernel_suite
 from .probes import AttentionProbes
 
 # Groups of 1, 2, 3, 5, 7 and 8, and one that is over 16 and no multiple of it.
-_SHAPES = ((4, 2, 64), (2, 2, 128), (6, 2, 80), (8, 1, 128), (15, 3, 96), (14, 2, 64), (40, 2, 32), (2, 1, 256))
+_SHAPES = (
+    (4, 2, 64),
+    (2, 2, 128),
+    (6, 2, 80),
+    (8, 1, 128),
+    (15, 3, 96),
+    (14, 2, 64),
+    (40, 2, 32),
+    (2, 1, 256),
+    (4, 4, 120),
+)
 _STRIDES: tuple[tuple[Stride, ...], ...] = (
     ("fused",),
     ("sliced table",),
@@ -28,6 +41,7 @@ _STRIDES: tuple[tuple[Stride, ...], ...] = (
     ("interleaved", "fused", "sliced table"),
 )
 _CHUNK_SIZES = (24, 128)
+_MAX_LONGEST_CACHE = 1 << 26  # in elements
 
 
 class AttentionSpace(BatchSpace):
@@ -74,6 +88,13 @@ class AttentionSpace(BatchSpace):
             for names in choices
             if takes(self.kernel, *names) or not names
         ]
+
+    def planned(self, random: Random) -> Iterator[KernelCase]:
+        yield from super().planned(random)
+        case, length = self.plainest, self.support.longest_prefix
+        if length > self.support.long.prefix and length * case.kv_heads * case.head_dim <= _MAX_LONGEST_CACHE:
+            batch = replace(case.batch, requests=(RequestCase(length),))
+            yield replace(case, batch=batch, probes=case.probes[:1])
 
     def takes_trees(self, variant: KernelCase) -> bool:
         return variant.allows_trees and takes(self.kernel, "parents")

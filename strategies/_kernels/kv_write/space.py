@@ -15,7 +15,7 @@ from ..suites import kernel_suite
 from .probes import WriteProbes
 
 # The last is a row of over 2,048 elements, which takes most kernels several tiles.
-_SHAPES = ((2, 64), (1, 128), (2, 80), (3, 96), (5, 128), (9, 256))
+_SHAPES = ((2, 64), (1, 128), (2, 80), (3, 96), (5, 120), (9, 256))
 _STRIDES: tuple[tuple[Stride, ...], ...] = (
     ("fused",),
     ("fused v",),

@@ -16,7 +16,7 @@ from ..._saved.registry import saved_as
 from ..case import MAX_ELEMENTS, FloatName, count_tokens
 from ..strides import Strides, check_strides
 
-StateProbe = Literal["neighbours", "slots", "fresh", "chunks", "poison", "far"]
+StateProbe = Literal["neighbours", "slots", "fresh", "chunks", "poison", "far", "extreme"]
 STATE_PROBES: tuple[StateProbe, ...] = get_args(StateProbe)
 _Size = Annotated[int, Field(ge=1, le=1 << 24)]
 

@@ -26,6 +26,9 @@ _MAX_PREFIX = 9  # tokens, which is more than a convolution remembers
 _LATER_TOKENS = 8
 _ROWS_ALONE = 3
 _OLD_STATE = 8.0
+_EXTREME_GAIN = 16
+# The least tolerance. A GPU may multiply float32 as TF32.
+_ROOM_ON_A_CPU, _ROOM_ON_A_GPU = 0.0005, 0.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,7 @@ class StateProbes(Probes):
         "chunks": ("neighbours",),
         "poison": ("neighbours", "slots", "fresh"),
         "far": ("neighbours", "slots"),
+        "extreme": ("neighbours", "chunks"),
     }
     case: StateKernelCase
 
@@ -57,7 +61,8 @@ class StateProbes(Probes):
         ]
         # The most tokens that a row may have in one launch.
         self._most = max([support.long.extend, *(len(each.new) for each in self._sequences)])
-        self._tolerance = max(0.005, 6 * max(torch.finfo(each).eps for each in (case.input_type, case.state_type)))
+        rounding = max(torch.finfo(each).eps for each in (case.input_type, case.state_type))
+        self._tolerance = max(_ROOM_ON_A_CPU if device.type == "cpu" else _ROOM_ON_A_GPU, 6 * rounding)
         self._engine_like = Arrangement(case.strides, shuffled=True, trailing_padding=case.batch.trailing_padding)
 
     def chosen(self) -> Collection[str]:
@@ -179,6 +184,22 @@ class StateProbes(Probes):
 
     def far(self) -> None:
         self._whole_batch("far", replace(self._engine_like, far=True), f"when {FAR_ADVICE.replace('pages', 'slots')}")
+
+    def extreme(self) -> None:
+        """A chunk's decays, taken together, can overflow where no one token's does. Only that is judged."""
+        sequence = max(self._sequences, key=lambda each: len(each.new))
+        if len(sequence.new) == 1:
+            return
+        row = StateRow(sequence.new * _EXTREME_GAIN)
+        if _is_finite(*self._in_pieces("extreme", [row])):
+            return
+        if _is_finite(*self._in_pieces("extreme", [row], [range(len(row.x))])):
+            text = f"with x {_EXTREME_GAIN} times as large, request {sequence.index}'s result is not finite"
+            raise WrongResult("extreme", f"{text}, though it is when its tokens run one at a time")
+
+
+def _is_finite(result: RowResult) -> bool:
+    return bool(result.out.isfinite().all() and result.state.isfinite().all())
 
 
 def _cuts(length: int, rng: np.random.Generator) -> list[int]:

@@ -57,7 +57,7 @@ def test_a_right_kernel_passes(make, most):
     ("make", "bug", "said"),
     [
         (full_attention_with, "table taken as contiguous", "[values]"),
-        (full_attention_with, "q taken as contiguous", "[keys]"),
+        (full_attention_with, "q taken as contiguous", "[poison]"),
         (full_attention_with, "cache taken as NHD", "[values]"),
         (full_attention_with, "group rounded up", "of KV head 0"),
         (full_attention_with, "page size taken as a power of two", "skipped positions"),
@@ -101,7 +101,9 @@ def test_a_right_kernel_passes(make, most):
         (convolution_with, "a short chunk drops the old state", "[chunks]"),
         (convolution_with, "state not stored", "must update `states` in place"),
         (convolution_with, "x overwritten", "changed its input x"),
-        (scan_with, "third chunk loses its carry", "[chunks]"),
+        pytest.param(scan_with, "third chunk loses its carry", "[chunks]", marks=pytest.mark.slow),
+        (scan_with, "masks after exp", "[extreme]"),
+        (scan_with, "state kept in bf16", "[chunks]"),
         (scan_with, "state decays past the end", "[chunks]"),
     ],
 )
