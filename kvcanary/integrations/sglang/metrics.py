@@ -1,10 +1,10 @@
-"""Adds kvcanary's metrics to SGLang's `/metrics`, which is rendered by a helper process that loads no plugin."""
+"""Adds kvcanary's metrics to SGLang's `/metrics`, which is rendered by a helper process that loads no plugin.
+
+`prometheus_client` is imported late. Imported before SGLang has named its folder, it would not share SGLang's metrics.
+"""
 
 import asyncio
 import gzip
-
-from prometheus_client import CollectorRegistry
-from prometheus_client.exposition import choose_encoder, gzip_accepted
 
 from kvcanary.serving import status_files
 from kvcanary.serving.metrics import Collector
@@ -16,6 +16,8 @@ Headers = list[tuple[str, str]]
 async def render_with_ours(
     original: Hook, renderer: object, accept: str, accept_encoding: str, params: dict[str, list[str]]
 ) -> tuple[str, Headers, bytes]:
+    from prometheus_client.exposition import gzip_accepted
+
     status, headers, page = await original(renderer, accept, "identity", params)
     compresses = gzip_accepted(accept_encoding)
     # In a thread, since this event loop also streams every client's tokens.
@@ -24,6 +26,9 @@ async def render_with_ours(
 
 
 def _with_ours(page: bytes, accept: str, names: list[str] | None, compresses: bool) -> bytes:
+    from prometheus_client import CollectorRegistry
+    from prometheus_client.exposition import choose_encoder
+
     registry = CollectorRegistry(auto_describe=True)
     registry.register(Collector(status_files.folder()))
     encode, _ = choose_encoder(accept)
