@@ -1,4 +1,7 @@
-"""vLLM 0.35.0 answers wrongly after a failed load: kvcanary run -- python examples/vllm_failed_load.py"""
+"""vLLM 0.35.0 answers wrongly after a failed load: kvcanary run -- python examples/vllm_failed_load.py
+
+vLLM 0.36.0 has mended this, and gives the right answer twice.
+"""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""vLLM 0.35.0 changes a request's output when it preempts it: kvcanary run -- python examples/vllm_preemption.py"""
+"""vLLM changes a request's output when it preempts it: kvcanary run -- python examples/vllm_preemption.py"""
 
 import os
 from typing import Any

@@ -14,9 +14,9 @@ from kvcanary.serving.uploads import upload
 from .digests import FirstDigests
 from .notes import ConnectorLoad, StepNotes
 from .pools import PoolPlan
-from .release import CacheGroup, Checkpoints, ForwardBatch, ScheduledStep, VllmWorker
+from .release import NULL_BLOCK, CacheGroup, Checkpoints, ForwardBatch, ScheduledStep, VllmWorker, adapter_of
 from .steps import Extras, ForwardChecks
-from .weights import StaleHit, Weights
+from .weights import StaleHit, Weights, WeightsVersion
 
 
 class _Forward(NamedTuple):
@@ -50,7 +50,9 @@ class PoolChecker:
 
         self._forward: _Forward | None = None
         self._copies: list[tuple[int, int]] | None = None  # that the step has yet to make
-        self._started: set[str] = set()  # requests that have had a forward, and have not finished
+        self._is_in_a_step = False  # and not in a hidden one
+        # Of each request that has had a forward and has not finished: what computed its KV, or None for a mixture.
+        self.versions: dict[str, WeightsVersion | None] = {}
         self._audited: set[str] = set()  # requests that have finished, though no step has said so yet
 
     # Each step
@@ -72,9 +74,11 @@ class PoolChecker:
         if notes.starts_a_load:  # no stream orders it after an audit of what its blocks held
             with self._guard.lock:
                 next(iter(self._canaries)).wait()
-        self._copies, self._forward = step.kv_cache_block_copies, None
+        self._copies, self._forward, self._is_in_a_step = step.kv_cache_block_copies, None, True
 
     def before_forward(self, _: None, batch: ForwardBatch, *args: Any, **kwargs: Any) -> None:
+        if not self._is_in_a_step:
+            return
         digests, checks, guard, tokens = self._digests, self._checks, self._guard, batch.num_tokens
         with guard.lock:
             if self._copies:
@@ -98,7 +102,7 @@ class PoolChecker:
                     self._captured.before(tokens)
 
     def after_step(self, step: ScheduledStep, notes: StepNotes) -> None:
-        guard = self._guard
+        guard, self._is_in_a_step = self._guard, False
         with guard.lock:
             if self._copies:
                 self._follow_copies(self._copies)
@@ -112,7 +116,7 @@ class PoolChecker:
                 self._adopt(notes.arriving)
                 self._checks.after(forward.tokens, forward.extras)
             if step.scheduled_new_reqs or self.weights.changes:
-                self._look_for_stale_hits(step, notes)
+                self._follow_weights(step, notes)
             if step.total_num_scheduled_tokens:
                 guard.saw_forward()
             guard.poll()
@@ -130,12 +134,20 @@ class PoolChecker:
             for checkpoints in self._worker.read_checkpoints(planner, plan, self._state_groups):
                 self._checks.add_checkpoints(checkpoints)
 
-    def _look_for_stale_hits(self, step: ScheduledStep, notes: StepNotes) -> None:
+    def _follow_weights(self, step: ScheduledStep, notes: StepNotes) -> None:
         """A request that was in flight when the weights changed may go on with its old KV, after a preemption too."""
-        for hit in self.weights.follow(step, notes):
-            if hit.request.req_id not in self._started and not self._guard.settings.allow_stale_weights:
-                self._report_stale(hit)
-        self._started.update(request.req_id for request in step.scheduled_new_reqs)
+        stale = {hit.request.req_id: hit for hit in self.weights.follow(step, notes)}
+        allows_stale = self._guard.settings.allow_stale_weights
+        # A store's KV has no age. Recomputing finds it out if it is old, unless that is allowed.
+        may_load_stale = allows_stale and self._worker.has_connector and self.weights.changes > 0
+        for request in step.scheduled_new_reqs:
+            name = request.req_id
+            if name in stale and name not in self.versions and not allows_stale:
+                self._report_stale(stale[name])
+            version = self.weights.version(adapter_of(request))
+            may_hit_stale = may_load_stale or self.versions.get(name, version) != version
+            is_mixed = name in stale or (may_hit_stale and request.num_computed_tokens > 0)
+            self.versions[name] = None if is_mixed else version
 
     def _report_stale(self, hit: StaleHit) -> None:
         name, slot = hit.request.req_id, hit.block * hit.group.page_size
@@ -167,6 +179,14 @@ class PoolChecker:
                         queue.free(pages)
                 queue.flush()
 
+    def overwrite(self, block_ids: tuple[list[int], ...]) -> None:
+        """A hidden step is about to write to these blocks, and no canary will follow it."""
+        if not self._follows_pages:  # else the notes have said that they were allocated
+            with self._guard.lock:
+                for queue in self._pages:
+                    queue.allocate(block for blocks in block_ids for block in blocks if block != NULL_BLOCK)
+                    queue.flush()
+
     def _adopt(self, loads: list[ConnectorLoad]) -> None:
         for load in loads:
             for canary, groups in self._canaries.items():
@@ -188,7 +208,8 @@ class PoolChecker:
         names = finished.union(preempted)
         self._audit(names - self._audited)
         self._audited -= names
-        self._started -= finished
+        for name in finished:
+            self.versions.pop(name, None)
         for name in names:
             self._digests.forget(name)
             if self._checks.axes:

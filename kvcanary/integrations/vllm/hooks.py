@@ -14,11 +14,12 @@ from kvcanary.serving.settings import Settings
 from kvcanary.serving.versions import unsupported
 
 from .checker import PoolChecker
-from .notes import ATTRIBUTE, StepNotes
+from .notes import ATTRIBUTE, CANCEL, REFUSALS, RUN, SCREEN, RerunChunk, StepNotes
 from .pools import PoolPlan, less_our_share, plan_pools, refuse_what_cannot_be_checked
-from .release import ScheduledStep, VllmWorker, calling_on_arrival, free_to_wait
+from .release import ScheduledStep, VllmWorker, calling_on_arrival, free_to_wait, keep_on_worker
 from .scheduler import local_workers
 from .version import VLLM
+from .worker_reruns import WorkerReruns, announce_reruns
 
 
 class WorkerPhase(Enum):
@@ -34,7 +35,7 @@ class WorkerHooks:
 
     def __init__(self, wrapper: Any, settings: Settings) -> None:
         rank, self._deployment = VllmWorker.identify(wrapper)
-        self._rank = rank
+        self._rank, self._wrapper = rank, wrapper
         name = (
             f"rank {rank} of engine {self._deployment.index}" if self._deployment.is_one_of_several else f"rank {rank}"
         )
@@ -78,18 +79,22 @@ class WorkerHooks:
 
     def survey(self) -> Survey:
         self._plan = plan = plan_pools(self._worker)
-        return Survey(
+        survey = Survey(
             pools=plan.pools(self._worker),
             covered=plan.covered,
-            not_covered=plan.not_covered,
+            not_covered=list(plan.not_covered),
             rank=self._rank,
             ranks=self._deployment.ranks,
         )
+        if plan.checked:
+            announce_reruns(survey, self._worker, plan, self._deployment, self.guard.settings)
+        return survey
 
     def connect(self, canaries: Sequence[Canary]) -> None:
         if canaries:
             groups = dict(zip(canaries, self._plan.overlays(), strict=True))
             self._checker = PoolChecker(self._worker, self.guard, self._plan, groups)
+            self._reruns = WorkerReruns(self._worker, self.guard, self._checker, self._plan.known, self._rank)
             self._hook_steps(self._plan)
             self._phase = WorkerPhase.SERVING
         atexit.register(self._close)
@@ -110,6 +115,8 @@ class WorkerHooks:
             release, recommit = lending
             patches.follow(*release, before=self._fall_asleep)
             patches.follow(*recommit, after=self._begin_afresh)
+        for name, method in {SCREEN: self._screen, RUN: self._run, CANCEL: worker.remove_hidden_request}.items():
+            keep_on_worker(self._wrapper, name, method)
         local_workers[self._deployment.key] = self
 
     # Serving
@@ -120,15 +127,25 @@ class WorkerHooks:
         if not hasattr(step, ATTRIBUTE):
             scheduler = "a scheduler that is not vLLM's own, or that kvcanary could not hook"
             raise unsupported(scheduler, "use the default one")
-        notes: StepNotes = getattr(step, ATTRIBUTE)
-        if self._phase is WorkerPhase.WOKEN:
-            self._phase = WorkerPhase.SERVING
-            del notes.pages[: notes.emptied_at]  # emptying the pool has already freed what was freed before it
+        notes: StepNotes | None = getattr(step, ATTRIBUTE)
+        if notes is None:
+            return
+        if notes.chosen or notes.dropped or notes.progress or self._phase is WorkerPhase.WOKEN:
+            self._take_in(notes)
         self._checker.before_step(step, notes)
 
+    def _take_in(self, notes: StepNotes) -> None:
+        """Before any block is used again."""
+        if self._phase is WorkerPhase.WOKEN:
+            self._phase = WorkerPhase.SERVING
+            # Emptying the pool has already freed what was freed before it, and finished requests' KV has gone.
+            del notes.pages[: notes.emptied_at]
+            notes.chosen.clear()
+        self._reruns.take_in(notes)
+
     def _executed(self, _: Any, step: ScheduledStep, *args: Any, dummy_run: bool = False, **kwargs: Any) -> None:
-        if not dummy_run and self._phase is WorkerPhase.SERVING:
-            self._checker.after_step(step, getattr(step, ATTRIBUTE))
+        if not dummy_run and self._phase is WorkerPhase.SERVING and (notes := getattr(step, ATTRIBUTE)):
+            self._checker.after_step(step, notes)
 
     def _look_before_handing_out(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
         """By the time that a step's tokens reach the host, so has all that its checks found."""
@@ -142,6 +159,27 @@ class WorkerHooks:
             if not is_paused:
                 self.guard.patches.run(self._checker.audit_the_rest)
             self.guard.patches.run(self.guard.idle)
+
+    # What the core calls between steps. The ranks must stay in step even if this one is no longer guarded.
+
+    def _screen(self, notes: StepNotes, reruns: list[tuple[int, int]]) -> list[int]:
+        """For each ticket and stage, the index of the reason in `REFUSALS`."""
+        refusals = [len(REFUSALS) - 1] * len(reruns)
+
+        def screen() -> None:
+            if self._phase is not WorkerPhase.SERVING:
+                notes.chosen.clear()  # their KV went with the pool's memory
+            self._reruns.take_in(notes)
+            if self._phase is not WorkerPhase.ASLEEP:
+                refusals[:] = [REFUSALS.index(self._reruns.refusal(number, stage)) for number, stage in reruns]
+
+        self.guard.patches.run(screen)
+        return refusals
+
+    def _run(self, notes: StepNotes, step: ScheduledStep, chunks: list[RerunChunk]) -> list[int]:
+        self.guard.patches.run(lambda: self._take_in(notes))
+        setattr(step, ATTRIBUTE, None)  # so that the hooks of real steps pass it by
+        return self._reruns.run(notes, step, chunks)
 
     # Sleeping and stopping
 
@@ -174,5 +212,5 @@ class WorkerHooks:
                 self.guard.patches.run(self._checker.audit_the_rest)
         self.guard.close()
         self._phase = WorkerPhase.CLOSED
-        for holder_of_memory in ("_plan", "_checker"):
+        for holder_of_memory in ("_plan", "_checker", "_reruns"):
             vars(self).pop(holder_of_memory, None)

@@ -13,6 +13,17 @@ from .release import VllmRequest
 _Record = TypeVar("_Record")
 
 ATTRIBUTE = "kvcanary"  # of each `SchedulerOutput`
+# What the core calls on each worker. See `WorkerReruns`.
+SCREEN, RUN, CANCEL = "kvcanary_screen", "kvcanary_run", "kvcanary_cancel"
+
+# Why a worker may refuse a rerun. It answers with an index, so that the ranks' answers can be merged.
+REFUSALS = (
+    None,
+    "that were already reported",
+    "whose adapter was unloaded",
+    "whose weights changed",
+    "whose KV was dropped first",
+)
 
 
 def portable(record: _Record) -> _Record:
@@ -52,6 +63,35 @@ class ConnectorLoad:
 
 
 @dataclass
+class Holding:
+    """Where a request has the KV of its first `length` tokens."""
+
+    block_ids: tuple[list[int], ...]  # by layer group
+    length: int
+    has_state: bool = True  # whether its recurrent state has seen exactly those tokens
+
+
+@dataclass
+class ChosenRequest:
+    """One that has just finished, and will be recomputed."""
+
+    ticket: tuple[Any, ...]  # the fields of `Ticket`
+    holding: Holding
+
+
+@dataclass
+class RerunChunk:
+    """One rerun's part in a hidden step."""
+
+    name: str
+    number: int  # its ticket's
+    stage: int
+    coarsens: bool
+    is_last: bool
+    holding: Holding  # after the step
+
+
+@dataclass
 class StepNotes:
     pages: list[tuple[bool, list[int]]] = field(default_factory=list)  # whether they were allocated or freed, in order
     emptied_at: int = 0  # how many of those came before the prefix cache was last reset
@@ -59,6 +99,9 @@ class StepNotes:
     arrived: list[ConnectorLoad] = field(default_factory=list)  # since the last step
     arriving: list[ConnectorLoad] = field(default_factory=list)  # during this step's forward
     starts_a_load: bool = False  # that runs beside the forward
+    chosen: list[ChosenRequest] = field(default_factory=list)  # since the last step
+    dropped: list[int] = field(default_factory=list)  # the tickets of those that will not be recomputed after all
+    progress: dict[str, dict[str, int]] | None = None  # `Planner.progress()`
 
 
 def _salt(request: VllmRequest) -> tuple[Any, ...]:

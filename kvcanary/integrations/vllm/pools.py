@@ -92,9 +92,10 @@ def plan_pools(worker: VllmWorker) -> PoolPlan:
             plan.not_covered.append(f"layer group {group.number} ({group.layers} layers): {group.what}")
             continue
         plan.known.append(group)
-        if group.is_state and (feature := worker.moves_states_unseen()):
+        moves_unseen = worker.scatters_states() or ("a KV connector" if worker.has_connector else None)
+        if group.is_state and moves_unseen:
             layers = len(group.layers)
-            plan.not_covered.append(f"layer group {group.index} ({layers} layers): recurrent state with {feature}")
+            plan.not_covered.append(f"layer group {group.index} ({layers} layers): recurrent state with {moves_unseen}")
             continue
         plan.checked.append(group)
         unknown = Counter(layer.unknown_layout for layer in group.layers if layer.unknown_layout)

@@ -6,8 +6,10 @@ read the fields of vLLM's own records, which the protocols list, and which are l
 Modules of vLLM's workers are imported where they are used, since an API server has no need of them.
 """
 
+import copy
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -15,18 +17,21 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
-from vllm import envs
+from vllm import SamplingParams, envs
 from vllm.ray import ray_env
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
-from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec, SparseCacheRole
+from vllm.v1.engine import utils as engine_processes
+from vllm.v1.engine.core import EngineCore, EngineCoreProc
+from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, SparseCacheRole
 from vllm.v1.outputs import AsyncModelRunnerOutput
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from kvcanary import KVView
+from kvcanary.serving.recompute import Numerics
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -118,11 +123,15 @@ def _site(owner: Any, method: str, *parameters: str) -> Site:
 SCHEDULER_BUILT = Site(Scheduler, "__init__")
 # Plugins are loaded inside `init_worker`, so this is the first call that has a worker.
 WORKER_BUILT = Site(WorkerWrapperBase, "init_device")
+# They are loaded inside `EngineCore.__init__` too. That calls this once it has a scheduler, and before it has a step.
+CORE_BUILT = Site(EngineCore, "_initialize_effective_attention_block_size")
+# A program calls this to end its engine's processes. With no `timeout`, it kills them after so many seconds.
+ENDING_PROCESSES, USUAL_GRACE_SECONDS = _site(engine_processes, "shutdown", "timeout"), 5
 
 
-def keep_on_worker(wrapper: Any, hooks: object) -> None:
-    """A function that is sent with `collective_rpc` finds them as `worker.kvcanary`."""
-    wrapper.worker.kvcanary = hooks
+def keep_on_worker(wrapper: Any, name: str, value: object) -> None:
+    """`collective_rpc` calls what a worker has under this name."""
+    setattr(wrapper.worker, name, value)
 
 
 def pass_on_to_ray(prefix: str) -> None:
@@ -178,6 +187,20 @@ class Deployment:
         self.may_span_hosts = parallel.nnodes > 1 or parallel.distributed_executor_backend == "ray"
         # Under torchrun, each rank has a scheduler of its own, and they stay alike only by doing the same.
         self.has_twin_schedulers = parallel.distributed_executor_backend == "external_launcher" and self.ranks > 1
+        self.obstacle_to_reruns = _obstacle_to_reruns(config)
+
+
+def _obstacle_to_reruns(config: Any) -> str | None:
+    """It completes "finished requests are not recomputed"."""
+    obstacles = {
+        # A forward of one engine alone would leave the others waiting in their next exchange of tokens.
+        "in engines that step together": config.parallel_config.data_parallel_size > 1,
+        # vLLM turns it off for a model whose tokens see later ones. Confirming a suspect takes several chunks.
+        "without chunked prefill": not config.scheduler_config.enable_chunked_prefill,
+        "in a diffusion model": config.model_config.is_diffusion,
+        "with auxiliary outputs": config.aux_output_config.enabled,
+    }
+    return next((name for name, is_on in obstacles.items() if is_on), None)
 
 
 def largest_among_twins(values: torch.Tensor) -> torch.Tensor:
@@ -231,6 +254,27 @@ class VllmRequest:
     def is_prefilled_elsewhere(self) -> bool:
         params = self.raw.kv_transfer_params
         return params is not None and "remote_engine_id" in params
+
+    @property
+    def preemptions(self) -> int:
+        return self.raw.num_preemptions
+
+    @property
+    def was_answered(self) -> bool:
+        return self.raw.num_output_tokens > 0 or self.raw.status is RequestStatus.FINISHED_STOPPED
+
+    @property
+    def has_failed(self) -> bool:
+        return self.raw.status is RequestStatus.FINISHED_ERROR
+
+    def certain_length(self, speculates: bool) -> int:
+        """Of a request that has just finished: how many of its tokens will have their KV once its steps have run.
+
+        A step that is still in flight feeds it the last token that it was given. With drafts, that step is left out.
+        """
+        if speculates:
+            return min(self.computed - self.raw.num_in_flight_tokens, len(self.tokens) - 1)
+        return min(self.computed, len(self.tokens))
 
     def forbid_loads(self) -> None:
         """vLLM lets no connector load KV for a request whose hits are limited, whatever the limit is."""
@@ -310,6 +354,206 @@ class VllmScheduler:
                 trace_headers=request.trace_headers,
             )
             outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(output)
+
+
+# The engine's core, and forwards that its scheduler does not know of
+
+
+class VllmCore:
+    """It is built from `CORE_BUILT`, and can be used once the core has been built in full."""
+
+    def __init__(self, core: Any) -> None:
+        self._core, self._scheduler = core, core.scheduler
+        self._manager, self._config = core.scheduler.kv_cache_manager, core.vllm_config
+        self.speculates = self._config.speculative_config is not None
+        self.has_loop = isinstance(core, EngineCoreProc)  # else a program steps it, and nothing runs between steps
+
+        self.steps = [_site(core, "step"), _site(core, "step_with_batch_queue")]
+        self.has_work = _site(core, "has_work") if self.has_loop else None
+        # After any of these a finished request may be past recomputing: the weights may change, or leave the device.
+        self.interruptions = [
+            _site(core, name) for name in ("collective_rpc", "pause_scheduler", "add_lora", "remove_lora")
+        ]
+        self.shut_down = _site(core, "shutdown")
+        self.reset_prefix_cache = _site(self._manager, "reset_prefix_cache")
+        self.measure_usage = _site(self._manager.block_pool, "get_usage")
+
+    @staticmethod
+    def scheduler_of(core: Any) -> Any:
+        return core.scheduler
+
+    @property
+    def forwards(self) -> int:
+        return self._core.num_executed_steps
+
+    def call_workers(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
+        """It waits for every rank, and so for any step that is in flight."""
+        return self._core.model_executor.collective_rpc(method, timeout, args)
+
+    def workers_have(self, method: str) -> bool:
+        return all(self._core.model_executor.collective_rpc(hasattr, args=(method,)))
+
+    def is_idle(self) -> bool:
+        return not self._scheduler.has_unfinished_requests() and not self._scheduler.pause_state
+
+    def has_input(self) -> bool:
+        return self.has_loop and not self._core.input_queue.empty()
+
+    def is_stopping(self) -> bool:
+        return self.has_loop and not self._core.is_running()
+
+    def can_take_a_forward(self) -> bool:
+        """Not while it is paused, nor between a forward and its sampling."""
+        return not self._scheduler.pause_state and self._core.deferred_step is None
+
+    def connector_reads_free_blocks(self) -> bool:
+        """One that offloads may store blocks after they are freed, and waits for that only if it sees them taken."""
+        connector = self._scheduler.connector
+        return connector is not None and bool(self._scheduler.finished_req_ids or connector.has_pending_push_work())
+
+    def abort_everything(self) -> None:
+        self._scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+
+    def step(self) -> None:
+        """For an engine with no request left, so that its connector and its workers hear of the last ones."""
+        _, has_run = self._core.step_fn()
+        self._core.post_step(has_run)
+
+    # Room
+
+    def free_rows(self) -> int:
+        """In the workers' tables, once they have heard of the requests that have ended."""
+        scheduler = self._scheduler
+        return scheduler.max_num_running_reqs - len(scheduler.running) - scheduler.num_waiting_for_streaming_input
+
+    @property
+    def most_tokens(self) -> int:
+        return min(self._scheduler.max_num_scheduled_tokens, self._config.scheduler_config.max_num_batched_tokens)
+
+    @property
+    def draft_slots(self) -> int:
+        """What each request takes of `most_tokens`, besides its own."""
+        return self._config.speculative_config.max_num_new_slots_for_drafting if self.speculates else 0
+
+    @property
+    def most_adapters(self) -> int:
+        return self._config.lora_config.max_loras if self._config.lora_config else 0
+
+    def free_blocks(self) -> int:
+        """Cached blocks that no request holds are among them."""
+        return self._manager.block_pool.get_num_free_blocks()
+
+    def holds_no_blocks(self) -> bool:
+        return self.free_blocks() == self._manager.block_pool.num_gpu_blocks - 1
+
+    def evictions_for(self, count: int) -> int:
+        """How many of the next `count` free blocks are in the prefix cache."""
+        block, cached = self._manager.block_pool.free_block_queue.fake_free_list_head, 0
+        for _ in range(count):
+            block = block.next_free_block
+            cached += block.block_hash is not None
+        return cached
+
+    def share_of_pool(self, request: "HiddenRequest") -> float:
+        held = sum(block != NULL_BLOCK for blocks in self.blocks_of(request) for block in blocks)
+        return held / (self._manager.block_pool.num_gpu_blocks - 1)
+
+    # Hidden requests
+
+    def obstacle_to_rerun(self, request: VllmRequest) -> str | None:
+        """It follows a number of requests."""
+        from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
+
+        raw = request.raw
+        if raw.resumable:
+            return "whose input was streamed"
+        if raw.pooling_params is not None and raw.pooling_params.late_interaction_params is not None:
+            return "with late interaction"
+        if not raw.mm_features:
+            has_delta = raw.sampling_params and get_transferred_mrope_position_delta(self._config, raw.sampling_params)
+            return "whose media are not at hand" if has_delta else None
+        if any(each.data is None or "address" in each.data or each.is_metadata_only for each in raw.mm_features):
+            return "whose media are not at hand"
+        embeddings = sum(map(raw.get_num_encoder_embeds, range(len(raw.mm_features))))
+        return "with too many media" if embeddings > self._scheduler.max_num_encoder_input_tokens else None
+
+    def blocks_needed(self, request: "HiddenRequest") -> int:
+        return self._scheduler._request_remaining_blocks(request.raw)
+
+    def blocks_of(self, request: "HiddenRequest") -> tuple[list[int], ...]:
+        return self._manager.get_block_ids(request.name)
+
+    def release(self, request: "HiddenRequest") -> None:
+        """Its blocks go back to the head of the free queue, in the order in which they left it."""
+        self._manager.block_pool.free_blocks(self._manager.pop_blocks_for_free(request.raw))
+
+    def new_hidden_step(self) -> Any:
+        """It tells the workers of the requests that have ended, as the next real step will again."""
+        step, scheduler = SchedulerOutput.make_empty(), self._scheduler
+        step.finished_req_ids, step.preempted_req_ids = (
+            set(scheduler.finished_req_ids),
+            set(scheduler.reset_preempted_req_ids),
+        )
+        step.num_spec_tokens_to_schedule, step.skip_drafts = scheduler.num_spec_tokens, scheduler.can_skip_drafts
+        return step
+
+    def add_to_hidden_step(self, step: Any, request: "HiddenRequest", tokens: int) -> bool:
+        """Give it blocks that never enter the prefix cache, if there are any."""
+        raw, scheduler = request.raw, self._scheduler
+        ahead = scheduler.num_lookahead_tokens
+        blocks = self._manager.allocate_slots(
+            raw, tokens, num_lookahead_tokens=ahead, delay_cache_blocks=True, has_scheduled_reqs=False
+        )
+        if blocks is None:
+            return False
+        if raw.num_computed_tokens == 0:
+            all_blocks = self.blocks_of(request)
+            step.scheduled_new_reqs.append(NewRequestData.from_request(raw, all_blocks, raw.prefill_token_ids))
+            if raw.mm_features:
+                step.scheduled_encoder_inputs[request.name] = list(range(len(raw.mm_features)))
+        else:
+            continuing = step.scheduled_cached_reqs
+            continuing.req_ids.append(request.name)
+            continuing.new_block_ids.append(blocks.get_block_ids(allow_none=True))
+            continuing.num_computed_tokens.append(raw.num_computed_tokens)
+            continuing.num_output_tokens.append(raw.num_output_tokens)
+        step.num_scheduled_tokens[request.name] = tokens
+        step.total_num_scheduled_tokens += tokens
+        if to_zero := scheduler._get_new_block_ids_to_zero():
+            step.new_block_ids_to_zero = [*(step.new_block_ids_to_zero or ()), *to_zero]
+        raw.num_computed_tokens += tokens
+        return True
+
+
+class HiddenRequest(VllmRequest):
+    """The first `length` tokens of a finished request, as vLLM would resume it after a preemption.
+
+    It has no block hashes, so nothing of it can be cached. Its media get new names, so they are encoded again.
+    """
+
+    def __init__(self, name: str, served: VllmRequest, length: int) -> None:
+        old = served.raw
+        adapter = copy.copy(old.lora_request)
+        if adapter is not None:
+            adapter.load_inplace = False
+        sampling = None
+        if old.sampling_params is not None:  # without a seed, the worker would draw one from the stream of the others'
+            most = old.sampling_params.max_tokens
+            sampling = SamplingParams(max_tokens=most, temperature=0, seed=0, extra_args=old.sampling_params.extra_args)
+        new = Request(
+            name,
+            old.prompt_token_ids,
+            sampling,
+            old.pooling_params,
+            prompt_embeds=old.prompt_embeds,
+            prompt_is_token_ids=old.prompt_is_token_ids,
+            mm_features=[
+                dataclasses.replace(each, identifier=f"{name}/{at}") for at, each in enumerate(old.mm_features)
+            ],
+            lora_request=adapter,
+        )
+        new.append_output_token_ids(list(served.tokens[old.num_prompt_tokens : length]))
+        super().__init__(new)
 
 
 # Layers, and the layout of their pages
@@ -593,14 +837,11 @@ class VllmWorker:
                 chunk = group.manager_config.params.attention_chunk_size if kind is GroupKind.CHUNKED else None
                 yield CacheGroup(index, kind, tuple(layers), group.block_size, window, chunk)
 
-    def moves_states_unseen(self) -> str | None:
-        """The feature under which a state changes its block, or its bytes, with no word to the runner."""
-        features = {
-            "speculation": self._config.speculative_config is not None,
-            "ReplaySSM": self._config.cache_config.use_replayssm,
-            "a KV connector": self.has_connector,
-        }
-        return next((name for name, is_on in features.items() if is_on), None)
+    def scatters_states(self) -> str | None:
+        """The feature under which a request's state is not simply what its last block holds."""
+        if self._config.speculative_config is not None:
+            return "speculation"
+        return "ReplaySSM" if self._config.cache_config.use_replayssm else None
 
     def derives_tables(self) -> bool:
         """Whether a backend's kernels read tables of their own, which are worked out from the runner's."""
@@ -689,6 +930,50 @@ class VllmWorker:
         if brought is not None:  # another engine saw the media
             return (positions + brought).clamp(min=0), int(brought)
         return positions, int(delta)
+
+    # Hidden steps
+
+    def numerics(self) -> Numerics:
+        model, groups = self._config.model_config, self._runner.kv_cache_config.kv_cache_groups
+        specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
+        picks_keys = any(isinstance(spec, AttentionSpec) and spec.cache_role is not None for spec in specs)
+        return Numerics(model.dtype, model.is_moe or picks_keys, model.quantization is not None)
+
+    def layer_numbers(self, names: Iterable[str]) -> dict[str, int]:
+        """From their names. Only the one that was built first can be 0, since a model may have two stacks of layers."""
+        wanted = set(names)
+        in_order = [name for name in self._config.compilation_config.static_forward_context if name in wanted]
+        numbers = {}
+        for place, name in enumerate(in_order):
+            digits = re.search(r"\.(\d+)(?:\.|$)", name)
+            numbers[name] = max(int(digits[1]) if digits else place, min(place, 1))
+        return numbers
+
+    def holds_adapter(self, adapter: Lora) -> bool:
+        return adapter.number in self._runner.lora_manager.list_adapters()
+
+    def run_hidden_step(self, step: ScheduledStep) -> None:
+        """It goes past the worker's profiler and timers, and no connector hears of it. This waits for the device."""
+        from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR
+
+        runner, connector = self._runner, self._runner.kv_connector
+        connector.set_disabled(True)
+        runner.kv_connector = NO_OP_KV_CONNECTOR
+        try:
+            with torch.inference_mode(), runner.eplb.suppress():
+                runner.execute_model(step)
+                output = runner.pool() if runner.is_pooling_model else runner.sample_tokens(None)
+                if isinstance(output, AsyncModelRunnerOutput):
+                    output.get_output()
+        finally:
+            runner.kv_connector = connector
+            connector.set_disabled(False)
+
+    def remove_hidden_request(self, name: str) -> None:
+        if (cache := self._runner.encoder_cache) is not None:
+            for feature in cache.mm_features.get(name, ()):
+                cache.free_encoder_cache(feature.identifier)
+        self._runner._remove_request(name)
 
     # Weights
 

@@ -1,7 +1,7 @@
 """In the scheduler's process: writes the notes that go to the workers with each step."""
 
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
 
 from kvcanary.serving.patches import Hook, ReportingPatches
 from kvcanary.serving.reporter import Reporter
@@ -9,7 +9,7 @@ from kvcanary.serving.settings import Settings
 from kvcanary.violations import CanaryViolation
 
 from .notes import ATTRIBUTE, ConnectorLoad, RequestIdentity, StepNotes, portable
-from .release import PoolBlock, ScheduledStep, VllmRequest, VllmScheduler
+from .release import NewRequest, PoolBlock, ScheduledStep, VllmRequest, VllmScheduler
 from .version import VLLM
 from .victims import Aborter
 
@@ -25,26 +25,40 @@ class LocalWorker(Protocol):
 local_workers: dict[str, LocalWorker] = {}
 
 
+class Admission(NamedTuple):
+    """How a request last came to the workers. The ends are those of `serving.requests.Request`."""
+
+    identity: RequestIdentity
+    hit_end: int
+    load_end: int
+    prefill_end: int
+    preemptions: int
+
+
 class SchedulerHooks:
     def __init__(self, scheduler: VllmScheduler, settings: Settings) -> None:
-        self._scheduler, self._settings = scheduler, settings
+        self.scheduler, self._settings = scheduler, settings
+        self.on_finish: Callable[[VllmRequest, Admission | None], None] | None = None  # before its blocks are freed
+        self._admissions: dict[str, Admission] = {}
+        self._arrived: dict[str, range] = {}  # the positions that a connector has brought, until the request runs
         self._noted: StepNotes | None = None
         self._held: set[int] = set()  # the blocks that workers take for allocated
         self._loading: dict[str, range] = {}  # the positions that a connector is to bring, by request
         self._tells_frees = settings.checks().track_allocations or settings.checks().poison
         self.patches = patches = ReportingPatches(self._break_down, harmless=settings.mode == "log")
         try:
-            self._aborter = Aborter(scheduler, patches, settings.mode) if settings.mode != "log" else None
+            self.aborter = Aborter(scheduler, patches, settings.mode) if settings.mode != "log" else None
             self._hook()
         except Exception:
             patches.undo()
             raise
 
     def _hook(self) -> None:
-        scheduler, patches = self._scheduler, self.patches
+        scheduler, patches = self.scheduler, self.patches
         patches.follow(*scheduler.schedule, after=self._scheduled)
-        before = self._before_taking_output if self._aborter else None
+        before = self._before_taking_output if self.aborter else None
         patches.follow(*scheduler.take_output, after=self._took_output, before=before)
+        patches.follow(*scheduler.finish, before=self._finishing)
         # In a plain pool the next write replaces a block's old records, so no worker needs to hear of it.
         is_plain = scheduler.num_groups == 1 and not scheduler.zeroes_blocks and not scheduler.has_connector
         if self._tells_frees or not is_plain:
@@ -55,7 +69,6 @@ class SchedulerHooks:
         if scheduler.has_connector:
             patches.follow(*scheduler.allocate_slots, after=self._allocated_slots)
             patches.follow(*scheduler.load_arrived, before=self._load_arrived)
-            patches.follow(*scheduler.finish, before=self._forget_load)
 
     def _break_down(self, error: Exception) -> None:
         if not isinstance(error, CanaryViolation):
@@ -72,28 +85,55 @@ class SchedulerHooks:
         notes, self._noted = self._noted or _NO_NOTES, None
         return notes
 
+    def take_rerun_notes(self) -> StepNotes:
+        """Only what concerns reruns. The rest waits for the next forward, real or hidden."""
+        notes = self.notes
+        taken = StepNotes(chosen=notes.chosen, dropped=notes.dropped, progress=notes.progress)
+        notes.chosen, notes.dropped, notes.progress = [], [], None
+        return portable(taken)
+
     # Each step
 
     def _scheduled(self, step: ScheduledStep, *args: Any, **kwargs: Any) -> None:
         for new in step.scheduled_new_reqs:
-            request = self._scheduler.request(new.req_id)
+            request = self.scheduler.request(new.req_id)
             assert request is not None
-            self.notes.identities[request.name] = RequestIdentity.of(request)
-            if loaded := self._take_loaded(request.name, new.num_computed_tokens):
-                self.notes.arriving.append(ConnectorLoad.of(request, loaded, new.block_ids))
+            self._admit(request, new)
         setattr(step, ATTRIBUTE, self.take_notes())
+
+    def _admit(self, request: VllmRequest, new: NewRequest) -> None:
+        identity = self.notes.identities[request.name] = RequestIdentity.of(request)
+        arrived = self._arrived.pop(request.name, range(0))
+        if arriving := self._take_loaded(request.name, new.num_computed_tokens):
+            self.notes.arriving.append(ConnectorLoad.of(request, arriving, new.block_ids))
+        loaded = arriving or arrived
+        self._admissions[request.name] = Admission(
+            identity,
+            hit_end=min(loaded.start, new.num_computed_tokens) if loaded else new.num_computed_tokens,
+            load_end=new.num_computed_tokens,
+            prefill_end=len(request.tokens),
+            preemptions=request.preemptions,
+        )
+
+    def _finishing(self, raw: Any, *args: Any, **kwargs: Any) -> None:
+        request = VllmRequest(raw)
+        self._loading.pop(request.name, None)
+        self._arrived.pop(request.name, None)
+        admission = self._admissions.pop(request.name, None)
+        if self.on_finish:
+            self.on_finish(request, admission)
 
     def _before_taking_output(self, *args: Any, **kwargs: Any) -> None:
         self.fail_victims()
 
     def fail_victims(self) -> None:
-        if self._aborter:
-            self._aborter.fail_victims()
+        if self.aborter:
+            self.aborter.fail_victims()
 
     def _took_output(self, outputs: dict[int, Any], *args: Any, **kwargs: Any) -> None:
-        scheduler = self._scheduler
-        if self._aborter:
-            self._aborter.tell_clients(outputs)
+        scheduler = self.scheduler
+        if self.aborter:
+            self.aborter.tell_clients(outputs)
         if scheduler.is_running() or scheduler.has_work():
             return
         if worker := local_workers.get(scheduler.deployment.key):
@@ -146,12 +186,10 @@ class SchedulerHooks:
         """These blocks now enter the prefix cache, so others may read them although this request never runs."""
         request = VllmRequest(raw)
         if loaded := self._take_loaded(request.name, request.computed):
-            self.notes.arrived.append(ConnectorLoad.of(request, loaded, self._scheduler.blocks_of(request.name)))
+            self._arrived[request.name] = loaded
+            self.notes.arrived.append(ConnectorLoad.of(request, loaded, self.scheduler.blocks_of(request.name)))
 
     def _take_loaded(self, name: str, computed: int) -> range:
         """If a load has failed in part, `computed` ends before that part."""
         planned = self._loading.pop(name, range(0))
         return range(planned.start, min(planned.stop, computed))
-
-    def _forget_load(self, raw: Any, *args: Any, **kwargs: Any) -> None:
-        self._loading.pop(VllmRequest(raw).name, None)

@@ -40,6 +40,12 @@ class Aborter:
         self._failed += scheduler.fail(names)
         scheduler.evict(pages)
 
+    def drop_kv(self, name: str, pages: set[int]) -> None:
+        """Of a request that has finished."""
+        if self._quarantine:
+            self._quarantine.add(name)
+        self._scheduler.evict(pages)
+
     def tell_clients(self, outputs: dict[int, Any]) -> None:
         if self._failed:
             self._scheduler.add_failures(outputs, self._failed)

@@ -23,9 +23,9 @@ def sample_digest(tensors: Iterable[torch.Tensor]) -> bytes | None:
     for tensor in tensors:
         if type(tensor) is not torch.Tensor or tensor.is_meta:
             return None
-        flat = tensor.view(_INTEGERS[tensor.element_size()]).reshape(-1)
-        stride = len(flat) // _SAMPLES | 1  # an odd one does not stay in a few columns
-        digest.update(flat[::stride].cpu().numpy().tobytes())
+        stride = tensor.numel() // _SAMPLES | 1  # an odd one does not stay in a few columns
+        places = torch.arange(0, tensor.numel(), stride, device=tensor.device)
+        digest.update(tensor.view(_INTEGERS[tensor.element_size()]).take(places).cpu().numpy().tobytes())
     return digest.digest()
 
 
@@ -34,6 +34,14 @@ class StaleHit(NamedTuple):
     group: CacheGroup
     position: int
     block: int
+
+
+class WeightsVersion(NamedTuple):
+    """KV that is computed twice under equal versions is the same."""
+
+    adapter: Lora | None
+    of_model: int
+    of_adapter: int
 
 
 class Weights:
@@ -48,6 +56,7 @@ class Weights:
         self.may_have_changed = False
         self.changes = 0
         self._changed_at = 0  # the count of changes when the model's own weights last changed
+        self._version = 0  # of the model's own weights. It also counts the changes that no hook saw
         self._ages = np.zeros(worker.num_blocks, dtype=np.int64)
         self._loaded: dict[int, bytes | None] = {}  # each adapter's digest, by its number
         self._reloads: Counter[int] = Counter()  # how often that digest has changed
@@ -67,6 +76,18 @@ class Weights:
         if self._digest is None or self._digest != before:
             self.changes += 1
             self._changed_at = self.changes
+            self._version += 1
+
+    def look_for_unseen_change(self, ages_blocks: bool) -> None:
+        """A trainer may write straight into the parameters. Nothing then tells which blocks came before it did."""
+        if (digest := sample_digest(self._worker.parameters())) != self._digest:
+            if ages_blocks:
+                self.look_for_change()
+            else:
+                self._digest, self._version = digest, self._version + 1
+
+    def version(self, adapter: Lora | None) -> WeightsVersion:
+        return WeightsVersion(adapter, self._version, self._reloads[adapter.number] if adapter else 0)
 
     def _loaded_adapter(self, loaded: Any, *args: Any, **kwargs: Any) -> None:
         number, tensors = self._worker.read_adapter(loaded)

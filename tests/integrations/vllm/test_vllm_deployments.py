@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from integrations.vllm.rig import BLOCK, ON_GPU, running
-from tiny_models import tiny_model
+from tiny_models import tiny_model, tiny_tokenizer
 
 
 @pytest.mark.slow
@@ -145,7 +145,8 @@ def test_an_encoder_has_nothing_to_check_and_is_no_failure(tmp_path):
 
     shape = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
     hf.BertModel(hf.BertConfig(vocab_size=256, **shape)).save_pretrained(tmp_path)
-    with running(str(tmp_path), "raise", runner="pooling", max_model_len=64) as engine:
+    options = {"runner": "pooling", "max_model_len": 64, "tokenizer": tiny_tokenizer(), "skip_tokenizer_init": False}
+    with running(str(tmp_path), "raise", **options) as engine:
         engine.llm.llm_engine.add_request("only", {"prompt_token_ids": engine.text(5)}, PoolingParams(task="embed"))
         assert engine.drain()["only"].finished
         assert (engine.events("attached")[0]["covered"], engine.findings()) == ([], [])

@@ -31,7 +31,7 @@ TENANT = """
 """
 
 
-def test_each_rank_is_guarded_and_the_last_request_is_audited(tmp_path):
+def test_each_rank_is_guarded_and_the_last_request_is_audited_and_recomputed(tmp_path):
     ranks = 1 if ON_GPU else 2
     (tmp_path / "program.py").write_text(PROGRAM)
     options = small_engine() | {"tensor_parallel_size": ranks, "distributed_executor_backend": "mp"}
@@ -41,7 +41,8 @@ def test_each_rank_is_guarded_and_the_last_request_is_audited(tmp_path):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     assert f"attached: {2 * ranks} steps, {21 * ranks} new tokens" in done.stderr
-    assert f"{ranks} exit audits, 0 violations\nkv-canary: clean." in done.stderr
+    assert f"{ranks} exit audits, " in done.stderr
+    assert done.stderr.endswith("  recomputed: 1 requests, 21 tokens\nkv-canary: clean.\n"), done.stderr[-3000:]
 
 
 def test_raise_stops_an_engine_that_only_logs_what_a_worker_raises(tmp_path):
