@@ -11,6 +11,7 @@ import torch
 from .batch import Batch, StateBatch
 from .capacities import CanaryLaunchCapacities
 from .kv_view import KVView
+from .opaque import OpaquePages
 from .records import WHOLE_ROW_BYTES
 from .violations import Violation
 
@@ -92,6 +93,7 @@ class CanaryState:
     constants: tuple[KVView, ...] = ()  # of one slot each
     audits_constants: bool = False  # in steps, and not only in sweeps
     audit_bytes: int = 0  # a batch
+    opaque: OpaquePages | None = None  # if the last views of `kv` are shares of opaque pages
     pins: Pins = field(default_factory=Pins)
 
     @property
@@ -160,6 +162,9 @@ class Backend(Protocol):
 
     def poison_untouched(self, slots: torch.Tensor) -> None:
         """Poison those of `slots` that no token has used, and whose bytes still match their fingerprints."""
+
+    def retake_shares(self, slots: torch.Tensor) -> None:
+        """`slots` were written: bring the fingerprints in their opaque pages up to date with those pages' bytes."""
 
     def save(self, slots: torch.Tensor) -> torch.Tensor: ...
 

@@ -48,6 +48,8 @@ class Canary:
         num_slots: The pool's size. A slot holds one token's KV, in every layer.
         capacities: The most work that one batch may bring.
         kv: Every layer's K and V, as `[slots, ...]` tensors or `KVView`s. With none, only the bookkeeping is checked.
+        opaque_kv: Layers in which a token's bytes may lie anywhere in its page, as `[pages, ...]` tensors.
+        opaque_page_size: How many slots such a page has.
         reserved_slots: The engine's dummy slots, which padding may write to and no request may read.
         padding_row: The `req_pool_indices` value of a padding request. Negative rows always are padding.
         mode: "raise" raises `CanaryViolation`, "log" tells the `kvcanary` logger, and "none" checks nothing.
@@ -64,6 +66,8 @@ class Canary:
         num_slots: int,
         capacities: CanaryLaunchCapacities,
         kv: Iterable[torch.Tensor | KVView] = (),
+        opaque_kv: Iterable[torch.Tensor] = (),
+        opaque_page_size: int | None = None,
         reserved_slots: Iterable[int] = (),
         padding_row: int | None = None,
         mode: Literal["raise", "log", "none"] = "raise",
@@ -77,15 +81,18 @@ class Canary:
         validation.instance("capacities", capacities, CanaryLaunchCapacities)
         self._capacities = capacities
         self._kv = configure.checked_views(kv, self._num_slots)
+        self._shares = configure.checked_shares(opaque_kv, opaque_page_size, self._num_slots)
         self._reserved = configure.checked_reserved(reserved_slots, self._num_slots)
         padding_row = checked_padding_row(padding_row)
         validation.choice("mode", mode, ("raise", "log", "none"))
         self._mode = mode
         chosen = checks.Checks(**options)
+        if chosen.poison and self._shares:
+            raise validation.error("poison cannot be used with opaque_kv, since a slot's own bytes are unknown there")
         if chosen.poison:
             configure.check_poisonable(self._kv)
         constant_views = configure.checked_constants(constants)
-        self._device = configure.checked_device(device, self._kv, constant_views)
+        self._device = configure.checked_device(device, self._kv + self._shares, constant_views)
         make_backend = configure.choose_backend(chosen.backend, self._device)
         self._on_reference = make_backend is ReferenceBackend
         self._on_violation = validation.optional_callable("on_violation", on_violation)
@@ -110,6 +117,7 @@ class Canary:
                 device=self._device,
                 capacities=capacities,
                 kv=self._kv,
+                shares=self._shares,
                 constants=constant_views,
                 reserved=self._reserved,
                 padding_row=padding_row,
@@ -124,8 +132,13 @@ class Canary:
     # The kernels were set up from these, so they cannot be assigned.
     num_slots = property(attrgetter("_num_slots"), doc="The pool's size.")
     capacities = property(attrgetter("_capacities"), doc="The most work that one batch may bring.")
-    kv = property(attrgetter("_kv"), doc="A `KVView` of each tensor that was given.")
+    kv = property(attrgetter("_kv"), doc="A `KVView` of each tensor of `kv`.")
     device = property(attrgetter("_device"), doc="Where the records lie.")
+
+    @property
+    def slot_bytes(self) -> int:
+        """How many bytes are read to check one slot, with its share of the opaque layers."""
+        return sum(view.row_bytes for view in self._kv + self._shares)
 
     @property
     def backend(self) -> str:
@@ -174,6 +187,7 @@ class Canary:
         self._check_batch(batch)
         if backend := self._active():
             self._call_order.before_write(batch)
+            self._retake_shares(backend, batch)
             self._run(backend, [Job(batch, write=True, verify=False)], advance=False)
             if (watched := self._call_order.watched_for(batch)) is not None:
                 backend.check_watched(watched)
@@ -183,6 +197,7 @@ class Canary:
         self._check_batch(batch)
         if backend := self._active():
             self._call_order.before_verify(batch)
+            self._retake_shares(backend, batch)  # the forward may have run already
             self._run(backend, [Job(batch, write=False, verify=True)], advance=True)
             self._call_order.after_verify(batch)
             if self._watches_states and isinstance(batch, StateBatch):
@@ -217,13 +232,13 @@ class Canary:
         sources, targets = self._slots("src", src, page_size), self._slots("dst", dst, page_size)
         validation.length("dst", dst, len(src))
         if backend := self._active():
-            backend.restore(targets, backend.save(sources), check_bytes=True)
+            self._restore(backend, targets, self._save(backend, sources, page_size), True, page_size)
 
     def save(self, slots: torch.Tensor, *, page_size: int = 1) -> torch.Tensor:
         """The records of `slots`, or pages of `page_size`, as an int64 `[n, 4]` tensor that any canary can restore."""
         slots = self._slots("slots", slots, page_size)
         if backend := self._active():
-            return backend.save(slots)
+            return self._save(backend, slots, page_size)
         return torch.zeros((len(slots), RECORD_WORDS), dtype=torch.int64, device=self._device)
 
     def restore(
@@ -243,7 +258,7 @@ class Canary:
         validation.flag("check_bytes", check_bytes)
         if backend := self._active():
             aligned = torch.empty(saved.shape, dtype=torch.int64, device=self._device)
-            backend.restore(slots, aligned.copy_(saved, non_blocking=self._on_gpu), check_bytes)
+            self._restore(backend, slots, aligned.copy_(saved, non_blocking=self._on_gpu), check_bytes, page_size)
 
     def adopt(
         self, slots: torch.Tensor, tokens: Iterable[int], *, salt: Salt = None, start: int = 0, page_size: int = 1
@@ -422,6 +437,8 @@ class Canary:
 
     def _check_batch(self, batch: Batch | StateBatch) -> None:
         if isinstance(batch, StateBatch):
+            if self._shares:
+                raise validation.error("a pool of recurrent states has no pages, so give it kv and not opaque_kv")
             self._has_seen_states = True
         else:
             validation.instance("batch", batch, Batch)
@@ -443,6 +460,23 @@ class Canary:
                 self._check_batch(job.batch)
         backend.run(jobs, advance)
         self._steps_launched += advance
+
+    def _retake_shares(self, backend: Backend, batch: Batch | StateBatch) -> None:
+        if self._shares:
+            backend.retake_shares(self._slots("out_cache_loc", batch.out_cache_loc))
+
+    def _save(self, backend: Backend, slots: torch.Tensor, page_size: int) -> torch.Tensor:
+        saved, opaque = backend.save(slots), self._pool.opaque
+        return saved if opaque is None else opaque.for_saving(slots, saved, page_size)
+
+    def _restore(
+        self, backend: Backend, slots: torch.Tensor, saved: torch.Tensor, check_bytes: bool, page_size: int
+    ) -> None:
+        """`saved` may be changed."""
+        if (opaque := self._pool.opaque) is not None:
+            backend.retake_shares(slots)
+            saved = opaque.for_restoring(slots, saved, page_size)
+        backend.restore(slots, saved, check_bytes)
 
     def _slots(self, name: str, slots: torch.Tensor, page_size: int = 1) -> torch.Tensor:
         validation.index_tensor(name, slots)
@@ -490,6 +524,9 @@ class _OpenStep:
         canary = self._canary
         if (backend := canary._backend) is None:
             return
+        if canary._shares:
+            for job in self._jobs:
+                canary._retake_shares(backend, job.batch)
         if kind is not None:
             self._abandon(backend)
             return

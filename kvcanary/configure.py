@@ -11,7 +11,8 @@ from . import _trial, validation
 from .backend import FINITE_DTYPES, Backend, CanaryState, allocate_words
 from .capacities import CanaryLaunchCapacities
 from .checks import Checks
-from .kv_view import KVView, WholeView
+from .kv_view import RAW_DTYPES, KVView, WholeView
+from .opaque import OpaquePages, ShareView
 from .records import poison_words
 from .reference import ReferenceBackend
 from .violation_log import logger
@@ -38,6 +39,21 @@ def checked_views(kv: Iterable[torch.Tensor | KVView], num_slots: int) -> tuple[
                 f"kv[{index}] must hold at least one byte a slot, got shape {tuple(layer.tensor.shape)}"
             )
         views.append(layer)
+    return tuple(views)
+
+
+def checked_shares(opaque_kv: Iterable[torch.Tensor], page_size: int | None, num_slots: int) -> tuple[KVView, ...]:
+    """Each opaque layer as a view of its pages' shares. Its elements count as integers, whatever they are."""
+    if isinstance(opaque_kv, torch.Tensor) or not isinstance(opaque_kv, Iterable):
+        raise validation.error(f"opaque_kv must be a list of tensors, got {type(opaque_kv).__name__}")
+    views = []
+    for index, layer in enumerate(opaque_kv):
+        name, size = f"opaque_kv[{index}]", validation.positive("opaque_page_size", page_size, maximum=num_slots)
+        validation.instance(name, layer, torch.Tensor)
+        if not layer.ndim or not layer.numel() or layer.is_complex():
+            raise validation.error(f"{name} must be a [pages, ...] tensor of real numbers, got {tuple(layer.shape)}")
+        validation.min_length(name, layer, -(-num_slots // size))
+        views.append(ShareView(layer, dtype=RAW_DTYPES[layer.element_size()], slots_per_page=size))
     return tuple(views)
 
 
@@ -100,11 +116,16 @@ def new_state(
     device: torch.device,
     capacities: CanaryLaunchCapacities,
     kv: tuple[KVView, ...],
+    shares: tuple[KVView, ...] = (),
     constants: tuple[KVView, ...] = (),
     reserved: Sequence[int] = (),
     padding_row: int = -1,
 ) -> CanaryState:
     """What a backend works on. The records are not initialised."""
+    opaque = None
+    if shares:
+        opaque = OpaquePages(shares[0].page_size, len(kv), allocate_words((num_slots,), device))
+        kv += shares
     audited_slots = 0
     if kv and checks.kv_audit_bytes:
         audited_slots = max(1, checks.kv_audit_bytes // sum(view.row_bytes for view in kv))
@@ -125,6 +146,7 @@ def new_state(
         reserved=torch.tensor(reserved, device=device) if searches_reserved else None,
         check_unowned=searches_unowned,
         constants=constants,
+        opaque=opaque,
         audit_bytes=checks.kv_audit_bytes,
         audits_constants=bool(checks.kv_audit_bytes and constants),
     )
@@ -167,8 +189,11 @@ def blind_spots(pool: CanaryState) -> list[str]:
     """What this set-up cannot check, for the report."""
     if not pool.kv:
         return ["no kv was given, so only the bookkeeping is checked"]
-    dtypes = {str(view.dtype) for view in pool.kv if view.dtype not in FINITE_DTYPES}
+    rows = pool.kv if pool.opaque is None else pool.kv[: pool.opaque.first_view]
+    dtypes = {str(view.dtype) for view in rows if view.dtype not in FINITE_DTYPES}
     notes = [f"check_finite does not cover KV of type {dtype}" for dtype in sorted(dtypes) if pool.check_finite]
+    if pool.opaque is not None:
+        notes.append("opaque layers are not searched for NaN, and their bytes are checked once a page is full")
     if pool.poison and any(not poison_words(view.row_bytes) for view in pool.kv):
         notes.append("poison does not cover KV whose rows are under 4 bytes")
     if pool.poison and pool.check_unowned:

@@ -10,7 +10,7 @@ import torch
 from . import validation
 
 # Indexing is not implemented for every narrow dtype; it is for the integer of the same size.
-_RAW_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+RAW_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -120,7 +120,7 @@ class KVView:
             validation.in_memory("a KV tensor", tensor)
         plain = self._with_slots(tensor.detach())
         plain = torch.view_as_real(plain) if plain.is_complex() else plain
-        raw = plain.view(_RAW_DTYPES[plain.element_size()])
+        raw = plain.view(RAW_DTYPES[plain.element_size()])
         dims = self._slot_dims
         raw = raw.movedim(dims, tuple(range(len(dims))))
         for _ in range(3 - len(dims)):  # the token dimensions that the view lacks have a size of 1

@@ -894,6 +894,17 @@ class ReferenceBackend:
             row = word.repeat(view.row_bytes // 4 + 1)[: view.row_bytes].clone()
             view.write(slots, row.view(view.row_dtype).reshape(view.row_shape))
 
+    def retake_shares(self, slots: Tensor) -> None:
+        pool, opaque = self._pool, self._pool.opaque
+        assert opaque is not None
+        pages = (slots[self._inside(slots)].long() // opaque.page_size).unique()
+        slots = (pages[:, None] * opaque.page_size + torch.arange(opaque.page_size, device=pages.device)).flatten()
+        slots = slots[self._inside(slots)]
+        fresh = fingerprint(pool.kv, slots) - fingerprint(pool.kv[: opaque.first_view], slots)
+        has_fingerprint = (self._records(slots).state == State.LIVE) & (pool.cold[slots, 0] != 0)
+        pool.cold[slots, 0] += (fresh - opaque.sums[slots]).masked_fill(~has_fingerprint, 0)
+        opaque.sums[slots] = fresh
+
     def save(self, slots: Tensor) -> Tensor:
         self._check_range(slots)
         saved = torch.cat([self._read(self._pool.hot, slots), self._read(self._pool.cold, slots)], 1)

@@ -8,6 +8,7 @@ from .fingerprint import audit_slots_kernel, fingerprint_kernel, poison_untouche
 from .launch import Variant
 from .lifetimes import flush_kernel, leaks_kernel, mark_kernel, poison_kernel, restore_kernel, save_kernel
 from .pins import recall_pins_kernel, remember_pins_kernel
+from .shares import retake_shares_kernel
 from .states import states_kernel
 from .tuning import Tuning, current_tuning
 from .verify import verify_kernel
@@ -22,6 +23,7 @@ def variants(
     constants: bool = True,
     unowned: bool = True,
     long_rows: bool = True,
+    opaque: bool = True,
 ) -> dict[str, Variant]:
     """Every kernel that a canary can launch. `kv_width` is one of `tuning.kv_widths`, or None with no KV."""
     found = {
@@ -75,6 +77,8 @@ def variants(
         found["judge_watched"] = judge_watched_kernel.variant(TILE=tuning.slow_tile)
         if long_rows:
             found["search_states"] = search_states_kernel.variant(BATCH=tuning.kv_batch, **shape)
+        if opaque:
+            found["retake_shares"] = retake_shares_kernel.variant(BATCH=tuning.kv_batch, **shape)
         if poison:
             found["poison"] = poison_kernel.variant(**shape)
             found["poison_untouched"] = poison_untouched_kernel.variant(**shape)

@@ -130,10 +130,10 @@ def _magnitude_bits(dtype: torch.dtype) -> int:
     return signed(~sum(1 << sign for sign in range(bits - 1, 64, bits)))
 
 
-def _families(pool: CanaryState, sampled: bool) -> dict[_Family, list[tuple[int, int]]]:
+def _families(pool: CanaryState, sampled: bool, first_view: int) -> dict[_Family, list[tuple[int, int]]]:
     """The address and the key of each piece, by family."""
     families: dict[_Family, list[tuple[int, int]]] = {}
-    for number, view in enumerate(pool.kv):
+    for number, view in enumerate(pool.kv[first_view:], first_view):
         geometry, pieces, first = _geometry_of(view), cut_row(view, sampled), view.tensor.data_ptr()
         tests = (*_finite_test(view.dtype if pool.check_finite else None), _magnitude_bits(view.dtype.to_real()))
         keys = records.piece_keys(number, torch.arange(len(pieces), device="cpu")).tolist()
@@ -165,14 +165,15 @@ class TensorAddresses:
 class KVTable(TensorAddresses):
     """`args` and `parts` describe the same bytes. The second cuts the families up, for many programs to share."""
 
-    def __init__(self, pool: CanaryState, tuning: Tuning, sampled: bool = False) -> None:
+    def __init__(self, pool: CanaryState, tuning: Tuning, sampled: bool = False, first_view: int = 0) -> None:
+        """It leaves out the views before `first_view`."""
         super().__init__(pool.kv)
         families: list[tuple[int, ...]] = []
         parts: list[tuple[int, ...]] = []
         pieces: list[tuple[int, int]] = []
         offsets: list[int] = []
         self.widest = 0  # words in a piece
-        for family, members in _families(pool, sampled).items():
+        for family, members in _families(pool, sampled, first_view).items():
             units = np.frombuffer(family.pattern, dtype=np.int64)[:: family.unit]
             begin, end, size = len(pieces), len(pieces) + len(members), tuning.part_pieces
             shared = (*family.geometry, len(offsets), family.unit, len(units), *family.checks)

@@ -79,7 +79,13 @@ class TritonBackend:
         self._kv_slots = kv_slots(tuning, width)
         self._captured = False
         wanted = variants(
-            tuning, width, pool.poison, bool(pool.constants), pool.check_unowned, self._sample is not self._kv
+            tuning,
+            width,
+            poison=pool.poison,
+            constants=bool(pool.constants),
+            unowned=pool.check_unowned,
+            long_rows=pool.samples_states,
+            opaque=pool.opaque is not None,
         )
         self._launch = dict(zip(wanted, launch.load(list(wanted.values()), self._device), strict=True))
         self._stream = launch.stream_getter(self._device)
@@ -283,6 +289,16 @@ class TritonBackend:
     def poison_untouched(self, slots: torch.Tensor) -> None:
         self._poison("poison_untouched", slots)
 
+    def retake_shares(self, slots: torch.Tensor) -> None:
+        self._follow_moves()
+        opaque, shares = self._pool.opaque, self._shares
+        assert opaque is not None
+        assert shares is not None
+        if size := slots.numel():
+            programs = self._grid(size * opaque.page_size, self._kv_slots, self._tuning.audit_programs)
+            arguments = (shares.args, indices(slots), size, opaque.page_size, opaque.sums.data_ptr())
+            self._launch["retake_shares"](programs, self._stream(), self._args, *arguments)
+
     def save(self, slots: torch.Tensor) -> torch.Tensor:
         saved = allocate_words((len(slots), RECORD_WORDS), self._device)
         if len(slots):
@@ -397,6 +413,7 @@ class TritonBackend:
         self._kv = self._sample = KVTable(pool, self._tuning) if pool.kv else None
         if pool.samples_states:
             self._sample = KVTable(pool, self._tuning, sampled=True)
+        self._shares = KVTable(pool, self._tuning, first_view=pool.opaque.first_view) if pool.opaque else None
         if pool.constants:
             self._constants = ConstantTable(pool.constants, self._device, self._constants)
         self._address_tables = [table for table in (self._kv, self._constants) if table is not None]

@@ -48,6 +48,8 @@ def receive_kv(consumer: PoolConsumer, handle: Handle, canary: Canary, slots: to
 
 def _check_slots(canary: Canary, slots: torch.Tensor) -> None:
     validation.instance("canary", canary, Canary)
+    if canary.slot_bytes != sum(view.row_bytes for view in canary.kv):
+        raise validation.error("canary must have no opaque_kv, in which a slot's own bytes are unknown")
     if not canary.kv:
         raise validation.error("canary must have been given kv")
     validation.index_tensor("slots", slots)

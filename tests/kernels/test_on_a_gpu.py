@@ -179,3 +179,23 @@ def test_a_graph_finds_another_requests_pinned_positions(kvcanary_device):
             getattr(static, name).copy_(getattr(batch, name))
         graph.replay()
     assert toy.found() == [(Reason.WRONG_PREFIX, 1, 1, 1)]
+
+
+def test_a_graph_fills_opaque_pages_and_finds_a_stray_write_to_a_full_one(kvcanary_device):
+    pages = torch.randn(16, 64, 4, device=kvcanary_device)  # [pages, dim, tokens]
+    toy = Toy(kvcanary_device, "triton", width=16, layers=1, opaque_kv=[pages], opaque_page_size=4)
+    static, spare = toy.batch((0, 0, 1), (1, 0, 1)), toy.ints(60)
+
+    def forward():
+        slots = static.out_cache_loc.long()
+        pages[slots // 4, :, slots % 4] += 1
+        toy.canary.copy(spare, spare)
+
+    graph = captured_step(toy.canary, static, forward)
+    for length in range(10):
+        pages[4, 0, 0] += length == 9
+        batch = toy.batch((0, length, 1), (1, length, 1))
+        for name in TENSORS:
+            getattr(static, name).copy_(getattr(batch, name))
+        graph.replay()
+    assert toy.found() == [(Reason.KV_CHANGED, 1, 0, 16)]

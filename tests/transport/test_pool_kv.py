@@ -132,3 +132,9 @@ def test_a_row_may_be_split_as_in_paged_keys(device, pool, attach):
     receiver.step((0, 6, 0))
     receiver.canary.assert_clean()
     assert torch.equal(keys[1, :, :, 1].flatten(1), sender.kv[0][5])
+
+
+def test_a_canary_with_opaque_layers_is_refused(pool, device):
+    toy = Toy(device, "reference", layers=1, opaque_kv=[torch.zeros(8, 4, device=device)], opaque_page_size=4)
+    with pytest.raises(ValueError, match="canary must have no opaque_kv"):
+        send_kv(pool, toy.canary, toy.ints(0))
