@@ -43,7 +43,9 @@ def huge_value(bench: Bench) -> float:
 def run_extreme(bench: Bench, rng: np.random.Generator, value: float) -> ExtremeResult:
     case, (palette, unit) = bench.case, orthogonal_keys(bench)
     sizes = [min(_LARGEST, power_of_two(score / unit / _LARGEST)) for score in _SCORES]
-    gains = bench.tensor(rng.choice(np.float32([*sizes, *np.negative(sizes)]), (bench.num_tokens, case.heads)))
+    gains = bench.tensor(
+        rng.choice(np.array([*sizes, *np.negative(sizes)], np.float32), (bench.num_tokens, case.heads))
+    )
     at_an_edge = np.zeros(bench.num_slots, dtype=bool)
     at_an_edge[edge_slots(bench)] = True
     live, edge, larger = map(bench.tensor, (bench.live, at_an_edge, rng.integers(0, 2, bench.num_slots) > 0))

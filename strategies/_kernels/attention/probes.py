@@ -73,7 +73,8 @@ class AttentionProbes(Probes):
         for value in (AMPLITUDE, -AMPLITUDE):
             self._dirty_workspaces(value)
             outputs.append(self._bench.launch(inputs.q, inputs.k, inputs.v).values.clone())
-        if not torch.allclose(*outputs, rtol=0.1, atol=0.1, equal_nan=True):
+        first, second = outputs
+        if not torch.allclose(first, second, rtol=0.1, atol=0.1, equal_nan=True):
             return "the same inputs give another output after another launch: a workspace is stale, or there is a race"
         return query.misreading(inputs) + self._advice_on_windows()
 
