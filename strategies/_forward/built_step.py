@@ -68,7 +68,8 @@ class BuiltStep:
     def canary(self, **options: Any) -> Canary:
         """One with the case's options, or else `options`. It knows nothing yet."""
         case, slot_bytes = self.case, sum(view.row_bytes for view in self.pool.views)
-        arguments = self.tensors._canary_arguments() | {"device": self.device, "kv": self.pool.views, "mode": "log"}
+        arguments = self.tensors._canary_arguments()
+        arguments |= {"device": self.device, "kv": self.pool.views, "mode": "log"}
         arguments |= {name: getattr(case, name) for name in _OPTIONS}
         arguments |= {"track_allocations": case.is_tracked, "constants": self.constants}
         arguments["kv_audit_bytes"] = 1 << 50 if case.audit_budget is None else case.audit_budget * slot_bytes
@@ -137,8 +138,8 @@ class BuiltStep:
         for each in fields(batch):
             if not isinstance(tensor := getattr(batch, each.name), torch.Tensor):
                 continue
-            if tensor is table:
-                used = tensor[origin.row :, origin.first_column(self.healthy) :]
+            if table is not None and tensor is table:
+                used = table[origin.row :, origin.first_column(self.healthy) :]
                 copies[each.name] = origin.table(used, self.healthy, self.case.form.table_slack, self.device)
             else:
                 copies[each.name] = placed(tensor.clone(memory_format=torch.contiguous_format), self.device)

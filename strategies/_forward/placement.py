@@ -147,6 +147,7 @@ def place_in_pages(case: BatchFields, form: BatchForm, ranges: Ranges, device: t
         digests[index] = prefix_digest(request.tokens[: request.prefix_len], request.salt) if request.digest else 0
     table = _table(case, requests, height=max(1, count) + null_rows, null_page=0 if null_pages else -1)
     wider = tensor(np.pad(table, ((0, 0), (0, form.table_slack))), form.table_int32)
+    per_token: dict[str, Any] = {name: tensor(each) for name, each in _new_tokens(case, requests, rng, dummy).items()}
     batch = Batch(
         req_pool_indices=tensor(rows),
         prefix_lens=tensor([request.prefix_len for request in case.requests]),
@@ -159,7 +160,7 @@ def place_in_pages(case: BatchFields, form: BatchForm, ranges: Ranges, device: t
         sliding_window=case.sliding_window if form.window_given else None,
         ring=case.ring,
         ring_size=form.ring_size,
-        **{name: tensor(values) for name, values in _new_tokens(case, requests, rng, dummy).items()},
+        **per_token,
     )
     reserved = tuple(range(null_pages * case.page_size))
     num_slots = (num_pages + null_pages) * case.page_size

@@ -16,9 +16,8 @@ _NAMES = {NoneType: "null", bool: "true or false", int: "an integer", float: "a 
 
 def encode(value: Any) -> Any:
     if is_dataclass(value):
-        return {_TAG: type(value).__name__} | {
-            name: encode(getattr(value, name)) for name in annotations_of(type(value))
-        }
+        kind: Any = type(value)
+        return {_TAG: kind.__name__} | {name: encode(getattr(value, name)) for name in annotations_of(kind)}
     return [encode(item) for item in value] if isinstance(value, tuple | list) else value
 
 

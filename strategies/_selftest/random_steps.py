@@ -117,7 +117,8 @@ def _setting(random: Random, longest: int, kv: KVLayout) -> StepCase:
         addressing = _plain_addressing(random, form, page_size, longest)
     padding = seldom(random.randint(1, 20), 0)
     return StepCase(
-        **{"requests": ()} | addressing,
+        addressing.pop("requests", ()),
+        **addressing,
         kv=kv,
         trailing_padding=padding,
         stray_padding=seldom(random.randint(0, padding), 0),

@@ -1,5 +1,6 @@
 """What a campaign on kvcanary's own kernels should reach, and which of it a case does. Edges are of the real tuning."""
 
+from collections.abc import Mapping
 from itertools import accumulate
 
 from kvcanary.records import PIECE_WORDS, WHOLE_ROW_BYTES, WRITER_GROUPS
@@ -28,7 +29,7 @@ SITUATIONS = (
 )
 
 
-def _reached(situations: dict[str, object]) -> set[str]:
+def _reached(situations: Mapping[str, object]) -> set[str]:
     return {name for name, is_reached in situations.items() if is_reached}
 
 

@@ -99,10 +99,10 @@ def planned_lifetimes(random: Random, device: torch.device) -> Iterator[Lifetime
 
     # A sweep searches all of a sampled state. One in three of these slots has its NaN in its very last element.
     long = KVLayout((LayerCase("float16", 1, 4), LayerCase("float32", 1, WHOLE_ROW_BYTES // 4 + 5)), seed=seed)
-    states, slots = BatchCase((RequestCase(1, 1),) * 4, seed=seed), tuple(range(5))
+    states, slots = BatchCase((RequestCase(1, 1),) * 7, seed=seed), tuple(range(4))
     calls = [
-        Call("spoil", (0, 2, 3), 1),
-        Call("sweep_slots", (2, 1, 1000, -1, 0)),
+        Call("spoil", (0, 2, 3, 5), 1),
+        Call("sweep_slots", (2, 5, 1000, -1, 0)),
         Call("copy", (3,), 1),
         Call("free", (1,)),
     ]

@@ -82,6 +82,7 @@ def _pins(plan: CaseMaker) -> Iterator[StepCase]:
     endings = [
         group(2, 2, pinned_len=pinned, read_from=2, digest=digest) for pinned in range(6) for digest in (True, False)
     ]
+    endings += [group(2, 1, pinned_len=1, padding=True), group(2, 1, "huge_row", pinned_len=1)]
     filler = group(4, 1, count=max(tuning.slow_tile, tuning.slots_tile), read_from=3, pinned_len=1)
     yield plan.case([*endings, filler, plan.victim("foreign_sinks", 6, 1), group(0, 3, pinned_len=1)], small_tiles=True)
     yield plan.case(endings, calls="callbacks", form=BatchForm("list"), sliding_window=2)
@@ -150,13 +151,16 @@ def _state_writes(plan: CaseMaker) -> Iterator[StepCase]:
     tuning, form = plan.tuning if plan.on_gpu else plan.small, BatchForm("states")
     unwritten = group(1, 1, "unwritten_state", count=max(tuning.verify_tile, tuning.slow_tile) + 1)
     requests = [group(0, 3, "unwritten_state"), group(1, 1, "steady_state"), unwritten, group(1, 2)]
-    yield plan.case(requests, plan.twins()[:1], form=form, small_tiles=True, calls="callbacks")
+    yield plan.case(
+        requests, plan.twins()[:1], form=form, small_tiles=True, calls="callbacks", origin=Origin(page=2**16)
+    )
 
     long = [LayerCase("float32", 1, WHOLE_ROW_BYTES // 4 + 8)]
     # With 6 tokens and this budget, a decode has its turn in one step of three. The chunk is always read.
     requests = [group(1, 1, "unwritten_state", count=4), group(1, 2, "unwritten_state")]
     yield plan.case(requests, long, form=form, audit_budget=4, kv_page_size=1)
-    yield plan.case(requests[::-1], long, form=form, audit_budget=0, kv_page_size=1)
+    requests = [group(1, 2, "unwritten_state"), group(0, 1, padding=True), group(1, 1, "unwritten_state")]
+    yield plan.case(requests, long, form=form, audit_budget=0, convention="sglang", kv_page_size=1)
     requests = [group(1, 1, "barely_written_state", byte=byte) for byte in (0, -1)]
     yield plan.case(requests, long * (8 if plan.on_gpu else 1), form=form, programs=3, kv_page_size=1)
 
