@@ -31,7 +31,10 @@ class Fault:
         return {name: value for name, value in needs.items() if getattr(config, name) != value}
 
     def enable(self, config: SimulatorConfig) -> SimulatorConfig:
-        return replace(config, **self.setting, **self.unmet_needs(config))
+        """The configuration in which this fault can happen, and the canary can see it."""
+        config = replace(config, **self.setting, **self.unmet_needs(config))
+        # A digest is compared with the last slot of a prefix, which a window of 1 never reads.
+        return replace(config, window=2) if "sinks" in config.groups and config.window == 1 else config
 
 
 _FREED = {"lifetimes": "freed"}
@@ -97,6 +100,7 @@ FAULTS = {
             "stale-state", None, "A new request loads the state that its slot's last owner left", {}, HYBRID | _UNCACHED
         ),
         Fault("state-not-loaded", None, "A request with a prefix starts from no state", {}, HYBRID),
+        Fault("state-not-written", None, "A forward leaves a state or a checkpoint as it was", {}, HYBRID, unread=True),
         Fault("early-checkpoint", None, "A checkpoint is taken a token early", {}, HYBRID | _CACHE, repeats=True),
         Fault("state-not-copied", None, "Forks go on in the one state that they share", {}, _SURVIVING, repeats=True),
         Fault("rejected-state-kept", None, "A rollback keeps a rejected draft's state", {}, HYBRID | _DRAFTS),

@@ -30,6 +30,7 @@ class Memory:
         self._config, self._injector, self.device = config, injector, device
         self._kv = torch.zeros(KV_SHAPE[0], config.num_slots, *KV_SHAPE[1:], dtype=torch.float32, device=device)
         self.live: set[int] = set()  # slots written, and not declared free or new since
+        self.ever_written: set[int] = set()
         sizing, groups = config.sizing, len(config.groups)
         most_entries = groups * sizing.max_running * config.table_shape[1] * sizing.page_size
         most_tokens = sizing.chunk_size + sizing.max_running * config.drafts + 2 * config.padding
@@ -78,6 +79,7 @@ class Memory:
 
     def write(self, slots: Sequence[int], values: Values) -> None:
         self._flush()
+        self.ever_written.update(slots)
         self._kv[:, self.indices(slots)] = torch.from_numpy(values).to(self.device)
 
     def is_blank(self, slots: Sequence[int]) -> list[bool]:

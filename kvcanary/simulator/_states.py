@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ._faults import FaultInjector
 from ._memory import Memory
+from ._model import Values
 from ._plan import Entry, Plan, Shape
 from ._sample import Stream
 
@@ -51,3 +52,28 @@ def zero_new_states(plan: Plan, memory: Memory, injector: FaultInjector, reached
             if not injector.fires("stale-state", [entry.loads]):
                 old.fill(0)
                 memory.write([entry.loads], old)
+
+
+def skip_a_state(plan: Plan, slots: list[int], values: Values, memory: Memory, injector: FaultInjector) -> None:
+    """Among the `values` that the forward is about to store in `slots`, put one old state back.
+
+    The canary must let a state stay if the old one ended in the same token, or if it never knew what the slot held. So
+    the victim is a loaded state that takes in another token, or one in a slot that has only ever held zeros. A running
+    state goes before a checkpoint, which may never be read.
+    """
+    if injector.armed != "state-not-written":
+        return
+    running, checkpoints = [], []
+    for entry, stream, _ in plan.requests:
+        for slot, token in zip(entry.slots, entry.tokens, strict=True):
+            if stream.kind != "state" or slot < 0:
+                continue
+            if slot == entry.loads and entry.prefix_len:
+                must_change = token != stream.tokens[entry.prefix_len - 1]
+            else:
+                must_change = token != 0 and slot not in memory.ever_written and not memory.read([slot]).any()
+            if must_change:
+                (running if slot == entry.slots[-1] else checkpoints).append(slot)
+    if (victim := injector.pick(running or checkpoints)) is not None:
+        values[:, slots.index(victim)] = memory.read([victim])[:, 0]
+        injector.fire([victim])

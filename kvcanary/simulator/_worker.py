@@ -18,9 +18,9 @@ from ._faults import FaultInjector
 from ._memory import HostCopy, Memory
 from ._model import kv_values
 from ._pages import PagePool
-from ._plan import Entry, Plan
+from ._plan import Plan
 from ._sample import SINKS, Sample
-from ._states import zero_new_states
+from ._states import skip_a_state, zero_new_states
 from ._tamper import tamper_with_output, tamper_with_prefix
 
 
@@ -85,14 +85,15 @@ class SimulatedWorker:
             judge_inputs = self._config.expected_tokens
             self.wrong_reads += load_states(plan, memory, step)
             self.wrong_reads += attend(plan, memory, step, rings=True, judge_inputs=judge_inputs)
-            self._write_kv([entry for batch in plan.batches for entry in batch], round_up)
+            self._write_kv(plan, round_up)
             self.wrong_reads += attend(plan, memory, step, rings=False, judge_inputs=judge_inputs)
         self._injector.now = self.steps
         memory.copy(plan.moves)
         self._pool.unpin(plan.pinned)
         self._injector.now = max(planning, self.steps)
 
-    def _write_kv(self, entries: list[Entry], round_up: bool) -> None:
+    def _write_kv(self, plan: Plan, round_up: bool) -> None:
+        entries = [entry for batch in plan.batches for entry in batch]
         writes = [
             (slot, state)
             for entry in entries
@@ -104,6 +105,7 @@ class SimulatedWorker:
         if states:
             slots, values = list(states), kv_values(list(states.values()), round_up)
             tamper_with_output(slots, values, self._config, self.memory, self._injector)
+            skip_a_state(plan, slots, values, self.memory, self._injector)
             self.memory.write(slots, values)
             self.memory.live.update(slot for slot in slots if slot != self._config.dummy)
 

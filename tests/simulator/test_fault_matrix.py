@@ -42,6 +42,7 @@ REASONS = {
     "LEAK": ["leak"],
     "WRONG_TOKEN": ["wrong-token"],
     "KV_NOT_WRITTEN": ["skipped-write"],
+    "STATE_NOT_WRITTEN": ["state-not-written"],
     "STALE_STATE": ["stale-state"],
     "STATE_NOT_LOADED": ["state-not-loaded"],
 }
