@@ -30,7 +30,9 @@ class ShareView(KVView):
     def _with_slots(self, tensor: torch.Tensor) -> torch.Tensor:
         # The longest stretch of memory that has no gap is what gets cut, so that shares are read in wide loads.
         dims = sorted(zip(tensor.stride()[1:], tensor.shape[1:], strict=True))
-        stretch, outer_strides, outer_sizes = 1, [], []
+        stretch = 1
+        outer_strides: list[int] = []
+        outer_sizes: list[int] = []
         for stride, size in dims:
             if stride == stretch:
                 stretch *= size
