@@ -57,9 +57,9 @@ class Canary:
         on_violation: Called with each `Violation` as it reaches the host, before it is raised or logged.
         request_id_of: Gives the `request_id` of a `Violation`, from its step and row, or None.
         constants: Tensors that must never change, such as fp8 scales. The audit and `sweep` check them.
-        options: What is checked. They are the keywords that follow.
     {checks.ARGUMENTS}"""
 
+    @checks.as_keywords
     def __init__(
         self,
         *,

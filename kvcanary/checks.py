@@ -1,9 +1,13 @@
 """The options that say what a canary checks. This needs no torch, since every process of a live engine reads it."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from . import _scalars
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # The end of the docstrings of `Checks` and `Canary`.
 ARGUMENTS = """    track_allocations: Slots start free, and `allocate` and `free` must be told of each change of hands.
@@ -43,3 +47,12 @@ class Checks:
         object.__setattr__(self, "kv_audit_bytes", _scalars.non_negative("kv_audit_bytes", self.kv_audit_bytes))
         _scalars.choice("on_overflow", self.on_overflow, ("rotate", "skip"))
         _scalars.choice("backend", self.backend, ("auto", "triton", "reference"))
+
+
+def as_keywords(function: Function) -> Function:
+    """Decorate a function that hands its `**options` to `Checks`, so that `help` shows them with their defaults."""
+    signature = inspect.signature(function)
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    options = inspect.signature(Checks).parameters.values()
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *options])
+    return function
