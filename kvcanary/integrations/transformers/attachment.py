@@ -56,19 +56,9 @@ class Attachment:
         if self._mode == "none":
             return Report(notes=("mode is 'none', so nothing is checked",))
         report = self._hooks.report()
-        totals, causes = Counter[str](), Counter[str]()
-        for status in list(self._sink.statuses.values()):
-            totals.update(status.stats)
-            causes.update(status.not_recomputed)
+        causes = sum((Counter(status.not_recomputed) for status in list(self._sink.statuses.values())), Counter[str]())
         gaps = [f"requests not recomputed: {count:,} {cause}" for cause, count in causes.most_common()]
-        return replace(
-            report,
-            requests_recomputed=totals["requests_recomputed"],
-            tokens_recomputed=totals["tokens_recomputed"],
-            requests_not_recomputed=totals["requests_not_recomputed"],
-            tokens_not_recomputed=totals["tokens_not_recomputed"],
-            notes=(*report.notes, *gaps, *self._sink.notes),
-        )
+        return replace(report, notes=(*report.notes, *gaps, *self._sink.notes))
 
     def assert_clean(self) -> None:
         """Raise `CanaryViolation` if anything was ever found, or if nothing was checked."""

@@ -83,6 +83,11 @@ class _FinishedCall:
         known = (*self._names.all, ENCODER_MASK, ENCODER_OUTPUTS, EMBEDDINGS)
         return any(name not in known and not np.isscalar(value) for name, value in self._arguments.items())
 
+    def has_generated_a_placeholder(self) -> bool:
+        """One forward would look for its features. On a GPU, that can fail an assertion that ends the program."""
+        generated = self._tokens[:, self.prompt_length : self.length]
+        return self.has_media and any((generated == token).any() for token in release.placeholder_tokens(self._model))
+
     def _obstacle(self, decoding: Decoding) -> str | None:
         if decoding.call.is_in_step_with_others:
             return "of a model that is sharded over processes"
@@ -164,9 +169,8 @@ class GenerateAdapter:
         self._calls = self._forwards = 0
 
     def survey(self) -> Survey:
-        if self.guard.settings.recompute == 0:
-            return Survey(not_covered=["plain generate(), since recompute is 0"])
-        return Survey(covered=["plain generate(), by computing its cache again"])
+        is_off = self.guard.settings.recompute == 0
+        return Survey(covered=[] if is_off else ["plain generate(), by computing its cache again"])
 
     def connect(self, canaries: Sequence[Canary]) -> None:
         """The hooks are on transformers' classes already."""
@@ -225,6 +229,8 @@ class GenerateAdapter:
     def _recompute(self, model: Any, known: _KnownModel, call: _FinishedCall, tickets: dict[int, Ticket]) -> None:
         if obstacle := release.obstacle_in_model(model, call.length):
             raise NotRecomputedError(obstacle)
+        if call.has_generated_a_placeholder():
+            raise NotRecomputedError("that generated the placeholder of an image or a sound")
         numerics = release.numerics(model)
         if known.recomputer is None or known.recomputer.numerics != numerics:
             known.recomputer = Recomputer(self._planner, numerics)

@@ -101,10 +101,7 @@ class Hooks:
 
     def report(self) -> Report:
         with self._lock:
-            reports = [self._retired]
-            for adapter in self._adapters():
-                with adapter.exclusive():
-                    reports.append(adapter.guard.report())
+            reports = [self._retired, *(adapter.report() for adapter in self._adapters())]
             if self._generate:
                 reports.append(self._generate.guard.report())
             return merged(reports)

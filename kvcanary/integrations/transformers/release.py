@@ -394,6 +394,12 @@ def is_multimodal(model: Any) -> bool:
     return not model.config.is_encoder_decoder and _text_config(model) is not model.config
 
 
+def placeholder_tokens(model: Any) -> list[int]:
+    """Those that stand for a part of an image, a video or a sound."""
+    names = (f"{medium}_token_{suffix}" for medium in ("image", "video", "audio") for suffix in ("id", "index"))
+    return [token for name in names if isinstance(token := getattr(model.config, name, None), int)]
+
+
 def numerics(model: Any) -> Numerics:
     device = model.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype

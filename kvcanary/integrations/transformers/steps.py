@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kvcanary import Canary, CanaryViolation, Reason, Violation
+from kvcanary import Canary, CanaryViolation, Reason, Report, Violation
 from kvcanary.serving.adapter import Survey
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.patches import Hook
@@ -70,9 +70,6 @@ class BatchingAdapter:
         return Survey(
             pools=[pool.spec(engine.max_requests, engine.max_new_tokens) for pool in self._layout.pools],
             covered=[f"layer group {index}: {group.layer_type}" for index, group in enumerate(self._layout.groups)],
-            not_covered=["what the cache was given, since recompute is 0"]
-            if self.guard.settings.recompute == 0
-            else [],
         )
 
     def connect(self, canaries: Sequence[Canary]) -> None:
@@ -260,6 +257,13 @@ class BatchingAdapter:
             for canary in self._canaries:
                 canary.wait()
             self.guard.poll()
+
+    def report(self) -> Report:
+        """It waits for the reruns too."""
+        with suppress(Exception):  # the sinks have heard of it
+            self.guard.patches.run(lambda: self._recompute(lambda: True))
+        with self.exclusive():
+            return self.guard.report()
 
     def sweep(self) -> None:
         with self.exclusive():

@@ -320,6 +320,11 @@ def test_a_prompt_that_attends_both_ways_raises_no_alarm():
     assert (report.violations, report.requests_recomputed + report.requests_not_recomputed) == ((), 1)
 
 
+def test_a_generated_placeholder_is_left_out():
+    report = checked(new_model("llava"), ALONE, sequence_bias=[[[IMAGE_TOKEN], 100.0]], **with_an_image())
+    assert_left_out(report, "placeholder")
+
+
 class OwnCache(hf.DynamicCache):
     pass
 
