@@ -16,7 +16,8 @@ from kvcanary.serving.status_files import WorkerStatus
 from kvcanary.violation_log import logger
 
 from .hooks import Hooks, attach_is_open
-from .release import BATCHING_MODULE, GENERATE_MODULE, TRANSFORMERS
+from .needs import RELEASE, checks_that_are_off
+from .release import BATCHING_MODULE, GENERATE_MODULE
 
 
 class _NotesSink(Sink):
@@ -58,7 +59,12 @@ class Attachment:
         report = self._hooks.report()
         causes = sum((Counter(status.not_recomputed) for status in list(self._sink.statuses.values())), Counter[str]())
         gaps = [f"requests not recomputed: {count:,} {cause}" for cause, count in causes.most_common()]
+        gaps += [f"does not check {text}" for text in self._gaps_of_the_release()]
         return replace(report, notes=(*report.notes, *gaps, *self._sink.notes))
+
+    def _gaps_of_the_release(self) -> list[str]:
+        announced = {text for status in list(self._sink.statuses.values()) for text in status.not_covered}
+        return [text for text in checks_that_are_off().values() if text in announced] if announced else []
 
     def assert_clean(self) -> None:
         """Raise `CanaryViolation` if anything was ever found, or if nothing was checked."""
@@ -114,7 +120,7 @@ def attach(
     if mode == "none":
         yield attachment
         return
-    TRANSFORMERS.require()
+    RELEASE.require()
     if not attach_is_open.acquire(blocking=False):
         raise validation.error("attach() is already active in this process; one block checks every engine")
     hooks = attachment._hooks
@@ -123,7 +129,7 @@ def attach(
             stack.callback(attach_is_open.release)
             stack.callback(hooks.remove)
             # Both load first, so that the switch's hooks lie beneath these, which come off again.
-            with TRANSFORMERS.expecting_internals():
+            with RELEASE.expecting_internals():
                 modules = [import_module(name) for name in (BATCHING_MODULE, GENERATE_MODULE)]
             for module in modules:
                 hooks.install(module)

@@ -9,16 +9,15 @@ from typing import Any
 import torch
 
 from kvcanary import Violation
-from kvcanary.serving import recompute
 from kvcanary.serving.guard import Guard
-from kvcanary.serving.recompute import Planner, Rerun, Span
+from kvcanary.serving.recompute import LayerGroup, Planner, Rerun, Span
 from kvcanary.serving.requests import Request
 from kvcanary.serving.uploads import upload
 
 from . import release
 from .cold_forward import Prompts, has_hooks
 from .dense_caches import GroupShape
-from .pools import LayerGroup
+from .pools import TableGroup
 from .release import BatchingEngine
 from .reruns import Recomputer, RerunBatch
 from .weights import WeightsWatch
@@ -40,7 +39,7 @@ class FinishedRequests:
             layers = sorted(group.layers)
             views = [(layer, view) for layer in layers for view in group.layers[layer]]
             shape = GroupShape("attention", tuple(layers), tuple(math.prod(view.row_shape) for _, view in views))
-            self._groups.append(recompute.LayerGroup(shape.name, views))
+            self._groups.append(LayerGroup(shape.name, views))
             self.shapes.append(shape)
 
     def offer(self, state: Any, hit_end: int, first_step: int, is_stale: bool) -> None:
@@ -70,7 +69,7 @@ class FinishedRequests:
             spans.append(Span(compared, self._slots(group, release.request_id(state), start, length), start))
         return spans
 
-    def _slots(self, group: LayerGroup, request_id: Any, start: int, end: int) -> torch.Tensor:
+    def _slots(self, group: TableGroup, request_id: Any, start: int, end: int) -> torch.Tensor:
         table, page_size = group.tables[request_id], self._engine.layout.pools[group.pool].page_size
         places = (position % (group.window or end) for position in range(start, end))
         (slots,) = upload([[table[at // page_size] * page_size + at % page_size for at in places]], self._engine.device)

@@ -21,6 +21,7 @@ from kvcanary.serving.tokens import StandIns
 from . import release
 from .cold_forward import NotRecomputedError, Prompts, has_hooks
 from .dense_caches import GroupShape, group_shapes, spans_by_row
+from .needs import GENERATE, checks_that_are_off
 from .release import EMBEDDINGS, ENCODER_MASK, ENCODER_OUTPUTS, DecodingCall
 from .reruns import Recomputer, RerunBatch
 from .weights import WeightsWatch
@@ -169,6 +170,8 @@ class GenerateAdapter:
         self._calls = self._forwards = 0
 
     def survey(self) -> Survey:
+        if gap := checks_that_are_off().get(GENERATE):
+            return Survey(not_covered=[gap])
         is_off = self.guard.settings.recompute == 0
         return Survey(covered=[] if is_off else ["plain generate(), by computing its cache again"])
 

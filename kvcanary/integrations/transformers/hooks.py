@@ -28,7 +28,8 @@ from kvcanary.violations import summarise
 
 from . import release
 from .generate import Decoding, GenerateAdapter
-from .release import TRANSFORMERS, BatchingEngine
+from .needs import BATCHING, GENERATE, RELEASE, checks_that_are_off
+from .release import BatchingEngine
 from .steps import BatchingAdapter
 
 attach_is_open = threading.Lock()  # held for the length of the block
@@ -62,7 +63,7 @@ class Hooks:
 
     def install(self, module: ModuleType) -> None:
         """Hook one of the two modules that `release` names."""
-        with TRANSFORMERS.expecting_internals():
+        with RELEASE.expecting_internals():
             if module.__name__ == release.BATCHING_MODULE:
                 release.hook_batching(
                     self._patches,
@@ -74,14 +75,7 @@ class Hooks:
                     batch=self._generate_batch,
                 )
             else:
-                release.hook_generate(
-                    self._patches,
-                    module,
-                    generating=self._generating,
-                    decoding=self._decoding,
-                    stepped=self._stepped,
-                    beams_chosen=self._beams_chosen,
-                )
+                release.hook_generate(self._patches, module, self._generating)
 
     def remove(self) -> None:
         with self._lock:
@@ -134,8 +128,8 @@ class Hooks:
 
     def _new_guard(self, worker: str, attach: Callable[[Guard], None]) -> Guard | None:
         """None if it is refused in "log" mode. In the other modes that raises."""
-        guard = Guard(self._settings, TRANSFORMERS.name(), worker, sinks=[self._memory, *self._new_sinks()])
-        with guard.attaching(), TRANSFORMERS.expecting_internals():
+        guard = Guard(self._settings, RELEASE.name(), worker, sinks=[self._memory, *self._new_sinks()])
+        with guard.attaching(), RELEASE.expecting_internals():
             if self._settings.mode == "abort":
                 raise unsupported("transformers in abort mode", "use raise or log")
             attach(guard)
@@ -177,6 +171,8 @@ class Hooks:
         engine, key = _KnownEngine(weakref.ref(processor)), release.engine_key(processor)
 
         def attach(guard: Guard) -> None:
+            if obstacle := checks_that_are_off().get(BATCHING):
+                raise unsupported(obstacle, f"use a tested release ({RELEASE.tested}), or a newer kvcanary")
             adapter = BatchingAdapter(guard, BatchingEngine(processor))
             with adapter.exclusive():
                 guard.attach(adapter)
@@ -203,17 +199,19 @@ class Hooks:
 
     def _stopping(self, original: Hook, manager: Any, *args: Any, **kwargs: Any) -> None:
         original(manager, *args, **kwargs)
-        if not release.manager_status(manager).is_kept:
-            self._let_go(manager)
+        self._let_go(manager, even_if_kept=False)
 
     def _destroying(self, original: Hook, manager: Any) -> None:
         original(manager)
-        self._let_go(manager)
+        self._let_go(manager, even_if_kept=True)
 
-    def _let_go(self, manager: Any) -> None:
+    def _let_go(self, manager: Any, even_if_kept: bool) -> None:
         with self._lock:
-            status, key = release.manager_status(manager), release.engine_key(manager)
-            if status.is_running or key not in self._engines:
+            engine = self._engines.get(key := release.engine_key(manager))
+            if engine is None or engine.adapter is None:
+                return
+            status = release.manager_status(manager)
+            if status.is_running or (status.is_kept and not even_if_kept):
                 return
             self._retire(key, find_leaks=status.has_served_all)
         if status.device.type == "cuda":
@@ -240,19 +238,25 @@ class Hooks:
         if self._stands_back() or release.is_paged(kwargs) or torch.compiler.is_compiling():
             return original(*args, **kwargs)
         with self._lock:
-            if not self._has_seen_generate or (self._generate is None and self._settings.mode != "log"):
+            # A refusal is said once in "log" mode, and otherwise raised by every call.
+            if self._generate is None and (self._settings.mode != "log" or not self._has_seen_generate):
                 self._has_seen_generate = True
                 self._start_on_generate()
         loops = self._thread.loops
         result = original(*args, **kwargs)
         if self._thread.loops == loops:
-            self._on_generate(lambda adapter: adapter.skip(1, 0, "with a decoding loop of their own"))
+            cause = "in this release" if GENERATE in checks_that_are_off() else "with a decoding loop of their own"
+            self._on_generate(lambda adapter: adapter.skip(1, 0, cause))
         self._raise_the_news()
         return result
 
     def _start_on_generate(self) -> None:
         def attach(guard: Guard) -> None:
             guard.attach(adapter := GenerateAdapter(guard))
+            if GENERATE not in checks_that_are_off():
+                release.hook_decoding(
+                    self._patches, decoding=self._decoding, stepped=self._stepped, beams_chosen=self._beams_chosen
+                )
             self._generate = adapter
 
         try:
@@ -273,14 +277,14 @@ class Hooks:
         thread = self._thread
 
         def start(adapter: GenerateAdapter) -> None:
-            with TRANSFORMERS.expecting_internals():
+            with RELEASE.expecting_internals():
                 call = release.decoding_call(original, *args, **kwargs)
                 if not call.is_draft:  # a wrong draft is only rejected
                     adapter.starting(call.model)
                     thread.decoding = Decoding.of(call)
 
         def finish(adapter: GenerateAdapter) -> None:
-            with TRANSFORMERS.expecting_internals():
+            with RELEASE.expecting_internals():
                 if thread.decoding:
                     adapter.finished(thread.decoding, release.sequences_of(result))
             adapter.guard.poll()
@@ -329,7 +333,7 @@ def install(settings: Settings, module: ModuleType) -> None:
 
 def _refuse_on_use(settings: Settings, module: ModuleType, mismatch: Exception) -> None:
     def refuse(original: Hook, *args: Any, **kwargs: Any) -> Any:
-        with announcing_failure(settings, TRANSFORMERS, "an engine"):
+        with announcing_failure(settings, RELEASE, "an engine"):
             raise mismatch
         patches.undo()  # it has been said, and the engine may run
         return original(*args, **kwargs)

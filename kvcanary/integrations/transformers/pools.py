@@ -54,7 +54,7 @@ class PagedPool:
 
 
 @dataclass(frozen=True)
-class LayerGroup:
+class TableGroup:
     """Layers that share one page table a request. With a window, the table's slots are a ring of that length."""
 
     pool: int
@@ -75,7 +75,7 @@ class PageListener:
     def __init__(
         self,
         pools: Sequence[PagedPool],
-        groups: Sequence[LayerGroup],
+        groups: Sequence[TableGroup],
         canaries: Sequence[Canary],
         exclusive: Callable[[], AbstractContextManager[None]],
     ) -> None:
@@ -143,7 +143,7 @@ class PageListener:
         self._weight_changes += 1
         self.stale = list(written)
 
-    def first_stale_page(self, request_id: Any) -> tuple[LayerGroup, int] | None:
+    def first_stale_page(self, request_id: Any) -> tuple[TableGroup, int] | None:
         """A group, and the place in the request's table there."""
         for group in self._groups:
             stale = self.stale[group.pool]

@@ -1,4 +1,4 @@
-"""Every name that kvcanary takes from transformers, for each generation of it. No other module knows the release.
+"""Every name that kvcanary takes from transformers, for each generation of it. `needs.py` lists them for probing.
 
 In order: the paged cache, the engine of continuous batching, models, the caches of plain `generate`, and its loops.
 """
@@ -20,11 +20,10 @@ import torch
 from kvcanary import KVView
 from kvcanary.serving.patches import Hook, Patches, ReportingPatches
 from kvcanary.serving.recompute import Numerics
-from kvcanary.serving.versions import Release, unsupported
+from kvcanary.serving.versions import unsupported
 
-from .pools import LayerGroup, PagedPool, PageListener
+from .pools import PagedPool, PageListener, TableGroup
 
-TRANSFORMERS = Release("transformers", "5.17.0 to 5.27.1", "the extra [transformers] brings it")
 BATCHING_MODULE = "transformers.generation.continuous_batching.continuous_api"
 GENERATE_MODULE = "transformers.generation.utils"
 UNKNOWN_TOKEN = -1
@@ -43,7 +42,7 @@ class CacheLayout(ABC):
     """Where one generation of the engine keeps its KV and its pages."""
 
     pools: list[PagedPool]
-    groups: list[LayerGroup]  # in the order of the engine's `read_index` and `write_index`
+    groups: list[TableGroup]  # in the order of the engine's `read_index` and `write_index`
 
     @abstractmethod
     def cached_pages(self, pool: int) -> list[int]:
@@ -60,13 +59,13 @@ def _layout_of(cache: Any) -> CacheLayout:
     return _Sectors(cache) if hasattr(cache, "cache_allocators") else _SharedTensors(cache)
 
 
-def _group(pool: int, allocator: Any) -> LayerGroup:
+def _group(pool: int, allocator: Any) -> TableGroup:
     name = type(allocator).__name__
     if name not in _LAYER_TYPES:
         raise unsupported(f"layers kept by {name}", "only full, sliding and latent attention are known")
     layer_type = _LAYER_TYPES[name]
     window = allocator.sliding_window if layer_type == _SLIDING else None
-    return LayerGroup(pool, layer_type, window, allocator.block_table)
+    return TableGroup(pool, layer_type, window, allocator.block_table)
 
 
 class _FreeList(deque[int]):
@@ -223,7 +222,8 @@ def tokens(state: Any, start: int, stop: int) -> list[int]:
 
 
 def was_preempted(state: Any) -> bool:
-    return bool(state._true_initial_tokens)
+    """It only makes a request likelier to be recomputed, so a release may leave it unsaid."""
+    return bool(getattr(state, "_true_initial_tokens", 0))
 
 
 def has_output(state: Any) -> bool:
@@ -253,7 +253,7 @@ class ForwardInputs:
         self.write_indices: Sequence[torch.Tensor] = inputs["write_index"]
         self._read_bounds = inputs["cu_seq_lens_k"]
 
-    def read_starts(self, group: LayerGroup) -> torch.Tensor:
+    def read_starts(self, group: TableGroup) -> torch.Tensor:
         """Where each request's part of the group's read indices begins."""
         bounds = self._read_bounds
         return bounds[group.layer_type] if isinstance(bounds, dict) else bounds
@@ -404,7 +404,7 @@ def numerics(model: Any) -> Numerics:
     device = model.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
     has_experts = any(_CHOOSES.search(type(module).__name__) for module in model.modules())
-    return Numerics(dtype, has_experts, getattr(model, "hf_quantizer", None) is not None)
+    return Numerics(dtype, has_experts, getattr(model.config, "quantization_config", None) is not None)
 
 
 def obstacle_in_model(model: Any, length: int) -> str | None:
@@ -425,14 +425,18 @@ def obstacle_in_model(model: Any, length: int) -> str | None:
     return None
 
 
+def _can_drop_logits(model: Any) -> bool:
+    return "logits_to_keep" in inspect.signature(type(model).forward).parameters
+
+
 def forward_bytes(model: Any, length: int) -> int:
     """A generous guess at the memory that one forward takes for a row of `length` tokens, if it has no state."""
     config = _text_config(model)
     layers, width = getattr(config, "num_hidden_layers", 0), getattr(config, "hidden_size", 0)
     numbers = (2 * layers + 32) * width + length  # KV, one layer's activations, and the mask
-    if "eager" in (config._attn_implementation or "eager"):
+    if "eager" in (config._attn_implementation_internal or "eager"):
         numbers += 3 * getattr(config, "num_attention_heads", 0) * length
-    if not model._supports_logits_to_keep():
+    if not _can_drop_logits(model):
         numbers += getattr(config, "vocab_size", 0)
     return 4 * numbers * length
 
@@ -496,7 +500,7 @@ def _is_empty(value: Any) -> bool:
 def forward_from_nothing(model: Any, tokens: torch.Tensor, arguments: Mapping[str, Any]) -> Any:
     """Prefill `tokens` as `generate` would, into a new cache, which is returned."""
     caches, arguments = import_module("transformers.cache_utils"), {**arguments, "use_cache": True}
-    if model._supports_logits_to_keep():
+    if _can_drop_logits(model):
         arguments["logits_to_keep"] = 1
     if model._supports_default_dynamic_cache():  # else the model makes its own
         cache = caches.DynamicCache(config=_text_config(model))
@@ -544,7 +548,9 @@ def obstacle_in_cache(cache: Any) -> str | None:
 
 
 def _decoder_caches(cache: Any) -> list[Any]:
-    return [cache.self_attention_cache, cache.cross_attention_cache] if hasattr(cache, "is_updated") else [cache]
+    return (
+        [cache.self_attention_cache, cache.cross_attention_cache] if hasattr(cache, "self_attention_cache") else [cache]
+    )
 
 
 def cached_length(cache: Any) -> int | None:
@@ -591,11 +597,13 @@ def _states_of(layer: Any) -> list[torch.Tensor]:
 # Plain `generate`
 
 
-def hook_generate(
+def hook_generate(patches: Patches, utils: ModuleType, generating: Hook) -> None:
+    patches.wrap(utils.GenerationMixin, "generate", generating)
+
+
+def hook_decoding(
     patches: Patches,
-    utils: ModuleType,
     *,
-    generating: Hook,
     decoding: Hook,
     stepped: Callable[[dict[str, Any], int], None],
     beams_chosen: Callable[[torch.Tensor], None],
@@ -619,8 +627,7 @@ def hook_generate(
         beams_chosen(sequences.flatten(0, 1))
         return chosen
 
-    mixin = utils.GenerationMixin
-    patches.wrap(mixin, "generate", generating)
+    mixin = import_module(GENERATE_MODULE).GenerationMixin
     for loop in ("_sample", "_beam_search", "_assisted_decoding"):
         patches.wrap(mixin, loop, decoding)
     patches.wrap(mixin, "_update_model_kwargs_for_generation", update)
@@ -644,11 +651,12 @@ class DecodingCall(NamedTuple):
 
 
 def decoding_call(loop: Hook, *args: Any, **kwargs: Any) -> DecodingCall:
-    given = inspect.signature(loop).bind(*args, **kwargs).arguments
+    signature = inspect.signature(loop)
+    given = signature.bind(*args, **kwargs).arguments
     return DecodingCall(
         model=given["self"],
         prompt=given["input_ids"],
-        arguments=given.get("model_kwargs", {}),
+        arguments={name: value for name, value in kwargs.items() if name not in signature.parameters},
         is_draft=bool(given["generation_config"].is_assistant),
         is_speculated=loop.__name__ == "_assisted_decoding",
         is_in_step_with_others=bool(given.get("synced_gpus")),

@@ -1,12 +1,11 @@
 """Recomputes requests and judges them, for continuous batching and plain `generate` alike."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from kvcanary import Violation
-from kvcanary.serving.guard import Guard
 from kvcanary.serving.recompute import Auditor, Numerics, Planner, Rerun, Span, Stage, Ticket, Verdict
 
 from . import release
@@ -33,12 +32,12 @@ class Served(Protocol):
 
 
 class _Comparison:
-    """An auditor whose findings are held here, since they may yet be excused. It stands in for the guard."""
+    """An auditor whose findings are held here, since they may yet be excused."""
 
     steps = 0
 
     def __init__(self, numerics: Numerics, with_hooks: bool) -> None:
-        self.auditor = Auditor(cast(Guard, self), numerics)
+        self.auditor = Auditor(self, numerics)
         self._nudge, self._with_hooks = numerics.precision / 2, with_hooks
         self._found: list[Violation] = []
 

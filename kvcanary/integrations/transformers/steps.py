@@ -21,8 +21,9 @@ from kvcanary.violation_log import logger
 from . import release
 from .batches import BatchBuilder
 from .finished import FinishedRequests
+from .needs import OLD_WEIGHTS, RECOMPUTATION, RELEASE, checks_that_are_off
 from .pools import PageListener
-from .release import TRANSFORMERS, BatchingEngine, ForwardInputs, ScheduledRequest
+from .release import BatchingEngine, ForwardInputs, ScheduledRequest
 from .weights import WeightsWatch
 
 
@@ -31,6 +32,11 @@ class _Admission:
     step: int
     hit_end: int
     needs_fresh_kv: bool  # It came after the last change of the weights, and has not been reported for a stale page.
+
+
+def _is_new(state: Any) -> bool:
+    """In a release that does not say which requests have run before, all count as in flight."""
+    return OLD_WEIGHTS not in checks_that_are_off() and not release.has_output(state)
 
 
 class BatchingAdapter:
@@ -70,6 +76,7 @@ class BatchingAdapter:
         return Survey(
             pools=[pool.spec(engine.max_requests, engine.max_new_tokens) for pool in self._layout.pools],
             covered=[f"layer group {index}: {group.layer_type}" for index, group in enumerate(self._layout.groups)],
+            not_covered=[gap for check, gap in checks_that_are_off().items() if check in (OLD_WEIGHTS, RECOMPUTATION)],
         )
 
     def connect(self, canaries: Sequence[Canary]) -> None:
@@ -130,7 +137,7 @@ class BatchingAdapter:
 
     def _forward(self, original: Hook, model: Any, arguments: dict[str, Any]) -> None:
         with self.guard.lock:
-            with TRANSFORMERS.expecting_internals():
+            with RELEASE.expecting_internals():
                 inputs, requests = ForwardInputs(arguments), self._engine.scheduled()
             if self._is_warming_up or not inputs.input_ids.numel():
                 self._pages.flush()
@@ -156,7 +163,7 @@ class BatchingAdapter:
     @contextmanager
     def _step(self, requests: list[ScheduledRequest], inputs: ForwardInputs) -> Iterator[None]:
         groups = self._layout.groups
-        with TRANSFORMERS.expecting_internals():
+        with RELEASE.expecting_internals():
             batches = list(zip(groups, self._builder.build(requests, inputs), strict=True))
         self.guard.begin_step(lambda row: release.request_id(requests[row].state))
         with ExitStack() as stack:
@@ -195,17 +202,15 @@ class BatchingAdapter:
 
     def _admit(self, model: Any, requests: list[ScheduledRequest]) -> None:
         """Note the requests that are new in this forward, and report those that read KV from old weights."""
-        if self._finished is None:
+        if self._finished is None and RECOMPUTATION not in checks_that_are_off():
             self._finished = FinishedRequests(self.guard, self._engine, model, self._weights)
         arrivals = [request for request in requests if id(request.state) not in self._admissions]
         if self._has_rested or (arrivals and self._weights.were_written()):
             self._has_rested = False
-            self._look_at_the_weights(model, [each for each in arrivals if not release.has_output(each.state)])
+            self._look_at_the_weights(model, [each for each in arrivals if _is_new(each.state)])
         for state, prefix_len, _ in arrivals:
             is_fork = prefix_len >= release.prompt_length(state)
-            self._admissions[id(state)] = _Admission(
-                self.guard.steps, 0 if is_fork else prefix_len, not release.has_output(state)
-            )
+            self._admissions[id(state)] = _Admission(self.guard.steps, 0 if is_fork else prefix_len, _is_new(state))
             weakref.finalize(state, self._admissions.pop, id(state), None)
         if any(self._pages.stale):
             # A request may get one at any step: the engine swaps each page that it fills for an equal cached one.

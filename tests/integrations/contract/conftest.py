@@ -1,6 +1,7 @@
 """What every live engine must do, run on each one that is installed. A test's id names the engine and its release.
 
 vLLM chooses its platform once in a process, so run one engine at a time: `pytest tests/integrations/contract -k vllm`.
+Add `-m ''` for all of its tests, or `-m short` for a part that starts the engine once.
 """
 
 from importlib.metadata import version
@@ -14,6 +15,10 @@ _DRIVERS = {
     "vllm": "integrations.contract.vllm_driver:VllmDriver",
     "sglang": "integrations.contract.sglang_driver:SglangDriver",
 }
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "short: the part of the contract that each older release runs, on one engine")
 
 
 def _installed():

@@ -31,6 +31,7 @@ def growth(engine, before):
     return Counter(engine.totals()) - Counter(before)
 
 
+@pytest.mark.short
 def test_the_worker_says_who_it_is_and_what_it_covers(engine, request):
     package = request.node.callspec.params["driver"]
     (event,) = engine.events("attached")
@@ -39,6 +40,7 @@ def test_the_worker_says_who_it_is_and_what_it_covers(engine, request):
     assert engine.failures() == []
 
 
+@pytest.mark.short
 def test_the_totals_are_those_of_the_traffic(engine):
     before = engine.totals()
     assert len(engine.serve(Ask("only", engine.text(5), 4))["only"].tokens) == 4
@@ -51,6 +53,7 @@ def test_the_totals_are_those_of_the_traffic(engine):
     assert (counted["exit_audits"], counted["violations_found"], engine.findings()) == (1, 0, [])
 
 
+@pytest.mark.short
 def test_hits_chunks_and_evictions_raise_no_alarm(engine):
     before, stem = engine.totals(), engine.text(2 * PAGE + 1)
     engine.serve(Ask("stem", stem, 2))
@@ -127,6 +130,7 @@ def test_nan_in_the_dummy_slot_raises_no_alarm(engine):
     assert engine.findings() == []
 
 
+@pytest.mark.short
 def test_every_request_of_a_test_sized_run_is_recomputed_and_counted(engine):
     before, stem = engine.totals(), engine.text(2 * PAGE)
     engine.serve(Ask("stem", stem, 4))
@@ -137,6 +141,7 @@ def test_every_request_of_a_test_sized_run_is_recomputed_and_counted(engine):
     assert fed <= counted["tokens_recomputed"] <= fed + 3 * engine.steps_past_the_end
 
 
+@pytest.mark.short
 def test_recomputation_finds_kv_that_the_cache_kept_just_as_it_was_given(engine):
     serve_a_pair(engine, "wrong_kv_written")
     assert engine.findings() == [("RECOMPUTE_MISMATCH", "victim")]
@@ -145,6 +150,7 @@ def test_recomputation_finds_kv_that_the_cache_kept_just_as_it_was_given(engine)
     assert event["error"] > event["limit"] > 0
 
 
+@pytest.mark.short
 def test_a_hit_on_kv_from_old_weights_is_found(engine):
     old, new = engine.text(2 * PAGE + 1), engine.text(2 * PAGE + 1)
     engine.serve(Ask("before", old, 2))
@@ -156,6 +162,7 @@ def test_a_hit_on_kv_from_old_weights_is_found(engine):
     assert set(engine.findings()) == {("STALE_WEIGHTS", "stale hit")}
 
 
+@pytest.mark.short
 def test_new_weights_with_an_emptied_prefix_cache_raise_no_alarm(engine):
     prompt = engine.text(2 * PAGE + 1)
     engine.serve(Ask("before", prompt, 2))
@@ -166,6 +173,7 @@ def test_new_weights_with_an_emptied_prefix_cache_raise_no_alarm(engine):
     assert ([answer.cached_tokens > 0 for answer in answers], engine.findings()) == ([False, True], [])
 
 
+@pytest.mark.short
 def test_a_hit_on_another_requests_prefix_is_found_and_no_salt_gets_out(engine):
     engine.serve_with_one_cache_key("first", "second")
     found = engine.findings()
@@ -174,6 +182,7 @@ def test_a_hit_on_another_requests_prefix_is_found_and_no_salt_gets_out(engine):
     assert "secret" not in json.dumps(engine.events("violation"))
 
 
+@pytest.mark.short
 def test_a_violations_event_says_where_and_who(engine):
     earlier = len(engine.events("violation"))
     engine.serve(*engine.pair(), bug="stray_write")
