@@ -16,6 +16,7 @@ class PoolSpec:
 
     Attributes:
         num_slots, kv, reserved_slots, padding_row, constants: As for `Canary`. With no `kv`, no bytes are read.
+        opaque_kv, opaque_page_size: As for `Canary`: layers whose tokens are not rows. The size is by default the next.
         page_size: How many slots the engine hands out at once. Exit audits and evictions name such pages.
         max_requests, max_new_tokens: The most that one forward brings.
         max_tokens: How many tokens the pool holds, if that is not `num_slots`, as in a pool of recurrent states.
@@ -29,6 +30,8 @@ class PoolSpec:
     max_requests: int
     max_new_tokens: int
     kv: Sequence[KVView] = ()
+    opaque_kv: Sequence[torch.Tensor] = ()
+    opaque_page_size: int | None = None
     reserved_slots: Iterable[int] = ()
     padding_row: int | None = None
     constants: Sequence[torch.Tensor] = ()

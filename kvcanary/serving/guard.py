@@ -127,6 +127,8 @@ class Guard:
                 per_forward_write_entry_capacity=spec.max_new_tokens,
             ),
             kv=spec.kv,
+            opaque_kv=spec.opaque_kv,
+            opaque_page_size=spec.opaque_page_size or spec.page_size,
             reserved_slots=spec.reserved_slots,
             padding_row=spec.padding_row,
             constants=spec.constants,
@@ -305,7 +307,7 @@ class Guard:
             return
         for pool in self._pools:
             canary = pool.canary
-            if slot_bytes := sum(view.row_bytes for view in canary.kv):
+            if slot_bytes := canary.slot_bytes:
                 end = min(pool.swept_to + max(1, self.settings.sweep_bytes // slot_bytes), canary.num_slots)
                 canary.sweep(torch.arange(pool.swept_to, end, device=canary.device))
                 pool.swept_to = end % canary.num_slots

@@ -27,6 +27,8 @@ class FaultRequest:
             self._trigger = None
 
     def plant(self, canary: Canary, slot: int) -> None:
+        if not canary.kv:  # in an opaque page, nobody knows which bytes are that slot's
+            return
         view, slots = canary.kv[-1], torch.tensor([slot], device=canary.device)
         row = view.read(slots)
         row.view(-1).view(torch.uint8)[0] ^= 1

@@ -7,6 +7,7 @@ needs either.
 
 import ast
 import functools
+import gc
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec, resolve_name
@@ -26,8 +27,15 @@ class _Definition(NamedTuple):
 
 def missing_names(needs: Needs) -> dict[str, list[str]]:
     """For each check that the installed release cannot serve, the names that it lacks."""
-    lacking = {check: [name for name in names if not is_present(name)] for check, names in needs.items()}
-    _parse.cache_clear()  # the trees take tens of megabytes
+    was_collecting = gc.isenabled()
+    gc.disable()  # each collection would walk the engine's whole heap, and parsing sets off many
+    try:
+        lacking = {check: [name for name in names if not is_present(name)] for check, names in needs.items()}
+    finally:
+        _parse.cache_clear()  # the trees take tens of megabytes
+        _attributes_of.cache_clear()
+        if was_collecting:
+            gc.enable()
     return {check: names for check, names in lacking.items() if names}
 
 
@@ -109,13 +117,18 @@ def _in_class(owner: _Definition, member: str) -> _Definition | None:
     for statement in _flattened(owner.node.body):
         if _defines(statement, member):
             return _Definition(owner.module, statement)
-    for node in ast.walk(owner.node):
-        is_assigned = isinstance(node, ast.Attribute) and node.attr == member and isinstance(node.ctx, ast.Store)
-        if is_assigned and ast.unparse(node) == f"self.{member}":
-            return _Definition(owner.module, node)
+    if member in _attributes_of(owner.node):
+        return _Definition(owner.module, ast.Name(member))
     for base in owner.node.bases:
         base_name = ast.unparse(base.value if isinstance(base, ast.Subscript) else base)
         parent = _in_module(owner.module, base_name)
         if parent and parent.node is not owner.node and (found := _in_class(parent, member)):
             return found
     return None
+
+
+@functools.cache
+def _attributes_of(owner: ast.ClassDef) -> set[str]:
+    """Those that its methods assign to `self`."""
+    assigned = (node for node in ast.walk(owner) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    return {node.attr for node in assigned if isinstance(node.value, ast.Name) and node.value.id == "self"}
