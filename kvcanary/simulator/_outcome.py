@@ -96,10 +96,15 @@ def _explains(violation: Violation, read: WrongRead) -> bool:
 
 
 def _counts(violation: Violation, read: WrongRead, reads: list[WrongRead]) -> bool:
-    """Whether the violation names a run of another request's bad writes, of which `read` met one."""
-    if violation.reason in OF_A_READ or violation.position is None or violation.row == read.row:
+    """Whether the violation names a run of bad writes, of which `read` met one.
+
+    A run goes by its first write. In the reader's own run, that one's slot may by chance hold the right KV.
+    """
+    if violation.reason in OF_A_READ or violation.position is None:
         return False
     run = range(violation.position, violation.position + violation.count)
+    if violation.row == read.row:
+        return read.write_slot is not None and read.position in run[1:]
     return any(bad.row == violation.row and bad.position in run and bad.write_slot == read.slot for bad in reads)
 
 

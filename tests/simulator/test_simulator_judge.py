@@ -57,6 +57,23 @@ def test_the_neighbouring_slot_is_not_good_enough(name):
     assert reporting(outcome, *violations, replace(violations[0], slot=beyond)).problem().startswith("wrong slot")
 
 
+def test_a_run_of_bad_writes_may_begin_with_one_that_did_no_harm():
+    outcome = simulate(
+        Simulation(
+            config=SimulatorConfig(sizing=Sizing(page_size=5), draft_tokens=1, seed=168),
+            events=(
+                Inject(fault="foreign-entry"),
+                Submit(request=Request(id=0, prompt=(0, 1, 2), max_new_tokens=2)),
+                Submit(request=Request(id=1, prompt=(0, 1, 2), max_new_tokens=2)),
+            ),
+        )
+    )
+    (violation,) = outcome.first_violations
+    assert violation.position < min(read.position for read in outcome.wrong_reads)
+    assert outcome.problem() is None
+    assert reporting(outcome, replace(violation, count=1)).problem().startswith("wrong slot")
+
+
 def test_the_position_must_be_the_slots_own(swapped):
     shifted = [replace(violation, position=violation.position + 1) for violation in swapped.report.violations]
     assert reporting(swapped, *shifted).problem().startswith("wrong position")
