@@ -41,6 +41,7 @@ class BuiltStep:
 
     Attributes:
         batch: As it is laid out, with rows, lengths and a table or states.
+        pool, opaque_pool: The case's `kv` and `opaque`.
         constants: The first page of each layer of the layout of that name.
     """
 
@@ -53,26 +54,34 @@ class BuiltStep:
         spare_slots = case.spare_slots or int(case.stray_padding > 0)
         self.tensors = replace(tensors, num_slots=tensors.num_slots + spare_slots)
         self.batch = tensors.batch if size == tensors.batch.size else _part(tensors.batch, slice(size), slice(None))
-        self.pool = self._new_pool()
+        self.pool, self.opaque_pool = self._new_pools()
         self.pool.fill()
+        self.opaque_pool.fill()
         self.constants = [view.tensor[0] for view in constants.build(constants.page_size, device)]
         if isinstance(tensors, StateTensors):
             layers = range(len(self.pool.views))
             self.pool.edit(Edit(x, slot, lambda row: row.fill(0)) for x in layers for slot in tensors.zeroed_slots)
 
-    def _new_pool(self) -> KVPool:
+    def _new_pools(self) -> tuple[KVPool, KVPool]:
         case = self.case
         used = range(case.origin.page * case.page_size, self.tensors.num_slots)
-        return KVPool(case.kv, used, case.page_size, case.split_pages, self.device)
+        whole_pages = range(used.start, used.stop + -used.stop % case.opaque.page_size)
+        return (
+            KVPool(case.kv, used, case.page_size, case.split_pages, self.device),
+            KVPool(case.opaque, whole_pages, case.page_size, False, self.device),
+        )
 
     def canary(self, **options: Any) -> Canary:
         """One with the case's options, or else `options`. It knows nothing yet."""
-        case, slot_bytes = self.case, sum(view.row_bytes for view in self.pool.views)
+        case, slot_bytes = self.case, sum(view.row_bytes for view in self.pool.views + self.opaque_pool.views)
         arguments = self.tensors._canary_arguments()
         arguments |= {"device": self.device, "kv": self.pool.views, "mode": "log"}
         arguments |= {name: getattr(case, name) for name in _OPTIONS}
         arguments |= {"track_allocations": case.is_tracked, "constants": self.constants}
         arguments["kv_audit_bytes"] = 1 << 50 if case.audit_budget is None else case.audit_budget * slot_bytes
+        if case.opaque.layers:
+            arguments["opaque_kv"] = [view.tensor for view in self.opaque_pool.views]
+            arguments["opaque_page_size"] = case.opaque.page_size
         if case.verify_budget is not None:
             arguments["capacities"] = replace(arguments["capacities"], per_forward_verify_capacity=case.verify_budget)
         return Canary(**arguments | options)
@@ -87,6 +96,7 @@ class BuiltStep:
         slots = self.batch.out_cache_loc.cpu().long().unique()
         slots = slots[(slots >= 0) & (slots < self.tensors.num_slots)]
         self.pool.forward(slots)
+        self.opaque_pool.forward(slots)
         damaged = torch.tensor([each.slot for each in self.pool.after_forward], dtype=torch.int64)
         return torch.cat([slots, damaged]).unique()
 
@@ -95,9 +105,14 @@ class BuiltStep:
     def plant(self, canary: Canary) -> Planting:
         """Damage the tensors, the KV and the records of `canary`, which has adopted the past."""
         case, targets = self.case, self.case.expanded.targets
-        on_the_cpu = [each.cpu() for each in records_of(canary)]
-        records, first_column = Records(*(each.numpy() for each in on_the_cpu)), case.origin.first_column(self.healthy)
-        damaged = DamagedStep(self.tensors, self.batch, self.pool, records, first_column, case.form.has_rows)
+        on_the_cpu = {name: words.cpu() for name, words in records_of(canary).items() if name in Records._fields}
+        records, first_column = (
+            Records(**{name: words.numpy() for name, words in on_the_cpu.items()}),
+            case.origin.first_column(self.healthy),
+        )
+        damaged = DamagedStep(
+            self.tensors, self.batch, self.pool, self.opaque_pool, records, first_column, case.form.has_rows
+        )
         # Damage to the whole batch comes last, so that other damage finds the tensors as they were laid out.
         order = sorted(range(len(targets)), key=lambda at: DAMAGE[targets[at].damage.kind].affects is Affects.BATCH)
         blames = {at: _strike(damaged, targets[at]) for at in order if not targets[at].damage.needs & AFTER_THE_FORM}
@@ -107,9 +122,10 @@ class BuiltStep:
             damaged.batch = in_form(self.batch, self.tensors._sequences, case.form)
         blames |= {at: _strike(damaged, targets[at]) for at in order if at not in blames}
         self.pool.edit(damaged.edits)
+        self.opaque_pool.edit(damaged.opaque_edits)
         if self.device.type != "cpu":
-            for ours, changed in zip(records_of(canary), on_the_cpu, strict=True):
-                ours.copy_(changed)
+            for name, changed in on_the_cpu.items():
+                records_of(canary)[name].copy_(changed)
         return Planting(
             self._cut(damaged.batch), [blames[at] for at in range(len(targets))], damaged.freed, damaged.allocated
         )
@@ -127,9 +143,14 @@ class BuiltStep:
         """A step on `device` with a pool of its own, to be kept up to date by copying. This step is on the CPU."""
         follower = copy.copy(self)
         follower.device = device
-        follower.pool = follower._new_pool()
-        follower.pool.copy_from(self.pool, self.pool.watched)
+        follower.pool, follower.opaque_pool = follower._new_pools()
+        follower.copy_kv(self, self.pool.watched)
         return follower
+
+    def copy_kv(self, leader: "BuiltStep", slots: torch.Tensor) -> None:
+        """Take the leader's rows of `slots`, and all of its opaque pages."""
+        self.pool.copy_from(leader.pool, slots)
+        self.opaque_pool.copy_from(leader.opaque_pool, leader.opaque_pool.watched)
 
     def copy_of(self, batch: AnyBatch) -> AnyBatch:
         """On this follower's device. The batch is its leader's, or is made from that."""
@@ -146,12 +167,17 @@ class BuiltStep:
         return replace(batch, **copies)
 
 
-def records_of(canary: Canary) -> list[torch.Tensor]:
-    """Each has two words for each slot: its hot record, its cold one and, once a batch has had any, its pins."""
-    if canary.mode == "none":  # It keeps none, so damage to them is lost.
-        return list(torch.zeros((2, canary.num_slots, 2), dtype=torch.int64))
+def records_of(canary: Canary) -> dict[str, torch.Tensor]:
+    """All that it keeps of each slot, as `[slots, words]` tensors. Only some canaries have pins and shares."""
+    if canary.mode == "none":  # It keeps nothing, so damage to its records is lost.
+        return {name: torch.zeros((canary.num_slots, 2), dtype=torch.int64) for name in ("hot", "cold")}
     pool = canary._pool
-    return [pool.hot, pool.cold] if pool.pins.tensor is None else [pool.hot, pool.cold, pool.pins.tensor]
+    records = {"hot": pool.hot, "cold": pool.cold}
+    if pool.pins.tensor is not None:
+        records["pins"] = pool.pins.tensor
+    if pool.opaque is not None:
+        records["shares"] = pool.opaque.sums[:, None]
+    return records
 
 
 def _part(batch: Batch, requests: slice, tokens: slice) -> Batch:

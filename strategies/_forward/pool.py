@@ -40,7 +40,8 @@ class KVPool:
         self._layout, self._generator = layout, torch.Generator().manual_seed(layout.seed ^ 1)
 
     def fill(self) -> None:
-        self._layout._fill(self.views, self.watched)
+        if self.views:
+            self._layout._fill(self.views, self.watched)
 
     def copy_from(self, other: "KVPool", slots: torch.Tensor) -> None:
         for ours, theirs in zip(self.views, other.views, strict=True):

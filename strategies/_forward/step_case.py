@@ -120,6 +120,7 @@ class StepCase(Checked):
         requests: In the order of the batch.
         kv: The pool's layers.
         form: Which tensors describe the batch.
+        opaque: More layers, which the canary is given as `opaque_kv`. Their page size must divide the batch's.
         page_size, sliding_window, ring, trailing_padding, convention, int32: As in `BatchCase`.
         positions, expected_tokens, vocab_size, seed: The same.
         stray_padding: How many of the last padding tokens write to a spare slot.
@@ -138,6 +139,7 @@ class StepCase(Checked):
     requests: Annotated[tuple[RequestGroup, ...], Field(max_length=MAX_REQUESTS)]
     kv: KVLayout = NO_KV
     form: BatchForm = _PLAIN_TABLE
+    opaque: KVLayout = NO_KV
     page_size: int = 1
     sliding_window: int | None = None
     ring: bool = False
@@ -182,7 +184,10 @@ class StepCase(Checked):
             raise validation.error("only a plain table with no ranges can have far rows or positions")
         if self.calls == "callbacks" and (self.form.carried or self.second_batch):
             raise validation.error("callbacks take one batch, with no carried digests")
+        if self.opaque.layers and (self.poison or self.form.kind == "states" or self.page_size % self.opaque.page_size):
+            raise validation.error("opaque layers need whole pages of the batch, and neither poison nor states")
         self.form.check(healthy)
+        self.opaque._check_size(healthy._most_slots)
         self.kv._check_size(healthy._most_slots)
         self.origin.check(healthy)
 
@@ -237,6 +242,7 @@ class StepCase(Checked):
             Need.CUMULATIVE: form.cumulative,
             Need.CARRIED: form.carried > 0,
             Need.CARRIED_ROWS: form.carried_rows,
+            Need.OPAQUE: bool(self.opaque.layers),
             Need.LIKE_LAYERS: len(layers) > 1 and layers[-1] == layers[-2] and layers[-1]._row_bytes >= 8,
         }
         if not layers:

@@ -161,13 +161,14 @@ class LifetimeCase(Checked):
     constants: KVLayout = NO_KV
     step: Steps = 3
     states: bool = False
+    opaque: KVLayout = NO_KV
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.as_step()  # which must be within the limits
 
     def as_step(self) -> StepCase:
-        same = ("kv", "track_allocations", "poison", "small_tiles", "check_finite", "origin", "step")
+        same = ("kv", "opaque", "track_allocations", "poison", "small_tiles", "check_finite", "origin", "step")
         form = BatchForm.of(self.batch, kind="states" if self.states else "table")
         return StepCase.of(self.batch, form=form, **{name: getattr(self, name) for name in same})
 

@@ -32,6 +32,8 @@ def random_step(most_requests: int, random: Random) -> StepCase:
     if setting.form.kind == "states" and seldom(True, False, 0.4):
         setting = replace(setting, kv=_with_a_long_layer(random, _layout(random)))
         size, longest, newest = 2, 2, 1
+    elif setting.form.kind != "states" and longest < 40 and seldom(True, False, 0.1):
+        setting = replace(setting, opaque=_opaque_layout(random, setting.page_size), poison=False)
     requests = _requests(random, setting, size, longest, newest)
     entries = sum(each.prefix_len for each in requests)
     far = Origin(page=(1 << 16) - random.randrange(size))
@@ -79,6 +81,12 @@ def _with_a_long_layer(random: Random, layout: KVLayout) -> KVLayout:
     head_dim = WHOLE_ROW_BYTES // (layer.heads * DTYPES[layer.dtype].itemsize) + random.randint(1, 40)
     layers.insert(random.randint(0, len(layers)), replace(layer, head_dim=head_dim))
     return replace(layout, layers=tuple(layers))
+
+
+def _opaque_layout(random: Random, page_size: int) -> KVLayout:
+    layout = _layout(random)
+    own_size = random.choice([page_size, *(size for size in range(1, page_size) if page_size % size == 0)])
+    return replace(layout, layers=layout.layers[:2], page_size=own_size)
 
 
 def _plain_addressing(random: Random, form: BatchForm, page_size: int, longest: int) -> dict[str, Any]:

@@ -24,7 +24,14 @@ SITUATIONS = (
     *("KV piece edges", "every KV unit", "KV addresses past 2^32", "table addresses past 2^32"),
     *("record addresses past 2^32", "page numbers past 2^16", "rows past 2^20", "positions past 2^29"),
     *("steps past 2^32", "entries past 2^32", "window slid", "ring wrapped", "shared prefix", "empty batch"),
-    *("flat lists", "pinned positions", "carried digests", "states", "every KV unit beside a long state"),
+    *(
+        "flat lists",
+        "pinned positions",
+        "carried digests",
+        "states",
+        "opaque pages",
+        "every KV unit beside a long state",
+    ),
     *("slot calls across tiles", "a changed constant", "a constant's last odd bytes", "a full violation log"),
 )
 
@@ -86,6 +93,7 @@ def _of_its_pool(case: StepCase) -> set[str]:
     every_unit, widest = {_unit(x) for x in layers} >= {16, 4, 1}, max((x._row_bytes for x in layers), default=0)
     return _reached(
         {
+            "opaque pages": case.opaque.layers,
             "KV piece edges": widest > 4 * PIECE_WORDS,
             "every KV unit": every_unit,
             "every KV unit beside a long state": every_unit and case.form.kind == "states" and widest > WHOLE_ROW_BYTES,

@@ -4,7 +4,7 @@ A kind is one function in one of these modules, under `@damage`. It gets a `Vict
 is to blame. The fuzzer plans and draws whatever is registered.
 """
 
-from . import forms, garbage, kv, lengths, prefixes, states, tokens  # noqa: F401  They register their kinds.
+from . import forms, garbage, kv, lengths, opaque, prefixes, states, tokens  # noqa: F401  They register their kinds.
 from .registry import DAMAGE, Affects, DamageKind, Need
 
 __all__ = ["DAMAGE", "Affects", "DamageKind", "Need"]

@@ -47,6 +47,7 @@ class Need(Flag):
     WORDS = auto()  # the aimed layer's rows have four bytes or more
     FLOATS = auto()
     LIKE_LAYERS = auto()  # the last two
+    OPAQUE = auto()  # layers with opaque pages
 
     # Without these the damage is done, but only the reference says what is to be reported.
     NO_RING = auto()  # nor states: there a write slot is not compared with the table
@@ -61,8 +62,8 @@ class Need(Flag):
 
 # Damage that needs one of these is done after the batch has been put in its form, to the tensors that only it has.
 AFTER_THE_FORM = Need.LIST | Need.CUMULATIVE | Need.CARRIED | Need.CARRIED_ROWS
-# What only some forms of batch have.
-SPECIAL_FORMS = AFTER_THE_FORM | Need.RANGES | Need.STATES
+# What a plain table over a plain pool lacks.
+SPECIAL_FORMS = AFTER_THE_FORM | Need.RANGES | Need.STATES | Need.OPAQUE
 ANY_KV = Need.KV | Need.WORDS | Need.FLOATS | Need.LIKE_LAYERS
 
 

@@ -47,10 +47,12 @@ class DamagedStep:
     tensors: BatchTensors
     batch: Any
     pool: KVPool
+    opaque_pool: KVPool
     records: Records
     first_column: int  # that of position 0 in the table
     has_rows: bool  # If not, a violation's row is its request's place in the batch.
     edits: list[Edit] = field(default_factory=list)
+    opaque_edits: list[Edit] = field(default_factory=list)
     freed: list[int] = field(default_factory=list)
     allocated: list[int] = field(default_factory=list)
 

@@ -64,7 +64,7 @@ def check_by_hand(step: BuiltStep, canary: Canary) -> None:
         if prefix and not placed.digest and not placed.runs[-1]:
             # With no digest, and with the end of the prefix unread, nothing says where the chain stood.
             expected["chain"] = (expected["chain"] - chain(prefix, None)) % _MODULUS
-        if not is_sampled:
+        if not (is_sampled or case.opaque.layers):
             expected["fingerprint"] = fingerprint(kv, slot) if kv and case.calls != "early" else 0
         words = (*canary._pool.hot[slot].tolist(), int(canary._pool.cold[slot, 0]))
         found = {name: word % _MODULUS for name, word in zip(expected, words, strict=False)}

@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import product
 from typing import TypeVar
 
 import torch
 
 from kvcanary import Canary, Report, Violation
-from kvcanary.records import RECORD_WORDS, ROW_MASK
+from kvcanary.records import RECORD_WORDS, ROW_MASK, STATE_SHIFT, State
 from kvcanary.violation_log import quiet
 
 from ..._forward.built_step import BuiltStep, records_of
@@ -137,9 +138,9 @@ class BackendPair:
         return reports[1]
 
     def copy_records(self) -> None:
-        for source, target in zip(*map(records_of, self.canaries), strict=True):
-            for part in self._parts():
-                target[part].copy_(source[part])
+        source, target = map(records_of, self.canaries)
+        for name, part in product(source, self._parts()):
+            target[name][part].copy_(source[name][part])
 
     def compare_kv(self) -> None:
         for number, views in enumerate(zip(*(step.pool.views for step in self.steps), strict=True)):
@@ -158,7 +159,12 @@ class BackendPair:
         return slice(len(self._watched) - len(used)), slice(used.start, used.stop)
 
     def _records(self, canary: Canary) -> torch.Tensor:
-        return torch.cat([torch.cat([each[part] for each in records_of(canary)], 1) for part in self._parts()]).cpu()
+        kept = {
+            name: torch.cat([each[part] for part in self._parts()]).cpu() for name, each in records_of(canary).items()
+        }
+        if "shares" in kept:  # Those of other slots mean nothing.
+            kept["shares"][kept["hot"][:, 0] >> STATE_SHIFT != State.LIVE] = 0
+        return torch.cat(list(kept.values()), 1)
 
     def _compare_records(self, records: list[torch.Tensor]) -> None:
         if not torch.equal(*records):

@@ -35,13 +35,13 @@ def check_step(given: OneStep, device: torch.device) -> Counter[str]:
     pair.copy_records()
     with pair.watch.during(), ExitStack() as steps:
         copies = [follower.copy_of(batch) for batch in planting.batches]
-        follower.pool.copy_from(leader.pool, leader.pool.watched)
+        follower.copy_kv(leader, leader.pool.watched)
         pair.run(planting.tell)
         for canary, batches in zip(pair.canaries, (planting.batches, copies), strict=True):
             steps.enter_context(_around_the_forward(case, canary, batches))
         if case.poison:
             pair.compare_kv()
-        follower.pool.copy_from(leader.pool, leader.forward())
+        follower.copy_kv(leader, leader.forward())
     report = pair.compare(*_contested(leader, planting.batches))
     ours, theirs = planting.batches[0].carried_digests, copies[0].carried_digests
     if ours is not None and theirs is not None and not torch.equal(ours, theirs.cpu()):

@@ -38,7 +38,7 @@ def tuned_for(step: BuiltStep, device: torch.device) -> AbstractContextManager[N
     from kvcanary.kernels.tuning import tuned
 
     tuning, programs = tuning_for(device, step.case.small_tiles), step.case.programs
-    requests, used, views = step.healthy.requests, step.pool.used, step.pool.views
+    requests, used, views = step.healthy.requests, step.pool.used, step.pool.views + step.opaque_pool.views
     if programs is not None:
         tuning = replace(tuning, max_programs=programs, write_programs=programs)
         tuning = replace(tuning, verify_programs=programs, audit_programs=programs)

@@ -10,7 +10,7 @@ from .case_maker import CaseMaker
 from .edges import budgets, prefixes, short_steps, sizes, small, writes
 from .forms import forms
 from .kinds import alone, kinds
-from .pools import far, kv, long_states
+from .pools import far, kv, long_states, opaque
 
 # Each series of cases, and how many of them it runs in a turn.
 _SERIES = {
@@ -26,6 +26,7 @@ _SERIES = {
     short_steps: 2,
     small: 1,
     long_states: 1,
+    opaque: 1,
 }
 
 

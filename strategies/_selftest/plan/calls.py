@@ -68,6 +68,9 @@ def planned_lifetimes(random: Random, device: torch.device) -> Iterator[Lifetime
     )
     few = BatchCase((RequestCase(20, 4), RequestCase(15, 3)), convention="vllm", page_size=2, seed=seed)
     yield LifetimeCase(few, kv, _calls(tuple(range(40)), 7), small_tiles=True)
+    opaque = KVLayout((LayerCase("float16", 1, 4, "pdht"),), 2, seed)
+    calls = [Call("copy", (2, 3, 9, *_OUTSIDE, 8), 5), Call("restore", (4, 7), 1), Call("verify"), Call("sweep")]
+    yield LifetimeCase(few, kv, tuple(calls), opaque=opaque)
     origin = Origin(page=(2**27 if device.type == "cuda" else 2**29) - 10)
     tiny = KVLayout((LayerCase("float16", 1, 2),) * (1 if device.type == "cuda" else 2), seed=seed)
     yield LifetimeCase(few, tiny, _calls(tuple(range(40)), 1), poison=True, check_finite=True, origin=origin)

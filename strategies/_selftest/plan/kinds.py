@@ -9,6 +9,7 @@ import torch
 from ..._forward.batch_form import BatchForm
 from ..._forward.damage import DAMAGE, Affects, Need
 from ..._forward.damage.registry import ANY_KV, SPECIAL_FORMS
+from ..._forward.kv_layouts import NO_KV, KVLayout, LayerCase
 from ..._forward.layout import lay_out
 from ..._forward.step_case import RequestGroup, StepCase
 from ..steps import STRICT
@@ -61,7 +62,8 @@ def _least_setting(needs: Need) -> dict[str, Any]:
         carried_rows=Need.CARRIED_ROWS in needs,
     )
     options = {Need.TRACKING: "track_allocations", Need.FINITE_CHECK: "check_finite", Need.POISON: "poison"}
-    return {"form": form} | {name: need in needs for need, name in options.items()}
+    opaque = KVLayout((LayerCase(),)) if Need.OPAQUE in needs else NO_KV
+    return {"form": form, "opaque": opaque} | {name: need in needs for need, name in options.items()}
 
 
 def _begins_at_the_first_slot(case: StepCase) -> bool:
@@ -75,9 +77,9 @@ def _begins_at_the_first_slot(case: StepCase) -> bool:
 def alone(plan: CaseMaker) -> Iterator[StepCase]:
     """The least batch for each kind, in which every index is 0 and nothing else raises an alarm."""
 
-    def case(request: RequestGroup, has_kv: bool, **options: Any) -> StepCase:
+    def case(request: RequestGroup, has_kv: bool, *before: RequestGroup, **options: Any) -> StepCase:
         options |= {"convention": "plain", "step": plan.random.randrange(3)}
-        cases = (plan.case([request], plan.twins() if has_kv else (), **options) for _ in count())
+        cases = (plan.case([*before, request], plan.twins() if has_kv else (), **options) for _ in count())
         return next(each for each in cases if _begins_at_the_first_slot(each))
 
     for kind, damage in DAMAGE.items():
@@ -90,3 +92,6 @@ def alone(plan: CaseMaker) -> Iterator[StepCase]:
         yield case(request, True, form=BatchForm("states", carried=1))
     yield case(group(1, 0, digest=False), False, form=BatchForm("list", cumulative=True, rows=False))
     yield case(group(0, 1), False, form=BatchForm(carried=1))
+    # The slot -1 of a padding token, divided by the page size, is page 0 too.
+    opaque = KVLayout((LayerCase(),), page_size=4)
+    yield case(group(2, 2), False, group(0, 1, padding=True), opaque=opaque, page_size=4)

@@ -7,9 +7,10 @@ from typing import Any
 from kvcanary.records import MAX_POSITIONS, MAX_TAIL_PAGE, PIECE_WORDS, RESERVED_SLOTS, WHOLE_ROW_BYTES
 
 from ..._forward.batch_form import BatchForm
-from ..._forward.kv_layouts import DTYPES, LayerCase
+from ..._forward.damage import DAMAGE, Need
+from ..._forward.kv_layouts import DTYPES, KVLayout, LayerCase
 from ..._forward.origin import Origin
-from ..._forward.step_case import RequestGroup, StepCase
+from ..._forward.step_case import Damage, RequestGroup, StepCase
 from ..steps import STRICT
 from .case_maker import FLOATS, LONE_FLAWS, CaseMaker, around, group
 
@@ -91,6 +92,39 @@ def long_states(plan: CaseMaker) -> Iterator[StepCase]:
         requests = [plan.victim("flipped_bit", 1, 1, layer=layers.index(short[16])), group(1, 1)]
         options: dict[str, Any] = {"convention": "plain", "kv_page_size": 1, "check_finite": True}
         yield plan.case(requests, layers, form=BatchForm("states"), **options)
+
+
+def opaque(plan: CaseMaker) -> Iterator[StepCase]:
+    """Opaque pages that one tile holds, and ones that take several; beside rows and alone; near and far."""
+
+    def requests(page: int) -> list[RequestGroup]:
+        victims = [
+            plan.victim(kind, 2 * page + 1, 1, 0, variant=variant)
+            for kind, damage in DAMAGE.items()
+            if Need.OPAQUE in damage.needs
+            for variant in range(damage.variants)
+        ]
+        # These come to a page that is being filled with records of every kind, or write past it.
+        unusual = [plan.victim(kind, 2, 1, 0) for kind in ("no_fingerprint", "flipped_bit", "reallocated_slot")]
+        return [
+            group(1, page + 1),
+            *victims,
+            group(1, 1, padding=True),
+            *unusual,
+            group(1, 2, "write_slot_out_of_range"),
+        ]
+
+    layers = (LayerCase("float16", 2, 8, "phdt"), LayerCase("uint8", 1, 5, "pdth", gap=1))
+    # Its write slot names the changed page only in its low 32 bits, so that page must not be taken on trust.
+    wrapping = RequestGroup(3, 1, (Damage("changed_opaque_page"), Damage("huge_write_slot", variant=2)))
+    yield plan.case(
+        [*requests(4), wrapping], plan.twins()[:1], opaque=KVLayout(layers, 4), page_size=4, int32=False, programs=3
+    )
+    # So few slots of this width fit in a tile that a page takes several, and the last of them is cut short.
+    wide = KVLayout((LayerCase("float32", 1, PIECE_WORDS, "pdht"),), 7)
+    yield plan.case([group(3, 6), group(5, 1)], opaque=wide, page_size=7, convention="plain", calls="callbacks")
+    options: dict[str, Any] = {"page_size": 4, "spare_slots": 1, "trailing_padding": 1, "stray_padding": 1}
+    yield plan.case(requests(2)[:5], opaque=KVLayout(layers[:1], 2), origin=Origin(page=2**15), **options)
 
 
 def far(plan: CaseMaker) -> Iterator[StepCase]:

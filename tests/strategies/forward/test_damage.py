@@ -14,6 +14,7 @@ from kvcanary.strategies._forward.damage import DAMAGE, Need
 from kvcanary.strategies._forward.damage.registry import damage
 from kvcanary.strategies._forward.damage.victim import Victim
 from kvcanary.strategies._forward.faults import FAULT_KINDS
+from kvcanary.strategies._forward.kv_layouts import NO_KV
 from kvcanary.strategies._forward.step_case import Damage, RequestGroup, StepCase
 from kvcanary.strategies._selftest.oracles import differential
 from kvcanary.strategies._selftest.oracles.step_checks import check_step
@@ -57,7 +58,7 @@ def test_each_kind_has_the_variants_that_it_declares(monkeypatch):
         of_states = Need.STATES in described.needs
         victim = RequestGroup(damage=(Damage(kind),), read_from=None if of_states else 0)
         form = BatchForm("states" if of_states else "list", cumulative=True, carried=1, carried_rows=True)
-        built = BuiltStep(StepCase((victim,), KV, form, convention="vllm"), CPU)
+        built = BuiltStep(StepCase((victim,), KV, form, NO_KV if of_states else KV, convention="vllm"), CPU)
         built.adopt(canary := built.canary())
         assert len(built.plant(canary).blames) == 1, kind
     wrong = [kind for kind, count in counts.items() if count != DAMAGE[kind].variants]
