@@ -1,9 +1,9 @@
-"""The one part of the build that pyproject.toml cannot state: two files that go beside the packages."""
+"""What pyproject.toml cannot state: packages under two roots, and two files that go beside the packages."""
 
 import shutil
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import find_namespace_packages, setup
 from setuptools.command.build_py import build_py
 
 # Python reads a .pth file in site-packages as it starts. With KVCANARY set, this one imports the other file.
@@ -18,4 +18,10 @@ class BuildWithStartupFiles(build_py):
             shutil.copy(Path("kvcanary/integrations/startup", name), target)
 
 
-setup(cmdclass={"build_py": BuildWithStartupFiles})
+found = find_namespace_packages(
+    include=["kvcanary", "kvcanary.*", "strategies", "strategies.*"], exclude=["*.__pycache__"]
+)
+setup(
+    packages=[name if name.startswith("kvcanary") else f"kvcanary.{name}" for name in found],
+    cmdclass={"build_py": BuildWithStartupFiles},
+)

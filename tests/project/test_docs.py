@@ -21,10 +21,13 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", ["docs/attention.md", "docs/canary.md", "docs/strategies.md", "docs/faults.md"])
+@pytest.mark.parametrize(
+    "page", ["attention", "canary", "faults", "kernel-campaigns", "kv-writes", "state-kernels", "strategies"]
+)
 def test_the_examples_run(page, tmp_path):
-    assert blocks(page, "python")
-    for number, block in enumerate(blocks(page, "python")):
+    examples = blocks(f"docs/{page}.md", "python")
+    assert examples
+    for number, block in enumerate(examples):
         (path := tmp_path / f"example_{number}.py").write_text(block)
         runpy.run_path(str(path))
 

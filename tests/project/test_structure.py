@@ -4,7 +4,7 @@ import ast
 import importlib
 import inspect
 import re
-import tomllib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -32,9 +32,13 @@ def test_no_package_imports_anothers_private_names():
     assert crossings == []
 
 
-def test_the_wheel_lists_every_package():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert set(listed) == {".".join(["kvcanary", *parts[:-1]]) for parts in SOURCES.values()}
+def test_a_class_name_means_one_thing():
+    places = defaultdict(list)
+    for path in SOURCES:
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ClassDef):
+                places[node.name.lstrip("_")].append(str(path.relative_to(ROOT)))
+    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 
 
 def public_modules():
