@@ -1,6 +1,6 @@
 """vLLM's kernels for a paged cache. In this folder:
 
-kvcanary fuzz --attention vllm_kernels:attention
+kvcanary fuzz --attention vllm_kernels:attention     # or sparse_mla
 kvcanary fuzz --kv-write vllm_kernels:store_kv       # or, on a GPU, store_kv_in_cuda
 kvcanary fuzz --kv-copy vllm_kernels:copy_pages      # or, on a GPU, copy_pages_in_cuda
 """
@@ -12,6 +12,7 @@ import vllm_on_any_device  # noqa: F401
 from vllm import _custom_ops as ops
 from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
 from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+from vllm.v1.attention.ops.xpu_mla_sparse import triton_bf16_mla_sparse_interface
 from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.kv_offload.cpu.platforms import cuda as offload
 
@@ -55,6 +56,15 @@ def attention(
         kv_quant_mode=KVQuantMode.FP8_PER_TENSOR if k_cache.itemsize == 1 else KVQuantMode.NONE,
     )
     return out
+
+
+@supports(dtypes=[torch.bfloat16], shapes=[(16, 1, 576, 512)], strides=["fused"], max_extend_len=4, top_k=[64])
+def sparse_mla(q, k_cache, v_cache, table, starts, seq_lens, window, softmax_scale, top_k_slots):
+    """In 0.36.0 this fails the probe "far"."""
+    tokens = int(starts[-1])
+    return triton_bf16_mla_sparse_interface(
+        q[:tokens], k_cache.flatten(0, 1), top_k_slots[:tokens, None], softmax_scale
+    )[0]
 
 
 def store_with(write, k, v, k_cache, v_cache, slot_mapping, *scales):

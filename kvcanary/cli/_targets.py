@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from kvcanary.strategies.campaigns import SuiteMaker
 
 
-class _Target(NamedTuple):
+class _TargetOption(NamedTuple):
     """An option that names a user's code."""
 
     help: str
@@ -28,11 +28,11 @@ class _Target(NamedTuple):
 _CAMPAIGNS = "kvcanary.strategies.campaigns"
 _ENGINE_PROPERTIES = ("workloads", "vllm workloads", "sglang workloads")
 _TARGETS = {
-    "--engine": _Target(
+    "--engine": _TargetOption(
         "a scheduler, as module:name, or vllm or sglang", _CAMPAIGNS, "engine_suite", _ENGINE_PROPERTIES
     ),
     **{
-        kind.option: _Target(f"{kind.description}, as module:name", kind.module, "suite", (kind.property_name,))
+        kind.option: _TargetOption(f"{kind.description}, as module:name", kind.module, "suite", (kind.property_name,))
         for kind in KERNEL_KINDS
     },
 }

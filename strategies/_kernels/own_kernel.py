@@ -79,7 +79,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-class _Comparison:
+class _ValueComparison:
     """Floats must be within the tolerance, if there is one. All else must be equal to the bit."""
 
     def __init__(self, rtol: float | None, atol: float | None) -> None:
@@ -181,7 +181,7 @@ def check_against_reference(kernel: Kernel, reference: Kernel, /, *args: Any, **
     """
     tolerance = [_tolerance(name, kernel, kwargs) for name in ("rtol", "atol")]
     found, expected = (_effects_of(function, args, kwargs) for function in (kernel, reference))
-    returned, arguments = _Comparison(*tolerance), _Comparison(*tolerance)
+    returned, arguments = _ValueComparison(*tolerance), _ValueComparison(*tolerance)
     returned.compare("the error", found.error, expected.error)
     returned.compare("the result", found.result, expected.result)
     arguments.compare("args", found.args, expected.args)

@@ -22,11 +22,12 @@ def _brief(error: Exception) -> str:
     return lines[0][:200]
 
 
-class _Judge:
-    """Two failures of one probe are two findings if they need different settings, as a window and a cap.
+class _KernelProperty:
+    """Checks a case, and tells the causes of its failures apart.
 
-    Only shrinking tells which settings a failure needs. So a failure takes the cause of an earlier finding if its
-    case has all of that finding's settings, and otherwise it is named by every unusual setting that it has.
+    Two failures of one probe are two findings if they need different settings, as a window and a cap. Only shrinking
+    tells which settings a failure needs. So a failure takes the cause of an earlier finding if its case has all of that
+    finding's settings, and otherwise it is named by every unusual setting that it has.
     """
 
     def __init__(self, space: KernelSpace, config: WorkerConfig, device: torch.device) -> None:
@@ -89,16 +90,16 @@ def kernel_suite(space_type: type[KernelSpace], config: WorkerConfig, device: to
     if not callable(kernel := load_target(config.target or "")):
         raise validation.error(f"{config.target!r} must be a function, got {type(kernel).__name__}")
     space = space_type(kernel, device, config.seed)
-    judge = _Judge(space, config, device)
+    kernel_property = _KernelProperty(space, config, device)
     tested = Property(
         space.KIND.property_name,
         FromSeed(space.draw),
-        judge.check,
+        kernel_property.check,
         weight=2,
         planned=lambda random, device: space.planned(random),
-        cause=judge.cause,
+        cause=kernel_property.cause,
         simpler=space.simpler,
-        explain=judge.explain,
+        explain=kernel_property.explain,
     )
     return Suite(
         [tested],

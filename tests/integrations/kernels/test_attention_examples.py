@@ -1,6 +1,7 @@
 """The engines' real kernels pass through the examples, and SGLang's real fault does not."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -81,6 +82,12 @@ def test_a_real_kernel_passes(kind, target, count):
     assert "kv-canary: [" not in output
 
 
+@needs("vllm")
+def test_vllms_sparse_mla_overflows_and_is_otherwise_right():
+    output = python("-c", PROGRAM, "attention", "vllm_kernels:sparse_mla", "1")[1]
+    assert re.findall(r"kv-canary: \[(\w+)\]", output) == ["far"], output
+
+
 @needs("sglang")
 def test_sglangs_window_is_one_key_short():
     output = python("-c", PROGRAM, "attention", "sglang_kernels:decode_as_served", "2")[1]
@@ -92,6 +99,7 @@ def test_sglangs_window_is_one_key_short():
     [
         pytest.param("sglang_window_bug.py", "Extend gives 1, and decode gives 0.", marks=needs("sglang")),
         pytest.param("vllm_conv_padding.py", "changed 48 elements before the states", marks=needs("vllm")),
+        pytest.param("vllm_sparse_overflow.py", "gives 1, and the far one gives 0.", marks=needs("vllm")),
     ],
 )
 def test_a_fault_shows_without_the_checks(script, said):
