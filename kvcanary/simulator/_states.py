@@ -63,7 +63,8 @@ def skip_a_state(plan: Plan, slots: list[int], values: Values, memory: Memory, i
     """
     if injector.armed != "state-not-written":
         return
-    running, checkpoints = [], []
+    running: list[int] = []
+    checkpoints: list[int] = []
     for entry, stream, _ in plan.requests:
         for slot, token in zip(entry.slots, entry.tokens, strict=True):
             if stream.kind != "state" or slot < 0:
