@@ -9,7 +9,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -198,7 +198,9 @@ class Hooks:
         return outputs
 
     def _stopping(self, original: Hook, manager: Any, *args: Any, **kwargs: Any) -> None:
-        original(manager, *args, **kwargs)
+        engine = self._engines.get(release.engine_key(manager))
+        with engine.adapter.being_joined() if engine and engine.adapter else nullcontext():
+            original(manager, *args, **kwargs)
         self._let_go(manager, even_if_kept=False)
 
     def _destroying(self, original: Hook, manager: Any) -> None:
@@ -211,7 +213,10 @@ class Hooks:
             if engine is None or engine.adapter is None:
                 return
             status = release.manager_status(manager)
-            if status.is_running or (status.is_kept and not even_if_kept):
+            if status.is_running:
+                return
+            if status.is_kept and not even_if_kept:
+                engine.adapter.settle()
                 return
             self._retire(key, find_leaks=status.has_served_all)
         if status.device.type == "cuda":

@@ -287,7 +287,7 @@ class BatchingEngine:
         ]
 
     def has_arrivals(self) -> bool:
-        return not self._arrivals.empty()
+        return bool(self._arrivals.queue)
 
     def computes_anything(self) -> bool:
         """A batch may hold only a fork, which has no new token."""

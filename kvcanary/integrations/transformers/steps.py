@@ -51,7 +51,7 @@ class BatchingAdapter:
         self._finished: FinishedRequests | None = None  # from the first forward, which brings the model
         self._is_idle = True
         self._has_rested = True  # since the weights were last looked at
-        self._is_warming_up = False
+        self._is_warming_up = self._is_being_joined = False
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -98,7 +98,7 @@ class BatchingAdapter:
 
     def before_scheduling(self) -> None:
         if (finished := self._finished) and finished.is_due():
-            self.guard.patches.run(lambda: self._recompute(finished.is_due))
+            self.guard.patches.run(lambda: self._recompute(lambda: finished.is_due() and not self._is_being_joined))
 
     def scheduled(self, anything: bool) -> None:
         """The engine has looked for work."""
@@ -114,7 +114,7 @@ class BatchingAdapter:
 
     def _fall_idle(self) -> None:
         self._rest()
-        self._recompute(lambda: not self._engine.has_arrivals())
+        self._recompute(lambda: not (self._engine.has_arrivals() or self._is_being_joined))
         with self.exclusive():
             self.guard.idle()
 
@@ -248,6 +248,17 @@ class BatchingAdapter:
             )
 
     # Any thread
+
+    @contextmanager
+    def being_joined(self) -> Iterator[None]:
+        """The caller waits for the engine's thread, perhaps only for some seconds. No rerun may use those up."""
+        was_being_joined, self._is_being_joined = self._is_being_joined, True
+        try:
+            with self.guard.lock:  # a rerun that has begun ends first
+                pass
+            yield
+        finally:
+            self._is_being_joined = was_being_joined
 
     def settle(self) -> None:
         """Run the reruns that wait, and wait for the device, so that the guard's sinks have all there is to find."""

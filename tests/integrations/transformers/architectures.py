@@ -1,4 +1,4 @@
-"""Tiny random models of the kinds that plain `generate` serves."""
+"""Tiny random models of the kinds that plain `generate` serves. A GPU's kernels need rows of a multiple of 16 bytes."""
 
 import copy
 from functools import cache
@@ -11,8 +11,13 @@ _TOKENS = {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "bos_token_id": 1, "eos_
 _SIZE = _TOKENS | {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}
 _ATTENTION = _SIZE | {"num_attention_heads": 2, "num_key_value_heads": 2}
 _HEADS = _ATTENTION | {"head_dim": 16}
-_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
-_LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32}
+_LINEAR = {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
 _VISION |= {"image_size": 8, "patch_size": 4}
 
@@ -20,12 +25,12 @@ DECODERS = {
     "llama": _HEADS,
     "gpt2": _TOKENS | {"n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.3},
     "gemma3_text": _HEADS | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
-    "mixtral": _HEADS | {"num_local_experts": 4},
+    "mixtral": _HEADS | {"num_local_experts": 8},
     "deepseek_v3": _ATTENTION | _LATENT,
-    "bamba": _ATTENTION | {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    "bamba": _ATTENTION | {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 8},
     "lfm2": _ATTENTION | {"layer_types": ["conv", "full_attention"]},
     "qwen3_5_text": _HEADS | _LINEAR | {"layer_types": ["linear_attention", "full_attention"]},
-    "mamba": _SIZE | {"state_size": 4},
+    "mamba": _SIZE | {"state_size": 16, "time_step_rank": 16},
 }
 ENCODER_DECODERS = {
     "t5": _TOKENS

@@ -1,6 +1,7 @@
 """Recomputation in continuous batching, beyond the contract suite. `check_clean` counts it in every mode."""
 
 import copy
+import threading
 from unittest import mock
 
 import pytest
@@ -8,6 +9,10 @@ import torch
 from integrations.transformers import faults
 from integrations.transformers.rig import CPU, KINDS, PROMPTS, ROOMY, Setup, decoding, generate, running_on, tiny_model
 from transformers.generation.continuous_batching import model_runner
+from transformers.generation.continuous_batching.continuous_api import (
+    ContinuousBatchingManager,
+    ContinuousBatchProcessor,
+)
 
 from kvcanary import Reason
 from kvcanary.integrations.transformers import attach
@@ -69,6 +74,37 @@ def test_a_busy_engine_makes_time_for_reruns_that_are_due():
     with mock.patch.object(planner, "_DUE_FORWARDS", 1):
         steps, last = steps_of_reruns()
     assert steps[0] < last
+
+
+def test_no_rerun_uses_up_the_time_for_which_a_caller_joins_the_engine():
+    threads = []
+
+    def batch(original, finished, reruns):
+        threads.append(threading.current_thread())
+        return original(finished, reruns)
+
+    def join(original, manager, *args, **kwargs):
+        is_joining.set()
+        original(manager, *args, **kwargs)
+
+    def update_batch(original, processor):
+        is_busy.set()
+        assert is_joining.wait(60)
+        original(processor)
+
+    is_busy, is_joining = threading.Event(), threading.Event()
+    with (
+        faults.wrapped(FinishedRequests, "batch", batch),
+        faults.wrapped(ContinuousBatchingManager, "join", join),
+        faults.wrapped(ContinuousBatchProcessor, "update_batch", update_batch),
+        attach(),
+    ):
+        manager = tiny_model("full").init_continuous_batching(decoding(), Setup().config())
+        manager.add_request(PROMPT)
+        manager.start()
+        assert is_busy.wait(60)
+        manager.stop()
+    assert threads == [threading.current_thread()]
 
 
 def test_weights_that_change_under_a_waiting_rerun_raise_no_alarm():
