@@ -74,7 +74,7 @@ def _check_lengths(requests: tuple[int, int], prefix_len: tuple[int, int], exten
     check_bounds("requests", *requests, 0, _MAX_DRAWN)
     check_bounds("prefix_len", *prefix_len, 0, MAX_LENGTH)
     check_bounds("extend_len", *extend_len, 0, MAX_LENGTH)
-    tokens = requests[1] * (prefix_len[1] + extend_len[1])
+    tokens = max(requests) * (max(prefix_len) + max(extend_len))
     check_bound("max_requests * (max_prefix_len + max_extend_len)", tokens, 0, _MAX_DRAWN_TOKENS)
 
 

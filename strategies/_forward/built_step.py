@@ -8,8 +8,7 @@ import torch
 
 from kvcanary import Batch, Canary, Reason, Report
 
-from .damage import DAMAGE, Affects
-from .damage.registry import AFTER_THE_FORM, Blame
+from .damage.registry import AFTER_THE_FORM, DAMAGE, Affects, Blame
 from .damage.victim import Aim, DamagedStep, Records, Victim
 from .kv_layouts import NO_KV, KVLayout
 from .layout import AnyBatch, in_form, lay_out

@@ -19,8 +19,7 @@ from .batch_case import BatchCase, sglang_tensors, vllm_tensors
 from .batch_fields import MAX_LENGTH, Convention, Length, Seed
 from .batches import TILE_EDGES, batches
 from .built_step import PlantedFault, plant_one
-from .damage import DAMAGE, Need
-from .damage.registry import SPECIAL_FORMS
+from .damage.registry import DAMAGE, SPECIAL_FORMS, Need
 from .kv_layouts import DTYPES, KVLayout, LayerCase, kv_layouts
 from .step_case import Damage, RequestGroup, StepCase
 

@@ -19,7 +19,7 @@ from .batch_fields import MAX_LENGTH, MAX_REQUESTS, Length
 from .batch_form import BatchForm, Ranges
 from .batches import TILE_EDGES, batches, checked_batches
 from .built_step import PlantedFault, plant_one
-from .damage import DAMAGE, Need
+from .damage.registry import DAMAGE, Need
 from .layout import in_form, lay_out
 from .placement import BatchTensors
 from .step_case import Damage, RequestGroup, StepCase

@@ -17,7 +17,7 @@ from .batch_fields import RequestCase
 from .batch_form import BatchForm, Span
 from .batches import TILE_EDGES, batches, checked_batches
 from .built_step import PlantedFault, plant_one
-from .damage import DAMAGE, Need
+from .damage.registry import DAMAGE, Need
 from .kv_layouts import KVLayout, LayerCase
 from .layout import lay_out
 from .state_placement import StateTensors

@@ -16,7 +16,7 @@ from .._saved.registry import saved_as
 from .batch_case import BatchCase
 from .batch_fields import MAX_CELLS, MAX_LENGTH, MAX_REQUESTS, Convention, Length, RequestCase
 from .batch_form import BatchForm, Ranges
-from .damage import DAMAGE, Affects, Need
+from .damage.registry import DAMAGE, Affects, Need
 from .kv_layouts import DTYPES, NO_KV, KVLayout
 from .origin import NEAR, Origin
 

@@ -12,8 +12,7 @@ from kvcanary.records import WHOLE_ROW_BYTES
 from .._forward.batch_fields import Convention
 from .._forward.batch_form import BatchForm
 from .._forward.batches import TILE_EDGES
-from .._forward.damage import DAMAGE, Affects
-from .._forward.damage.registry import SPECIAL_FORMS
+from .._forward.damage.registry import DAMAGE, SPECIAL_FORMS, Affects
 from .._forward.kv_layouts import DTYPES, NO_KV, KVLayout, LayerCase
 from .._forward.origin import NEAR, Origin
 from .._forward.step_case import Damage, RequestGroup, StepCase

@@ -6,7 +6,7 @@ from itertools import accumulate
 from kvcanary.records import PIECE_WORDS, WHOLE_ROW_BYTES, WRITER_GROUPS
 
 from .._forward.batches import batch_situations
-from .._forward.damage import DAMAGE, Need
+from .._forward.damage.registry import DAMAGE, Need
 from .._forward.kv_layouts import DTYPES, LayerCase, layout_situations
 from .._forward.step_case import StepCase
 from .lifetimes import LifetimeCase

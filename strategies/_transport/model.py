@@ -75,7 +75,7 @@ class Act(Checked):
 
 
 @dataclass
-class _Chunk:
+class _ExpectedChunk:
     handle: Handle
     contents: list[torch.Tensor]
     waiting: set[int]  # empty once the chunk may be freed
@@ -93,7 +93,7 @@ class PoolModel:
         self._pool = self._resources.enter_context(config.build(device))
         self._config = config
         self._consumers: dict[int, PoolConsumer] = {}
-        self._chunks: list[_Chunk] = []
+        self._chunks: list[_ExpectedChunk] = []
 
     def apply(self, operation: Publish | Act) -> None:
         if isinstance(operation, Publish):
@@ -120,7 +120,7 @@ class PoolModel:
     def close(self) -> None:
         self._resources.close()
 
-    def _held(self) -> list[_Chunk]:
+    def _held(self) -> list[_ExpectedChunk]:
         return [chunk for chunk in self._chunks if chunk.waiting]
 
     def _gaps(self) -> list[int]:
@@ -151,9 +151,9 @@ class PoolModel:
             if not nbytes:
                 self.situations.add("empty tensor")
             ranks = set(range(self._pool.consumer_count))
-            self._chunks.append(_Chunk(Handle.from_bytes(handle.to_bytes()), contents, ranks))
+            self._chunks.append(_ExpectedChunk(Handle.from_bytes(handle.to_bytes()), contents, ranks))
 
-    def _act(self, action: Action, chunk: _Chunk, rank: int) -> None:
+    def _act(self, action: Action, chunk: _ExpectedChunk, rank: int) -> None:
         if action in ("read", "acknowledge"):
             self._take(chunk, rank, read=action == "read")
         elif action == "cancel":
@@ -174,7 +174,7 @@ class PoolModel:
             assert rank in self._pool.stats().lost_consumers, f"consumer {rank} closed unnoticed"
             self.situations.add("consumer restarted")
 
-    def _take(self, chunk: _Chunk, rank: int, *, read: bool) -> None:
+    def _take(self, chunk: _ExpectedChunk, rank: int, *, read: bool) -> None:
         if rank not in self._consumers:
             consumer = PoolConsumer(chunk.handle, rank, device=self._pool.device)
             self._consumers[rank] = self._resources.enter_context(consumer)

@@ -5,6 +5,3 @@ is to blame. The fuzzer plans and draws whatever is registered.
 """
 
 from . import forms, garbage, kv, lengths, opaque, prefixes, states, tokens  # noqa: F401  They register their kinds.
-from .registry import DAMAGE, Affects, DamageKind, Need
-
-__all__ = ["DAMAGE", "Affects", "DamageKind", "Need"]

@@ -64,7 +64,8 @@ def _resize_list(victim: Victim, change: int) -> Blame:
     """Drop the victim's last entry, or repeat it."""
     flat, end = victim.batch.req_to_token, int(victim.batch.kv_indptr[victim.index + 1])
     victim.batch.kv_indptr[victim.index + 1 :] += change
-    victim.replace_tensors(req_to_token=torch.cat([flat[: end - 1], *[flat[end - 1 : end]] * (1 + change), flat[end:]]))
+    parts = [flat[: end - 1], flat[end:]] if change < 0 else [flat[:end], flat[end - 1 :]]
+    victim.replace_tensors(req_to_token=torch.cat(parts))
     return victim.blame(Reason.BAD_LIST, slot=None)
 
 

@@ -11,8 +11,7 @@ from kvcanary.records import WHOLE_ROW_BYTES
 from kvcanary.violations import summarise
 
 from ..._forward.built_step import BuiltStep, Planting
-from ..._forward.damage import DAMAGE, Affects, Need
-from ..._forward.damage.registry import ANY_KV, Blame
+from ..._forward.damage.registry import ANY_KV, DAMAGE, Affects, Blame, Need
 from ..._forward.layout import AnyBatch
 from ..._forward.step_case import Damage, StepCase
 from ..steps import OneStep, as_step

@@ -10,8 +10,7 @@ import torch
 from kvcanary.backend import FINITE_DTYPES
 
 from ..._forward.batch_form import BatchForm
-from ..._forward.damage import DAMAGE, Affects, Need
-from ..._forward.damage.registry import SPECIAL_FORMS
+from ..._forward.damage.registry import DAMAGE, SPECIAL_FORMS, Affects, Need
 from ..._forward.kv_layouts import DTYPES, KVLayout, LayerCase
 from ..._forward.step_case import Damage, RequestGroup, StepCase
 from ..oracles.tunings import tuning_for

@@ -7,7 +7,7 @@ from typing import Any
 from kvcanary.records import WHOLE_ROW_BYTES
 
 from ..._forward.batch_form import BatchForm
-from ..._forward.damage import DAMAGE, Affects, Need
+from ..._forward.damage.registry import DAMAGE, Affects, Need
 from ..._forward.kv_layouts import DTYPES, LayerCase
 from ..._forward.origin import Origin
 from ..._forward.step_case import RequestGroup, StepCase

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from ..._forward.batch_form import BatchForm
-from ..._forward.damage import DAMAGE, Affects, Need
-from ..._forward.damage.registry import ANY_KV, SPECIAL_FORMS
+from ..._forward.damage.registry import ANY_KV, DAMAGE, SPECIAL_FORMS, Affects, Need
 from ..._forward.kv_layouts import NO_KV, KVLayout, LayerCase
 from ..._forward.layout import lay_out
 from ..._forward.step_case import RequestGroup, StepCase

@@ -7,7 +7,7 @@ from typing import Any
 from kvcanary.records import MAX_POSITIONS, MAX_TAIL_PAGE, PIECE_WORDS, RESERVED_SLOTS, WHOLE_ROW_BYTES
 
 from ..._forward.batch_form import BatchForm
-from ..._forward.damage import DAMAGE, Need
+from ..._forward.damage.registry import DAMAGE, Need
 from ..._forward.kv_layouts import DTYPES, KVLayout, LayerCase
 from ..._forward.origin import Origin
 from ..._forward.step_case import Damage, RequestGroup, StepCase

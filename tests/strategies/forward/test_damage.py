@@ -10,8 +10,7 @@ from kvcanary import Reason
 from kvcanary.strategies import BatchCase, FaultCase, KVLayout, LayerCase
 from kvcanary.strategies._forward.batch_form import BatchForm
 from kvcanary.strategies._forward.built_step import BuiltStep
-from kvcanary.strategies._forward.damage import DAMAGE, Need
-from kvcanary.strategies._forward.damage.registry import damage
+from kvcanary.strategies._forward.damage.registry import DAMAGE, Need, damage
 from kvcanary.strategies._forward.damage.victim import Victim
 from kvcanary.strategies._forward.faults import FAULT_KINDS
 from kvcanary.strategies._forward.kv_layouts import NO_KV

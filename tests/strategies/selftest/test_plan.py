@@ -12,7 +12,7 @@ import torch
 from kvcanary import cli
 from kvcanary.strategies import KVLayout, LayerCase, load_case
 from kvcanary.strategies._forward.built_step import BuiltStep
-from kvcanary.strategies._forward.damage import DAMAGE
+from kvcanary.strategies._forward.damage.registry import DAMAGE
 from kvcanary.strategies._forward.origin import Origin
 from kvcanary.strategies._forward.step_case import StepCase
 from kvcanary.strategies._selftest.oracles.differential import CPU, BackendPair, Discrepancy
