@@ -18,7 +18,8 @@ from kvcanary.strategies._forward.step_case import Damage, RequestGroup, StepCas
 from kvcanary.strategies._selftest.oracles import differential
 from kvcanary.strategies._selftest.oracles.step_checks import check_step
 from kvcanary.strategies._selftest.plan.case_maker import CaseMaker
-from kvcanary.strategies._selftest.plan.kinds import alone
+from kvcanary.strategies._selftest.plan.forms import forms
+from kvcanary.strategies._selftest.plan.kinds import alone, kinds
 from kvcanary.strategies._selftest.random_steps import random_step
 
 CPU = torch.device("cpu")
@@ -70,6 +71,14 @@ def test_damage_is_blamed_as_it_says_in_every_form(form, count, on_the_reference
     drawn = (random_step(14, Random(seed)) for seed in itertools.count())
     cases = list(itertools.islice((case for case in drawn if case.form.kind == form), count))
     assert sum(check_step(case, CPU)["planted faults"] for case in cases) > count // 5  # Some were judged.
+
+
+@pytest.mark.slow
+def test_the_plan_judges_every_kind(on_the_reference):
+    pytest.importorskip("triton", reason="the plan follows the kernels' tuning")
+    plan = CaseMaker(Random(0), CPU)
+    judged = {kind for series in (alone, kinds, forms) for case in series(plan) for kind in check_step(case, CPU)}
+    assert [kind for kind in DAMAGE if kind not in judged] == []
 
 
 @pytest.mark.parametrize("is_right", [True, False])
