@@ -36,7 +36,7 @@ def wait_for_reruns(served: int) -> None:
     own = {child.pid for child in psutil.Process().children(recursive=True)}
     while True:
         (status,) = [each for each in status_files.statuses(status_files.folder()) if each.pid in own]
-        settled = [count for cause, count in status.not_recomputed.items() if cause != "still waiting"]
+        settled = [count for cause, count in status.not_recomputed.items() if "still waiting" not in cause]
         if status.stats.get("requests_recomputed", 0) + sum(settled) >= served:
             return
         time.sleep(0.001)

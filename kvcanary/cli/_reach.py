@@ -41,11 +41,13 @@ class ProcessWatch:
                         )
 
     def unreached(self, workers: Sequence[WorkerStatus]) -> list[str]:
-        guarded = {str(each.pid) for each in workers if each.host is None}
+        guarded = {(str(each.pid), each.engine.split()[0]) for each in workers if each.host is None}
+        started = {
+            (pid, engine) for pid, engine, _ in (path.name.split(".") for path in self._folder.glob("*.started"))
+        }
         unguarded = [
-            f"pid {note.stem} ran {note.suffix[1:]} with no canary: install kvcanary in its environment, and leave it "
-            "among the engine's plugins"
-            for note in sorted(path.with_suffix("") for path in self._folder.glob("*.started"))
-            if note.stem not in guarded
+            f"pid {pid} ran {engine} with no canary: install kvcanary in its environment, leave KVCANARY set, and "
+            "leave kvcanary among the engine's plugins"
+            for pid, engine in sorted(started - guarded)
         ]
         return unguarded + self._unreached

@@ -17,9 +17,12 @@ _COUNTERS = {
     "exit_audits": "Finished requests whose KV bytes were all checked",
     "requests_recomputed": "Finished requests whose KV was compared with a fresh prefill's",
     "tokens_recomputed": "The tokens of the requests that were recomputed",
-    "requests_not_recomputed": "Finished requests that were passed over, or could not be recomputed",
-    "tokens_not_recomputed": "The tokens of the requests that were not recomputed",
     "violations_found": "Violations, those that the log could not keep included",
+}
+# These fall again when a request that was waiting has been recomputed.
+_GAUGES = {
+    "requests_not_recomputed": "Finished requests that were passed over, could not be recomputed, or are waiting",
+    "tokens_not_recomputed": "The tokens of the requests that were not recomputed",
 }
 
 
@@ -34,7 +37,9 @@ class Collector:
         guarded = GaugeMetricFamily("kvcanary_guarded", "1 while the worker's checks are running", labels=["worker"])
         reasons = CounterMetricFamily("kvcanary_violations", "Violations by reason", labels=["worker", "reason"])
         totals = {
-            name: CounterMetricFamily(f"kvcanary_{name}", text, labels=["worker"]) for name, text in _COUNTERS.items()
+            name: family(f"kvcanary_{name}", text, labels=["worker"])
+            for family, texts in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES))
+            for name, text in texts.items()
         }
         for status in workers:
             worker = status.worker

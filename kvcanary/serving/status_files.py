@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "KVCANARY_BOARD"
+# The one cause of `WorkerStatus.not_recomputed` that leaves a run with no verdict.
+UNSETTLED_SUSPECTS = "that differed, and were still waiting to be confirmed"
 
 
 @dataclass(kw_only=True)

@@ -14,7 +14,7 @@ from kvcanary import cli
 WORKER = """
 import sys
 from types import SimpleNamespace
-from kvcanary.serving import reporter, settings
+from kvcanary.serving import reporter, settings, status_files
 worker = reporter.Reporter(settings.from_environment(), "toy", "rank 0")
 """
 ATTACHES = WORKER + "worker.attached(SimpleNamespace(covered=['KV'], not_covered=['drafts'], rank=0, ranks=1))\n"
@@ -40,12 +40,13 @@ def run(program, *flags):
         (WORKER + "worker.failed('cannot check this')", 2, "a worker was not guarded: cannot check this."),
         (CHECKS.replace("ranks=1", "ranks=2"), 2, "only 1 of an engine's 2 ranks"),
         (CHECKS.replace("ranks=1", "ranks=2") + CHECKS.replace("rank=0, ranks=1", "rank=1, ranks=2"), 0, "clean."),
+        (CHECKS + "worker.counted({'tokens_written': 7}, True, {status_files.UNSETTLED_SUSPECTS: 1})", 2, "differed"),
         (ATTACHES, 2, "no step was checked"),
         (CHECKS + WORKER + "worker.failed('it broke')", 2, "a worker was not guarded"),
         (CHECKS + WORKER, 2, "a worker was not guarded"),
         (CHECKS + FULL_DISK + FINDING, 2, "could not write its status"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_the_verdict(program, status, last_line, capfd):
     assert run(program) == status
@@ -78,7 +79,8 @@ def test_an_engine_that_starts_with_no_canary_beside_a_guarded_one(tmp_path, cap
     module.write_text("class WorkerWrapperBase:\n    def init_device(self): pass")
     imports = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from vllm.v1.worker.worker_base import *\n"
     starts, spawn = imports + "WorkerWrapperBase().init_device()\n", "import subprocess; subprocess.run({!r})".format
-    assert run(starts + CHECKS + spawn([sys.executable, "-c", imports])) == 0
+    assert run(starts + CHECKS.replace('"toy"', '"vllm 1"') + spawn([sys.executable, "-c", imports])) == 0
+    assert run(starts + CHECKS) == 2
     assert run(CHECKS + spawn([sys.executable, "-c", starts])) == 2
     assert "ran vllm with no canary" in capfd.readouterr().err
 

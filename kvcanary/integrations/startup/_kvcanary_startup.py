@@ -27,7 +27,8 @@ _STARTS = {
 
 def _loaded(module: ModuleType) -> None:
     engine = module.__name__.partition(".")[0]
-    if engine == "transformers" and find_spec("kvcanary"):
+    is_hooked_here = engine == "transformers" and find_spec("kvcanary")
+    if is_hooked_here and import_module("kvcanary.serving.settings").mode():
         import_module("kvcanary.integrations.plugins").transformers(module)
     elif _FOLDER:
         with suppress(AttributeError):  # in another release. If it has kvcanary, its adapter says so

@@ -16,6 +16,9 @@ from .sketches import Sketch, Span, coarsen, sketch_each
 _REMEMBERED_CONTROLS = 9
 # One request in this many gets control runs though it seems sound, so that one bad measure of the noise does not last.
 _CONTROL_EVERY = 128
+_FRESH_ALONE_MARGIN = 2
+# While the kept sketches take this much of the host's memory, no more are taken, and those requests are not compared.
+MAX_KEPT_BYTES = 1 << 30
 
 
 class Recipient(Protocol):
@@ -41,12 +44,16 @@ class Auditor:
         self._guard, self._numerics = guard, numerics
         self._cases: dict[int, _Case] = {}
         self._noise: dict[str, deque[Levels]] = {}  # of the last control runs, by layer group
-        self._since_control = 0
+        self._since_control = self._kept_bytes = 0
 
     def keep(self, requests: Sequence[tuple[Ticket, Sequence[Span]]]) -> None:
         """Sketch what chosen requests hold, before their slots are used again. This does not wait for the device."""
-        for (given, _), served in zip(requests, sketch_each([spans for _, spans in requests]), strict=True):
-            ticket = Ticket(*given)
+        kept = []
+        for given, spans in requests:
+            if self._kept_bytes < MAX_KEPT_BYTES:
+                self._kept_bytes += sum(span.sketch_bytes for span in spans)
+                kept.append((Ticket(*given), spans))
+        for (ticket, _), served in zip(kept, sketch_each([spans for _, spans in kept]), strict=True):
             self._cases[ticket.number] = _Case(ticket, served)
 
     def coarsen(self, spans: Sequence[Span]) -> None:
@@ -63,19 +70,22 @@ class Auditor:
             case.reruns[Stage(stage)] = sketches
             verdicts.append(self._judge(case, Stage(stage)))
             if verdicts[-1] is not Verdict.SUSPECT:
-                del self._cases[number]
+                self.forget([number])
         return verdicts
 
     def forget(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            self._cases.pop(number, None)
+            if case := self._cases.pop(number, None):
+                self._kept_bytes -= sum(sketch.values.nbytes for sketch in case.served.values())
 
     def _judge(self, case: _Case, stage: Stage) -> Verdict:
         if stage is Stage.CONTROL:
             return Verdict.SUSPECT
-        if not (groups := [name for name in case.served if _can_compare(case, name)]):
+        shared = [group for group in case.served if _is_shared(case, group)]
+        finite = [group for group in shared if _reruns_are_finite(case, group)]
+        found = [violation for group in finite if (violation := self._mismatch(case, group))]
+        if not found and (finite != shared or not shared):
             return Verdict.NOT_COMPARED
-        found = [violation for name in groups if (violation := self._mismatch(case, name))]
         if stage is Stage.FRESH:
             self._since_control += 1
             is_stale = bool(self._noise) and self._since_control % _CONTROL_EVERY == 0
@@ -87,20 +97,24 @@ class Auditor:
         return Verdict.CONFIRMED
 
     def _mismatch(self, case: _Case, group: str) -> Violation | None:
-        """With control runs, the served KV must differ from both plain reruns, and by more than its own noise too."""
         served, (start, end) = case.served[group], _shared_positions(case, group)
         values = served.between(start, end)
         reruns = {stage: sketches[group].between(start, end) for stage, sketches in case.reruns.items()}
-        errors, noise = errors_between(values, reruns[Stage.FRESH]), self._usual_noise(group)
-        if Stage.COARSE in reruns:
-            errors = np.minimum(errors, errors_between(values, reruns[Stage.CONTROL]))
-            own = noise_in(errors_between(reruns[Stage.COARSE], reruns[Stage.CONTROL]))
-            self._noise.setdefault(group, deque(maxlen=_REMEMBERED_CONTROLS)).append(own)
-            noise = Levels(*np.maximum(own, noise or own))
         judge = Judge(served.parts, self._numerics, served.is_state, case.ticket.has_media)
         stretches = [Stretch(*each) for each in case.ticket.stretches]
         bounds = sorted({0, end - start, *(each.start - start for each in stretches if start < each.start < end)})
-        if (excess := judge.first_excess(errors, bounds, judge.limits(noise))) is None:
+        errors, usual = errors_between(values, reruns[Stage.FRESH]), self._usual_noise(group)
+        if Stage.COARSE not in reruns:
+            excess = judge.first_excess(errors, bounds, judge.limits(usual, is_own=False))
+        else:
+            own = noise_in(errors_between(reruns[Stage.COARSE], reruns[Stage.CONTROL]))
+            self._noise.setdefault(group, deque(maxlen=_REMEMBERED_CONTROLS)).append(own)
+            limits = judge.limits(Levels(*np.maximum(own, usual or own)), is_own=True)
+            from_both = np.minimum(errors, errors_between(values, reruns[Stage.CONTROL]))
+            excess = judge.first_excess(from_both, bounds, limits)
+            # A chunked run reads the cache too, and may share the request's bug. So the fresh run alone can convict.
+            excess = excess or judge.first_excess(errors, bounds, Levels(*np.multiply(limits, _FRESH_ALONE_MARGIN)))
+        if excess is None:
             return None
         position = start + excess.index
         return Violation(
@@ -132,9 +146,14 @@ def _shared_positions(case: _Case, group: str) -> tuple[int, int]:
     return max(each.start for each in sketches), min(each.end for each in sketches)
 
 
-def _can_compare(case: _Case, group: str) -> bool:
-    """A rerun that is itself NaN proves nothing, and the canary reports NaN that was served."""
+def _is_shared(case: _Case, group: str) -> bool:
     if any(group not in each for each in case.reruns.values()):
         return False
     start, end = _shared_positions(case, group)
-    return start < end and all(np.isfinite(each[group].between(start, end)).all() for each in case.reruns.values())
+    return start < end
+
+
+def _reruns_are_finite(case: _Case, group: str) -> bool:
+    """A rerun that is itself NaN proves nothing, and the canary reports NaN that was served."""
+    positions = _shared_positions(case, group)
+    return all(np.isfinite(each[group].between(*positions)).all() for each in case.reruns.values())

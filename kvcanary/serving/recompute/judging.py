@@ -23,6 +23,11 @@ _RUN_MARGIN, _TOKEN_MARGIN = 4, 10
 # No limit is lower than these, whatever was measured. The first two are in units of the model's rounding.
 _LEAST_IN_FIRST_LAYER, _LEAST_FOR_A_RUN = 4, 2
 _LEAST_FOR_A_STATE, _LEAST_FOR_A_DEEP_STATE, _LEAST_AFTER_A_JUMP = 0.25, 0.5, 0.25
+# A page of zeros has an error of 1, and a foreign one of about 1.4. An error of this size counts even where tokens may
+# jump, if most of a short run or most layers of a state have it. It also needs only these smaller margins.
+_GROSS, _GROSS_RUN_MARGIN, _GROSS_TOKEN_MARGIN = 0.8, 2, 3
+# Other requests' noise never excuses more than this. A request that is further off gets control runs of its own.
+_MOST_EXCUSED = 0.5
 _QUANTISED_PRECISION = 2**-5
 _TF32_PRECISION = 2**-10
 _LARGEST_ERROR = 1e6  # stands for NaN and infinity
@@ -111,40 +116,43 @@ class Judge:
         # Only an embedding comes before the first layer. An encoder of images comes first, and is as deep as a model.
         self._is_first = (self._layers == 0) & (not has_media)
         self._may_jump = ~self._is_first & (numerics.has_experts or has_media)
-        self._shortest_run = RUN if numerics.has_experts or has_media else _SHORTEST_RUN
 
-    def limits(self, noise: Levels | None) -> Levels:
-        """Infinity where a test does not apply. With no `noise`, these are the lowest that limits can be."""
+    def limits(self, noise: Levels | None, is_own: bool) -> Levels:
+        """Infinity where a test does not apply. `is_own` says that the noise was measured on this very request."""
         noise = noise or Levels(np.zeros(len(self._layers)), np.zeros(len(self._layers)))
+        run = np.minimum(_RUN_MARGIN * noise.run, np.maximum(_GROSS, _GROSS_RUN_MARGIN * noise.run))
+        token = np.minimum(_TOKEN_MARGIN * noise.token, np.maximum(_GROSS, _GROSS_TOKEN_MARGIN * noise.token))
+        if not is_own:
+            run, token = np.minimum(run, _MOST_EXCUSED), np.minimum(token, _MOST_EXCUSED)
         is_shallow = (self._layers < _SHALLOW_LAYERS) | (self._layers == self._layers.min())
         never = np.full(len(self._layers), np.inf)
         if self._is_state:
             least = np.where(is_shallow, _LEAST_FOR_A_STATE, _LEAST_FOR_A_DEEP_STATE)
-            token = np.maximum(least, _TOKEN_MARGIN * noise.token)
-            return Levels(np.where(self._may_jump, never, token), never)
+            return Levels(np.maximum(np.where(self._may_jump, _GROSS, least), token), never)
         # Rounding adds up from layer to layer as a random walk does.
         least = _LEAST_FOR_A_RUN * self._rounding * np.sqrt(1 + self._layers) + self._storage
         least = np.where(self._may_jump, np.maximum(least, _LEAST_AFTER_A_JUMP), least)
-        run = np.maximum(least, _RUN_MARGIN * noise.run)
-        token = np.maximum(least * _TOKEN_MARGIN / _RUN_MARGIN, _TOKEN_MARGIN * noise.token)
-        token = np.where(is_shallow & ~self._may_jump, token, never)
+        token = np.where(is_shallow & ~self._may_jump, np.maximum(least * _TOKEN_MARGIN / _RUN_MARGIN, token), never)
         # The first layer's limit is known in advance, so no fault in the reruns can raise it.
         first = _LEAST_IN_FIRST_LAYER * self._rounding + self._storage
-        return Levels(np.where(self._is_first, first, token), np.where(self._is_first, first, run))
+        return Levels(np.where(self._is_first, first, token), np.where(self._is_first, first, np.maximum(least, run)))
 
     def first_excess(self, errors: np.ndarray, bounds: Sequence[int], limits: Levels) -> Excess | None:
         """In the lowest layer that has one. `bounds` part the tokens by where their KV came from."""
-        runs = runs_within(bounds, self._shortest_run)
-        bad_runs = run_medians(errors, runs) > limits.run
+        runs = runs_within(bounds, _SHORTEST_RUN)
+        is_short = np.array([len(run) < RUN for run in runs], dtype=bool)[:, None]
+        run_limits = np.where(is_short & self._may_jump, np.maximum(limits.run, _GROSS), limits.run)
+        bad_runs = run_medians(errors, runs) > run_limits
         bad_tokens = errors > limits.token
+        if self._is_state and 2 * bad_tokens[:, self._may_jump].sum() <= self._may_jump.sum():
+            bad_tokens &= ~self._may_jump  # a jump spares the layers before it
         excesses = []
         for part in np.flatnonzero(bad_runs.any(0) | bad_tokens.any(0)):
-            is_over = bad_tokens[:, part].copy()
+            passed = np.where(bad_tokens[:, part], limits.token[part], np.inf)  # the limit that each token is held to
             for number in np.flatnonzero(bad_runs[:, part]):
-                is_over[runs[number]] |= errors[runs[number], part] > limits.run[part]
+                passed[runs[number]] = np.minimum(passed[runs[number]], run_limits[number, part])
+            is_over = errors[:, part] > passed
             index = int(is_over.argmax())
-            limit = limits.token[part] if bad_tokens[index, part] else limits.run[part]
-            excesses.append(
-                Excess(int(self._layers[part]), index, int(is_over.sum()), float(errors[index, part]), float(limit))
-            )
+            layer, error = int(self._layers[part]), float(errors[index, part])
+            excesses.append(Excess(layer, index, int(is_over.sum()), error, float(passed[index])))
         return min(excesses, default=None)

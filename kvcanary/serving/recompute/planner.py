@@ -11,6 +11,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ..requests import Request, RequestId
+from ..status_files import UNSETTLED_SUSPECTS
 
 # The default budget, in tokens of prefill. The opening allowance covers a test-sized run whole.
 OPENING_TOKENS = 1 << 17
@@ -19,6 +20,7 @@ _DEFAULT_SHARE = 0.0025
 # However few tokens it has, a served forward takes at least as long as the first number of them would. A rerun, which
 # runs outside the engine's graphs and is waited for, takes at most as long as the second.
 _FORWARD_COST, _RERUN_COST = 128, 2048
+_TOKEN_COST = 3  # each token of a rerun is prefilled, sketched twice, and compared on the host
 
 # Once there is budget, this many requests are passed over, in the hope of one that took a new or a risky path.
 _PATIENCE_WITH_RISKY, _PATIENCE_WITH_PLAIN = 4, 16
@@ -154,7 +156,9 @@ class Planner:
 
     def _cost_of(self, request: Request, forwards: int = 1) -> int:
         """A share that the user gave is of tokens alone. The default one is of the engine's time."""
-        return len(request.tokens) + (_RERUN_COST * forwards if self._share is None else 0)
+        if self._share is not None:
+            return len(request.tokens)
+        return _TOKEN_COST * len(request.tokens) + _RERUN_COST * forwards
 
     # Running
 
@@ -211,7 +215,9 @@ class Planner:
     def progress(self) -> dict[str, dict[str, int]]:
         """For `Guard.recomputed`. A request counts as not recomputed until it has been, since the engine may die."""
         waiting = self._totals["requests_not_recomputed"] - self._causes.total()
-        return {"totals": dict(self._totals), "causes": dict(self._causes + Counter({"still waiting": waiting}))}
+        suspects = sum(each.stage is not Stage.FRESH for each in self._queue)
+        unsettled = Counter({"still waiting": waiting - suspects, UNSETTLED_SUSPECTS: suspects})
+        return {"totals": dict(self._totals), "causes": dict(self._causes + unsettled)}
 
     def _count(self, request: Request, outcome: str, sign: int) -> None:
         self._totals[f"requests_{outcome}"] += sign

@@ -59,6 +59,10 @@ class Span(NamedTuple):
     slots: torch.Tensor  # on the device, and all inside the pool
     start: int = 0  # the first slot's position. For a state, that of the last token that it has seen
 
+    @property
+    def sketch_bytes(self) -> int:
+        return len(self.slots) * len(self.group.parts) * WIDTH * torch.float32.itemsize
+
 
 class Sketch(NamedTuple):
     """A span's sketch on the host. After a GPU's work, `values` are there only once `is_copied` has happened."""

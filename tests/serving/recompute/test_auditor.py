@@ -35,10 +35,10 @@ class Model:
         slots = torch.arange(start, kv.shape[1], device=self.device)
         return [Span(LayerGroup("all", views, self.is_state), slots, TOKENS - 1 if self.is_state else start)]
 
-    def audit(self, served, start=0, rerun=None):
+    def audit(self, served, start=0, rerun=None, prefill_end=80):
         """The violations that one request adds."""
         before, planner = len(self.guard.report().violations), Planner(1)
-        ticket = planner.offer(Request(id="r", tokens=range(TOKENS), hit_end=32, load_end=48, prefill_end=80))
+        ticket = planner.offer(Request(id="r", tokens=range(TOKENS), hit_end=32, load_end=48, prefill_end=prefill_end))
         self.auditor.keep([(tuple(ticket), self.spans(served, start))])
         while planner:
             (order,) = planner.take(TOKENS, 1)
@@ -102,9 +102,45 @@ def test_one_token_is_judged_only_where_rounding_cannot_make_it_jump(model, laye
     assert bool(toy.audit(served)) == is_found
 
 
-def test_a_rerun_that_alone_is_wrong_is_not_held_against_the_request(model):
+def test_a_bug_that_the_chunked_reruns_share_is_found(model):
     toy = model()
-    assert toy.audit(toy.compute(), rerun=lambda stage: toy.draw() if stage is Stage.FRESH else toy.compute()) == ()
+    served = toy.compute()
+    served[2:, 48:] = toy.draw()[2:, 48:]
+    found = toy.audit(served, rerun=lambda stage: toy.compute() if stage is Stage.FRESH else served)
+    assert [(each.layer, each.position) for each in found] == [(2, 48)]
+
+
+def test_one_noisy_request_does_not_excuse_the_next(model):
+    toy = model(noise=0.3)
+    assert toy.audit(toy.compute()) == ()
+    toy.noise = 0.005
+    served = toy.compute()
+    served[5:, 80:] = 0
+    assert [each.layer for each in toy.audit(served)] == [5]
+
+
+def test_a_short_answer_is_judged_in_a_mixture_of_experts(model):
+    toy = model(has_experts=True)
+    served = toy.compute()
+    served[1:, 91:] = toy.draw()[1:, 91:]
+    assert [(each.layer, each.origin) for each in toy.audit(served, prefill_end=91)] == [(1, "decode")]
+
+
+@pytest.mark.parametrize(("first_wrong", "is_found"), [(1, True), (6, False)])
+def test_a_state_after_experts_is_judged_by_most_of_its_layers(model, first_wrong, is_found):
+    toy = model(is_state=True, has_experts=True)
+    served = toy.compute()
+    served[first_wrong:] = 0
+    assert bool(toy.audit(served)) == is_found
+
+
+def test_sketches_that_wait_are_bounded_in_bytes(model, monkeypatch):
+    monkeypatch.setattr("kvcanary.serving.recompute.auditor.MAX_KEPT_BYTES", 1)
+    toy = model()
+    toy.auditor.keep([((7, "earlier", (), False), toy.spans(toy.compute()))])
+    assert (toy.audit(toy.draw()), toy.progress["totals"]["requests_recomputed"]) == ((), 0)
+    toy.auditor.forget([7])
+    assert toy.audit(toy.draw())
 
 
 def test_reruns_that_disagree_do_not_blind_the_first_layer(model):

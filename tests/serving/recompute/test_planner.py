@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from kvcanary.serving.recompute import Planner, Stage, Verdict
 from kvcanary.serving.recompute.planner import MAX_WAITING_TOKENS, OPENING_TOKENS
 from kvcanary.serving.requests import Request
+from kvcanary.serving.status_files import UNSETTLED_SUSPECTS
 
 
 def request(length=100, **fields):
@@ -102,7 +103,7 @@ def test_every_request_is_counted_once(share, actions):
     totals, causes = planner.progress().values()
     assert totals["requests_recomputed"] + sum(causes.values()) == len(actions)
     assert totals["tokens_recomputed"] + totals["tokens_not_recomputed"] == sum(length for length, _ in actions)
-    assert causes.get("still waiting", 0) == len(planner)
+    assert causes.get("still waiting", 0) + causes.get(UNSETTLED_SUSPECTS, 0) == len(planner)
 
 
 def test_a_ticket_holds_no_secret_and_says_where_each_stretch_came_from():
