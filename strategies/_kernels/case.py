@@ -12,16 +12,15 @@ from kvcanary.kernel_kinds import ATTENTION, KV_WRITE
 from .._fields import Checked
 from .._forward.batch_case import BatchCase
 from .._saved.registry import saved_as
+from .probe_names import PROBES, Probe
 from .strides import Strides, check_strides
 
-Probe = Literal["values", "keys", "poison", "far", "reference", "extreme"]
 Extra = Literal["sinks", "alibi_slopes", "soft_cap"]
 FloatName = Literal["float16", "bfloat16", "float32"]
 CacheTypeName = Literal[FloatName, "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 Heads = Annotated[int, Field(ge=1, le=1024)]
 HeadSize = Annotated[int, Field(ge=16, le=4096)]
 
-PROBES: tuple[Probe, ...] = get_args(Probe)
 EXTRAS: tuple[Extra, ...] = get_args(Extra)
 COLOURS = 4  # how many different keys the probe `keys` has
 MAX_ELEMENTS = 1 << 29  # of any one argument

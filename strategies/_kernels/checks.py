@@ -15,12 +15,13 @@ from .._forward.batch_case import BatchCase
 from .attention.probes import AttentionProbes
 from .batches import has_trees
 from .calling import Kernel, takes
-from .case import Extra, KernelCase, Probe, dtype_name
-from .kv_copy.case import CopyCase, CopyProbe, PageOrder
+from .case import Extra, KernelCase, dtype_name
+from .kv_copy.case import CopyCase, PageOrder
 from .kv_copy.probes import CopyProbes
 from .kv_write.probes import WriteProbes
+from .probe_names import CopyProbe, Probe, StateProbe
 from .probing import Probes
-from .state.case import StateKernelCase, StateProbe
+from .state.case import StateKernelCase
 from .state.probes import StateProbes
 from .strides import Stride
 from .support import support_of

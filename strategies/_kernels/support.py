@@ -12,8 +12,8 @@ from kvcanary import validation
 from .._bounds import listed
 from .batches import EDGES, MAX_TOKENS, PAGE_SIZES, ROW_EDGES, BatchLimits
 from .calling import Kernel
-from .case import PROBES, CacheTypeName, dtype_name
-from .state.case import STATE_PROBES
+from .case import CacheTypeName, dtype_name
+from .probe_names import PROBES, STATE_PROBES
 from .strides import STRIDES, Stride
 
 Declared = TypeVar("Declared", bound=Kernel)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -14,11 +14,10 @@ from ..._fields import Checked
 from ..._forward.batch_fields import MAX_PAGE_SIZE
 from ..._saved.registry import saved_as
 from ..case import MAX_ELEMENTS, CacheTypeName, Heads, HeadSize
+from ..probe_names import COPY_PROBES, CopyProbe
 from ..strides import Strides, check_strides
 
-CopyProbe = Literal["values", "far"]
 PageOrder = Literal["scattered", "runs", "repeats"]
-COPY_PROBES: tuple[CopyProbe, ...] = get_args(CopyProbe)
 MAX_COPIES = 1 << 17
 
 

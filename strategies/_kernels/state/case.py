@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal, get_args
+from typing import Annotated
 
 import torch
 from pydantic import Field
@@ -14,10 +14,9 @@ from ..._fields import Checked
 from ..._forward.batch_case import BatchCase
 from ..._saved.registry import saved_as
 from ..case import MAX_ELEMENTS, FloatName, count_tokens
+from ..probe_names import STATE_PROBES, StateProbe
 from ..strides import Strides, check_strides
 
-StateProbe = Literal["neighbours", "slots", "fresh", "chunks", "poison", "far", "extreme"]
-STATE_PROBES: tuple[StateProbe, ...] = get_args(StateProbe)
 _Size = Annotated[int, Field(ge=1, le=1 << 24)]
 
 
