@@ -31,10 +31,11 @@ class FinishedRequests:
 
     def __init__(self, guard: Guard, engine: BatchingEngine, model: Any, weights: WeightsWatch) -> None:
         self._guard, self._engine, self._weights = guard, engine, weights
-        self._model = weakref.ref(model)
+        self._model: Callable[[], Any] = weakref.ref(model)
         self._planner = Planner(guard.settings.recompute)
         self._recomputer = Recomputer(self._planner, release.numerics(model))
-        self._groups, self.shapes = [], []
+        self._groups: list[LayerGroup] = []
+        self.shapes: list[GroupShape] = []
         for group in engine.layout.groups:
             layers = sorted(group.layers)
             views = [(layer, view) for layer in layers for view in group.layers[layer]]

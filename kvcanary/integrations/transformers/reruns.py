@@ -22,7 +22,9 @@ class RerunBatch(NamedTuple):
 class Served(Protocol):
     """Finished requests of one model, as their adapter knows them."""
 
-    shapes: Sequence[GroupShape]
+    @property
+    def shapes(self) -> Sequence[GroupShape]:
+        """How the layers of their served cache were grouped."""
 
     def batch(self, reruns: Sequence[Rerun]) -> RerunBatch:
         """The inputs with which to compute them again."""

@@ -1,4 +1,4 @@
-"""The adapter of one continuous-batching engine: it checks each forward, and each request's arrival and exit."""
+"""The adapter of one continuous-batching engine: it checks each forward, and each request's known and exit."""
 
 import math
 import sys
@@ -28,7 +28,7 @@ from .weights import WeightsWatch
 
 
 @dataclass
-class _Admission:
+class _KnownRequest:
     step: int
     hit_end: int
     needs_fresh_kv: bool  # It came after the last change of the weights, and has not been reported for a stale page.
@@ -46,7 +46,7 @@ class BatchingAdapter:
         self.guard, self._engine, self._layout = guard, engine, engine.layout
         self._has_ring = any(group.window for group in self._layout.groups)
         self._poisons = guard.settings.checks().poison
-        self._admissions: dict[int, _Admission] = {}  # by the id of the request's state
+        self._known: dict[int, _KnownRequest] = {}  # by the id of the request's state
         self._weights = WeightsWatch()
         self._finished: FinishedRequests | None = None  # from the first forward, which brings the model
         self._is_idle = True
@@ -182,10 +182,10 @@ class BatchingAdapter:
 
     def _complete(self, state: Any) -> None:
         self._look_for_stale_page(state)
-        if self._finished and (admission := self._admissions.get(id(state))):
+        if self._finished and (known := self._known.get(id(state))):
             is_stale = self._pages.first_stale_page(release.request_id(state)) is not None
             with self.exclusive():
-                self._finished.offer(state, admission.hit_end, admission.step, is_stale)
+                self._finished.offer(state, known.hit_end, known.step, is_stale)
 
     def _audit_exit(self, request_id: Any) -> None:
         if not self.guard.settings.exit_audit or self._is_warming_up:
@@ -204,25 +204,25 @@ class BatchingAdapter:
         """Note the requests that are new in this forward, and report those that read KV from old weights."""
         if self._finished is None and RECOMPUTATION not in checks_that_are_off():
             self._finished = FinishedRequests(self.guard, self._engine, model, self._weights)
-        arrivals = [request for request in requests if id(request.state) not in self._admissions]
-        if self._has_rested or (arrivals and self._weights.were_written()):
+        newcomers = [request for request in requests if id(request.state) not in self._known]
+        if self._has_rested or (newcomers and self._weights.is_worth_a_look()):
             self._has_rested = False
-            self._look_at_the_weights(model, [each for each in arrivals if _is_new(each.state)])
-        for state, prefix_len, _ in arrivals:
+            self._look_at_the_weights(model, [each for each in newcomers if _is_new(each.state)])
+        for state, prefix_len, _ in newcomers:
             is_fork = prefix_len >= release.prompt_length(state)
-            self._admissions[id(state)] = _Admission(self.guard.steps, 0 if is_fork else prefix_len, _is_new(state))
-            weakref.finalize(state, self._admissions.pop, id(state), None)
+            self._known[id(state)] = _KnownRequest(self.guard.steps, 0 if is_fork else prefix_len, _is_new(state))
+            weakref.finalize(state, self._known.pop, id(state), None)
         if any(self._pages.stale):
             # A request may get one at any step: the engine swaps each page that it fills for an equal cached one.
             for request in requests:
                 self._look_for_stale_page(request.state)
 
-    def _look_at_the_weights(self, model: Any, arrivals: Sequence[ScheduledRequest] = ()) -> None:
-        """`arrivals` have been given pages, but have written nothing."""
+    def _look_at_the_weights(self, model: Any, newcomers: Sequence[ScheduledRequest] = ()) -> None:
+        """`newcomers` have been given pages, but have written nothing."""
         with self.exclusive():
             if not self._weights.have_changed(model):
                 return
-        hits = {release.request_id(request.state): request.prefix_len for request in arrivals}
+        hits = {release.request_id(request.state): request.prefix_len for request in newcomers}
         written = [set(self._layout.cached_pages(pool)) for pool in range(len(self._layout.pools))]
         for group in self._layout.groups:
             page_size = self._layout.pools[group.pool].page_size
@@ -231,16 +231,16 @@ class BatchingAdapter:
         self._pages.weights_changed(written)
         if self._finished:
             self._finished.weights_changed()
-        for admission in list(self._admissions.values()):
-            admission.needs_fresh_kv = False
+        for known in list(self._known.values()):
+            known.needs_fresh_kv = False
 
     def _look_for_stale_page(self, state: Any) -> None:
-        admission, name = self._admissions.get(id(state)), release.request_id(state)
-        if self.guard.settings.allow_stale_weights or admission is None or not admission.needs_fresh_kv:
+        known, name = self._known.get(id(state)), release.request_id(state)
+        if self.guard.settings.allow_stale_weights or known is None or not known.needs_fresh_kv:
             return
         if stale := self._pages.first_stale_page(name):
             group, place = stale
-            admission.needs_fresh_kv = False
+            known.needs_fresh_kv = False
             page_size = self._layout.pools[group.pool].page_size
             position, slot = place * page_size, group.tables[name][place] * page_size
             self.guard.found(

@@ -1,6 +1,7 @@
 """Notices that a model's weights have changed. transformers has no call for that: a trainer just writes to them."""
 
 import hashlib
+import time
 from collections import defaultdict
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from . import release
 
 _SAMPLED = 256  # elements of each parameter
+_SHARE_OF_TIME = 0.002  # that a busy engine spends on looking
 
 
 class WeightsWatch:
@@ -17,6 +19,7 @@ class WeightsWatch:
         self._signature: object = None
         self._parameters: list[torch.Tensor] = []
         self._writes = -1
+        self._next_look = 0.0
 
     def count_from_now(self, model: torch.nn.Module) -> None:
         self._parameters = _counting(model)
@@ -26,10 +29,15 @@ class WeightsWatch:
         """Whether torch has counted a write since the last look. This takes microseconds."""
         return sum(parameter._version for parameter in self._parameters) != self._writes
 
+    def is_worth_a_look(self) -> bool:
+        return time.monotonic() >= self._next_look or self.were_written()
+
     def have_changed(self, model: torch.nn.Module) -> bool:
         """Since the last call. This takes milliseconds, and waits for the device."""
+        began = time.monotonic()
         self.count_from_now(model)
         before, self._signature = self._signature, _signature_of(model)
+        self._next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME
         return before is not None and before != self._signature
 
     def differ(self, model: torch.nn.Module) -> bool:

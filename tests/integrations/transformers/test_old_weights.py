@@ -1,6 +1,7 @@
 """A request that comes after the weights have changed must not read KV from before. Those in flight carry on."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from integrations.transformers.rig import CPU, PROMPTS, ROOMY, TIGHT, Setup, dec
 from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
 
 from kvcanary import Reason
-from kvcanary.integrations.transformers import attach
+from kvcanary.integrations.transformers import attach, weights
 
 PROMPT = [1, 2, 3, 4, 5, 6]
 
@@ -57,6 +58,26 @@ def test_a_hit_after_a_change_is_found_once(model, change):
         run(model, [[9, 9, 9, 9, 9]])  # a hit on what the new weights computed
     (violation,) = canary.report().violations
     assert (violation.reason, violation.request_id, violation.position) == (Reason.STALE_WEIGHTS, "req_2", 0)
+
+
+@pytest.mark.parametrize("change", [an_optimisers_step, a_write_that_torch_does_not_count])
+def test_a_hit_after_a_change_to_a_busy_engine_is_found(model, change):
+    updates = iter(range(1000))
+
+    def update_batch(original, processor):
+        original(processor)
+        if next(updates) == 3:
+            change(model)
+            manager.add_request(PROMPT, "late")
+
+    with attach("log") as canary, mock.patch.object(weights, "_SHARE_OF_TIME", 1):
+        manager = model.init_continuous_batching(decoding(), Setup().config(num_pages=ROOMY))
+        manager.add_request(PROMPT, "early")
+        with faults.wrapped(ContinuousBatchProcessor, "update_batch", update_batch):
+            manager.start()
+            assert [manager.get_result(timeout=60).request_id for _ in range(2)] == ["early", "late"]
+            manager.stop()
+    assert [(each.reason, each.request_id) for each in canary.report().violations] == [(Reason.STALE_WEIGHTS, "late")]
 
 
 def test_it_can_be_allowed(model):
