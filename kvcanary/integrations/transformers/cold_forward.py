@@ -4,10 +4,11 @@ It runs on a shadow of the model: new modules around the same weights. So what a
 there, and the program's own hooks can be left out. It draws no random number, and compiles nothing.
 """
 
+import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MethodType
@@ -25,7 +26,26 @@ _RANDOM |= {"normal", "normal_", "uniform_", "bernoulli", "bernoulli_", "exponen
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
-_one_at_a_time = threading.Lock()  # since torch's choice not to compile holds for the whole process
+
+class _CompilerOff:
+    """torch's choice not to compile holds for the whole process, so one rerun at a time makes it and takes it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._stance = threading.Lock(), ExitStack()
+        os.register_at_fork(after_in_child=self._forget_the_parents_rerun)
+
+    @contextmanager
+    def during_a_rerun(self) -> Iterator[None]:
+        with self._lock, self._stance:
+            self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
+
+    def _forget_the_parents_rerun(self) -> None:
+        self._lock = threading.Lock()
+        self._stance.close()
+
+
+_compiler_off = _CompilerOff()
 
 
 class NotRecomputedError(Exception):
@@ -63,7 +83,7 @@ def cold_forward(model: Any, prompts: Prompts, *, with_hooks: bool, nudge: float
     if prompts.embeddings is not None:
         release.embedding_of(shadow).register_forward_hook(_starting_with(prompts.embeddings))
     try:
-        with _one_at_a_time, torch.no_grad(), torch.compiler.set_stance("force_eager"), watch:
+        with _compiler_off.during_a_rerun(), torch.no_grad(), watch:
             cache = release.forward_from_nothing(shadow, prompts.tokens, prompts.arguments)
     except NotRecomputedError:
         raise

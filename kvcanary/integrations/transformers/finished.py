@@ -24,6 +24,7 @@ from .weights import WeightsWatch
 
 # One rerun holds this many requests and tokens, or one request of any length. That is how long a new request may wait.
 _MAX_REQUESTS, _MAX_TOKENS = 8, 2048
+_STEPS_BETWEEN_COUNTS = 64  # since each rewrites the worker's status file
 
 
 class FinishedRequests:
@@ -32,7 +33,7 @@ class FinishedRequests:
     def __init__(self, guard: Guard, engine: BatchingEngine, model: Any, weights: WeightsWatch) -> None:
         self._guard, self._engine, self._weights = guard, engine, weights
         self._model: Callable[[], Any] = weakref.ref(model)
-        self._planner = Planner(guard.settings.recompute)
+        self._planner, self._counted_at = Planner(guard.settings.recompute), 0
         self._recomputer = Recomputer(self._planner, release.numerics(model))
         self._groups: list[LayerGroup] = []
         self.shapes: list[GroupShape] = []
@@ -60,7 +61,8 @@ class FinishedRequests:
             if ticket := self._planner.offer(request, self._guard.steps):
                 request.tokens = release.tokens(state, 0, length)
                 self._recomputer.keep([(ticket, self._spans(state, length))], has_hooks(self._model()))
-        self._count()
+        if self._guard.steps >= self._counted_at + _STEPS_BETWEEN_COUNTS:
+            self._count()
 
     def _spans(self, state: Any, length: int) -> list[Span]:
         spans = []
@@ -85,6 +87,7 @@ class FinishedRequests:
 
     def recompute(self, longest: int, carry_on: Callable[[], bool]) -> None:
         """Run what waits, for as long as `carry_on` says. `longest` is of all the requests that the engine has had."""
+        self._count()
         while self._planner and carry_on():
             model = self._model()
             # Rotary frequencies that change with the length do so for a whole batch.
@@ -114,4 +117,5 @@ class FinishedRequests:
         self._guard.found(replace(violation, step=self._guard.steps))
 
     def _count(self) -> None:
+        self._counted_at = self._guard.steps
         self._guard.recomputed(self._planner.progress())

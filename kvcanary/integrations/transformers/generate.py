@@ -162,7 +162,7 @@ class _KnownModel:
 
 
 class GenerateAdapter:
-    """One for all the models and threads of a process. Every call is made under the guard's lock."""
+    """One for all the models and threads of a process."""
 
     def __init__(self, guard: Guard) -> None:
         self.guard, self._planner = guard, Planner(guard.settings.recompute)
@@ -184,12 +184,18 @@ class GenerateAdapter:
             weights.count_from_now(model)
 
     def skip(self, rows: int, tokens: int, cause: str) -> None:
-        for _ in range(rows):
-            self._planner.skip(tokens, cause)
-        self.guard.recomputed(self._planner.progress())
+        with self.guard.lock:
+            for _ in range(rows):
+                self._planner.skip(tokens, cause)
+            self.guard.recomputed(self._planner.progress())
 
     def finished(self, decoding: Decoding, sequences: torch.Tensor) -> None:
-        model, known = decoding.call.model, self._models[decoding.call.model]
+        with self.guard.lock:
+            self._check(decoding, sequences)
+            self.guard.poll()
+
+    def _check(self, decoding: Decoding, sequences: torch.Tensor) -> None:
+        model, known = decoding.call.model, self._models.setdefault(decoding.call.model, _KnownModel())
         self._calls += 1
         self._forwards += int(decoding.new_tokens)
         try:

@@ -6,6 +6,7 @@ The switch and `attach` each install one `Hooks`, and differ only in their sinks
 import atexit
 import gc
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -33,6 +34,7 @@ from .release import BatchingEngine
 from .steps import BatchingAdapter
 
 attach_is_open = threading.Lock()  # held for the length of the block
+_all_hooks: "weakref.WeakSet[Hooks]" = weakref.WeakSet()
 
 
 @dataclass
@@ -58,8 +60,9 @@ class Hooks:
         self._numbers = itertools.count()
         self._retired = Report()
         self._generate: GenerateAdapter | None = None
-        self._has_seen_generate = False
+        self._has_seen_generate = self._has_hooked_decoding = False
         self._thread = _ThisThread()
+        _all_hooks.add(self)
 
     def install(self, module: ModuleType) -> None:
         """Hook one of the two modules that `release` names."""
@@ -85,6 +88,13 @@ class Hooks:
             if self._generate:
                 self._close(self._generate.guard)
                 self._generate = None
+
+    def start_in_a_fork(self) -> None:
+        """Another thread of the parent may have been in the middle of a rerun, and will never finish it here."""
+        self._lock = threading.RLock()
+        self._generate, self._has_seen_generate = None, False
+        for adapter in self._adapters():
+            adapter.guard.lock = threading.RLock()
 
     # Results
 
@@ -258,7 +268,8 @@ class Hooks:
     def _start_on_generate(self) -> None:
         def attach(guard: Guard) -> None:
             guard.attach(adapter := GenerateAdapter(guard))
-            if GENERATE not in checks_that_are_off():
+            if not (self._has_hooked_decoding or GENERATE in checks_that_are_off()):
+                self._has_hooked_decoding = True
                 release.hook_decoding(
                     self._patches, decoding=self._decoding, stepped=self._stepped, beams_chosen=self._beams_chosen
                 )
@@ -273,7 +284,7 @@ class Hooks:
     def _on_generate(self, work: Callable[[GenerateAdapter], None]) -> None:
         """The sinks hear of a failure, and `generate` then raises it if the mode asks for that."""
         if adapter := self._generate:
-            with adapter.guard.lock, suppress(Exception):
+            with suppress(Exception):
                 adapter.guard.patches.run(lambda: work(adapter))
 
     def _decoding(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
@@ -289,10 +300,9 @@ class Hooks:
                     thread.decoding = Decoding.of(call)
 
         def finish(adapter: GenerateAdapter) -> None:
-            with RELEASE.expecting_internals():
-                if thread.decoding:
+            if thread.decoding:
+                with RELEASE.expecting_internals():
                     adapter.finished(thread.decoding, release.sequences_of(result))
-            adapter.guard.poll()
 
         outer, thread.decoding = thread.decoding, None
         thread.loops += 1
@@ -312,6 +322,14 @@ class Hooks:
     def _beams_chosen(self, tokens: torch.Tensor) -> None:
         if decoding := self._thread.decoding:
             decoding.beams = tokens
+
+
+def _after_fork() -> None:
+    for hooks in _all_hooks:
+        hooks.start_in_a_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _take(news: list[Any]) -> list[Any]:

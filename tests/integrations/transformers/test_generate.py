@@ -1,6 +1,7 @@
 """Plain `generate`: healthy calls are recomputed and clean, bugs are found, and the program sees nothing of it."""
 
 import copy
+import multiprocessing
 import threading
 from unittest import mock
 
@@ -19,7 +20,7 @@ from integrations.transformers.rig import HAS_SECTORS, switched_on
 from transformers import cache_utils
 
 from kvcanary import CanaryViolation, Reason
-from kvcanary.integrations.transformers import attach, cold_forward
+from kvcanary.integrations.transformers import attach, cold_forward, release
 
 CACHE = "cache" if HAS_SECTORS else "past_key_values"
 ALONE = (20,)
@@ -214,6 +215,35 @@ def test_the_switch_reports_it_from_any_thread():
         thread.join()
         assert {reason for reason, _ in switch.findings()} == {"RECOMPUTE_MISMATCH"}
         assert switch.stats()["requests_recomputed"] == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_that_is_forked_during_another_threads_rerun_is_checked():
+    is_rerunning, may_go_on, model = threading.Event(), threading.Event(), new_model("llama")
+
+    def forward(original, *arguments):
+        if threading.current_thread() is thread:
+            is_rerunning.set()
+            may_go_on.wait(120)
+        return original(*arguments)
+
+    def in_the_child():
+        torch.set_num_threads(1)  # the parent's pool of threads does not come along
+        generate(model)
+        assert torch._dynamo.eval_frame._stance.stance == "default"
+
+    thread = threading.Thread(target=generate, args=(model, ALONE))
+    child = multiprocessing.get_context("fork").Process(target=in_the_child)
+    with switched_on() as switch, wrapped(release, "forward_from_nothing", forward):
+        thread.start()
+        assert is_rerunning.wait(60)
+        child.start()
+        child.join(60)
+        child.kill()
+        may_go_on.set()
+        thread.join()
+        recomputed = [status.stats["requests_recomputed"] for status in switch.statuses()]
+    assert (child.exitcode, recomputed) == (0, [1, 2])
 
 
 def test_the_switch_refuses_abort():

@@ -59,8 +59,13 @@ def steps_of_reruns():
         steps.append(finished._guard.steps)
         return original(finished, reruns)
 
-    with faults.wrapped(FinishedRequests, "batch", batch), attach() as canary:
-        generate(Setup())
+    with faults.wrapped(FinishedRequests, "batch", batch), running_on(CPU), attach() as canary:
+        config = Setup().config(max_running=2)  # so that they end at different steps
+        manager = tiny_model("full").init_continuous_batching(decoding(), config)
+        manager.add_requests(PROMPTS)
+        manager.start()
+        assert all(manager.get_result(timeout=60) for _ in PROMPTS)
+        manager.stop()
     assert canary.report().requests_recomputed == len(PROMPTS)
     return steps, canary.report().steps
 
