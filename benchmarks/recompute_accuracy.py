@@ -23,6 +23,7 @@ from kvcanary.serving import status_files
 from kvcanary.serving.recompute import Auditor, Span, Ticket
 
 PAGE, ROUND = 16, 256
+_LARGEST_PAGE = 64  # of an engine, which caches whole pages only
 _DONOR = "donor-"  # begins the id of a request whose cached KV is spoilt once it has ended
 _OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
 
@@ -117,7 +118,7 @@ def spoil_donors(keep: Any) -> Any:
         for ticket, spans in requests:
             if Ticket(*ticket).request_id.startswith(_DONOR):
                 span = next(each for each in spans if not each.group.is_state)
-                start = PAGE * rng.randrange(len(span.slots) // PAGE - 1)
+                start = PAGE * rng.randrange(len(span.slots) // _LARGEST_PAGE * _LARGEST_PAGE // PAGE)
                 slots, views = span.slots[start : start + PAGE].long(), [view for _, view in span.group.views]
                 own = [view.read(slots) for view in views]
                 for view, foreign in zip(views, last_pages, strict=False):

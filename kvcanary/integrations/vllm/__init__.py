@@ -8,7 +8,7 @@ from kvcanary.engine import Engine, Sizing
 from kvcanary.integrations.loading import refusing_mismatches, try_out
 
 from .fuzz.options import ARGUMENTS, VllmOptions
-from .version import VLLM
+from .needs import RELEASE
 
 __all__ = ["VllmFactory"]
 
@@ -24,7 +24,7 @@ class VllmFactory(VllmOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        with refusing_mismatches(VLLM):
+        with refusing_mismatches(RELEASE):
             os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
             try_out(self)
         self.reached.clear()

@@ -64,6 +64,8 @@ class PoolChecker:
                 canary.accept_constants()
         if step.finished_req_ids or step.preempted_req_ids:
             self.let_go(step.finished_req_ids, step.preempted_req_ids or ())
+        if not self.versions and step.scheduled_new_reqs and self._guard.settings.recompute != 0:
+            self.weights.look_after_idling(ages_blocks=self._guard.settings.allow_stale_weights)
         for request in step.scheduled_new_reqs:
             self._digests.admit(request, notes.identities[request.req_id])
             self._audited.discard(request.req_id)

@@ -12,10 +12,11 @@ from kvcanary.serving.requests import Request
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.tokens import StandIns
 
-from .hidden_steps import HiddenSteps, Served
-from .notes import SCREEN, ChosenRequest, Holding, portable
+from . import needs
+from .hidden_steps import HiddenSteps, OfferedRequest
+from .notes import SCREEN, ChosenHolding, Holding, portable
 from .release import VllmCore, VllmRequest
-from .scheduler import Admission, SchedulerHooks
+from .scheduler import RequestAdmission, SchedulerHooks
 
 CLOSING_SECONDS = 120  # for what is pending when the engine ends
 
@@ -41,9 +42,9 @@ class CoreReruns:
         self._told_at = 0  # in forwards
         if not (self._scheduler.num_groups and core.workers_have(SCREEN)):  # a worker that is not guarded says so
             return
-        hooks.on_finish = self._offer
-        for site in core.steps:
-            hooks.patches.follow(*site, after=self._after_step, before=self._before_step)
+        hooks.patches.follow(*self._scheduler.finish, before=self._offer)
+        hooks.patches.follow(*core.take_step, after=self._after_step, before=self._before_step)
+        hooks.patches.follow(*core.reset_prefix_cache, before=self._hidden.before_cache_reset)
         if core.has_work:
             hooks.patches.wrap(*core.has_work, self._has_work)
         if not self._scheduler.deployment.has_twin_schedulers:  # a program may make these calls on one rank alone
@@ -54,7 +55,10 @@ class CoreReruns:
 
     # Choosing
 
-    def _offer(self, request: VllmRequest, admission: Admission | None) -> None:
+    def _offer(self, raw: Any, *args: Any, **kwargs: Any) -> None:
+        """It has just finished, and still has its blocks."""
+        request = VllmRequest(raw)
+        admission = self._hooks.admissions.get(request.name)
         if not request.was_answered:
             return
         core, self._has_news = self._core, True
@@ -62,6 +66,8 @@ class CoreReruns:
             self._planner.skip(len(request.tokens), "that ended while preempted")
         elif request.has_failed:
             self._planner.skip(len(request.tokens), "that failed")
+        elif request.adapter and not needs.is_on(needs.ADAPTERS):
+            self._planner.skip(len(request.tokens), "whose adapter cannot be watched")
         elif obstacle := self._scheduler.deployment.obstacle_to_reruns or core.obstacle_to_rerun(request):
             self._planner.skip(len(request.tokens), obstacle)
         else:
@@ -69,7 +75,7 @@ class CoreReruns:
         if core.forwards >= self._told_at + _FORWARDS_BETWEEN_COUNTS:
             self._hooks.notes.progress, self._told_at = self._planner.progress(), core.forwards
 
-    def _offer_sound(self, request: VllmRequest, admission: Admission) -> None:
+    def _offer_sound(self, request: VllmRequest, admission: RequestAdmission) -> None:
         length, stand_ins = request.certain_length(self._core.speculates), admission.identity.stand_ins
         offered = Request(
             id=request.name,
@@ -86,8 +92,8 @@ class CoreReruns:
         if ticket := self._planner.offer(offered, self._core.forwards):
             # An abort can leave two steps in flight. The second feeds the state a token that nobody will be told of.
             holding = Holding(self._scheduler.blocks_of(request.name), length, has_state=request.computed == length)
-            offered.source = Served(request, holding)
-            self._hooks.notes.chosen.append(portable(ChosenRequest(tuple(ticket), portable(holding))))
+            offered.source = OfferedRequest(request, holding)
+            self._hooks.notes.chosen.append(portable(ChosenHolding(tuple(ticket), portable(holding))))
 
     # Running
 
@@ -103,7 +109,8 @@ class CoreReruns:
         elif self._is_due() and self._may_run():
             self._run_while_busy()
 
-    def _after_step(self, _: Any) -> None:
+    def _after_step(self, result: Any) -> None:
+        self._core.count_forward(result)
         if self._phase is CorePhase.CLOSING:
             return
         if self._has_news and self._core.is_idle():
@@ -122,9 +129,14 @@ class CoreReruns:
             self._tell_workers()
 
     def _may_run(self) -> bool:
+        return self._is_free() and not self._core.is_stopping() and self._hidden.is_worth_trying()
+
+    def _is_free(self) -> bool:
         core = self._core
-        is_free = core.can_take_a_forward() and not core.connector_reads_free_blocks()
-        return is_free and not core.is_stopping() and self._hidden.is_worth_trying()
+        # The stages of a pipeline count their steps to know when a request's token comes round.
+        if self._scheduler.deployment.has_stages and (core.has_steps_in_flight() or not core.is_idle()):
+            return False
+        return core.can_take_a_forward() and not core.connector_reads_free_blocks()
 
     def _is_due(self) -> bool:
         return self._hidden.has_unfinished or self._planner.is_due(self._core.forwards)
@@ -170,11 +182,11 @@ class CoreReruns:
         if core.can_take_a_forward():
             core.abort_everything()  # requests that a program has left unfinished are offered too, and free their rows
             for _ in range(_LAST_STEPS):
-                if not (self._hidden and core.connector_reads_free_blocks()):
+                if not self._hidden or self._is_free():
                     break
                 core.step()
                 time.sleep(0.001)
-            while self._hidden and time.monotonic() < deadline and not core.connector_reads_free_blocks():
+            while self._hidden and time.monotonic() < deadline and self._is_free():
                 if self._run_a_forward() is None:
                     break
         self._hidden.give_way()

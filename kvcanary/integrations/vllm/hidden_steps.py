@@ -22,7 +22,7 @@ _COLDEST = 8
 _FIRST_WAIT, _LONGEST_WAIT = 4, 1024
 
 
-class Served(NamedTuple):
+class OfferedRequest(NamedTuple):
     """The `source` of a `Request`."""
 
     request: VllmRequest
@@ -71,6 +71,11 @@ class HiddenSteps:
         if self._core.is_idle():
             return not setback.was_idle or self._core.forwards > setback.forwards
         return self._core.forwards >= setback.forwards + setback.wait
+
+    def before_cache_reset(self) -> None:
+        """It fails while any block is in use, and afterwards a rerun has nothing to evict."""
+        self.give_way()
+        self._setback = None
 
     def _set_back(self) -> None:
         wait = min(2 * self._setback.wait, _LONGEST_WAIT) if self._setback else _FIRST_WAIT
@@ -130,7 +135,7 @@ class HiddenSteps:
             tokens = _chunk_of(running, room)
             if batch and not (tokens == running.left and self._can_join(running, batch)):
                 break
-            if not (unfinished or self._has_blocks_for(running, is_overdue)):
+            if not (unfinished or self._spares_the_cache(running, is_overdue)):
                 break
             if not core.add_to_hidden_step(step, running.request, tokens):
                 break
@@ -168,9 +173,12 @@ class HiddenSteps:
             is_whole and len(adapters) <= self._core.most_adapters and sum(bool(each.media) for each in requests) <= 1
         )
 
-    def _has_blocks_for(self, running: _Running, is_overdue: bool) -> bool:
-        needed, free = self._core.blocks_needed(running.request), self._core.free_blocks()
-        return needed <= free and (is_overdue or self._core.evictions_for(needed) <= free // _COLDEST)
+    def _spares_the_cache(self, running: _Running, is_overdue: bool) -> bool:
+        """It needs about as many as its request's tables had entries, or fewer."""
+        served: OfferedRequest = running.rerun.request.source
+        free = self._core.free_blocks()
+        needed = min(free, sum(map(len, served.holding.block_ids)))
+        return is_overdue or self._core.evictions_for(needed) <= free // _COLDEST
 
     def _chunk_for_workers(self, running: _Running) -> RerunChunk:
         rerun, request = running
@@ -185,7 +193,7 @@ class HiddenSteps:
         if verdict != Verdict.SUSPECT:
             self._hooks.notes.dropped.append(rerun.number)
         if verdict == Verdict.CONFIRMED and self._hooks.aborter:
-            served: Served = rerun.request.source
+            served: OfferedRequest = rerun.request.source
             pages = {block for blocks in served.holding.block_ids for block in blocks}
             self._hooks.aborter.drop_kv(served.request.name, pages)
 
@@ -201,7 +209,6 @@ class HiddenSteps:
         wrap, scheduler = self._while_unfinished.wrap, self._hooks.scheduler
         wrap(*scheduler.allocate_slots, self._allocate_for_a_request)
         wrap(*scheduler.schedule, self._schedule)
-        wrap(*self._core.reset_prefix_cache, self._reset_prefix_cache)
         wrap(*self._core.measure_usage, lambda original: original() - self._core.share_of_pool(running.request))
 
     def _take_unfinished(self) -> _Running | None:
@@ -227,11 +234,6 @@ class HiddenSteps:
         if self._core.free_rows() <= 0:
             self.give_way()
         return step
-
-    def _reset_prefix_cache(self, original: Hook) -> bool:
-        self.give_way()
-        self._setback = None
-        return original()
 
 
 def _chunk_of(running: _Running, room: int) -> int:

@@ -10,15 +10,18 @@ from kvcanary import Canary
 from kvcanary.serving.adapter import Survey
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.patches import Hook
+from kvcanary.serving.relay import Message, Relay
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.versions import unsupported
 
+from . import needs
 from .checker import PoolChecker
+from .hosts import NEWS, is_on_another_host
+from .needs import RELEASE
 from .notes import ATTRIBUTE, CANCEL, REFUSALS, RUN, SCREEN, RerunChunk, StepNotes
 from .pools import PoolPlan, less_our_share, plan_pools, refuse_what_cannot_be_checked
 from .release import ScheduledStep, VllmWorker, calling_on_arrival, free_to_wait, keep_on_worker
 from .scheduler import local_workers
-from .version import VLLM
 from .worker_reruns import WorkerReruns, announce_reruns
 
 
@@ -39,20 +42,23 @@ class WorkerHooks:
         name = (
             f"rank {rank} of engine {self._deployment.index}" if self._deployment.is_one_of_several else f"rank {rank}"
         )
-        self.guard = guard = Guard(settings, VLLM.name(), name, scheduler=self._deployment.key)
+        self._relay = Relay() if is_on_another_host(self._deployment) else None
+        self.guard = guard = Guard(settings, RELEASE.name(), name, scheduler=self._deployment.key, relay=self._relay)
+        keep_on_worker(wrapper, NEWS, self._news)
         self._phase = WorkerPhase.STARTING
-        with guard.attaching(), VLLM.expecting_internals():
+        with guard.attaching(), RELEASE.expecting_internals():
             self._worker = worker = VllmWorker(wrapper)
             refuse_what_cannot_be_checked(worker, self._deployment, settings)
             guard.patches.wrap(*worker.measure_memory, self._set_memory_aside)
             guard.patches.wrap(*worker.warm_up, self._warm_up)
-            guard.patches.wrap(*worker.extend_pool, self._extend_pool)
+            if needs.is_on(needs.EXTENSIBLE):
+                guard.patches.wrap(*worker.extend_pool, self._extend_pool)
             guard.patches.wrap(*worker.shut_down, self._shut_down)
 
     # Starting
 
     def _less_our_share(self, kv_bytes: int) -> int:
-        with VLLM.expecting_internals():
+        with RELEASE.expecting_internals():
             return less_our_share(kv_bytes, self._worker.layer_costs())
 
     def _set_memory_aside(self, original: Hook) -> int:
@@ -74,19 +80,19 @@ class WorkerHooks:
     def _attach(self) -> None:
         if self._phase is not WorkerPhase.STARTING:
             raise unsupported("a pool that is set up a second time", "restart the engine")
-        with self.guard.attaching(), VLLM.expecting_internals():
+        with self.guard.attaching(), RELEASE.expecting_internals():
             self.guard.attach(self)
 
     def survey(self) -> Survey:
-        self._plan = plan = plan_pools(self._worker)
+        self._plan = plan = plan_pools(self._worker, self.guard.settings)
         survey = Survey(
             pools=plan.pools(self._worker),
             covered=plan.covered,
-            not_covered=list(plan.not_covered),
+            not_covered=[*plan.not_covered, *needs.probe().gaps],
             rank=self._rank,
             ranks=self._deployment.ranks,
         )
-        if plan.checked:
+        if plan.checked and needs.is_on(needs.RERUNS):
             announce_reruns(survey, self._worker, plan, self._deployment, self.guard.settings)
         return survey
 
@@ -94,16 +100,22 @@ class WorkerHooks:
         if canaries:
             groups = dict(zip(canaries, self._plan.overlays(), strict=True))
             self._checker = PoolChecker(self._worker, self.guard, self._plan, groups)
-            self._reruns = WorkerReruns(self._worker, self.guard, self._checker, self._plan.known, self._rank)
+            if needs.is_on(needs.RERUNS):
+                self._offer_reruns()
             self._hook_steps(self._plan)
             self._phase = WorkerPhase.SERVING
         atexit.register(self._close)
+
+    def _offer_reruns(self) -> None:
+        self._reruns = WorkerReruns(self._worker, self.guard, self._checker, self._plan.known, self._rank)
+        for name, method in {SCREEN: self._screen, RUN: self._run, CANCEL: self._worker.remove_hidden_request}.items():
+            keep_on_worker(self._wrapper, name, method)
 
     def _hook_steps(self, plan: PoolPlan) -> None:
         worker, patches = self._worker, self.guard.patches
         patches.follow(*worker.execute, after=free_to_wait(self._executed), before=free_to_wait(self._before_executing))
         patches.follow(*worker.before_forward, after=free_to_wait(self._checker.before_forward))
-        if any(group.is_state for group in plan.checked) and (planner := worker.checkpoint_planner()):
+        if any(group.is_state for group in plan.checked) and (planner := worker.checkpoint_planner):
             patches.follow(*planner, after=self._checker.add_checkpoints)
         if self.guard.settings.mode != "log":
             patches.wrap(*worker.sample, self._look_before_handing_out)
@@ -115,8 +127,6 @@ class WorkerHooks:
             release, recommit = lending
             patches.follow(*release, before=self._fall_asleep)
             patches.follow(*recommit, after=self._begin_afresh)
-        for name, method in {SCREEN: self._screen, RUN: self._run, CANCEL: worker.remove_hidden_request}.items():
-            keep_on_worker(self._wrapper, name, method)
         local_workers[self._deployment.key] = self
 
     # Serving
@@ -141,7 +151,8 @@ class WorkerHooks:
             # Emptying the pool has already freed what was freed before it, and finished requests' KV has gone.
             del notes.pages[: notes.emptied_at]
             notes.chosen.clear()
-        self._reruns.take_in(notes)
+        if notes.chosen or notes.dropped or notes.progress:
+            self._reruns.take_in(notes)
 
     def _executed(self, _: Any, step: ScheduledStep, *args: Any, dummy_run: bool = False, **kwargs: Any) -> None:
         if not dummy_run and self._phase is WorkerPhase.SERVING and (notes := getattr(step, ATTRIBUTE)):
@@ -181,6 +192,14 @@ class WorkerHooks:
         setattr(step, ATTRIBUTE, None)  # so that the hooks of real steps pass it by
         return self._reruns.run(notes, step, chunks)
 
+    def _news(self, is_closing: bool) -> Message | None:
+        """Nobody can ask a worker anything once it has been shut down, so it closes at the last question."""
+        if self._relay is None:
+            return None
+        if is_closing:
+            self._close()
+        return self._relay.take()
+
     # Sleeping and stopping
 
     def _fall_asleep(self, *args: Any, **kwargs: Any) -> None:
@@ -205,6 +224,8 @@ class WorkerHooks:
         original()
 
     def _close(self) -> None:
+        if self._phase is WorkerPhase.CLOSED:
+            return
         atexit.unregister(self._close)
         local_workers.pop(self._deployment.key, None)
         if self._phase in (WorkerPhase.SERVING, WorkerPhase.WOKEN):

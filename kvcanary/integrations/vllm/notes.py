@@ -72,7 +72,7 @@ class Holding:
 
 
 @dataclass
-class ChosenRequest:
+class ChosenHolding:
     """One that has just finished, and will be recomputed."""
 
     ticket: tuple[Any, ...]  # the fields of `Ticket`
@@ -99,7 +99,7 @@ class StepNotes:
     arrived: list[ConnectorLoad] = field(default_factory=list)  # since the last step
     arriving: list[ConnectorLoad] = field(default_factory=list)  # during this step's forward
     starts_a_load: bool = False  # that runs beside the forward
-    chosen: list[ChosenRequest] = field(default_factory=list)  # since the last step
+    chosen: list[ChosenHolding] = field(default_factory=list)  # since the last step
     dropped: list[int] = field(default_factory=list)  # the tickets of those that will not be recomputed after all
     progress: dict[str, dict[str, int]] | None = None  # `Planner.progress()`
 

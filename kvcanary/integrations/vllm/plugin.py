@@ -8,23 +8,26 @@ from kvcanary.serving.patches import Hook, Patches
 from kvcanary.serving.reporter import announcing_failure
 from kvcanary.serving.settings import MODE, Settings, from_environment
 
-from .version import VLLM
+from . import hosts, needs
+from .needs import RELEASE
 
 _patches = Patches()
 
 
 def install(settings: Settings) -> None:
     if not _patches:
+        hosts.note_folder()
         status_files.folder()  # before any worker is started, so that all inherit it
-        with announcing_failure(settings, VLLM, "every worker"):
+        with announcing_failure(settings, RELEASE, "every worker"):
             _hook_classes()
 
 
 def _hook_classes() -> None:
     """vLLM loads plugins once, but a process may build many engines. Each goes by the switch as it then stands.
 
-    Importing `release` is what fails if vLLM's modules have changed, so that is done here, where it is announced.
+    `release` may be imported only once the probe has found its essential names.
     """
+    needs.probe()
     from prometheus_client import REGISTRY, multiprocess
 
     from . import release
@@ -36,15 +39,26 @@ def _hook_classes() -> None:
     def build_scheduler(original: Hook, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         original(scheduler, *args, **kwargs)
         if settings := from_environment():
-            with announcing_failure(settings, VLLM, "the scheduler"):
+            with announcing_failure(settings, RELEASE, "the scheduler"):
                 setattr(scheduler, ATTRIBUTE, SchedulerHooks(release.VllmScheduler(scheduler), settings))
 
-    def build_core(original: Hook, core: Any) -> None:
-        original(core)
-        scheduler = release.VllmCore.scheduler_of(core)
-        if (settings := from_environment()) and hasattr(scheduler, ATTRIBUTE):  # else its workers will say so
-            with announcing_failure(settings, VLLM, "the scheduler"):
-                CoreReruns(release.VllmCore(core), getattr(scheduler, ATTRIBUTE), settings)
+    def take_request(original: Hook, core: Any, *args: Any, **kwargs: Any) -> None:
+        if not hasattr(core, ATTRIBUTE):
+            setattr(core, ATTRIBUTE, None)
+            scheduler = release.VllmCore.scheduler_of(core)
+            if (settings := from_environment()) and hasattr(scheduler, ATTRIBUTE):  # else its workers will say so
+                with announcing_failure(settings, RELEASE, "the scheduler"):
+                    hook_core(release.VllmCore(core), getattr(scheduler, ATTRIBUTE), settings)
+        original(core, *args, **kwargs)
+
+    def hook_core(core: release.VllmCore, hooks: SchedulerHooks, settings: Settings) -> None:
+        """News is fetched after the reruns, both after a step and at the end. A later hook wraps an earlier one."""
+        has_remote_workers = hooks.scheduler.deployment.may_span_hosts and needs.is_on(needs.OTHER_HOSTS)
+        carrier = hosts.NewsCarrier(core, hooks, settings) if has_remote_workers else None
+        if needs.is_on(needs.RERUNS):
+            CoreReruns(core, hooks, settings)
+        if carrier:
+            carrier.follow_steps()
 
     def end_processes(original: Hook, processes: Any, timeout: float | None = None) -> None:
         """An engine finishes its reruns before it ends, so it is given the time. One that has none ends at once."""
@@ -55,7 +69,7 @@ def _hook_classes() -> None:
     def build_worker(original: Hook, wrapper: Any) -> None:
         original(wrapper)
         if settings := from_environment():
-            with announcing_failure(settings, VLLM, "a worker"):
+            with announcing_failure(settings, RELEASE, "a worker"):
                 release.keep_on_worker(wrapper, ATTRIBUTE, WorkerHooks(wrapper, settings))
 
     # With several API servers, each builds a registry of its own around this collector.
@@ -64,10 +78,13 @@ def _hook_classes() -> None:
         if registry not in (None, REGISTRY):
             registry.register(Collector(status_files.folder()))
 
-    release.pass_on_to_ray(MODE)  # every variable of kvcanary's begins so
+    if needs.is_on(needs.RAY):
+        release.pass_on_to_ray(MODE)  # every variable of kvcanary's begins so
     _patches.wrap(*release.SCHEDULER_BUILT, build_scheduler)
-    _patches.wrap(*release.CORE_BUILT, build_core)
-    _patches.wrap(*release.ENDING_PROCESSES, end_processes)
+    if needs.is_on(needs.RERUNS) or needs.is_on(needs.OTHER_HOSTS):
+        _patches.wrap(*release.core_takes_request(), take_request)
+    if needs.is_on(needs.RERUNS):
+        _patches.wrap(*release.ending_processes(), end_processes)
     _patches.wrap(*release.WORKER_BUILT, build_worker)
     _patches.wrap(multiprocess.MultiProcessCollector, "__init__", build_collector)
     REGISTRY.register(Collector(status_files.folder()))

@@ -11,6 +11,7 @@ from kvcanary.serving.adapter import PoolSpec
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.versions import refuse, unsupported
 
+from . import needs
 from .release import CacheGroup, Deployment, LayerCost, StrangeGroup, VllmWorker
 
 _RECORD_BYTES = 32
@@ -19,8 +20,17 @@ _FIXED_BYTES = 32 << 20  # workspaces, tables and graphs
 
 def refuse_what_cannot_be_checked(worker: VllmWorker, deployment: Deployment, settings: Settings) -> None:
     refuse(worker.features_beyond_reach())
-    if settings.mode == "abort" and deployment.may_span_hosts:
-        raise unsupported("an engine on several hosts, or on Ray, in abort mode", "use raise or log")
+    if worker.has_connector:
+        needs.require(needs.CONNECTORS)
+    if settings.mode == "abort":
+        needs.require(needs.ABORTS)
+        if worker.has_connector:
+            needs.require(needs.QUARANTINE)
+        if deployment.may_span_hosts:
+            needs.require(needs.OTHER_HOSTS)
+        refuse(
+            {"pipeline stages under torchrun, in abort mode": deployment.has_twin_schedulers and deployment.has_stages}
+        )
     if settings.checks().poison and worker.has_connector:
         raise unsupported("a KV connector with poison", "poison could land on a transfer, so turn it off")
 
@@ -39,15 +49,21 @@ class PoolPlan:
     known: list[CacheGroup] = field(default_factory=list)  # every group whose blocks are understood
     checked: list[CacheGroup] = field(default_factory=list)  # those that a canary can follow from step to step
     checks_axes: bool = False  # M-RoPE's
+    reads_opaque_pages: bool = True
     not_covered: list[str] = field(default_factory=list)
 
     @property
     def constants(self) -> list[torch.Tensor]:
+        if not needs.is_on(needs.SCALES):
+            return []
         return [scale for group in self.checked for layer in group.layers for scale in layer.scales]
 
     @property
     def covered(self) -> list[str]:
-        covered = [f"layer group {group.index}: {group.kind.value}, {len(group.kv)} tensors" for group in self.checked]
+        covered = []
+        for group in self.checked:
+            tensors = len(group.kv) + (len(group.opaque_kv) if self.reads_opaque_pages else 0)
+            covered.append(f"layer group {group.index}: {group.kind.value}, {tensors} tensors")
         if self.checks_axes:
             covered.append("M-RoPE's axes")
         if self.constants:
@@ -59,7 +75,8 @@ class PoolPlan:
         overlays: dict[Any, list[CacheGroup]] = defaultdict(list)
         for group in self.checked:
             places = frozenset((view.tensor.data_ptr(), view.row_shape, view.byte_strides) for view in group.kv)
-            overlays[group.is_state, group.page_size, places].append(group)
+            opaque = frozenset((pages.data_ptr(), pages.shape, pages.stride()) for pages in group.opaque_kv)
+            overlays[group.is_state, group.page_size, places, opaque].append(group)
         return list(overlays.values())
 
     def pools(self, worker: VllmWorker) -> list[PoolSpec]:
@@ -72,6 +89,7 @@ class PoolPlan:
                 max_new_tokens=worker.most_tokens,
                 max_tokens=worker.num_blocks * group.block_size,
                 kv=group.kv,
+                opaque_kv=group.opaque_kv if self.reads_opaque_pages else (),
                 reserved_slots=range(group.page_size),  # the null block
                 constants=self.constants if number == 0 else (),
                 device=worker.device,
@@ -82,9 +100,13 @@ class PoolPlan:
         ]
 
 
-def plan_pools(worker: VllmWorker) -> PoolPlan:
+def _moves_states_unseen(worker: VllmWorker) -> str | None:
+    return worker.scatters_states() or ("a KV connector" if worker.has_connector else None)
+
+
+def plan_pools(worker: VllmWorker, settings: Settings) -> PoolPlan:
     """A model with no KV cache, such as an encoder, gets a plan with no groups."""
-    plan = PoolPlan()
+    plan = PoolPlan(reads_opaque_pages=not settings.checks().poison)
     if worker.drafter_layers():
         plan.not_covered.append("the draft model's KV, which is written after the check")
     for group in worker.layer_groups():
@@ -92,27 +114,31 @@ def plan_pools(worker: VllmWorker) -> PoolPlan:
             plan.not_covered.append(f"layer group {group.number} ({group.layers} layers): {group.what}")
             continue
         plan.known.append(group)
-        moves_unseen = worker.scatters_states() or ("a KV connector" if worker.has_connector else None)
-        if group.is_state and moves_unseen:
+        if group.is_state and (moves_unseen := _moves_states_unseen(worker)):
             layers = len(group.layers)
             plan.not_covered.append(f"layer group {group.index} ({layers} layers): recurrent state with {moves_unseen}")
             continue
         plan.checked.append(group)
-        unknown = Counter(layer.unknown_layout for layer in group.layers if layer.unknown_layout)
-        for layout, layers in unknown.items():
-            plan.not_covered.append(f"the bytes of {layers} layers of group {group.index}, laid out by {layout}")
+        unknown = Counter(
+            (layer.unknown_layout, plan.reads_opaque_pages and layer.pages is not None)
+            for layer in group.layers
+            if layer.unknown_layout
+        )
+        for (layout, has_pages), layers in unknown.items():
+            what = "the values, and the bytes of unfilled pages," if has_pages else "the bytes"
+            plan.not_covered.append(f"{what} of {layers} layers of group {group.index}, laid out by {layout}")
     if not worker.num_groups:
         return plan
     if not plan.checked:
         raise unsupported("this model", "; ".join(plan.not_covered))
 
-    if worker.uses_mrope:
+    if worker.uses_mrope and needs.is_on(needs.AXES):
         has_attention = not all(group.is_state for group in plan.checked)
         if obstacle := worker.obstacle_to_axes() if has_attention else "no checked group of attention layers":
             plan.not_covered.append(f"M-RoPE's axes, with {obstacle}")
         else:
             plan.checks_axes = True
-    if worker.derives_tables():
+    if needs.is_on(needs.LISTS) and worker.derives_tables():
         plan.not_covered.append("the page lists that the attention backend derives from the block table")
     if worker.has_connector:
         plan.not_covered.append("the transfer of KV that a connector brings; it is checked from its arrival on")

@@ -1,44 +1,46 @@
 """Every name that the live adapter takes from vLLM, and where its releases differ.
 
-The other modules reach vLLM in three ways. They call a `Vllm...` class here. They hook a `Site`. And on each step they
-read the fields of vLLM's own records, which the protocols list, and which are looked for at start-up.
+The other modules reach vLLM in three ways. They call a `Vllm...` class here. They hook a `HookSite`. And on each step
+they read the fields of vLLM's own records, which the protocols list.
 
-Modules of vLLM's workers are imported where they are used, since an API server has no need of them.
+`needs.py` lists the same names by the check that needs them, and they are looked for before this module is imported.
+So only the essential ones are imported at the top, and a method may be called only if its check is on.
 """
 
 import copy
 import dataclasses
-import inspect
+import functools
+import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
-from vllm import SamplingParams, envs
-from vllm.ray import ray_env
-from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+from vllm.v1 import kv_cache_interface
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
-from vllm.v1.engine import utils as engine_processes
-from vllm.v1.engine.core import EngineCore, EngineCoreProc
-from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, SparseCacheRole
+from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.outputs import AsyncModelRunnerOutput
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import Request
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from kvcanary import KVView
+from kvcanary.serving.patches import HookSite
 from kvcanary.serving.recompute import Numerics
+
+from . import needs
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 NULL_BLOCK = 0
 
-# From 0.36.0 the scheduler plans the states that a prefill leaves on its way. Before, each worker did.
-_SCHEDULER_PLANS_CHECKPOINTS = hasattr(SchedulerOutput, "mamba_prefill_checkpoints")
+# In 0.34.0 a layer's spec also says how its blocks are managed, and a few features have yet to come.
+_IS_0_34 = hasattr(kv_cache_interface, "KVCacheGroupSpec")
 
 
 # Records that are read on each step
@@ -99,34 +101,26 @@ class PoolBlock(Protocol):
     is_null: bool
 
 
-def _require_fields(record: type, protocol: type) -> None:
-    present = {field.name for field in dataclasses.fields(record)}
-    if missing := inspect.get_annotations(protocol).keys() - present:
-        raise AttributeError(f"{record.__name__} has no {', '.join(sorted(missing))}")
-
-
 # Methods to hook
 
-
-class Site(NamedTuple):
-    owner: Any
-    method: str
-
-
-def _site(owner: Any, method: str, *parameters: str) -> Site:
-    """`parameters` are those that the hook takes by name. If one were renamed, the hook would only see its default."""
-    if missing := set(parameters) - inspect.signature(getattr(owner, method)).parameters.keys():
-        raise TypeError(f"{method} has no parameter {', '.join(sorted(missing))}")
-    return Site(owner, method)
-
-
-SCHEDULER_BUILT = Site(Scheduler, "__init__")
+SCHEDULER_BUILT = HookSite(Scheduler, "__init__")
 # Plugins are loaded inside `init_worker`, so this is the first call that has a worker.
-WORKER_BUILT = Site(WorkerWrapperBase, "init_device")
-# They are loaded inside `EngineCore.__init__` too. That calls this once it has a scheduler, and before it has a step.
-CORE_BUILT = Site(EngineCore, "_initialize_effective_attention_block_size")
-# A program calls this to end its engine's processes. With no `timeout`, it kills them after so many seconds.
-ENDING_PROCESSES, USUAL_GRACE_SECONDS = _site(engine_processes, "shutdown", "timeout"), 5
+WORKER_BUILT = HookSite(WorkerWrapperBase, "init_device")
+USUAL_GRACE_SECONDS = 5
+
+
+def core_takes_request() -> HookSite:
+    """Plugins are also loaded inside `EngineCore.__init__`, so this is the first call that has a core."""
+    from vllm.v1.engine.core import EngineCore
+
+    return HookSite(EngineCore, "add_request")
+
+
+def ending_processes() -> HookSite:
+    """A program calls this to end its engine's processes. With no `timeout`, it kills them after the usual grace."""
+    from vllm.v1.engine import utils
+
+    return HookSite(utils, "shutdown")
 
 
 def keep_on_worker(wrapper: Any, name: str, value: object) -> None:
@@ -136,13 +130,17 @@ def keep_on_worker(wrapper: Any, name: str, value: object) -> None:
 
 def pass_on_to_ray(prefix: str) -> None:
     """On a cluster that is already up, an engine gets only the variables that vLLM lists."""
-    ray_env.DEFAULT_ENV_VAR_PREFIXES.add(prefix)
+    from vllm.ray.ray_env import DEFAULT_ENV_VAR_PREFIXES
+
+    DEFAULT_ENV_VAR_PREFIXES.add(prefix)
 
 
 def free_to_wait(hook: _Function) -> _Function:
     """vLLM's CI forbids a wait for the device inside a step. A hook waits on purpose, as when the engine falls idle."""
-    if not envs.VLLM_GPU_SYNC_CHECK:
+    if not os.environ.get("VLLM_GPU_SYNC_CHECK"):
         return hook
+    needs.require(needs.SYNC_CHECK)
+    from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
     def allowed(*args: Any, **kwargs: Any) -> Any:
         with gpu_sync_allowed():
@@ -184,10 +182,13 @@ class Deployment:
         self.key = f"vllm-{config.instance_id}-{self.index}"  # the same in a scheduler and in its workers
         self.is_one_of_several = self.index > 0 or parallel.data_parallel_size > 1
         self.ranks: int = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-        self.may_span_hosts = parallel.nnodes > 1 or parallel.distributed_executor_backend == "ray"
+        self.has_stages: bool = parallel.pipeline_parallel_size > 1
+        self.is_on_ray: bool = parallel.distributed_executor_backend == "ray"
+        self.may_span_hosts = parallel.nnodes > 1 or self.is_on_ray
+        self.is_on_a_further_node = parallel.nnodes > 1 and parallel.node_rank_within_dp > 0
         # Under torchrun, each rank has a scheduler of its own, and they stay alike only by doing the same.
         self.has_twin_schedulers = parallel.distributed_executor_backend == "external_launcher" and self.ranks > 1
-        self.obstacle_to_reruns = _obstacle_to_reruns(config)
+        self.obstacle_to_reruns = _obstacle_to_reruns(config) if needs.is_on(needs.RERUNS) else None
 
 
 def _obstacle_to_reruns(config: Any) -> str | None:
@@ -199,13 +200,15 @@ def _obstacle_to_reruns(config: Any) -> str | None:
         "without chunked prefill": not config.scheduler_config.enable_chunked_prefill,
         "in a diffusion model": config.model_config.is_diffusion,
         "with auxiliary outputs": config.aux_output_config.enabled,
+        "in pipeline stages under torchrun": config.parallel_config.pipeline_parallel_size > 1
+        and config.parallel_config.distributed_executor_backend == "external_launcher",
     }
     return next((name for name, is_on in obstacles.items() if is_on), None)
 
 
 def largest_among_twins(values: torch.Tensor) -> torch.Tensor:
     """Every one of the twin schedulers must call this at the same point, with integers of the same shape."""
-    from vllm.distributed import get_tp_group
+    from vllm.distributed.parallel_state import get_tp_group
 
     torch.distributed.all_reduce(values, torch.distributed.ReduceOp.MAX, get_tp_group().cpu_group)
     return values
@@ -226,6 +229,12 @@ def adapter_of(request: Any) -> Lora | None:
     """It takes a `Request` or a `NewRequest`."""
     lora = request.lora_request
     return None if lora is None else Lora(lora.lora_name, lora.lora_path, lora.lora_int_id)
+
+
+def _statuses() -> Any:
+    from vllm.v1.request import RequestStatus
+
+    return RequestStatus
 
 
 class VllmRequest:
@@ -261,11 +270,11 @@ class VllmRequest:
 
     @property
     def was_answered(self) -> bool:
-        return self.raw.num_output_tokens > 0 or self.raw.status is RequestStatus.FINISHED_STOPPED
+        return self.raw.num_output_tokens > 0 or self.raw.status is _statuses().FINISHED_STOPPED
 
     @property
     def has_failed(self) -> bool:
-        return self.raw.status is RequestStatus.FINISHED_ERROR
+        return self.raw.status is _statuses().FINISHED_ERROR
 
     def certain_length(self, speculates: bool) -> int:
         """Of a request that has just finished: how many of its tokens will have their KV once its steps have run.
@@ -279,7 +288,7 @@ class VllmRequest:
     def forbid_loads(self) -> None:
         """vLLM lets no connector load KV for a request whose hits are limited, whatever the limit is."""
         if self.raw.prefix_cache_hit_limit is None:
-            self.raw.prefix_cache_hit_limit = len(self.tokens)
+            self.raw.prefix_cache_hit_limit = sys.maxsize
 
 
 # The scheduler
@@ -287,31 +296,32 @@ class VllmRequest:
 
 class VllmScheduler:
     def __init__(self, scheduler: Any) -> None:
-        _require_fields(SchedulerOutput, ScheduledStep)
-        _require_fields(NewRequestData, NewRequest)
         self._scheduler, self._manager = scheduler, scheduler.kv_cache_manager
         self._pool, cache = self._manager.block_pool, scheduler.kv_cache_config
         self.deployment = Deployment(scheduler.vllm_config)
         self.num_blocks: int = cache.num_blocks
-        self.smallest_hit: int = scheduler.hash_block_size  # in tokens
         self.num_groups = len(cache.kv_cache_groups)
         self.zeroes_blocks: bool = cache.needs_kv_cache_zeroing
         self.has_connector = scheduler.connector is not None
 
-        self.schedule = _site(scheduler, "schedule")
-        self.take_output = _site(scheduler, "update_from_output")
-        self.finish = _site(scheduler, "_free_request")
-        self.look_up_prefix = _site(scheduler, "_get_local_prefix_cache_hit")
-        self.load_arrived = _site(scheduler, "_update_waiting_for_remote_kv")
-        loads = ("num_new_computed_tokens", "num_external_computed_tokens", "delay_cache_blocks")
-        self.allocate_slots = _site(self._manager, "allocate_slots", *loads)
-        self.allocate_blocks = _site(self._pool, "get_new_blocks")
-        self.free_blocks = _site(self._pool, "free_blocks")
-        self.reset_blocks = _site(self._pool, "reset_prefix_cache")
+        self.schedule = HookSite(scheduler, "schedule")
+        self.take_output = HookSite(scheduler, "update_from_output")
+        self.finish = HookSite(scheduler, "_free_request")
+        self.add_request = HookSite(scheduler, "add_request")
+        self.load_arrived = HookSite(scheduler, "_update_waiting_for_remote_kv")
+        self.allocate_slots = HookSite(self._manager, "allocate_slots")
+        self.allocate_blocks = HookSite(self._pool, "get_new_blocks")
+        self.free_blocks = HookSite(self._pool, "free_blocks")
+        self.reset_blocks = HookSite(self._pool, "reset_prefix_cache")
 
     @property
-    def reset_store(self) -> Site:
-        return _site(self._scheduler.connector, "reset_cache")
+    def reset_store(self) -> HookSite:
+        return HookSite(self._scheduler.connector, "reset_cache")
+
+    @property
+    def smallest_hit(self) -> int:
+        """In tokens."""
+        return self._scheduler.hash_block_size
 
     def names(self) -> list[str]:
         """Of all its requests, in the order of their arrival."""
@@ -340,11 +350,13 @@ class VllmScheduler:
 
     def fail(self, names: Iterable[str]) -> list[VllmRequest]:
         """Their clients hear of it only through `add_failures`."""
-        return [VllmRequest(each) for each in self._scheduler.finish_requests(names, RequestStatus.FINISHED_ERROR)]
+        return [VllmRequest(each) for each in self._scheduler.finish_requests(names, _statuses().FINISHED_ERROR)]
 
     @staticmethod
     def add_failures(outputs: dict[int, Any], failed: list[VllmRequest]) -> None:
         """`outputs` is what `take_output` has returned."""
+        from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+
         for request in (each.raw for each in failed):
             output = EngineCoreOutput(
                 request_id=request.request_id,
@@ -360,31 +372,37 @@ class VllmScheduler:
 
 
 class VllmCore:
-    """It is built from `CORE_BUILT`, and can be used once the core has been built in full."""
-
     def __init__(self, core: Any) -> None:
+        from vllm.v1.engine.core import EngineCoreProc
+
         self._core, self._scheduler = core, core.scheduler
-        self._manager, self._config = core.scheduler.kv_cache_manager, core.vllm_config
+        self._manager, self._config = core.scheduler.kv_cache_manager, core.scheduler.vllm_config
         self.speculates = self._config.speculative_config is not None
         self.has_loop = isinstance(core, EngineCoreProc)  # else a program steps it, and nothing runs between steps
+        self.forwards = 0  # see `count_forward`
 
-        self.steps = [_site(core, "step"), _site(core, "step_with_batch_queue")]
-        self.has_work = _site(core, "has_work") if self.has_loop else None
+        self.take_step = HookSite(core, "step_fn")
+        self.has_work = HookSite(core, "has_work") if self.has_loop else None
         # After any of these a finished request may be past recomputing: the weights may change, or leave the device.
         self.interruptions = [
-            _site(core, name) for name in ("collective_rpc", "pause_scheduler", "add_lora", "remove_lora")
+            HookSite(core, name) for name in ("collective_rpc", "pause_scheduler", "add_lora", "remove_lora")
         ]
-        self.shut_down = _site(core, "shutdown")
-        self.reset_prefix_cache = _site(self._manager, "reset_prefix_cache")
-        self.measure_usage = _site(self._manager.block_pool, "get_usage")
+        self.shut_down = HookSite(core, "shutdown")
+        self.reset_prefix_cache = HookSite(self._manager, "reset_prefix_cache")
+        self.measure_usage = HookSite(self._manager.block_pool, "get_usage")
 
     @staticmethod
     def scheduler_of(core: Any) -> Any:
         return core.scheduler
 
-    @property
-    def forwards(self) -> int:
-        return self._core.num_executed_steps
+    def count_forward(self, result: tuple[Any, bool]) -> None:
+        """`result` is that of `take_step`."""
+        _, has_run = result
+        self.forwards += has_run
+
+    def begin_to_call_workers(self, method: str, *args: Any) -> "Future[list[Any]]":
+        """The answers come with the output of the next step, or when they are asked for."""
+        return self._core.model_executor.collective_rpc(method, args=args, non_block=True)
 
     def call_workers(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
         """It waits for every rank, and so for any step that is in flight."""
@@ -404,7 +422,10 @@ class VllmCore:
 
     def can_take_a_forward(self) -> bool:
         """Not while it is paused, nor between a forward and its sampling."""
-        return not self._scheduler.pause_state and self._core.deferred_step is None
+        return not self._scheduler.pause_state and (_IS_0_34 or self._core.deferred_step is None)
+
+    def has_steps_in_flight(self) -> bool:
+        return bool(self._core.batch_queue)
 
     def connector_reads_free_blocks(self) -> bool:
         """One that offloads may store blocks after they are freed, and waits for that only if it sees them taken."""
@@ -412,7 +433,7 @@ class VllmCore:
         return connector is not None and bool(self._scheduler.finished_req_ids or connector.has_pending_push_work())
 
     def abort_everything(self) -> None:
-        self._scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+        self._scheduler.finish_requests(None, _statuses().FINISHED_ABORTED)
 
     def step(self) -> None:
         """For an engine with no request left, so that its connector and its workers hear of the last ones."""
@@ -462,23 +483,18 @@ class VllmCore:
 
     def obstacle_to_rerun(self, request: VllmRequest) -> str | None:
         """It follows a number of requests."""
-        from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
-
         raw = request.raw
         if raw.resumable:
             return "whose input was streamed"
         if raw.pooling_params is not None and raw.pooling_params.late_interaction_params is not None:
             return "with late interaction"
         if not raw.mm_features:
-            has_delta = raw.sampling_params and get_transferred_mrope_position_delta(self._config, raw.sampling_params)
+            has_delta = raw.sampling_params and _transferred_delta(self._config, raw.sampling_params)
             return "whose media are not at hand" if has_delta else None
-        if any(each.data is None or "address" in each.data or each.is_metadata_only for each in raw.mm_features):
+        if any(map(_lacks_its_data, raw.mm_features)):
             return "whose media are not at hand"
         embeddings = sum(map(raw.get_num_encoder_embeds, range(len(raw.mm_features))))
         return "with too many media" if embeddings > self._scheduler.max_num_encoder_input_tokens else None
-
-    def blocks_needed(self, request: "HiddenRequest") -> int:
-        return self._scheduler._request_remaining_blocks(request.raw)
 
     def blocks_of(self, request: "HiddenRequest") -> tuple[list[int], ...]:
         return self._manager.get_block_ids(request.name)
@@ -500,9 +516,13 @@ class VllmCore:
     def add_to_hidden_step(self, step: Any, request: "HiddenRequest", tokens: int) -> bool:
         """Give it blocks that never enter the prefix cache, if there are any."""
         raw, scheduler = request.raw, self._scheduler
-        ahead = scheduler.num_lookahead_tokens
         blocks = self._manager.allocate_slots(
-            raw, tokens, num_lookahead_tokens=ahead, delay_cache_blocks=True, has_scheduled_reqs=False
+            raw,
+            tokens,
+            num_lookahead_tokens=scheduler.num_lookahead_tokens,
+            delay_cache_blocks=True,
+            full_sequence_must_fit=raw.num_computed_tokens == 0,
+            has_scheduled_reqs=False,
         )
         if blocks is None:
             return False
@@ -519,10 +539,24 @@ class VllmCore:
             continuing.num_output_tokens.append(raw.num_output_tokens)
         step.num_scheduled_tokens[request.name] = tokens
         step.total_num_scheduled_tokens += tokens
-        if to_zero := scheduler._get_new_block_ids_to_zero():
+        if (to_zero := self._manager.take_new_block_ids()) and scheduler.kv_cache_config.needs_kv_cache_zeroing:
             step.new_block_ids_to_zero = [*(step.new_block_ids_to_zero or ()), *to_zero]
         raw.num_computed_tokens += tokens
         return True
+
+
+def _lacks_its_data(medium: Any) -> bool:
+    """With an address, the data lie in shared memory that the workers may have given back."""
+    return medium.data is None or "address" in medium.data or (not _IS_0_34 and medium.is_metadata_only)
+
+
+def _transferred_delta(config: Any, sampling_params: Any) -> int | None:
+    """M-RoPE's, from an engine that prefilled the request, and saw its media."""
+    if _IS_0_34:
+        return None
+    from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
+
+    return get_transferred_mrope_position_delta(config, sampling_params)
 
 
 class HiddenRequest(VllmRequest):
@@ -532,6 +566,8 @@ class HiddenRequest(VllmRequest):
     """
 
     def __init__(self, name: str, served: VllmRequest, length: int) -> None:
+        from vllm.sampling_params import SamplingParams
+
         old = served.raw
         adapter = copy.copy(old.lora_request)
         if adapter is not None:
@@ -583,7 +619,6 @@ _ROW_BACKENDS = {
     "mla.tokenspeed_mla",
     "mla.triton_mla",
 }
-_ATTENTION_SPECS = ("AttentionSpec", "MLAAttentionSpec")
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
@@ -594,11 +629,18 @@ class GroupKind(Enum):
     STATE = "recurrent state"
 
 
-_KINDS = {
+_KINDS_OF_MANAGER = {
     "FullAttentionManager": GroupKind.FULL,
     "SlidingWindowManager": GroupKind.SLIDING,
     "ChunkedLocalAttentionManager": GroupKind.CHUNKED,
 }
+_KINDS_OF_SPEC_IN_0_34 = {
+    "FullAttentionSpec": GroupKind.FULL,
+    "MLAAttentionSpec": GroupKind.FULL,
+    "SlidingWindowSpec": GroupKind.SLIDING,
+    "ChunkedLocalAttentionSpec": GroupKind.CHUNKED,
+}
+_ATTENTION_SPECS = {"AttentionSpec", *_KINDS_OF_SPEC_IN_0_34}
 
 
 @dataclass(frozen=True, eq=False)
@@ -607,6 +649,7 @@ class CacheLayer:
     views: tuple[KVView, ...]  # none, if its layout is unknown
     unknown_layout: str | None = None  # what it is that lays the page out
     scales: tuple[torch.Tensor, ...] = ()
+    pages: torch.Tensor | None = None  # if its layout is unknown, all its bytes by block
 
 
 @dataclass(frozen=True, eq=False)
@@ -633,6 +676,10 @@ class CacheGroup:
     def kv(self) -> tuple[KVView, ...]:
         return tuple(view for layer in self.layers for view in layer.views)
 
+    @property
+    def opaque_kv(self) -> tuple[torch.Tensor, ...]:
+        return tuple(layer.pages for layer in self.layers if layer.pages is not None)
+
 
 class StrangeGroup(NamedTuple):
     """A layer group of a kind that the adapter does not know."""
@@ -643,28 +690,42 @@ class StrangeGroup(NamedTuple):
 
 
 def read_attention_layer(name: str, module: Any, spec: Any, cache: torch.Tensor) -> CacheLayer:
-    """`cache` is `[blocks, heads, tokens, K and V]`, but only in name: some backends rearrange each page."""
-    backend = module.get_attn_backend()
-    if unknown := _unknown_layout(backend, spec):
-        return CacheLayer(name, (), unknown)
+    """`cache` is `[blocks, heads, tokens, K and V]`, but only in name: some backends rearrange each page.
+
+    Its blocks may be the backend's, of which several make one of the scheduler's.
+    """
+    if unknown := _unknown_layout(module.get_attn_backend(), spec):
+        return CacheLayer(name, (), unknown, pages=cache.unflatten(0, (-1, spec.block_size // cache.shape[2])))
     if spec.state_content_bytes is not None or module.kv_cache_dtype not in _FP8:
         return CacheLayer(name, (KVView(cache, 0, 2),))
     # AMD's fp8 has other special values.
     dtype = _FP8[module.kv_cache_dtype] if cache.dtype is torch.uint8 and not torch.version.hip else cache.dtype
-    scales = tuple(scale for scale in (module._k_scale, module._v_scale) if scale.device == cache.device)
+    scales: tuple[torch.Tensor, ...] = ()
+    with needs.probe().checks.trying(needs.SCALES):
+        scales = tuple(scale for scale in (module._k_scale, module._v_scale) if scale.device == cache.device)
     return CacheLayer(name, (KVView(cache, 0, 2, dtype),), scales=scales)
+
+
+def _role_of(spec: Any) -> Any:
+    """In a model that picks the keys that it attends to. In 0.34.0 every MLA layer has one, and no other layer."""
+    if _IS_0_34:
+        return spec.cache_role if isinstance(spec, kv_cache_interface.MLAAttentionSpec) else None
+    return spec.cache_role if isinstance(spec, kv_cache_interface.AttentionSpec) else None
 
 
 def _unknown_layout(backend: Any, spec: Any) -> str | None:
     source = backend.__module__.removeprefix(_BACKENDS)
     if source == "composite":
         return _unknown_layout(backend.general_backend_cls, spec) or _unknown_layout(backend.causal_backend_cls, spec)
-    if source not in _ROW_BACKENDS or spec.cache_role is SparseCacheRole.INDEXER:
+    if source not in _ROW_BACKENDS or _role_of(spec) is kv_cache_interface.SparseCacheRole.INDEXER:
         return backend.__name__
     if spec.num_head_slots is not None:
         is_a_row = False
     elif spec.state_content_bytes is None:
-        is_a_row = spec.kv_quant_mode in (KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR)
+        is_a_row = spec.kv_quant_mode in (
+            kv_cache_interface.KVQuantMode.NONE,
+            kv_cache_interface.KVQuantMode.FP8_PER_TENSOR,
+        )
     elif source == "triton_attn":  # its scales lie in each token's row
         is_a_row = spec.kv_quant_mode.is_per_token_head
     else:  # and so do those of DeepSeek-V3.2's latent, but not those of later models
@@ -675,15 +736,46 @@ def _unknown_layout(backend: Any, spec: Any) -> str | None:
     return None if is_a_row else f"{backend.__name__}, quantised as {spec.kv_quant_mode.name}"
 
 
-def _strangeness(group: Any) -> str | None:
-    specs, manager = group.kv_cache_specs.values(), group.manager_cls.__name__
+class _GroupFacts(NamedTuple):
+    specs: dict[str, Any]  # by layer
+    block_size: int
+    kind: GroupKind | None  # None, if its blocks are managed in a way that the adapter does not know
+    manager: str
+    is_replayed: bool
+    window: int | None
+    chunk: int | None
+
+
+def _facts_of(group: Any) -> _GroupFacts:
+    manager = group.manager_cls.__name__
+    kind = _KINDS_OF_MANAGER.get(manager) if group.uses_slot_mapping and not group.host_resident else None
+    window = group.sliding_window_reach + 1 if kind is GroupKind.SLIDING else None
+    chunk = group.manager_config.params.attention_chunk_size if kind is GroupKind.CHUNKED else None
+    is_replayed = bool(group.prefix_replay_tokens)
+    return _GroupFacts(group.kv_cache_specs, group.block_size, kind, manager, is_replayed, window, chunk)
+
+
+def _facts_in_0_34(group: Any) -> _GroupFacts:
+    whole = group.kv_cache_spec
+    is_mixed = isinstance(whole, kv_cache_interface.UniformTypeKVCacheSpecs)
+    specs = {name: whole.kv_cache_specs[name] if is_mixed else whole for name in group.layer_names}
+    spec = next(iter(specs.values()), whole)
+    kind = None if group.host_resident else _KINDS_OF_SPEC_IN_0_34.get(type(spec).__name__)
+    window = spec.sliding_window if kind is GroupKind.SLIDING else None
+    chunk = spec.attention_chunk_size if kind is GroupKind.CHUNKED else None
+    is_replayed = kind is GroupKind.SLIDING and bool(spec.prefix_replay_tokens)
+    return _GroupFacts(specs, whole.block_size, kind, type(spec).__name__, is_replayed, window, chunk)
+
+
+def _strangeness(group: _GroupFacts) -> str | None:
+    specs = group.specs.values()
     if strange := [type(spec).__name__ for spec in specs if type(spec).__name__ not in _ATTENTION_SPECS]:
         return f"a cache of kind {strange[0]}"
     if any(spec.tokens_per_state != 1 for spec in specs):
         return "a compressed cache"
-    if manager not in _KINDS or not group.uses_slot_mapping or group.host_resident:
-        return f"a cache kept by {manager}"
-    return "a window that is replayed" if group.prefix_replay_tokens else None
+    if group.kind is None:
+        return f"a cache kept by {group.manager}"
+    return "a window that is replayed" if group.is_replayed else None
 
 
 # A worker
@@ -721,9 +813,6 @@ class VllmWorker:
     """It is built once the worker has its device. Most of it can be used only when the pool has been allocated."""
 
     def __init__(self, wrapper: Any) -> None:
-        from vllm.v1.worker.gpu.input_batch import InputBatch
-
-        _require_fields(InputBatch, ForwardBatch)
         self._worker = worker = wrapper.worker
         self._runner = runner = worker.model_runner
         self._config = config = worker.vllm_config
@@ -735,17 +824,16 @@ class VllmWorker:
         self.has_adapters = config.lora_config is not None
         self.uses_mrope: bool = config.model_config.uses_mrope
 
-        self.measure_memory = _site(worker, "determine_available_memory")
-        self.warm_up = _site(worker, "compile_or_warm_up_model")
-        self.extend_pool = _site(worker, "extend_kv_cache")
-        self.execute = _site(runner, "execute_model", "dummy_run")
-        self.sample = _site(worker, "sample_tokens")
-        self.embed = _site(runner, "pool")
-        self.sleep = _site(worker, "sleep")
-        self.discard = _site(worker, "discard", "tags")
-        self.wake_up = _site(worker, "wake_up", "tags")
-        self.weights_replaced = _site(runner, "on_target_weights_replaced")
-        self.shut_down = _site(worker, "shutdown")
+        self.measure_memory = HookSite(worker, "determine_available_memory")
+        self.warm_up = HookSite(worker, "compile_or_warm_up_model")
+        self.extend_pool = HookSite(worker, "extend_kv_cache")
+        self.execute = HookSite(runner, "execute_model")
+        self.sample = HookSite(worker, "sample_tokens")
+        self.embed = HookSite(runner, "pool")
+        self.sleep = HookSite(worker, "sleep")
+        self.discard = HookSite(worker, "discard")
+        self.wake_up = HookSite(worker, "wake_up")
+        self.shut_down = HookSite(worker, "shutdown")
 
     @staticmethod
     def identify(wrapper: Any) -> tuple[int, Deployment]:
@@ -756,7 +844,6 @@ class VllmWorker:
     def features_beyond_reach(self) -> dict[str, bool]:
         runner, parallel = self._runner, self._config.parallel_config
         return {
-            "pipeline parallelism": runner.use_pp,
             "context parallelism": runner.use_dcp or runner.pcp_manager is not None,
             "an encoder-decoder model": runner.is_encoder_decoder,
             "microbatches": parallel.use_ubatching,
@@ -768,17 +855,23 @@ class VllmWorker:
 
     @property
     def has_fixed_pool(self) -> bool:
-        return bool(self._worker.cache_config.kv_cache_memory_bytes)
+        return bool(self._config.cache_config.kv_cache_memory_bytes)
 
     @property
     def has_extensible_pool(self) -> bool:
         """Such a pool gets its size and its memory only after the warm-up."""
-        return bool(self._worker.cache_config.enable_extensible_kv_cache)
+        if self.device.type != "cpu":
+            needs.require(needs.EXTENSIBLE)
+        return needs.is_on(needs.EXTENSIBLE) and bool(self._config.cache_config.enable_extensible_kv_cache)
 
     def layer_costs(self) -> Iterator[LayerCost]:
-        for layer in self._worker.get_kv_cache_layer_configs().values():
-            slots = 1 if isinstance(layer.spec, MambaSpec) else layer.spec.block_size
-            yield LayerCost((layer.manager_config, type(layer.spec)), layer.spec.page_size_bytes / slots)
+        if _IS_0_34:
+            layers = [(spec, spec) for spec in self._worker.get_kv_cache_spec().values()]
+        else:
+            configs = self._worker.get_kv_cache_layer_configs().values()
+            layers = [((layer.manager_config, type(layer.spec)), layer.spec) for layer in configs]
+        for kind, spec in layers:
+            yield LayerCost(kind, spec.page_size_bytes / (1 if isinstance(spec, MambaSpec) else spec.block_size))
 
     def shrink_measured_pool(self, warmed_up: Any, shrink: Callable[[int], int]) -> Any:
         """Return the result of `warm_up` with fewer blocks. `shrink` takes and gives bytes.
@@ -811,7 +904,7 @@ class VllmWorker:
 
     @property
     def caches_prefixes(self) -> bool:
-        return self._runner.cache_config.enable_prefix_caching
+        return self._config.cache_config.enable_prefix_caching
 
     def drafter_layers(self) -> set[str]:
         from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
@@ -819,23 +912,33 @@ class VllmWorker:
         speculator = self._runner.speculator
         return speculator.draft_attn_layer_names if isinstance(speculator, DraftModelSpeculator) else set()
 
+    def _group_facts(self) -> list[_GroupFacts]:
+        return list(map(_facts_in_0_34 if _IS_0_34 else _facts_of, self._runner.kv_cache_config.kv_cache_groups))
+
     def layer_groups(self) -> Iterator[CacheGroup | StrangeGroup]:
+        """A stage of a pipeline may have no layer of some group."""
         modules, drafter = self._config.compilation_config.static_forward_context, self.drafter_layers()
-        for index, group in enumerate(self._runner.kv_cache_config.kv_cache_groups):
-            specs = {name: spec for name, spec in group.kv_cache_specs.items() if name not in drafter}
+        for index, group in enumerate(self._group_facts()):
+            specs = {name: spec for name, spec in group.specs.items() if name not in drafter}
             if not specs:
                 continue
-            if all(isinstance(spec, MambaSpec) for spec in specs.values()):
+            if not all(isinstance(spec, MambaSpec) for spec in specs.values()):
+                yield self._attention_group(index, group, specs)
+            elif needs.is_on(needs.STATES):
                 states = tuple(CacheLayer(name, tuple(map(KVView, modules[name].kv_cache))) for name in specs)
                 yield CacheGroup(index, GroupKind.STATE, states, group.block_size)
-            elif strangeness := _strangeness(group):
-                yield StrangeGroup(index, len(specs), strangeness)
             else:
-                caches, kind = self._runner.kv_caches_by_layer, _KINDS[group.manager_cls.__name__]
-                layers = (read_attention_layer(name, modules[name], spec, caches[name]) for name, spec in specs.items())
-                window = group.sliding_window_reach + 1 if kind is GroupKind.SLIDING else None
-                chunk = group.manager_config.params.attention_chunk_size if kind is GroupKind.CHUNKED else None
-                yield CacheGroup(index, kind, tuple(layers), group.block_size, window, chunk)
+                yield StrangeGroup(index, len(specs), "recurrent state")
+
+    def _attention_group(self, index: int, group: _GroupFacts, specs: dict[str, Any]) -> CacheGroup | StrangeGroup:
+        if strangeness := _strangeness(group):
+            return StrangeGroup(index, len(specs), strangeness)
+        assert group.kind is not None
+        layers = [CacheLayer(name, ()) for name in specs]
+        if needs.is_on(needs.BYTES):
+            modules, caches = self._config.compilation_config.static_forward_context, self._runner.kv_caches_by_layer
+            layers = [read_attention_layer(name, modules[name], spec, caches[name]) for name, spec in specs.items()]
+        return CacheGroup(index, group.kind, tuple(layers), group.block_size, group.window, group.chunk)
 
     def scatters_states(self) -> str | None:
         """The feature under which a request's state is not simply what its last block holds."""
@@ -848,10 +951,10 @@ class VllmWorker:
         groups = [group for groups in self._runner.attn_groups for group in groups]
         return any(each.kernel_block_size is not None or each.backend.get_name() == "FLASHINFER" for each in groups)
 
-    def lending_sites(self) -> tuple[Site, Site] | None:
+    def lending_sites(self) -> tuple[HookSite, HookSite] | None:
         """Where the pool lends its memory to an update of the weights, and where it gets it back."""
-        pool = self._runner.extensible_kv_cache
-        return None if pool is None else (_site(pool, "release_physical"), _site(pool, "recommit"))
+        pool = self._runner.extensible_kv_cache if needs.is_on(needs.EXTENSIBLE) else None
+        return None if pool is None else (HookSite(pool, "release_physical"), HookSite(pool, "recommit"))
 
     @staticmethod
     def includes_pool(tags: Sequence[str] | None) -> bool:
@@ -861,9 +964,9 @@ class VllmWorker:
     # Forwards
 
     @property
-    def before_forward(self) -> Site:
+    def before_forward(self) -> HookSite:
         """It gets the `ForwardBatch`, once every buffer is filled and each state has been moved to its new block."""
-        return _site(self._runner.model_state, "preprocess_state")
+        return HookSite(self._runner.model_state, "preprocess_state")
 
     def buffers(self) -> ForwardBuffers:
         inputs, tables, requests = self._runner.input_buffers, self._runner.block_tables, self._runner.req_states
@@ -887,16 +990,18 @@ class VllmWorker:
         tables = self._runner.block_tables
         return tables.block_tables[group].gpu[row, : int(tables.num_blocks.np[group, row])]
 
+    @functools.cached_property
+    def checkpoint_planner(self) -> HookSite | None:
+        """Where a worker plans its own checkpoints, as it does before 0.36.0. See `read_checkpoints`."""
+        from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointBuilder
+        from vllm.v1.worker.gpu.input_batch import InputBatch
+
+        is_planned = "mamba_prefill_checkpoints" in {field.name for field in dataclasses.fields(InputBatch)}
+        return None if is_planned else HookSite(MambaPrefillCheckpointBuilder, "build")
+
     def planned_checkpoints(self, batch: Any) -> dict[int, dict[int, tuple[int, int]]]:
         """By layer group and then by place, the offset and block of each checkpoint that the scheduler has planned."""
-        return (batch.mamba_prefill_checkpoints or {}) if _SCHEDULER_PLANS_CHECKPOINTS else {}
-
-    @staticmethod
-    def checkpoint_planner() -> Site | None:
-        """Where a worker plans its own checkpoints, in a release in which it does. See `read_checkpoints`."""
-        from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointBuilder
-
-        return None if _SCHEDULER_PLANS_CHECKPOINTS else _site(MambaPrefillCheckpointBuilder, "build")
+        return {} if self.checkpoint_planner else batch.mamba_prefill_checkpoints or {}
 
     def read_checkpoints(self, planner: Any, plan: Any, groups: Iterable[CacheGroup]) -> Iterator[Checkpoints]:
         """One plan serves all the groups whose blocks have the planner's size."""
@@ -914,7 +1019,10 @@ class VllmWorker:
         state = self._runner.model_state
         if type(state).prepare_inputs is not DefaultModelState.prepare_inputs:
             return "a model that prepares its own inputs"
-        return "media that are pruned" if state.positions_depend_on_encoder else None
+        if not self._runner.is_first_pp_rank:
+            return "a stage that is sent its positions"
+        is_pruned = state.mm_pruner is not None if _IS_0_34 else state.positions_depend_on_encoder
+        return "media that are pruned" if is_pruned else None
 
     def rotary_axes(self) -> torch.Tensor:
         """The `[axes, tokens]` positions that the model is given."""
@@ -922,11 +1030,9 @@ class VllmWorker:
 
     def right_axes(self, request: NewRequest) -> tuple[torch.Tensor, int]:
         """The positions of its prompt, and how far later ones are from their index, as the model itself has them."""
-        from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
-
         media = [each for each in request.mm_features or () if each.modality != "prompt_embeds"]
         positions, delta = self._runner.model_state.model.get_mrope_input_positions(request.prefill_token_ids, media)
-        brought = None if media else get_transferred_mrope_position_delta(self._config, request.sampling_params)
+        brought = None if media else _transferred_delta(self._config, request.sampling_params)
         if brought is not None:  # another engine saw the media
             return (positions + brought).clamp(min=0), int(brought)
         return positions, int(delta)
@@ -934,9 +1040,11 @@ class VllmWorker:
     # Hidden steps
 
     def numerics(self) -> Numerics:
-        model, groups = self._config.model_config, self._runner.kv_cache_config.kv_cache_groups
-        specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
-        picks_keys = any(isinstance(spec, AttentionSpec) and spec.cache_role is not None for spec in specs)
+        model, specs = (
+            self._config.model_config,
+            [spec for group in self._group_facts() for spec in group.specs.values()],
+        )
+        picks_keys = any(_role_of(spec) is kv_cache_interface.SparseCacheRole.INDEXER for spec in specs)
         return Numerics(model.dtype, model.is_moe or picks_keys, model.quantization is not None)
 
     def layer_numbers(self, names: Iterable[str]) -> dict[str, int]:
@@ -961,8 +1069,11 @@ class VllmWorker:
         runner.kv_connector = NO_OP_KV_CONNECTOR
         try:
             with torch.inference_mode(), runner.eplb.suppress():
-                runner.execute_model(step)
-                output = runner.pool() if runner.is_pooling_model else runner.sample_tokens(None)
+                if self._config.parallel_config.pipeline_parallel_size > 1:  # the worker passes it from stage to stage
+                    output = self._worker.execute_model(step) or runner.sample_tokens(None)
+                else:
+                    runner.execute_model(step)
+                    output = runner.pool() if runner.is_pooling_model else runner.sample_tokens(None)
                 if isinstance(output, AsyncModelRunnerOutput):
                     output.get_output()
         finally:
@@ -973,23 +1084,28 @@ class VllmWorker:
         if (cache := self._runner.encoder_cache) is not None:
             for feature in cache.mm_features.get(name, ()):
                 cache.free_encoder_cache(feature.identifier)
-        self._runner._remove_request(name)
+        step = SchedulerOutput.make_empty()
+        step.preempted_req_ids = {name}  # a drafter may learn from requests that finish
+        self._runner.finish_requests(step)
 
     # Weights
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter.data for parameter in self._runner.get_model().parameters()]
 
-    def weight_sites(self) -> list[Site]:
+    def weight_sites(self) -> list[HookSite]:
         """Each may change the weights. Trainers call the model's own method, past the runner."""
         model = self._runner.get_model()
-        loaders = [_site(model, "load_weights")] if hasattr(model, "load_weights") else []  # a model need not have one
-        return [self.weights_replaced, _site(self._worker, "start_weight_update"), *loaders]
+        loaders = (
+            [HookSite(model, "load_weights")] if hasattr(model, "load_weights") else []
+        )  # a model need not have one
+        transfers = [HookSite(self._worker, "start_weight_update"), HookSite(self._worker, "finish_weight_update")]
+        return [HookSite(self._runner, "reload_weights"), *transfers, *loaders]
 
     @property
-    def load_adapter(self) -> Site:
+    def load_adapter(self) -> HookSite:
         """It returns what `read_adapter` takes."""
-        return _site(self._runner.lora_manager, "_load_adapter")
+        return HookSite(self._runner.lora_manager, "_load_adapter")
 
     @staticmethod
     def read_adapter(loaded: Any) -> tuple[int, list[torch.Tensor]]:

@@ -1,6 +1,6 @@
 """In the scheduler's process: writes the notes that go to the workers with each step."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 from kvcanary.serving.patches import Hook, ReportingPatches
@@ -8,9 +8,10 @@ from kvcanary.serving.reporter import Reporter
 from kvcanary.serving.settings import Settings
 from kvcanary.violations import CanaryViolation
 
+from . import needs
+from .needs import RELEASE
 from .notes import ATTRIBUTE, ConnectorLoad, RequestIdentity, StepNotes, portable
 from .release import NewRequest, PoolBlock, ScheduledStep, VllmRequest, VllmScheduler
-from .version import VLLM
 from .victims import Aborter
 
 # Those of most decode steps. Nothing is ever added to them.
@@ -25,7 +26,7 @@ class LocalWorker(Protocol):
 local_workers: dict[str, LocalWorker] = {}
 
 
-class Admission(NamedTuple):
+class RequestAdmission(NamedTuple):
     """How a request last came to the workers. The ends are those of `serving.requests.Request`."""
 
     identity: RequestIdentity
@@ -38,8 +39,7 @@ class Admission(NamedTuple):
 class SchedulerHooks:
     def __init__(self, scheduler: VllmScheduler, settings: Settings) -> None:
         self.scheduler, self._settings = scheduler, settings
-        self.on_finish: Callable[[VllmRequest, Admission | None], None] | None = None  # before its blocks are freed
-        self._admissions: dict[str, Admission] = {}
+        self.admissions: dict[str, RequestAdmission] = {}  # until the step after a request has finished
         self._arrived: dict[str, range] = {}  # the positions that a connector has brought, until the request runs
         self._noted: StepNotes | None = None
         self._held: set[int] = set()  # the blocks that workers take for allocated
@@ -58,7 +58,6 @@ class SchedulerHooks:
         patches.follow(*scheduler.schedule, after=self._scheduled)
         before = self._before_taking_output if self.aborter else None
         patches.follow(*scheduler.take_output, after=self._took_output, before=before)
-        patches.follow(*scheduler.finish, before=self._finishing)
         # In a plain pool the next write replaces a block's old records, so no worker needs to hear of it.
         is_plain = scheduler.num_groups == 1 and not scheduler.zeroes_blocks and not scheduler.has_connector
         if self._tells_frees or not is_plain:
@@ -67,12 +66,13 @@ class SchedulerHooks:
             patches.wrap(*scheduler.free_blocks, self._free)
             patches.follow(*scheduler.reset_blocks, after=self._was_reset)
         if scheduler.has_connector:
+            needs.require(needs.CONNECTORS)
             patches.follow(*scheduler.allocate_slots, after=self._allocated_slots)
             patches.follow(*scheduler.load_arrived, before=self._load_arrived)
 
     def _break_down(self, error: Exception) -> None:
         if not isinstance(error, CanaryViolation):
-            Reporter(self._settings, VLLM.name(), "the scheduler").failed(error)
+            Reporter(self._settings, RELEASE.name(), "the scheduler").failed(error)
 
     @property
     def notes(self) -> StepNotes:
@@ -95,6 +95,10 @@ class SchedulerHooks:
     # Each step
 
     def _scheduled(self, step: ScheduledStep, *args: Any, **kwargs: Any) -> None:
+        for name in step.finished_req_ids:
+            self.admissions.pop(name, None)
+            self._loading.pop(name, None)
+            self._arrived.pop(name, None)
         for new in step.scheduled_new_reqs:
             request = self.scheduler.request(new.req_id)
             assert request is not None
@@ -107,21 +111,13 @@ class SchedulerHooks:
         if arriving := self._take_loaded(request.name, new.num_computed_tokens):
             self.notes.arriving.append(ConnectorLoad.of(request, arriving, new.block_ids))
         loaded = arriving or arrived
-        self._admissions[request.name] = Admission(
+        self.admissions[request.name] = RequestAdmission(
             identity,
             hit_end=min(loaded.start, new.num_computed_tokens) if loaded else new.num_computed_tokens,
             load_end=new.num_computed_tokens,
             prefill_end=len(request.tokens),
             preemptions=request.preemptions,
         )
-
-    def _finishing(self, raw: Any, *args: Any, **kwargs: Any) -> None:
-        request = VllmRequest(raw)
-        self._loading.pop(request.name, None)
-        self._arrived.pop(request.name, None)
-        admission = self._admissions.pop(request.name, None)
-        if self.on_finish:
-            self.on_finish(request, admission)
 
     def _before_taking_output(self, *args: Any, **kwargs: Any) -> None:
         self.fail_victims()

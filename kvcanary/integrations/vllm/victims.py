@@ -8,9 +8,10 @@ import torch
 from kvcanary.serving.patches import ReportingPatches
 from kvcanary.serving.status_files import Victims
 
+from . import needs
 from .release import VllmRequest, VllmScheduler, largest_among_twins
 
-# A finding may name a request that has already finished. So many of those are remembered.
+# A finding may name a request that has already finished. The openings of so many requests are remembered.
 _REMEMBERED = 1 << 14
 
 
@@ -18,6 +19,8 @@ class Aborter:
     """In "raise" mode too it reads what the workers send, since vLLM may only log what a worker raises."""
 
     def __init__(self, scheduler: VllmScheduler, patches: ReportingPatches, mode: str) -> None:
+        if mode == "abort":
+            needs.require(needs.ABORTS)
         self._scheduler = scheduler
         self._victims = Victims(scheduler.deployment.key)
         self._has_twins = mode == "abort" and scheduler.deployment.has_twin_schedulers
@@ -72,33 +75,34 @@ class Quarantine:
     """
 
     def __init__(self, scheduler: VllmScheduler, patches: ReportingPatches) -> None:
+        needs.require(needs.QUARANTINE)
         self._scheduler = scheduler
         self._openings: set[tuple[int, ...]] = set()
-        self._finished: OrderedDict[str, tuple[int, ...]] = OrderedDict()
-        patches.follow(*scheduler.look_up_prefix, before=self._keep_from_loading)
-        patches.follow(*scheduler.finish, before=self._remember)
+        self._recent: OrderedDict[str, tuple[int, ...]] = OrderedDict()
+        patches.follow(*scheduler.add_request, before=self._arriving)
         patches.follow(*scheduler.reset_store, after=self._lift)
 
     def add(self, name: str) -> None:
-        if request := self._scheduler.request(name):
-            self._openings.add(self._opening(request))
-        elif name in self._finished:
-            self._openings.add(self._finished[name])
+        victim = self._scheduler.request(name)
+        opening = self._opening(victim) if victim else self._recent.get(name)
+        if opening is not None and opening not in self._openings:
+            self._openings.add(opening)
+            for request in filter(None, map(self._scheduler.request, self._scheduler.names())):
+                self._keep_from_loading(request)
 
     def _opening(self, request: VllmRequest) -> tuple[int, ...]:
         return tuple(request.tokens[: self._scheduler.smallest_hit])
 
-    def _keep_from_loading(self, raw: Any, *args: Any, **kwargs: Any) -> None:
-        if self._openings:
-            request = VllmRequest(raw)
-            if self._opening(request) in self._openings and not request.is_prefilled_elsewhere:
-                request.forbid_loads()
+    def _keep_from_loading(self, request: VllmRequest) -> None:
+        if self._opening(request) in self._openings and not request.is_prefilled_elsewhere:
+            request.forbid_loads()
 
-    def _remember(self, raw: Any, *args: Any, **kwargs: Any) -> None:
+    def _arriving(self, raw: Any) -> None:
         request = VllmRequest(raw)
-        self._finished[request.name] = self._opening(request)
-        if len(self._finished) > _REMEMBERED:
-            self._finished.popitem(last=False)
+        self._recent[request.name] = self._opening(request)
+        if len(self._recent) > _REMEMBERED:
+            self._recent.popitem(last=False)
+        self._keep_from_loading(request)
 
     def _lift(self, was_reset: bool | None) -> None:
         if was_reset is True:  # None is from a connector that cannot be reset

@@ -1,6 +1,7 @@
 """Notices that the weights or an adapter have changed, and finds the new requests that hit KV from before."""
 
 import hashlib
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,11 +11,15 @@ import torch
 
 from kvcanary.serving.patches import ReportingPatches
 
+from . import needs
 from .notes import StepNotes
 from .release import NULL_BLOCK, CacheGroup, Lora, NewRequest, ScheduledStep, VllmWorker, adapter_of
 
 _SAMPLES = 4096  # elements of each tensor. A step of training changes about one in a hundred, even in bfloat16
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_FREE_LOOKS = 16  # for an unseen change, as an idle engine gets work. So many again, whenever one finds a change
+_TIME_PER_LOOK = 500  # after those, a look takes no more than one part in so many of the time
 
 
 def sample_digest(tensors: Iterable[torch.Tensor]) -> bytes | None:
@@ -52,18 +57,20 @@ class Weights:
 
     def __init__(self, worker: VllmWorker, groups: list[CacheGroup], patches: ReportingPatches) -> None:
         self._worker, self._groups = worker, groups
-        self._digest = sample_digest(worker.parameters())
+        self._digest = sample_digest(worker.parameters()) if needs.is_on(needs.WEIGHTS) else None
         self.may_have_changed = False
         self.changes = 0
         self._changed_at = 0  # the count of changes when the model's own weights last changed
         self._version = 0  # of the model's own weights. It also counts the changes that no hook saw
+        self._free_looks, self._next_look = _FREE_LOOKS, 0.0
         self._ages = np.zeros(worker.num_blocks, dtype=np.int64)
         self._loaded: dict[int, bytes | None] = {}  # each adapter's digest, by its number
         self._reloads: Counter[int] = Counter()  # how often that digest has changed
         self._cached: dict[tuple[str, str], tuple[bytes | None, int]] = {}  # by name and path: a digest, and since when
-        for site in worker.weight_sites():
-            patches.follow(*site, before=self._doubt)
-        if worker.has_adapters:
+        if needs.is_on(needs.WEIGHTS):
+            for site in worker.weight_sites():
+                patches.follow(*site, before=self._doubt)
+        if worker.has_adapters and needs.is_on(needs.ADAPTERS):
             patches.follow(*worker.load_adapter, after=self._loaded_adapter)
 
     def _doubt(self, *args: Any, **kwargs: Any) -> None:
@@ -85,6 +92,15 @@ class Weights:
                 self.look_for_change()
             else:
                 self._digest, self._version = digest, self._version + 1
+
+    def look_after_idling(self, ages_blocks: bool) -> None:
+        """Otherwise an unseen change would excuse the requests that begin after it too, until one is a suspect."""
+        began, version = time.monotonic(), self._version
+        if self._digest is None or not (self._free_looks or began >= self._next_look):
+            return
+        self.look_for_unseen_change(ages_blocks)
+        self._free_looks = _FREE_LOOKS if self._version != version else max(0, self._free_looks - 1)
+        self._next_look = began + _TIME_PER_LOOK * (time.monotonic() - began)
 
     def version(self, adapter: Lora | None) -> WeightsVersion:
         return WeightsVersion(adapter, self._version, self._reloads[adapter.number] if adapter else 0)

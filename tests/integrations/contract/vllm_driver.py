@@ -15,7 +15,6 @@ from integrations.contract.driver import (
     Ask,
     Driver,
     EngineStoppedError,
-    scale_the_next_v,
 )
 from integrations.vllm import bugs, rig
 from tiny_models import tiny_model
@@ -25,7 +24,17 @@ from kvcanary.engine import Cancel, Submit
 
 
 def _scaling_v(factor):
-    return lambda runner, batch, own, other: scale_the_next_v(runner.model, own, factor)
+    """In the last layer, for one forward that no graph replays."""
+
+    def bug(runner, batch, own, other):
+        def scale(module, arguments, outputs):
+            hook.remove()
+            projected = outputs[0] if isinstance(outputs, tuple) else outputs
+            projected[..., own, -module.output_sizes[-1] :] *= factor
+
+        hook = runner.model.model.layers[-1].self_attn.qkv_proj.register_forward_hook(scale)
+
+    return bug
 
 
 def _nan_in_the_dummy_slot(runner, batch, own, other):

@@ -54,14 +54,11 @@ def axes_spoiled(runner, spoil):
 
 def _states(runner):
     """Of the first recurrent layer, with its group's table."""
-    groups = runner.kv_cache_config.kv_cache_groups
-    index = next(
-        index
-        for index, group in enumerate(groups)
-        if "Mamba" in type(next(iter(group.kv_cache_specs.values()))).__name__
-    )
-    layer = runner.vllm_config.compilation_config.static_forward_context[groups[index].layer_names[0]]
-    return layer.kv_cache[-1], runner.block_tables.input_block_tables[index], groups[index].block_size
+    layers = runner.vllm_config.compilation_config.static_forward_context
+    for index, group in enumerate(runner.kv_cache_config.kv_cache_groups):
+        if isinstance(states := layers[group.layer_names[0]].kv_cache, tuple):
+            return states[-1], runner.block_tables.input_block_tables[index], runner.block_tables.block_sizes[index]
+    raise LookupError("the model has no recurrent layer")
 
 
 def foreign_state(runner, batch, own, other):

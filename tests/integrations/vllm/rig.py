@@ -109,6 +109,7 @@ class Engine:
 
     def forget(self):
         assert self.llm.reset_prefix_cache()
+        self.core.step_fn()  # for the reruns that were waiting, so as not to evict anything
         self.findings()
 
 

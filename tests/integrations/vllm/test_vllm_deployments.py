@@ -61,14 +61,11 @@ def test_a_step_can_be_unpickled_without_kvcanary_and_logged_without_its_salts()
 
 @pytest.mark.slow
 def test_waits_for_the_device_are_allowed_under_vllms_own_check(monkeypatch):
-    from vllm import envs
-
     from kvcanary import Canary
-    from kvcanary.integrations.vllm import release
 
     allowance, waits = mock.MagicMock(), []
-    monkeypatch.setattr(release, "gpu_sync_allowed", lambda: allowance)
-    monkeypatch.setattr(envs, "VLLM_GPU_SYNC_CHECK", "error")
+    monkeypatch.setattr("vllm.utils.gpu_sync_debug.gpu_sync_allowed", lambda: allowance)
+    monkeypatch.setenv("VLLM_GPU_SYNC_CHECK", "warn")
     with running(tiny_model("llama")) as engine:
         engine.generate({"only": engine.text(3)}, 1)
 

@@ -69,9 +69,9 @@ def test_each_layer_has_its_own_type():
 
 @pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="the layout is imitated in the kernels that stand in on a CPU")
-def test_the_bookkeeping_of_an_unknown_layout_is_still_checked():
+def test_an_unknown_layout_is_checked_by_whole_pages():
     import vllm_on_cpu
-    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+    from vllm.v1.attention.backends import triton_attn
 
     store, attend = vllm_on_cpu.store, vllm_on_cpu.attend
 
@@ -87,16 +87,19 @@ def test_the_bookkeeping_of_an_unknown_layout_is_still_checked():
             cache.copy_(tokens_last(cache))
 
     with (
-        mock.patch.object(TritonAttentionBackend, "__module__", "elsewhere"),
-        mock.patch.object(vllm_on_cpu, "store", lambda *given: shuffled_store(*given[:5])),
-        mock.patch.object(
-            vllm_on_cpu, "attend", lambda k, v, **rest: attend(k=tokens_last(k), v=tokens_last(v), **rest)
-        ),
+        mock.patch.object(triton_attn.TritonAttentionBackend, "__module__", "elsewhere"),
         running(tiny_model("llama")) as engine,
+        mock.patch.object(triton_attn, "triton_reshape_and_cache_flash", lambda *given: shuffled_store(*given[:5])),
+        mock.patch.object(
+            triton_attn, "unified_attention", lambda k, v, **rest: attend(k=tokens_last(k), v=tokens_last(v), **rest)
+        ),
     ):
         (attached,) = engine.events("attached")
-        assert "the bytes of 2 layers of group 0, laid out by TritonAttentionBackend" in attached["not_covered"]
+        assert any("2 layers of group 0, laid out by TritonAttentionBackend" in gap for gap in attached["not_covered"])
         with bugs.planted(engine.runner, bugs.foreign_row):
             engine.generate({"neighbour": engine.text(2 * BLOCK), "victim": engine.text(2 * BLOCK)}, 3)
         assert ("WRONG_PREFIX", "victim") in (found := engine.findings())
         assert "KV_CHANGED" not in dict(found)
+        with bugs.planted(engine.runner, bugs.stray_write):
+            engine.generate({"neighbour": engine.text(2 * BLOCK), "victim": engine.text(2 * BLOCK)}, 3)
+        assert "KV_CHANGED" in dict(engine.findings())

@@ -113,3 +113,47 @@ def test_a_server_fails_one_request_counts_it_and_serves_on(tmp_path):
     assert status == 1
     assert "\nkv-canary: FOUND 1 WRONG_PREFIX.\n" in (tmp_path / "log").read_text()
     assert "capital" not in (tmp_path / "log").read_text() + (tmp_path / "events").read_text() + metrics
+
+
+SECOND_NODE = """
+import json, sys
+from vllm import EngineArgs
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+if __name__ == "__main__":  # as `vllm serve --headless` does
+    arguments = EngineArgs(sys.argv[1], skip_tokenizer_init=True, node_rank=1, **json.loads(sys.argv[2]))
+    MultiprocExecutor(arguments.create_engine_config(headless=True), monitor_workers=False).start_worker_monitor(True)
+"""
+TWO_REQUESTS = """
+    for length in (12, 2):
+        sampling = SamplingParams(max_tokens=length, detokenize=False, ignore_eos=True)
+        print("ended by", llm.generate([{"prompt_token_ids": [7] * 20}], sampling)[0].outputs[0].finish_reason)
+"""
+
+
+@pytest.mark.skipif(ON_GPU, reason="it needs two devices")
+@pytest.mark.parametrize("parallelism", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_damage_on_a_node_that_shares_no_folder_fails_the_request(tmp_path, parallelism):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        nodes = {"nnodes": 2, "master_addr": "127.0.0.1", "master_port": probe.getsockname()[1]}
+    options = small_engine() | nodes | {parallelism: 2, "distributed_executor_backend": "mp"}
+    arguments = [tiny_model("llama"), json.dumps(options)]
+    (tmp_path / "first.py").write_text(PROGRAM + TWO_REQUESTS)
+    (tmp_path / "second.py").write_text(SECOND_NODE)
+    (tmp_path / "second").mkdir()
+    forks = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # so that each node imports vLLM once
+    elsewhere = {name: value for name, value in os.environ.items() if not name.startswith("KVCANARY")}
+    elsewhere |= {"KVCANARY": "abort", "KVCANARY_OPTIONS": "plant_at_step=3", "TMPDIR": str(tmp_path / "second")}
+    with open(tmp_path / "log", "w") as log:
+        command = [sys.executable, tmp_path / "second.py", *arguments]
+        second = subprocess.Popen(command, env=elsewhere | forks, stdout=log, stderr=log, start_new_session=True)
+    try:
+        command = [*RUN, "--mode=abort", "--", sys.executable, tmp_path / "first.py", *arguments]
+        done = subprocess.run(command, env=os.environ | forks, capture_output=True, text=True, timeout=500)
+    finally:
+        os.killpg(second.pid, signal.SIGKILL)
+        second.wait()
+    logs = done.stdout[-3000:] + done.stderr[-3000:] + (tmp_path / "log").read_text()[-3000:]
+    endings = [line.split()[-1] for line in done.stdout.splitlines() if line.startswith("ended by")]
+    assert endings == ["error", "length"], logs
+    assert (done.returncode, "KV_CHANGED" in done.stderr.splitlines()[-1]) == (1, True), logs
+    assert "recomputed: 2 requests" in done.stderr, logs

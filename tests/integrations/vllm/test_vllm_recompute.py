@@ -158,3 +158,13 @@ def test_a_request_is_left_out_if_its_weights_or_its_adapter_have_gone(tmp_path)
         assert (engine.findings(), engine.stats()["requests_recomputed"]) == ([], 1)
         causes = status_files.statuses(status_files.folder())[-1].not_recomputed
         assert causes == {"whose adapter was unloaded": 1, "whose weights changed": 1}
+
+
+def test_a_hit_on_kv_from_before_a_write_straight_into_the_parameters_is_found():
+    with running(tiny_model("llama")) as engine:
+        prompt = engine.text(BLOCK + 1)
+        engine.generate({"before": prompt}, 1)
+        with torch.inference_mode():
+            next(engine.runner.get_model().parameters()).neg_()
+        engine.generate({"miss": engine.text(3), "hit": prompt}, 1)
+        assert engine.findings() == [("RECOMPUTE_MISMATCH", "hit")]

@@ -52,7 +52,7 @@ def test_abort_drops_the_old_kv_of_a_hybrid_model():
         engine.generate({"first": prompt}, 1)
         with torch.inference_mode():
             next(engine.runner.get_model().parameters()).neg_()
-        engine.runner.on_target_weights_replaced()
+        engine.runner.get_model().load_weights([])
         outputs = {}
         for name in ("stale", "retry", "later"):
             engine.add(name, prompt, 1)

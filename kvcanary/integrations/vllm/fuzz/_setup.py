@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from vllm import ModelRegistry
 from vllm.config import CacheConfig, DeviceConfig, ModelConfig, SchedulerConfig, SpeculativeConfig, VllmConfig
+from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvcanary.engine import Sizing
@@ -43,6 +43,19 @@ def _model_config(max_seq_len: int) -> Any:
     return ModelConfig(model=_model_folder().name, skip_tokenizer_init=True, max_model_len=max_seq_len, dtype="float32")
 
 
+def _layer_groups(page_size: int, window: int | None) -> list[Any]:
+    shape = {"block_size": page_size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    if hasattr(specs, "KVCacheGroupSpec"):  # in 0.34.0, a spec also says how its blocks are managed
+        layers = {"full": specs.FullAttentionSpec(**shape)}
+        if window is not None:
+            layers["sliding"] = specs.SlidingWindowSpec(**shape, sliding_window=window)
+        return [specs.KVCacheGroupSpec([name], spec) for name, spec in layers.items()]
+    layers = {"full": FullAttentionManager.layer_config(specs.AttentionSpec(**shape))}
+    if window is not None:
+        layers["sliding"] = SlidingWindowManager.layer_config(specs.AttentionSpec(**shape), sliding_window=window)
+    return [specs.KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()]
+
+
 def build_scheduler(sizing: Sizing, options: VllmOptions) -> Any:
     draft_tokens = options.draft_tokens
     # With no room for a token and its drafts, vLLM never schedules a prompt that is cached but for its last token.
@@ -63,19 +76,16 @@ def build_scheduler(sizing: Sizing, options: VllmOptions) -> Any:
             long_prefill_token_threshold=min(options.long_prefill_threshold, sizing.max_seq_len),
         ),
     )
-    spec = AttentionSpec(block_size=sizing.page_size, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    layers = {"full": FullAttentionManager.layer_config(spec)}
-    if options.sliding_window is not None:
-        layers["sliding"] = SlidingWindowManager.layer_config(spec, sliding_window=options.sliding_window)
+    groups = _layer_groups(sizing.page_size, options.sliding_window)
     # Each group takes pages of its own, drafts run past a request's end, and block 0 is the null block.
-    num_blocks = len(layers) * (sizing.num_pages + -(-draft_tokens // sizing.page_size)) + 1
+    num_blocks = len(groups) * (sizing.num_pages + -(-draft_tokens // sizing.page_size)) + 1
     config.cache_config.num_gpu_blocks = num_blocks
     return config.scheduler_config.get_scheduler_cls()(
         vllm_config=config,
-        kv_cache_config=KVCacheConfig(
+        kv_cache_config=specs.KVCacheConfig(
             num_blocks=num_blocks,
             kv_cache_tensors=[],
-            kv_cache_groups=[KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()],
+            kv_cache_groups=groups,
             prefix_cache_retention_interval=config.cache_config.prefix_cache_retention_interval,
         ),
         structured_output_manager=StructuredOutputManager(config),
