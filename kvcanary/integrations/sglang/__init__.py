@@ -9,7 +9,7 @@ from kvcanary.engine import Engine, Sizing
 from kvcanary.integrations.loading import refusing_mismatches, try_out
 
 from .fuzz._import import import_sglang
-from .package import SGLANG
+from .needs import RELEASE
 
 __all__ = ["SglangFactory"]
 
@@ -29,7 +29,7 @@ class SglangFactory:
 
     def __post_init__(self) -> None:
         validation.choice("cache", self.cache, ("radix", "unified"))
-        with refusing_mismatches(SGLANG):
+        with refusing_mismatches(RELEASE):
             import_sglang()
             try_out(self)
         self.reached.clear()

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from kvcanary.serving.patches import Hook, Patches
+from kvcanary.serving.patches import Hook, ReportingPatches
 from kvcanary.serving.status_files import Victims
 
 from . import release
@@ -16,15 +16,20 @@ _MESSAGE = "kv-canary: this request read damaged KV; a retry is computed afresh"
 class RequestAborter:
     """The radix tree cannot drop a slot, and others may hold a damaged node. So later requests get new keys."""
 
-    def __init__(self, scheduler: SglangScheduler, place: RankPlace, served: ServedRequests, patches: Patches) -> None:
+    def __init__(
+        self, scheduler: SglangScheduler, place: RankPlace, served: ServedRequests, patches: ReportingPatches
+    ) -> None:
         self._scheduler, self._place, self._served = scheduler, place, served
         self._victims = Victims(place.queue)
         self._generation = 0  # of the cache's keys
         self.failing: set[SglangRequest] = set()
+        self._unsent: set[str] | None = None  # the names that the leading rank has yet to see broadcast
         sites = scheduler.sites()
-        patches.wrap(*sites.enqueue, self._enqueue)
+        patches.follow(*sites.match_prefix, before=self._give_new_key)
+        if place.shares_queue:
+            patches.wrap(*sites.receive, self._receive)
         if place.shares_queue and place.leads_queue:
-            patches.wrap(*sites.broadcast, self._tell_all_ranks)
+            patches.wrap(*scheduler.broadcast_site(), self._tell_all_ranks)
 
     def poll(self) -> None:
         """Call between steps, on every rank alike."""
@@ -36,33 +41,35 @@ class RequestAborter:
             if names or pages:
                 self._fail(names)
 
-    def receive(self, message: Any) -> bool:
-        """Act on it, and return True, if it is the leading rank's broadcast."""
-        if (text := release.broadcast_text(message, self._place.queue)) is not None:
-            self._fail(set(json.loads(text)))
-        return text is not None
+    def drop_cache(self) -> None:
+        self._generation += 1
+        self._scheduler.evict_all()  # nothing can hit the old keys, and a sweep would find their damage again
 
-    def _tell_all_ranks(self, original: Hook, receiver: Any, messages: list[Any] | None) -> list[Any]:
+    def _tell_all_ranks(self, original: Hook, receiver: Any, local_reqs: list[Any] | None = None) -> list[Any]:
         """Ranks must drop a request in the same step, so the first sends the names along with the new requests."""
         names, pages = self._victims.take()
         if names or pages:
-            messages = [*(messages or ()), release.broadcast_message(self._place.queue, json.dumps(list(names)))]
-        return original(receiver, messages)
+            self._unsent = names | (self._unsent or set())
+        if self._unsent is None:
+            return original(receiver, local_reqs)
+        messages = original(receiver, [*(local_reqs or ()), release.victims_message(json.dumps(list(self._unsent)))])
+        if messages:  # SGLang may be set to receive only every few steps
+            self._unsent = None
+        return messages
+
+    def _receive(self, original: Hook, messages: list[Any]) -> None:
+        others = []
+        for message in messages:
+            if (text := release.victims_text(message)) is None:
+                others.append(message)
+            else:
+                self._fail(set(json.loads(text)))
+        original(others)
 
     def _fail(self, names: set[str]) -> None:
         self.failing.update(self._scheduler.fail_requests(names, _MESSAGE))
         self.drop_cache()
 
-    def drop_cache(self) -> None:
-        self._generation += 1
-        for request in self._scheduler.waiting_requests():
-            self._give_new_key(request)
-        self._scheduler.evict_all()  # nothing can hit the old keys, and a sweep would find their damage again
-
-    def _enqueue(self, original: Hook, request: SglangRequest, *args: Any, **kwargs: Any) -> None:
-        if self._generation:
-            self._give_new_key(request)
-        original(request, *args, **kwargs)
-
-    def _give_new_key(self, request: SglangRequest) -> None:
-        release.set_cache_key(request, f"{self._served.own_key(request) or ''}|kv-canary {self._generation}")
+    def _give_new_key(self, request: SglangRequest, *args: Any, **kwargs: Any) -> None:
+        if self._generation and not release.holds_kv(request):
+            release.set_cache_key(request, f"{self._served.own_key(request) or ''}|kv-canary {self._generation}")

@@ -12,17 +12,18 @@ from typing import Any
 from kvcanary import Canary
 from kvcanary.serving.adapter import Survey
 from kvcanary.serving.guard import Guard
+from kvcanary.serving.optional_checks import OptionalChecks
 from kvcanary.serving.patches import Hook
 from kvcanary.serving.settings import Settings
-from kvcanary.serving.versions import unsupported
+from kvcanary.serving.versions import refuse, unsupported
 
-from . import pools, release
+from . import hosts, needs, pools, release
 from .aborts import RequestAborter
 from .exits import ExitChecks
 from .lifetimes import HostTrips, SlotLifetimes
-from .package import SGLANG
+from .needs import RELEASE
 from .read_backs import ReadBacks
-from .recompute import WHAT_IS_CHECKED, Recomputer, obstacle_to_recomputing, start_reruns_on_all_ranks
+from .recompute import Recomputer, start_reruns_on_all_ranks
 from .release import ForwardKind, RankPlace, SglangBatch, SglangForward, SglangRequest, SglangScheduler
 from .requests import ServedRequests
 from .shutdown import WorkFlag
@@ -32,43 +33,81 @@ from .weights import WeightUpdates
 _IDLE_SWEEP_SECONDS = 1
 # Settling takes milliseconds, just when a client's next request comes. An engine that does not sleep waits for a lull.
 _LULL_SECONDS = 0.02
+# Rank 0 settles last, so that it has the other hosts' findings before the launcher may kill it.
+_LULL_FOR_OTHER_HOSTS_SECONDS = 0.5
 
 # Looking a member up on its enum takes longer than the rest of some hooks.
 _DECODE, _IDLE = ForwardKind.DECODE, ForwardKind.IDLE
 
 
-def attach(scheduler: Any, port_args: Any, settings: Settings) -> None:
+def guard_for(port_args: Any, settings: Settings) -> Guard:
     place = release.rank_place(port_args)
-    guard = Guard(settings, SGLANG.name(), place.name, scheduler=place.queue)
+    relay = hosts.relay_to_rank_zero() if release.spans_hosts() else None
+    return Guard(settings, RELEASE.name(), place.name, scheduler=place.queue, relay=relay)
+
+
+def attach(scheduler: Any, port_args: Any, guard: Guard) -> None:
+    place, spans_hosts = release.rank_place(port_args), release.spans_hosts()
+    listener = hosts.HostListener(guard.settings, place.queue) if spans_hosts and place.number == 0 else None
+    ranks_are_alike = not spans_hosts or hosts.all_have_the_switch(guard.settings)
     recomputer = None
-    with guard.attaching(), SGLANG.expecting_internals():
-        adapter = SglangAdapter(SglangScheduler(scheduler), place, guard)
+    with guard.attaching(), RELEASE.expecting_internals():
+        optional = OptionalChecks(RELEASE, guard.does_not_check)
+        adapter = SglangAdapter(SglangScheduler(scheduler), place, guard, optional, listener, ranks_are_alike)
         guard.attach(adapter)
         recomputer = adapter.recomputer
-    if not release.spans_hosts():  # another host may not have the switch on, and would never answer
+    if ranks_are_alike:  # otherwise some rank would never answer
         start_reruns_on_all_ranks(recomputer)
 
 
 class SglangAdapter:
-    def __init__(self, scheduler: SglangScheduler, place: RankPlace, guard: Guard) -> None:
-        self._scheduler, self._place, self._guard = scheduler, place, guard
+    def __init__(
+        self,
+        scheduler: SglangScheduler,
+        place: RankPlace,
+        guard: Guard,
+        optional: OptionalChecks,
+        listener: hosts.HostListener | None,
+        ranks_are_alike: bool,
+    ) -> None:
+        """`ranks_are_alike` says that every rank has the switch on, with the same mode and share of reruns."""
+        self._scheduler, self._place, self._guard, self._optional = scheduler, place, guard, optional
+        self._listener, self._ranks_are_alike = listener, ranks_are_alike
         self._served, self._busy = ServedRequests(), WorkFlag("busy")
         self._lull_seconds = 0 if scheduler.sleeps_when_idle else _LULL_SECONDS
+        if listener:
+            self._lull_seconds = _LULL_FOR_OTHER_HOSTS_SECONDS
         self._batch: SglangBatch = None  # the last that was launched, until the engine is idle
         self._end_step: EndOfStep | None = None  # during a forward that has requests
         self._settles_at: float | None = 0.0  # None while the engine is busy
 
     def survey(self) -> Survey:
-        self._found = pools.survey(self._scheduler, self._guard.settings)
-        if obstacle := obstacle_to_recomputing(self._scheduler, self._guard.settings.recompute):
-            self._found.not_covered.append(f"{WHAT_IS_CHECKED}, {obstacle}")
-        else:
-            self._found.covered.append(f"{WHAT_IS_CHECKED}, in the requests that are recomputed")
-        return self._found.for_the_guard(self._place)
+        settings = self._guard.settings
+        unlike = settings.mode == "abort" and not self._ranks_are_alike
+        refuse({"ranks that are not all in abort mode": unlike}, "give every host the same KVCANARY variables")
+        self._found = found = pools.survey(self._scheduler, settings, self._optional)
+        self._obstacle_to_reruns = self._find_obstacle_to_reruns()
+        if self._obstacle_to_reruns is None:
+            found.covered.append(f"{needs.RECOMPUTE}, in the requests that are recomputed")
+        elif self._optional.is_on(needs.RECOMPUTE):
+            found.not_covered.append(f"{needs.RECOMPUTE}, {self._obstacle_to_reruns}")
+        return found.for_the_guard(self._place)
+
+    def _find_obstacle_to_reruns(self) -> str | None:
+        """Why no request of this engine is recomputed, in words that can follow a number of requests."""
+        if self._guard.settings.recompute == 0:
+            return "since recompute is 0"
+        if not self._optional.is_on(needs.RECOMPUTE):
+            return "in this release of SGLang"
+        if not self._ranks_are_alike:
+            return "since the hosts' KVCANARY variables differ"
+        if not any(view.dtype.is_floating_point for view in self._found.full.spec.kv):
+            return "with KV that is packed in blocks"
+        return next((f"with {feature}" for feature in self._scheduler.features_that_forbid_reruns()), None)
 
     def connect(self, canaries: Sequence[Canary]) -> None:
         scheduler, found, guard = self._scheduler, self._found, self._guard
-        by_pool = dict(zip(found.pools, canaries, strict=True))
+        self._canaries = by_pool = dict(zip(found.pools, canaries, strict=True))
         self._full = by_pool[found.full]
         batches = PoolBatches(scheduler, found, by_pool)
         self._prefills, self._decodes = PrefillSteps(batches, self._served), DecodeSteps(batches)
@@ -76,8 +115,9 @@ class SglangAdapter:
         self._lifetimes, self._read_backs = SlotLifetimes(found, by_pool, guard), ReadBacks(self._full)
         self._weights = WeightUpdates(scheduler, self._served, guard, self._full)
         self._exits = ExitChecks(scheduler, found, by_pool, guard, self._weights, self._read_backs)
-        self._states = by_pool[found.states] if found.states else None
-        self.recomputer = Recomputer(scheduler, found, self._place, guard, self._served, self._weights, self)
+        self.recomputer = Recomputer(
+            scheduler, found, self._place, guard, self._served, self._weights, self, self._obstacle_to_reruns
+        )
         self._trips = self._follow_host_tier() if scheduler.offloads else None
         self._aborter = None
         if guard.settings.mode == "abort":
@@ -86,7 +126,7 @@ class SglangAdapter:
         scheduler.wait_for_device()  # from here on, all runs on the forward's stream
 
     def _hook(self) -> None:
-        sites, wrap, follow = self._scheduler.sites(), self._guard.patches.wrap, self._guard.patches.follow
+        sites, follow = self._scheduler.sites(), self._guard.patches.follow
         follow(*sites.launch, before=self._launch)
         follow(*sites.forward, before=self._before_forward, after=self._after_forward)
         follow(*sites.process_result, before=self._process_result)
@@ -95,10 +135,12 @@ class SglangAdapter:
         follow(*sites.flush, before=self._flush)
         follow(*sites.exit, before=self._exit)
         for pool in self._found.attention_pools:
-            follow(*pool.own.move, after=partial(self._moved, pool))
-        if self._aborter:
-            wrap(*sites.receive, self._receive)
-        self._weights.hook(self._settle)
+            if self._optional.is_on(needs.FREES):
+                self._lifetimes.follow_allocator(pool.own, self._canaries[pool])
+            if self._scheduler.speculates:
+                follow(*pool.own.move, after=partial(self._moved, pool))
+        if self._optional.is_on(needs.WEIGHTS):
+            self._weights.hook(self._settle)
 
     def _follow_host_tier(self) -> HostTrips:
         tier, patches = self._scheduler.host_tier(), self._guard.patches
@@ -164,6 +206,7 @@ class SglangAdapter:
                 trips.end_loads()
             end_prefill(ran_in_a_graph)
             self._read_backs.start(stale_checks)
+            self.recomputer.keep_media(chunks)
 
         return end
 
@@ -193,7 +236,7 @@ class SglangAdapter:
             self._aborter.poll()
 
     def _release(self, request: SglangRequest, *args: Any, **kwargs: Any) -> None:
-        if release.holds_kv(request) and not (self._aborter and request in self._aborter.failing):
+        if not release.is_hidden(request) and not (self._aborter and request in self._aborter.failing):
             self._exits.note(request)
             if release.is_completed(request):
                 self.recomputer.offer(request)
@@ -210,10 +253,6 @@ class SglangAdapter:
         if self._guard.settings.mode == "log":
             raise refusal
         return False, str(refusal)
-
-    def _receive(self, original: Hook, message: Any) -> None:
-        if not (self._aborter and self._aborter.receive(message)):
-            original(message)
 
     def _idle(self) -> None:
         now = time.monotonic()
@@ -236,6 +275,7 @@ class SglangAdapter:
             self._finish_read_backs()
             self.recomputer.tell_progress()
             self._guard.idle()
+        self.hear_other_hosts()
 
     def _flush(self) -> None:
         with self._caught_up():
@@ -252,15 +292,21 @@ class SglangAdapter:
     # For the hooks above, and as the recomputer's `CanaryChores`
 
     def catch_up(self, hidden: list[SglangRequest]) -> None:
-        if self._states:  # its allocator is not followed, so the records of these slots would outlive their bytes
+        if (
+            states := self._found.states
+        ):  # its allocator is not followed, so the records of these slots would outlive their bytes
             for request in hidden:
-                self._lifetimes.note(self._states.free, release.all_state_slots(request))
+                self._lifetimes.note(self._canaries[states].free, release.all_state_slots(request))
         self._tell_canaries()
 
     def deliver(self) -> None:
         if self._read_backs.under_way:
             self._read_backs.check_arrived()
         self._guard.poll()
+
+    def hear_other_hosts(self) -> None:
+        if self._listener:
+            self._listener.collect()
 
     def drop_cache(self) -> None:
         if self._aborter:

@@ -57,8 +57,6 @@ class SlotLifetimes:
     def __init__(self, found: CacheSurvey, canaries: Mapping[CheckedPool[SglangPool], Canary], guard: Guard) -> None:
         self._guard, self._keeper = guard, TensorKeeper(canaries[found.full].device)
         self.noted: list[_SlotEvent] = []
-        for pool in found.attention_pools:
-            self._follow_allocator(pool.own, canaries[pool])
         if found.states:
             copy = canaries[found.states].copy
 
@@ -70,7 +68,7 @@ class SlotLifetimes:
     def note(self, tell: Callable[..., None], *arguments: torch.Tensor) -> None:
         self.noted.append(_SlotEvent(tell, arguments))
 
-    def _follow_allocator(self, pool: AttentionPool, canary: Canary) -> None:
+    def follow_allocator(self, pool: AttentionPool, canary: Canary) -> None:
         size, follow = pool.page_size, self._guard.patches.follow
         free, allocate = partial(canary.free, page_size=size), partial(canary.allocate, page_size=size)
 

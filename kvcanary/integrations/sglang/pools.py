@@ -3,19 +3,20 @@
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from kvcanary import KVView
 from kvcanary.records import RECORD_WORDS
 from kvcanary.serving.adapter import PoolSpec, Survey
+from kvcanary.serving.optional_checks import OptionalChecks
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.versions import refuse
 
-from . import release
+from . import needs, release
 from .release import AttentionPool, DecodeLists, RankPlace, SglangPool, SglangScheduler, StatePool
 
 _FIXED_BYTES = 32 << 20  # workspaces, tables, graphs, and the records of recurrent states
 _MOST_REQUESTS = 4096  # that SGLang chooses by itself
 
 Kind = TypeVar("Kind", bound=SglangPool, covariant=True)
+Own = TypeVar("Own", bound=SglangPool)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,26 +48,22 @@ class CacheSurvey:
     def for_the_guard(self, place: RankPlace) -> Survey:
         covered = [f"{pool.own.kind}, {len(pool.spec.kv)} tensors" for pool in self.pools] + self.covered
         specs = [pool.spec for pool in self.pools]
-        return Survey(pools=specs, covered=covered, not_covered=self.not_covered, rank=place.number, ranks=place.count)
+        return Survey(pools=specs, covered=covered, not_covered=self.not_covered, rank=place.number, ranks=place.ranks)
 
 
-def survey(scheduler: SglangScheduler, settings: Settings) -> CacheSurvey:
-    _refuse_what_cannot_be_checked(scheduler, settings)
-    found = CacheSurvey(_full_pool(scheduler))
-    _add_window(found, scheduler)
-    _add_states(found, scheduler)
-    _add_lists(found, scheduler)
-    if scheduler.is_mrope:
-        found.checks_mrope = not (scheduler.speculates or scheduler.flattens_mrope)
-        if found.checks_mrope:
-            found.covered.append("M-RoPE's axes")
-        else:
-            found.not_covered.append("M-RoPE's axes, with speculation or an on-policy target")
+def survey(scheduler: SglangScheduler, settings: Settings, optional: OptionalChecks) -> CacheSurvey:
+    _refuse_what_cannot_be_checked(scheduler, settings, optional)
+    found = CacheSurvey(_full_pool(scheduler, follows_weights=optional.is_on(needs.WEIGHTS)))
+    parts = {needs.WINDOWS: _add_window, needs.STATES: _add_states, needs.LISTS: _add_lists, needs.MROPE: _add_mrope}
+    for check, add in parts.items():
+        if optional.is_on(check):
+            with optional.trying(check):
+                add(found, scheduler)
     if scales := found.full.spec.constants:
         found.covered.append(f"{len(scales)} KV scales")
     if scheduler.offloads:
         found.covered.append("KV's trips to the host")
-    if scheduler.speculates:
+    if scheduler.has_draft_model:
         found.not_covered.append("the draft model's KV")
     if scheduler.is_multimodal:
         found.not_covered.append("which image or sound a prefix holds, beyond its placeholder ids, unless recomputed")
@@ -77,20 +74,32 @@ def survey(scheduler: SglangScheduler, settings: Settings) -> CacheSurvey:
     return found
 
 
-def _refuse_what_cannot_be_checked(scheduler: SglangScheduler, settings: Settings) -> None:
-    refuse(dict.fromkeys(scheduler.unsupported_features(), True))
+def _refuse_what_cannot_be_checked(scheduler: SglangScheduler, settings: Settings, optional: OptionalChecks) -> None:
+    for feature, is_on in scheduler.unsupported_features().items():
+        with optional.trying(needs.FEATURES):
+            refuse({feature: is_on()})
+    refuse(dict.fromkeys(scheduler.unsupported_pools(), True))
+    is_aborting, checks = settings.mode == "abort", settings.checks()
     refuse(
-        {"an engine on several hosts in abort mode": settings.mode == "abort" and release.spans_hosts()},
-        "use raise or log",
+        {f"{each} in abort mode": is_aborting for each in scheduler.features_that_forbid_abort()}, "use raise or log"
     )
-    checks = settings.checks()
-    for option, is_on in {"track_allocations": checks.track_allocations, "poison": checks.poison}.items():
+    for option, is_chosen in {"track_allocations": checks.track_allocations, "poison": checks.poison}.items():
         features = scheduler.features_that_hide_allocations()
-        refuse({f"{feature} with {option}": is_on for feature in features}, f"turn {option} off")
+        refuse({f"{feature} with {option}": is_chosen for feature in features}, f"turn {option} off")
+    # Without its check, each of these would give false alarms, or could not do what was asked.
+    depending = {
+        "speculation": (needs.DRAFTS, scheduler.speculates),
+        "HiCache": (needs.HOST_TIER, scheduler.offloads),
+        "the memory saver": (needs.WEIGHTS, scheduler.saves_memory),
+        "abort mode": (needs.ABORT, is_aborting),
+        "track_allocations or poison": (needs.FREES, checks.track_allocations or checks.poison),
+    }
+    for feature, (check, is_used) in depending.items():
+        refuse({f"{needs.RELEASE.name()} with {feature}": is_used and not optional.is_on(check)})
 
 
-def _checked(own: Kind, scheduler: SglangScheduler, max_tokens: int, **more: Any) -> CheckedPool[Kind]:
-    kv, rows = [KVView(tensor, dtype=own.dtype) for tensor in own.tensors], len(scheduler.table)
+def _checked(own: Own, scheduler: SglangScheduler, max_tokens: int, **more: Any) -> CheckedPool[Own]:
+    kv, rows = own.views, len(scheduler.table)
     spec = PoolSpec(
         num_slots=min(view.num_slots for view in kv),
         page_size=1,  # the table holds slots, even when they are handed out in pages
@@ -105,12 +114,12 @@ def _checked(own: Kind, scheduler: SglangScheduler, max_tokens: int, **more: Any
     return CheckedPool(own, spec)
 
 
-def _full_pool(scheduler: SglangScheduler) -> CheckedPool[AttentionPool]:
+def _full_pool(scheduler: SglangScheduler, follows_weights: bool) -> CheckedPool[AttentionPool]:
     own = scheduler.attention_pool("full")
-    first, scales = own.tensors[0], []
-    if first.element_size() == 1:  # only fp8 is scaled
-        scales = [scale for scale in scheduler.kv_scales() if scale.device == first.device]
-    return _checked(own, scheduler, len(first), constants=scales)
+    first, scales = own.views[0], []
+    if first.element_bytes == 1 and follows_weights:  # only fp8 is scaled, and new weights bring new scales
+        scales = [scale for scale in scheduler.kv_scales() if scale.device == first.tensor.device]
+    return _checked(own, scheduler, first.num_slots, constants=scales)
 
 
 def _add_window(found: CacheSurvey, scheduler: SglangScheduler) -> None:
@@ -135,17 +144,27 @@ def _add_states(found: CacheSurvey, scheduler: SglangScheduler) -> None:
 def _add_lists(found: CacheSurvey, scheduler: SglangScheduler) -> None:
     with_window = found.window is not None
     obstacles = scheduler.features_that_hide_lists(with_window)
-    unchecked = f"the lists and page tables that {scheduler.decode_backend()} derives from req_to_token"
+    unchecked = f"the lists and page tables that {scheduler.decode_backend_name()} derives from req_to_token"
     if obstacles is None:
         found.not_covered.append(unchecked)
     elif obstacles:
         found.not_covered.append(f"{unchecked}, with {obstacles[0]}")
     else:
         found.lists = scheduler.decode_lists(with_window)
-        found.covered.append("the lists that the decode kernel reads")
+        found.covered.append(needs.LISTS)
         found.not_covered.append("the lists that a prefill derives from req_to_token")
         if found.lists.leaves_windows_out:
             found.not_covered.append("the lists of those sliding-window layers that have no checked pool of their own")
+
+
+def _add_mrope(found: CacheSurvey, scheduler: SglangScheduler) -> None:
+    if not scheduler.is_mrope:
+        return
+    if scheduler.speculates or scheduler.flattens_mrope():
+        found.not_covered.append(f"{needs.MROPE}, with speculation or an on-policy target")
+    else:
+        found.checks_mrope = True
+        found.covered.append(needs.MROPE)
 
 
 def less_our_share(configurator: Any, budget: int) -> int:

@@ -12,14 +12,15 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import torch
 
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.patches import Hook, Patches
-from kvcanary.serving.recompute import Auditor, Numerics, Planner, Rerun, Span, Ticket, Verdict
+from kvcanary.serving.recompute import Auditor, Numerics, Planner, Rerun, Span, Stage, Ticket, Verdict
 from kvcanary.serving.requests import Request
 from kvcanary.serving.tokens import StandIns
 
-from . import release
+from . import needs, release
 from .lifetimes import TensorKeeper
 from .pools import CacheSurvey
 from .release import RankPlace, RerunInput, SglangRequest, SglangScheduler
@@ -28,14 +29,15 @@ from .reruns import HiddenPrefill, SpanFinder
 from .shutdown import WorkFlag
 from .weights import WeightUpdates
 
-WHAT_IS_CHECKED = "that the KV is what its tokens give"
-
 # A busy engine asks this often whether reruns are due. With several ranks, asking is a collective on the host.
 _STEPS_BETWEEN_TURNS = 64
 # An idle engine waits this long first, since a client's next request often follows its last one at once.
 _LULL_SECONDS = 0.02
 # And it puts at most this many tokens into a forward, so that a request which comes meanwhile waits little.
 _IDLE_TOKENS = 2048
+# Under the default budget, a busy engine leaves a rerun of more than this many forwards for when it is idle, since it
+# would stop all decoding meanwhile. It keeps only a few of those.
+_MOST_FORWARDS_WHILE_BUSY, _MOST_LEFT_FOR_LATER = 2, 2
 # SGLang gives each image ids of its own, so no token needs a stand-in. This only says that there are media.
 _HAS_MEDIA = StandIns(np.empty(0, dtype=np.int64), np.empty(0, dtype=np.int64))
 
@@ -51,12 +53,15 @@ class CanaryChores(Protocol):
     def deliver(self) -> None:
         """Deliver the findings that have reached the host."""
 
+    def hear_other_hosts(self) -> None:
+        """Write down what ranks on other hosts have sent."""
+
     def drop_cache(self) -> None:
         """In "abort" mode, keep later requests from all that is cached."""
 
 
 class _Occasion(Enum):
-    BUSY = auto()  # the reruns that are due
+    BUSY = auto()  # those that are due: under the default budget one batch of them, and then a real step
     IDLE = auto()  # one forward's worth
     LAST_CHANCE = auto()  # all, since the engine is about to stop, or its weights to change
 
@@ -66,16 +71,9 @@ class _RerunSource(NamedTuple):
     note: RequestNote
 
 
-class _ChosenRequest(NamedTuple):
+class _UnsketchedRequest(NamedTuple):
     ticket: Ticket
     spans: list[Span]
-
-
-def obstacle_to_recomputing(scheduler: SglangScheduler, share: float | None) -> str | None:
-    """Why no request of this engine is recomputed, in words that can follow a number of requests."""
-    if share == 0:
-        return "since recompute is 0"
-    return next((f"with {feature}" for feature in scheduler.features_that_forbid_reruns()), None)
 
 
 def start_reruns_on_all_ranks(recomputer: "Recomputer | None") -> None:
@@ -99,15 +97,18 @@ class Recomputer:
         served: ServedRequests,
         weights: WeightUpdates,
         chores: CanaryChores,
+        obstacle: str | None,
     ) -> None:
+        """With an `obstacle` it only counts the requests that are not recomputed, with that as the cause."""
         self._scheduler, self._place, self._guard, self._chores = scheduler, place, guard, chores
         self._served, self._weights = served, weights
-        self.obstacle = obstacle_to_recomputing(scheduler, guard.settings.recompute)
+        self.obstacle = obstacle
         self._planner, self._spans = Planner(guard.settings.recompute), SpanFinder(scheduler, found)
-        self._auditor = Auditor(guard, Numerics(*scheduler.numerics()))
+        self._auditor = Auditor(guard, Numerics(torch.float32) if obstacle else Numerics(*scheduler.numerics()))
         self._keeper, self._has_states = TensorKeeper(scheduler.table.device), found.states is not None
         self._patches, self._owes_reruns = Patches(), WorkFlag("rerunning")
-        self.unsketched: list[_ChosenRequest] = []
+        self.unsketched: list[_UnsketchedRequest] = []
+        self._left_for_later: list[Rerun] = []
         self._gave_way: set[int] = set()  # the reruns that were broken off once for a real request
         self._told_at = 0.0
         self._idle_since = 0.0  # 0 while it is busy
@@ -117,16 +118,21 @@ class Recomputer:
 
     # Choosing
 
-    def offer(self, request: SglangRequest) -> None:
-        """Call for a request that has run to its end, before it gives up its KV.
-
-        The overlap scheduler may have launched one more step for it. That step's token is its last output, so
-        `cached_length` counts exactly what its KV and state will have seen.
-        """
-        note, tokens = self._served.note(request), release.own_tokens(request)[: release.cached_length(request)]
-        if cause := self.obstacle or self._cause_to_skip(request, note):
-            self._planner.skip(len(tokens), cause)
+    def keep_media(self, chunks: list[release.PrefillChunk]) -> None:
+        """Call after a prefill, by when SGLang has moved its media to the host, where they stay until it ends."""
+        if self.obstacle:
             return
+        for chunk in chunks:
+            if release.has_media(chunk.request):
+                self._served.note(chunk.request).media_items = release.copy_media_items(chunk.request)
+
+    def offer(self, request: SglangRequest) -> None:
+        """Call for a request that has run to its end, before it gives up its KV."""
+        note = self._served.note(request)
+        if cause := self.obstacle or self._cause_to_skip(request, note):
+            self._planner.skip(release.cached_length(request), cause)
+            return
+        tokens = release.own_tokens(request)[: self._scheduler.length_at_exit(request)]
         finished = Request(
             id=release.request_name(request),
             tokens=tokens,
@@ -140,8 +146,8 @@ class Recomputer:
         )
         if (ticket := self._planner.offer(finished, self._steps)) is None:
             return
-        finished.source = _RerunSource(release.rerun_input(request, len(tokens)), note)
-        self.unsketched.append(_ChosenRequest(ticket, self._spans.spans_of(request, len(tokens))))
+        finished.source = _RerunSource(release.rerun_input(request, len(tokens), note.media_items), note)
+        self.unsketched.append(_UnsketchedRequest(ticket, self._spans.spans_of(request, len(tokens))))
         if not self._owes_reruns.is_set:
             self._owes_reruns.set()
         if self._has_states:  # the scheduler may copy another request's state into this slot, on its own stream
@@ -183,16 +189,17 @@ class Recomputer:
     def give_up(self, cause: str) -> None:
         self.obstacle = cause
         self._patches.undo()
+        self._take_up_those_left()
         self._auditor.forget(self._planner.drop_all(cause))
         self._owes_reruns.clear()
-        self._guard.does_not_check(f"{WHAT_IS_CHECKED}, {cause}")
+        self._guard.does_not_check(f"{needs.RECOMPUTE}, {cause}")
 
     def _process_result(self, original: Hook, batch: Any, result: Any) -> None:
         original(batch, result)
         self._steps += 1
         self._may_have_work, self._idle_since = True, 0.0
         # In a full engine a row is free only now, between a request's end and the next one's admission.
-        if self._steps >= self._next_turn and self._scheduler.has_free_row():
+        if self._steps >= self._next_turn and self._scheduler.can_interrupt():
             self._next_turn = self._steps + _STEPS_BETWEEN_TURNS
             self._take_turn(_Occasion.BUSY)
 
@@ -206,9 +213,9 @@ class Recomputer:
         if not self._may_have_work:
             original()
 
-    def _receive(self, original: Hook, message: Any) -> None:
-        original(message)
-        if release.stops_the_loop(message):
+    def _receive(self, original: Hook, messages: list[Any]) -> None:
+        original(messages)
+        if messages and release.stop_the_loop(messages):
             self._take_turn(_Occasion.LAST_CHANCE)
 
     def _before_weights_change(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
@@ -217,16 +224,28 @@ class Recomputer:
         return original(*args, **kwargs)
 
     def _take_turn(self, occasion: _Occasion) -> None:
+        if occasion is not _Occasion.BUSY:
+            self._take_up_those_left()
         goes_on = True
         while goes_on and self._all_ranks_want_to(occasion):
             had_room = self._guarded(partial(self._run_next, occasion), True)
             self._guarded(self._after_reruns, None)
-            goes_on = had_room and occasion is not _Occasion.IDLE
+            if had_room and self._is_sparing(occasion):
+                self._next_turn = self._steps + 1
+            goes_on = had_room and occasion is not _Occasion.IDLE and not self._is_sparing(occasion)
         if occasion is _Occasion.BUSY:
             self._guarded(self._tell_progress_now_and_then, None)
 
+    def _is_sparing(self, occasion: _Occasion) -> bool:
+        """Whether real requests are waiting, and the user has asked for no share that must be kept up with."""
+        return occasion is _Occasion.BUSY and self._guard.settings.recompute is None
+
+    def _take_up_those_left(self) -> None:
+        self._planner.put_back(self._left_for_later)
+        self._left_for_later = []
+
     def _all_ranks_want_to(self, occasion: _Occasion) -> bool:
-        waiting = len(self._planner)
+        waiting = len(self._planner) + len(self._left_for_later)
         if occasion is _Occasion.IDLE:
             is_time = time.monotonic() >= self._idle_since + _LULL_SECONDS
         else:
@@ -241,9 +260,10 @@ class Recomputer:
         return self._may_have_work and bool(is_time_somewhere)
 
     def _after_reruns(self) -> None:
-        if self._planner:
+        if self._planner or self._left_for_later:
             self._tell_progress_now_and_then()
         else:
+            self._chores.hear_other_hosts()
             self.tell_progress()  # the launcher may kill this process as soon as the flag is gone
             self._owes_reruns.clear()
             self._gave_way.clear()
@@ -267,6 +287,11 @@ class Recomputer:
         reruns = self._those_still_fit(self._planner.take(most_tokens, len(self._scheduler.table)))
         if not reruns:
             return True
+        if self._is_sparing(occasion) and len(reruns[0].request.tokens) > _MOST_FORWARDS_WHILE_BUSY * most_tokens:
+            self._left_for_later += reruns  # it is alone
+            if len(self._left_for_later) > _MOST_LEFT_FOR_LATER:
+                self._drop(self._left_for_later.pop(0), "too long for a busy engine")
+            return True
         alignment = self._scheduler.chunk_alignment()
         chunk_size = min(reruns[0].chunk_size or most_tokens, self._scheduler.most_prefill_tokens())
         chunk_size = max(alignment, chunk_size // alignment * alignment)
@@ -289,6 +314,8 @@ class Recomputer:
 
     def _those_still_fit(self, reruns: list[Rerun]) -> list[Rerun]:
         """Drops those that some rank has a cause to."""
+        if reruns[0].stage is Stage.COARSE and self._weights_changed_unseen():
+            self._weights.version += 1
         causes = ("already reported", "across an update of the weights", "with media that could not be kept")
         votes = []
         for rerun in reruns:
@@ -302,6 +329,11 @@ class Recomputer:
             else:
                 fit.append(rerun)
         return fit
+
+    def _weights_changed_unseen(self) -> bool:
+        """Asked before a suspect is confirmed. A trainer that shares the GPU may write to them without a word."""
+        differ = self._guarded(self._weights.differ_from_the_last_seen, None)
+        return any(release.highest_among_ranks(bool(differ)))
 
     def _can_share_forwards(self, reruns: list[Rerun], chunk_size: int) -> bool:
         inputs = _inputs_of(reruns)

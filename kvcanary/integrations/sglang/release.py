@@ -1,74 +1,53 @@
 """Every name that the live adapter takes from SGLang: imports, the methods that it hooks, and attribute paths.
 
-The other modules hold SGLang's objects only to hand them back to this one. Nothing here has a default for a name that
-is missing, so a rename raises, and the worker says that it is not guarded.
+The other modules hold SGLang's objects only to hand them back to this one. needs.py lists these names by the check that
+needs them. Only the essential ones are imported at the top, so that a name that has moved ends only its own check.
+
+No name here has a default. Where `hasattr` tells releases apart, each branch reads a name of its own release.
 """
 
 import copy
 import dataclasses
+import inspect
 import sys
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
+from functools import cache
 from http import HTTPStatus
+from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-import zmq
-from sglang.srt.entrypoints import engine
-from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
-from sglang.srt.layers.dp_attention import require_mlp_sync
-from sglang.srt.layers.moe.topk import TopK
+import zmq  # type: ignore[import-not-found, unused-ignore]
+from sglang.srt import runtime_context as context
 from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.layers.rotary_embedding.rope_variant import Phi3LongRoPEScaledRotaryEmbedding
-from sglang.srt.managers import io_struct, tokenizer_manager
-from sglang.srt.managers.req import Req
-from sglang.srt.managers.req_types import FINISH_ABORT
-from sglang.srt.managers.schedule_batch import ScheduleBatch
-from sglang.srt.managers.scheduler import Scheduler
-from sglang.srt.managers.scheduler_components import request_retirer
-from sglang.srt.mem_cache.allocation import ensure_mamba_capacity, retire_window
+from sglang.srt.managers import scheduler as scheduler_module
+from sglang.srt.managers.scheduler import FINISH_ABORT, Req, Scheduler, require_mlp_sync
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
-from sglang.srt.mem_cache.base_prefix_cache import EvictParams
-from sglang.srt.mem_cache.capacity import check_decode_capacity
-from sglang.srt.mem_cache.common import release_kv_cache
-from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
-from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MambaPool, MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import (
+    HybridLinearKVPool,
+    HybridReqToTokenPool,
+    MHATokenToKVPool,
+    MLATokenToKVPool,
+)
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
-from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
-from sglang.srt.observability.prometheus_exposition import PrometheusExpositionProcess
-from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import (
-    get_device,
-    get_disagg,
-    get_exec,
-    get_lora,
-    get_memory,
-    get_parallel,
-    get_schedule,
-    get_spec,
-    max_speculative_num_draft_tokens,
-)
-from sglang.srt.sampling.sampling_params import SamplingParams
-from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+from sglang.srt.runtime_context import get_device, get_exec, get_memory, get_parallel, get_spec
+
+from kvcanary import KVView
+from kvcanary.serving.patches import HookSite
 
 SglangRequest: TypeAlias = Any  # a Req
 SglangBatch: TypeAlias = Any  # a ScheduleBatch, which the scheduler builds
 SglangForward: TypeAlias = Any  # a ForwardBatch, which the model is given
-
-
-class HookSite(NamedTuple):
-    """A method or function, as `Patches` takes it."""
-
-    owner: Any
-    name: str
 
 
 def _those_that_apply(conditions: dict[str, object]) -> list[str]:
@@ -78,10 +57,32 @@ def _those_that_apply(conditions: dict[str, object]) -> list[str]:
 # In every process
 
 BUILD_SCHEDULER = HookSite(Scheduler, "__init__")
-MEASURE_FREE_MEMORY = HookSite(KVCacheConfigurator, "_profile_available_bytes")
-RENDER_METRICS = HookSite(PrometheusExpositionProcess, "render")
-START_WORKERS = HookSite(engine, "_set_envs_and_config")
-KILL_SCHEDULERS = (HookSite(engine.Engine, "shutdown"), HookSite(tokenizer_manager, "wait_for_schedulers_to_exit"))
+MEET_OTHER_RANKS = HookSite(Scheduler, "init_tp_model_worker")
+
+
+def measure_free_memory() -> HookSite:
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+
+    return HookSite(KVCacheConfigurator, "_profile_available_bytes")
+
+
+def start_workers() -> HookSite:
+    """In the launcher. It also names the folder of SGLang's metrics."""
+    return HookSite(import_module("sglang.srt.entrypoints.engine"), "_set_envs_and_config")
+
+
+def kill_schedulers() -> list[HookSite]:
+    from sglang.srt.entrypoints.engine import Engine
+    from sglang.srt.managers import tokenizer_manager
+
+    return [HookSite(Engine, "shutdown"), HookSite(tokenizer_manager, "kill_process_tree")]
+
+
+def render_metrics() -> HookSite | None:
+    """None in 0.5.23, whose server renders its metrics itself, with prometheus_client's own application."""
+    if find_spec(module := "sglang.srt.observability.prometheus_exposition") is None:
+        return None
+    return HookSite(import_module(module).PrometheusExpositionProcess, "render")
 
 
 def spans_hosts() -> bool:
@@ -100,7 +101,9 @@ class PoolSizes(NamedTuple):
 
 def pool_sizes(configurator: Any, budget: int) -> PoolSizes:
     """What SGLang would build from `budget` bytes."""
-    schedule, memory = get_schedule(), get_memory()
+    from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
+
+    schedule, memory = context.get_schedule(), get_memory()
     sizes = create_memory_pool_configurator(configurator).calculate_pool_sizes(budget, schedule.page_size)
     full, window = sizes.full_max_total_num_tokens or sizes.max_total_num_tokens, sizes.swa_max_total_num_tokens or 0
     host = 0.0
@@ -121,6 +124,7 @@ def kill_ray_schedulers(launcher: Any) -> HookSite:
 
 def prepare_ray_schedulers(launcher: Any, prepare: Callable[[], None]) -> None:
     """Make each actor call `prepare` and then load the plugins, which SGLang's own actor never does."""
+    from sglang.srt.plugins import load_plugins
 
     class SchedulerActor(launcher.SchedulerActor.__ray_actor_class__):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -137,7 +141,7 @@ def prepare_ray_schedulers(launcher: Any, prepare: Callable[[], None]) -> None:
 class RankPlace(NamedTuple):
     name: str
     number: int  # among all of the engine's
-    count: int
+    ranks: int
     queue: str  # shared by the ranks that schedule the same requests
     shares_queue: bool
     leads_queue: bool
@@ -147,13 +151,20 @@ def rank_place(port_args: Any) -> RankPlace:
     parallel = get_parallel()
     replica = parallel.dp_rank or 0
     replicas = 1 if parallel.attn_dp_enabled else parallel.dp_size  # data-parallel attention is within the tensor ranks
+    replica_size, in_replica = (
+        parallel.pp_size * parallel.tp_size,
+        parallel.pp_rank * parallel.tp_size + parallel.tp_rank,
+    )
+    name = f"rank {parallel.tp_rank}"
+    name += f" of stage {parallel.pp_rank}" if parallel.pp_size > 1 else ""
+    name += f" of engine {replica}" if parallel.dp_size > 1 else ""
     return RankPlace(
-        name=f"rank {parallel.tp_rank}" + (f" of engine {replica}" if parallel.dp_size > 1 else ""),
-        number=parallel.tp_rank + (replica * parallel.tp_size if replicas > 1 else 0),
-        count=parallel.tp_size * parallel.pp_size * replicas,
+        name=name,
+        number=in_replica + (replica * replica_size if replicas > 1 else 0),
+        ranks=replica_size * replicas,
         queue=f"sglang-{port_args.instance_id}-{replica}-{parallel.attn_dp_rank}",
         shares_queue=parallel.attn_tp_size > 1,
-        leads_queue=parallel.attn_tp_rank == 0,
+        leads_queue=parallel.attn_tp_rank == 0 and parallel.pp_rank == 0,
     )
 
 
@@ -171,23 +182,32 @@ def highest_among_ranks(*values: int) -> list[int]:
 
 
 class SglangPool:
-    """One space of slots. Each tensor has a row for each slot, and `layers` has the model's layer of each tensor."""
+    """One space of slots. `layers` has the model's layer of each view."""
 
     kind: str
-    tensors: list[torch.Tensor]
+    views: list[KVView]
     layers: list[int]
-    dtype: torch.dtype | None = None  # if it is not the tensors' own: fp8 is stored as bytes
     page_size: int = 1
+
+
+def _attention_views(cache: Any) -> list[KVView]:
+    """Those of one part of the KV for every layer, then those of the next part. fp8 is stored as bytes."""
+    if type(cache) is MLATokenToKVPool:
+        return [KVView(tensor, dtype=cache.dtype) for tensor in cache.kv_buffer]
+    tensors = [*cache.k_buffer, *cache.v_buffer]
+    if cache.is_quantized_kv_cache:  # packed values, and then their scales
+        return [KVView(tensor.view(torch.uint8)) for tensor in (*tensors, *cache.k_scale_buffer, *cache.v_scale_buffer)]
+    if cache.kv_cache_layout == "hnd":  # [pages, heads, tokens, dimensions]
+        return [KVView(tensor, 0, 2, dtype=cache.dtype) for tensor in tensors]
+    return [KVView(tensor, dtype=cache.dtype) for tensor in tensors]
 
 
 class AttentionPool(SglangPool):
     def __init__(self, reach: str, cache: Any, allocator: Any, layers: Sequence[int]) -> None:
-        if type(cache) is MLATokenToKVPool:
-            self.kind, self.tensors, self.layers = f"{reach} latent attention", list(cache.kv_buffer), list(layers)
-        else:
-            self.kind = f"{reach} attention"
-            self.tensors, self.layers = [*cache.k_buffer, *cache.v_buffer], [*layers, *layers]
-        self.dtype, self.page_size, self._allocator = cache.dtype, allocator.page_size, allocator
+        self.kind = f"{reach} latent attention" if type(cache) is MLATokenToKVPool else f"{reach} attention"
+        self.views = _attention_views(cache)
+        self.layers = list(layers) * (len(self.views) // len(layers))
+        self.page_size, self._allocator = allocator.page_size, allocator
         self.move = HookSite(cache, "move_kv_cache")  # (targets, sources)
         self.allocations = [HookSite(allocator, name) for name in ("alloc", "alloc_extend", "alloc_decode")]
         self.frees_pages = type(allocator) is PagedTokenToKVPoolAllocator
@@ -199,12 +219,12 @@ class AttentionPool(SglangPool):
 
 
 class StatePool(SglangPool):
-    def __init__(self, state: Any) -> None:
-        stacks = [each for each in (*state.pool.mamba_cache.conv, state.pool.mamba_cache.temporal) if each.numel()]
-        self.kind, self.tensors = "recurrent state", [layer for stack in stacks for layer in stack]
-        self.layers = state.pool.mamba_layer_ids * len(stacks)
-        self.copy = HookSite(state.pool, "copy_from")  # (sources, targets)
-        self.has_other_state = bool(state.pool._slot_siblings)
+    def __init__(self, pool: Any) -> None:
+        stacks = [each for each in (*pool.mamba_cache.conv, pool.mamba_cache.temporal) if each.numel()]
+        self.kind, self.views = "recurrent state", [KVView(layer) for stack in stacks for layer in stack]
+        self.layers = list(pool.mamba_layer_ids) * len(stacks)
+        self.copy = HookSite(pool, "copy_from")  # (sources, targets)
+        self.has_other_state = bool(pool._slot_siblings)
 
 
 def _pool_obstacles(cache: Any, allocator: Any) -> list[str]:
@@ -215,8 +235,11 @@ def _pool_obstacles(cache: Any, allocator: Any) -> list[str]:
         return [f"an allocator of kind {type(allocator).__name__}"]
     conditions: dict[str, object] = {"a model with no layer of full attention": not cache.layer_num}
     if type(cache) is MHATokenToKVPool:
-        conditions[f"KV in the layout {cache.kv_cache_layout}"] = cache.kv_cache_layout != "nhd"
-        conditions["KV that is quantised in blocks"] = cache.is_quantized_kv_cache
+        conditions[f"KV in the layout {cache.kv_cache_layout}"] = cache.kv_cache_layout not in ("nhd", "hnd")
+        if cache.is_quantized_kv_cache:  # the other recipes may arrange a page's scales for their kernels
+            conditions[f"KV that is quantised as {cache.quant_method.name}"] = (
+                cache.quant_method.name != "fp4_mx_block16"
+            )
     return _those_that_apply(conditions)
 
 
@@ -238,7 +261,7 @@ def _attention_parts(runner: Any) -> dict[str, _PoolParts]:
         }
     if type(cache) is HybridLinearKVPool:
         return {"full": _PoolParts(cache.full_kv_pool, allocator, list(cache.full_attention_layer_id_mapping))}
-    return {"full": _PoolParts(cache, allocator, list(range(cache.layer_num)))}
+    return {"full": _PoolParts(cache, allocator, [cache.start_layer + layer for layer in range(cache.layer_num)])}
 
 
 # The lists that a decode kernel reads
@@ -257,11 +280,20 @@ class DecodeLists:
     can be read when the forward has been launched.
     """
 
-    def __init__(self, backend: Any, with_window: bool, has_graphs: bool) -> None:
-        self._backend, self._has_graphs = backend, has_graphs
-        names = backend.window_write_sub_pools if with_window else []
-        self._windows = {name: backend.window_lengths[name] for name in names}
-        self.leaves_windows_out = len(self._windows) < len(backend.window_lengths)
+    def __init__(self, backend: Any, with_window: bool) -> None:
+        self._backend = backend
+        # The backend gains this attribute when graphs are captured.
+        self._has_graphs = "cuda_graph_kv_indices" in vars(backend)
+        self._window_name: str | None = None  # SGLang's name for the window's pool. 0.5.23 has one window, and no name
+        self._window: int | None = None
+        if hasattr(backend, "window_lengths"):
+            if with_window:
+                (self._window_name,) = backend.window_write_sub_pools
+                self._window = backend.window_lengths[self._window_name]
+            self.leaves_windows_out = len(backend.window_lengths) > int(with_window)
+        else:
+            self._window = backend.sliding_window_size if with_window else None
+            self.leaves_windows_out = (backend.sliding_window_size or 0) > 0 and not with_window
 
     def graph_buffer(self) -> torch.Tensor | None:
         """None without graphs. If SGLang captures them again, it makes new buffers."""
@@ -269,18 +301,23 @@ class DecodeLists:
 
     def in_graphs(self) -> list[FlatList]:
         """A replay leaves the backend's `forward_metadata` as some earlier forward had it."""
-        backend = self._backend
-        return [FlatList(backend.cuda_graph_kv_indices, backend.kv_indptr)] + [
-            FlatList(backend.cuda_graph_window_kv_indices[name], backend.window_kv_indptr[name], window)
-            for name, window in self._windows.items()
-        ]
+        backend, name = self._backend, self._window_name
+        lists = [FlatList(backend.cuda_graph_kv_indices, backend.kv_indptr)]
+        if self._window is not None:
+            slots, bounds = backend.cuda_graph_window_kv_indices, backend.window_kv_indptr
+            lists.append(
+                FlatList(slots[name], bounds[name], self._window) if name else FlatList(slots, bounds, self._window)
+            )
+        return lists
 
     def of_last_eager_forward(self) -> list[FlatList]:
-        plan = self._backend.forward_metadata
-        return [FlatList(plan.kv_indices, plan.kv_indptr)] + [
-            FlatList(plan.windows[name].kv_indices, plan.windows[name].kv_indptr, window)
-            for name, window in self._windows.items()
-        ]
+        plan, name = self._backend.forward_metadata, self._window_name
+        lists = [FlatList(plan.kv_indices, plan.kv_indptr)]
+        if name:
+            lists.append(FlatList(plan.windows[name].kv_indices, plan.windows[name].kv_indptr, self._window))
+        elif self._window is not None:
+            lists.append(FlatList(plan.window_kv_indices, plan.window_kv_indptr, self._window))
+        return lists
 
 
 # The scheduler
@@ -289,13 +326,12 @@ class DecodeLists:
 class SchedulerSites(NamedTuple):
     """What is hooked in a scheduler. The comments give the arguments that the hooks use."""
 
-    receive: HookSite  # (message)
-    broadcast: HookSite  # (receiver, aborts), on the rank that leads a queue
-    enqueue: HookSite  # (request)
+    receive: HookSite  # (messages), on every pass of the loop
+    match_prefix: HookSite  # (request)
     launch: HookSite  # (batch), on the forward's stream
     forward: HookSite  # (forward) -> output
     process_result: HookSite  # (batch, result)
-    release: HookSite  # (request)
+    release: HookSite  # (request), if it holds KV
     idle: HookSite
     sleep: HookSite
     flush: HookSite
@@ -340,70 +376,90 @@ class SglangScheduler:
         self._allocator = runner.token_to_kv_pool_allocator
         self.table: torch.Tensor = self._rows.req_to_token
         self.page_size: int = self._allocator.page_size
-        self.most_drafts: int = max_speculative_num_draft_tokens() or 1
+        self.most_drafts: int = context.max_speculative_num_draft_tokens() or 1
         self.speculates: bool = get_spec().speculative_algorithm is not None
         self.offloads: bool = get_memory().enable_hierarchical_cache
-        self.has_state: bool = self._rows.holds_state_slots
+        self.has_draft_model: bool = self.speculates and get_spec().speculative_algorithm != "NGRAM"
+        self.is_pipelined: bool = get_parallel().pp_size > 1
+        self.saves_memory: bool = get_exec().features.enable_memory_saver
+        self.has_state = isinstance(self._rows, HybridReqToTokenPool)
         self.has_window: bool = type(runner.token_to_kv_pool) is SWAKVPool
         self.is_multimodal: bool = runner.model_config.is_multimodal
         self.is_mrope: bool = runner.model_config.model_is_mrope
-        self.flattens_mrope: bool = get_exec().deterministic.rl_on_policy_target is not None
         self.sleeps_when_idle: bool = bool(get_device().sleep_on_idle or scheduler.idle_sleeper)
+        self._is_before_1_0 = not hasattr(scheduler, "inflight_steps")
+        # Before 1.0, an engine that does not run ahead of its forwards leaves their stream unused.
+        self._has_one_stream = self._is_before_1_0 and not (scheduler.enable_overlap or self.is_pipelined)
 
     # What it is made of
 
-    def unsupported_features(self) -> list[str]:
+    def unsupported_features(self) -> dict[str, Callable[[], object]]:
+        """Each with a function that says whether it is on. One that a release has renamed raises AttributeError."""
         scheduler, runner = self._scheduler, self._runner
         parallel, memory, features = get_parallel(), get_memory(), get_exec().features
         algorithm, tree = get_spec().speculative_algorithm, type(scheduler.tree_cache)
-        refused = {
-            "disaggregation": get_disagg().disaggregation_mode != "null",
-            "pipeline parallelism": parallel.pp_size > 1,
-            "context parallelism": parallel.dcp_size > 1 or parallel.attn_cp_size > 1,
-            "elastic expert parallelism": get_exec().moe.elastic_ep_backend,
-            "unified memory": memory.enable_unified_memory,
-            "a pool that is sized after graph capture": runner.token_to_kv_pool.post_capture_active,
-            "HiSparse": memory.enable_hisparse,
-            "HiCache with a storage backend": memory.hicache_storage_backend,
-            "an external prefix cache": memory.enable_lmcache or memory.enable_unified_cache_external_linker,
-            f"a prefix cache of kind {tree.__name__}": tree is not UnifiedRadixCache,
-            "windows that are replayed": features.enable_encoder_swa_bounded_replay
-            or features.enable_decoder_swa_bounded_replay,
-            "an encoder-decoder model": runner.model_config.is_encoder_decoder,
-            "a diffusion language model": scheduler.dllm_config is not None,
-            "Unlimited-OCR's document windows": scheduler.uocr_runtime is not None,
-            f"speculation by {algorithm}": algorithm not in (None, "EAGLE", "EAGLE3", "STANDALONE"),
+        return {
+            "disaggregation": lambda: context.get_disagg().disaggregation_mode != "null",
+            "speculation with pipeline parallelism": lambda: self.is_pipelined and self.speculates,
+            "context parallelism": lambda: parallel.dcp_size > 1 or parallel.attn_cp_size > 1,
+            "elastic expert parallelism": lambda: get_exec().moe.elastic_ep_backend,
+            "unified memory": lambda: memory.enable_unified_memory,
+            "a pool that is sized after graph capture": lambda: runner.token_to_kv_pool.post_capture_active,
+            "HiSparse": lambda: memory.enable_hisparse,
+            "HiCache with a storage backend": lambda: memory.hicache_storage_backend,
+            "LMCache": lambda: memory.enable_lmcache,
+            "an external prefix cache": lambda: memory.enable_unified_cache_external_linker,
+            f"a prefix cache of kind {tree.__name__}": lambda: tree is not UnifiedRadixCache,
+            "an encoder's replayed windows": lambda: features.enable_encoder_swa_bounded_replay,
+            "a decoder's replayed windows": lambda: features.enable_decoder_swa_bounded_replay,
+            "an encoder-decoder model": lambda: runner.model_config.is_encoder_decoder,
+            "a diffusion language model": lambda: scheduler.dllm_config is not None,
+            "Unlimited-OCR's document windows": lambda: not self._is_before_1_0 and scheduler.uocr_runtime is not None,
+            f"speculation by {algorithm}": lambda: algorithm not in (None, "EAGLE", "EAGLE3", "STANDALONE", "NGRAM"),
         }
-        if found := _those_that_apply(refused):
-            return found
-        parts = _attention_parts(runner).values()
+
+    def unsupported_pools(self) -> list[str]:
+        parts = _attention_parts(self._runner).values()
         return [obstacle for part in parts for obstacle in _pool_obstacles(part.cache, part.allocator)]
 
-    def features_that_hide_allocations(self) -> list[str]:
-        saves_memory = get_exec().features.enable_memory_saver
+    def features_that_forbid_abort(self) -> list[str]:
+        """With these, a request's victims cannot be made known to all of its ranks in the same step."""
         return _those_that_apply(
-            {"HiCache": self.offloads, "a sliding-window pool": self.has_window, "the memory saver": saves_memory}
+            {
+                "pipeline parallelism": self.is_pipelined,
+                "data-parallel attention on several hosts": spans_hosts() and get_parallel().attn_dp_enabled,
+            }
+        )
+
+    def features_that_hide_allocations(self) -> list[str]:
+        return _those_that_apply(
+            {"HiCache": self.offloads, "a sliding-window pool": self.has_window, "the memory saver": self.saves_memory}
         )
 
     def features_that_hide_states(self) -> list[str]:
         """With any of these, SGLang moves recurrent states by calls that are not hooked."""
-        state = self._allocator.state
+        from sglang.srt.mem_cache.memory_pool import MambaPool
+
+        has_its_own = not self._is_before_1_0 and self._allocator.state.own_state is not None
         return _those_that_apply(
             {
                 "speculation": self.speculates,
                 "HiCache": self.offloads,
                 "ReplaySSM": get_exec().mamba.enable_linear_replayssm,
-                "int8 checkpoints": state.ckpt_pool is not None,
-                "a model that keeps its own": state.own_state is not None or type(state.pool) is not MambaPool,
+                "int8 checkpoints": self._rows.mamba_ckpt_pool is not None,
+                "a model that keeps its own": has_its_own or type(self._rows.mamba_pool) is not MambaPool,
             }
         )
+
+    def flattens_mrope(self) -> bool:
+        return get_exec().deterministic.rl_on_policy_target is not None
 
     def attention_pool(self, reach: str) -> AttentionPool:
         """`reach` is "full" or "sliding-window"."""
         return AttentionPool(reach, *_attention_parts(self._runner)[reach])
 
     def state_pool(self) -> StatePool:
-        return StatePool(self._allocator.state)
+        return StatePool(self._rows.mamba_pool)
 
     def host_tier(self) -> HostTier:
         return HostTier(self._scheduler.tree_cache)
@@ -425,52 +481,61 @@ class SglangScheduler:
         """The slot of the recurrent state for each row of the table."""
         return self._rows.req_index_to_mamba_index_mapping
 
-    def decode_backend(self) -> str:
-        return type(self._runner.attn_backend.resolve(ForwardMode.DECODE)).__name__
+    def _decode_backend(self) -> Any:
+        """The one that runs the attention layers of a decode step, within any that only choose between others."""
+        from sglang.srt.layers.attention.hybrid_attn_backend import HybridAttnBackend
+        from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
+
+        backend = self._runner.attn_backend
+        if isinstance(backend, HybridLinearAttnBackend):
+            backend = backend.full_attn_backend
+        return backend.decode_backend if isinstance(backend, HybridAttnBackend) else backend
+
+    def decode_backend_name(self) -> str:
+        return type(self._decode_backend()).__name__
 
     def features_that_hide_lists(self, with_window: bool) -> list[str] | None:
-        """None if the backend is not one whose lists are known."""
-        from sglang.srt.layers.attention.tbo_backend import TboAttnBackend
+        """None if the backend is not one whose lists are known. Two-batch overlap has a backend of its own."""
         from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
-        backend = self._runner.attn_backend.resolve(ForwardMode.DECODE)
-        if type(backend) is not TritonAttnBackend:
+        if type(backend := self._decode_backend()) is not TritonAttnBackend:
             return None
+        has_several_windows = hasattr(backend, "window_lengths") and len(backend.window_write_sub_pools) != 1
         return _those_that_apply(
             {
                 "speculation": self.speculates,
-                "two-batch overlap": type(self._runner.attn_backend) is TboAttnBackend,  # each half has its own lists
                 "batches that are padded to other ranks'": require_mlp_sync(),  # a decode may then run as a prefill
-                "these window pools": with_window and len(backend.window_write_sub_pools) != 1,
+                "these window pools": with_window and has_several_windows,
             }
         )
 
     def decode_lists(self, with_window: bool) -> DecodeLists:
-        backend = self._runner.attn_backend.resolve(ForwardMode.DECODE)
-        # The backend gains this attribute when graphs are captured. If a release renames it, the first replay raises.
-        return DecodeLists(backend, with_window, has_graphs="cuda_graph_kv_indices" in vars(backend))
+        return DecodeLists(self._decode_backend(), with_window)
 
     # Where it is hooked
 
     def sites(self) -> SchedulerSites:
         scheduler = self._scheduler
         return SchedulerSites(
-            receive=HookSite(scheduler, "_process_input_request"),
-            broadcast=HookSite(type(scheduler.request_receiver), "_recv_and_broadcast"),
-            enqueue=HookSite(scheduler, "_add_request_to_queue"),
-            launch=HookSite(scheduler, "resolve_forward_inputs"),
+            receive=HookSite(scheduler, "process_input_requests"),
+            match_prefix=HookSite(Req, "init_next_round_input"),
+            launch=HookSite(scheduler_module if self._is_before_1_0 else scheduler, "resolve_forward_inputs"),
             forward=HookSite(self._runner, "forward"),
             process_result=HookSite(scheduler, "process_batch_result"),
-            release=HookSite(request_retirer, "release_kv_cache"),
+            release=HookSite(scheduler.tree_cache, "claim_kv_row"),
             idle=HookSite(scheduler, "on_idle"),
             sleep=HookSite(scheduler, "maybe_sleep_on_idle"),
             flush=HookSite(self._allocator, "clear"),
             exit=HookSite(scheduler, "release_host_resources"),
         )
 
+    def broadcast_site(self) -> HookSite:
+        """(receiver, messages of the leading rank's own). A receiver is frozen, so its class is hooked."""
+        return HookSite(type(self._scheduler.request_receiver), "recv_requests")
+
     def weight_sites(self) -> WeightSites:
         """An updater is frozen, so its class is hooked. Its methods' first argument goes to `updates_served_model`."""
-        updater, saver = type(self._runner.weight_updater), self._scheduler.weight_updater.memory_saver_adapter
+        updater, saver = type(self._runner.weight_updater), self._scheduler.memory_saver_adapter
         return WeightSites(
             whole_updates=[HookSite(updater, f"update_weights_from_{source}") for source in ("disk", "ipc")],
             begin=HookSite(updater, "begin_weight_update"),
@@ -484,37 +549,62 @@ class SglangScheduler:
             returns=HookSite(saver, "resume"),
         )
 
+    def weights(self) -> list[torch.Tensor]:
+        return [parameter.data for parameter in self._runner.model.parameters()]
+
     def updates_served_model(self, updater: Any) -> bool:
         return updater is self._runner.weight_updater
 
-    # Streams
+    # Streams, and the steps in flight
+
+    @property
+    def _forward_stream(self) -> Any:
+        return self._scheduler.schedule_stream if self._has_one_stream else self._scheduler.forward_stream
+
+    def _steps_in_flight(self) -> list[tuple[SglangBatch, Any]]:
+        """Each that is launched and not yet handed out, with its result."""
+        if not self._is_before_1_0:
+            return [(step.batch, step.result) for step in self._scheduler.inflight_steps]
+        return [] if self._has_one_stream or self.is_pipelined else list(self._scheduler.result_queue)
+
+    def length_at_exit(self, request: SglangRequest) -> int:
+        """How many tokens a finished request's KV will hold.
+
+        The overlap scheduler may have prepared one more step for it, whose token is its last output. That counts only
+        if the step has been launched too.
+        """
+        length = min(cached_length(request), request.seqlen)
+        if length == request.seqlen and request.output_ids:
+            return length if any(request in batch.reqs for batch, _ in self._steps_in_flight()) else length - 1
+        return length
 
     @contextmanager
     def on_forward_stream(self) -> Iterator[None]:
         """Run the block on the forward's stream, behind all that the scheduler has launched on its own."""
-        devices, stream = self._scheduler.device_module, self._scheduler.forward_stream
+        devices, stream = self._scheduler.device_module, self._forward_stream
         stream.wait_stream(devices.current_stream())
         with devices.stream(stream):
             yield
 
     def wait_for_forward_stream(self) -> None:
         done = self._scheduler.device_module.Event()
-        done.record(self._scheduler.forward_stream)
+        done.record(self._forward_stream)
         done.synchronize()
 
     def wait_for_device(self) -> None:
         self._scheduler.device_module.synchronize()
 
     def wait_for_result(self, result: Any) -> None:
-        """Until a step's tokens have reached the host, as SGLang is about to."""
-        (result.copy_done or self._scheduler.schedule_stream).synchronize()
+        """Until a step's tokens have reached the host, as SGLang is about to. A pipeline's stage already has."""
+        if not self.is_pipelined:
+            (result.copy_done or self._scheduler.schedule_stream).synchronize()
 
     def hold_forward_stream_for(self, stream: Any) -> None:
-        self._scheduler.forward_stream.wait_stream(stream)
+        self._forward_stream.wait_stream(stream)
 
     def hold_scheduler_for_forward_stream(self) -> None:
         """Call on the scheduler's stream. The host does not wait."""
-        self._scheduler.device_module.current_stream().wait_stream(self._scheduler.forward_stream)
+        self._scheduler.device_module.current_stream().wait_stream(self._forward_stream)
 
     def hold_scheduler_for_whole_forward(self) -> None:
         """Otherwise the scheduler rewrites the table as soon as attention has read it."""
@@ -527,51 +617,51 @@ class SglangScheduler:
     # Failing requests
 
     def fail_requests(self, names: set[str], message: str) -> list[SglangRequest]:
-        """End them with status 503, and keep their last tokens and their KV back. Gives those that had begun."""
+        """End them with status 503 when they next get a token, and keep that token and their KV back.
+
+        SGLang's own abort would also take every id that begins with one of these.
+        """
         scheduler = self._scheduler
-        known = scheduler.collect_inflight_reqs()
-        launched = {request for step in scheduler.inflight_steps for request in step.batch.reqs}
-        failed = [request for request in known | launched if request.rid in names and not request.finished()]
+        launched = [request for batch, _ in self._steps_in_flight() for request in batch.reqs]
+        everyone = {*scheduler.collect_inflight_reqs(), *launched, *scheduler.waiting_queue, scheduler.chunked_req}
+        failed = [each for each in everyone if each is not None and each.rid in names and not each.finished()]
         for request in failed:
             if request.finished_len is None:
                 request.finished_len = len(request.output_ids)
+            request.to_finish = FINISH_ABORT(message, HTTPStatus.SERVICE_UNAVAILABLE)
             request.skip_radix_cache_insert = True
-            if request not in known:  # SGLang's own abort misses a prefill that was only just launched
-                request.request_finish(FINISH_ABORT(message, HTTPStatus.SERVICE_UNAVAILABLE))
-        reason = FINISH_ABORT(message, HTTPStatus.SERVICE_UNAVAILABLE).to_json()
-        for name in sorted(names):
-            scheduler.abort_request(_ExactAbort(rid=name, abort_message=message, finished_reason=reason))
         return failed
 
-    def waiting_requests(self) -> list[SglangRequest]:
-        return list(self._scheduler.waiting_queue)
-
     def evict_all(self) -> None:
+        from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+
         tree = self._scheduler.tree_cache
         tree.evict(EvictParams(num_tokens=tree.full_evictable_size()))
 
     # Prefills of our own
 
     def features_that_forbid_reruns(self) -> list[str]:
-        context = self._runner.model_config.context_len
+        from sglang.srt.layers.rotary_embedding.rope_variant import Phi3LongRoPEScaledRotaryEmbedding
+
+        longest = self._runner.model_config.context_len
         # This one changes every request's rotation as soon as any position in the batch passes its threshold.
         long_ropes = [each for each in self._runner.model.modules() if type(each) is Phi3LongRoPEScaledRotaryEmbedding]
         return _those_that_apply(
             {
+                "pipeline parallelism": self.is_pipelined,
                 "batches that are padded to other ranks'": require_mlp_sync(),
-                "an engine on several hosts": spans_hosts(),
                 "a model that does not generate": not self._scheduler.is_generation,
-                "LongRoPE": any(context > each.original_max_position_embeddings for each in long_ropes),
-                "adapters that are loaded in the background": get_lora().enable_lora_overlap_loading,
+                "LongRoPE": any(longest > each.original_max_position_embeddings for each in long_ropes),
+                "adapters that are loaded in the background": context.get_lora().enable_lora_overlap_loading,
             }
         )
 
     def features_that_forbid_a_rerun(self, request: SglangRequest) -> list[str]:
-        is_causal = request.bidir_prefix_len < 0 and request.multi_item_delimiter_indices is None
+        is_bidirectional = not self._is_before_1_0 and request.bidir_prefix_len >= 0
         return _those_that_apply(
             {
                 "beams": has_beams(request),
-                "attention that is not causal": not is_causal,
+                "attention that is not causal": is_bidirectional or request.multi_item_delimiter_indices is not None,
                 "token types": request.token_type_ids is not None,
                 "media and no chunked prefill": has_media(request) and self._scheduler.chunked_prefill_size is None,
             }
@@ -579,9 +669,11 @@ class SglangScheduler:
 
     def numerics(self) -> tuple[torch.dtype, bool, bool]:
         """The model's type, whether it has experts, and whether it is quantised."""
-        config, modules = self._runner.model_config, self._runner.model.modules()
+        from sglang.srt.layers.moe.topk import TopK
+
+        config, modules = self._runner.model_config, self._runner.model.named_modules()
         # Every model routes through TopK or names its experts so, whichever kernels it then uses.
-        has_experts = any(isinstance(each, TopK) or "experts" in each._modules for each in modules)
+        has_experts = any(isinstance(each, TopK) or name.endswith(".experts") for name, each in modules)
         return config.dtype, has_experts, config.quantization is not None
 
     def has_messages(self) -> bool:
@@ -589,7 +681,10 @@ class SglangScheduler:
         inbox = self._scheduler.request_receiver.recv_from_tokenizer
         return isinstance(inbox, zmq.Socket) and bool(inbox.poll(0))
 
-    def has_free_row(self) -> bool:
+    def can_interrupt(self) -> bool:
+        """Whether a row is free, and no step in flight has yet to sample from logits that a forward would overwrite."""
+        if self._is_before_1_0 and any(result.delay_sample_func for _, result in self._steps_in_flight()):
+            return False
         return self._rows.available_size() > 0
 
     def most_prefill_tokens(self) -> int:
@@ -602,31 +697,38 @@ class SglangScheduler:
     def has_room_for(self, prompts: Sequence["RerunInput"], chunk: int) -> bool:
         """Whether they can be prefilled together from what is free or evictable. It evicts nothing."""
         tree, allocator, page = self._scheduler.tree_cache, self._allocator, self.page_size
-        if len(prompts) > min(self._rows.available_size(), self._scheduler.get_max_running_requests()):
+        if len(prompts) > min(self._rows.available_size(), self._scheduler.max_running_requests):
             return False
         adapters = self._runner.lora_manager
         if adapters is not None and not adapters.validate_lora_batch({prompt.adapter for prompt in prompts}):
             return False
         if self.has_state:
             each = 1 + (self._rows.mamba_initial_tracking_slots if self._rows.enable_mamba_extra_buffer else 0)
-            if each * len(prompts) > allocator.state.slots.available_size() + tree.mamba_evictable_size():
+            if each * len(prompts) > self._rows.mamba_allocator.available_size() + tree.mamba_evictable_size():
                 return False
         slack = 2 * page if page > 1 else 0  # a request's last page, and one more that SGLang asks for
         needed = sum(len(prompt.tokens) + slack for prompt in prompts)
         if not self.has_window:
             return needed <= allocator.available_size() + tree.full_evictable_size()
         in_window = sum(min(len(prompt.tokens), self.window() + page + chunk) + slack for prompt in prompts)
-        evictable = sum(tree.window_evictable_size(name) for name, _ in tree.window_lengths())
+        if hasattr(tree, "window_evictable_size"):
+            evictable = sum(tree.window_evictable_size(name) for name, _ in tree.window_lengths())
+        else:
+            evictable = tree.swa_evictable_size()
         fits = needed <= allocator.full_available_size() + tree.full_evictable_size()
         return fits and in_window <= allocator.swa_available_size() + evictable
 
     def hidden_request(self, prompt: "RerunInput") -> SglangRequest:
         """A request that has no prefix hit, and that is in none of the scheduler's lists."""
-        request = Req(
+        from sglang.srt.sampling.sampling_params import SamplingParams
+
+        sampling = SamplingParams(temperature=0, max_new_tokens=1)
+        sampling.normalize(None)
+        request = _RerunReq(
             "kvcanary-rerun",
             "",
             prompt.tokens[: prompt.prompt_len],
-            SamplingParams(temperature=0, max_new_tokens=1),
+            sampling,
             lora_id=prompt.adapter,
             input_embeds=prompt.embeddings,
             positional_embed_overrides=prompt.overrides,
@@ -638,65 +740,96 @@ class SglangScheduler:
 
     def allocate_hidden(self, ends: dict[SglangRequest, int]) -> SglangBatch | None:
         """Take the slots for each request's next chunk, which stops at its end. None if there is no room after all."""
+        from sglang.srt.managers.schedule_batch import ScheduleBatch
+        from sglang.srt.mem_cache import allocation
+        from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
         scheduler, tree, page = self._scheduler, self._scheduler.tree_cache, self.page_size
         requests = list(ends)
         for request, end in ends.items():
             request.prefix_len, request.extend_end = request.kv.kv_committed_len, end
             if self.has_window and request.kv.holds_kv:
-                retire_window(request, request.prefix_len, tree)
+                if hasattr(allocation, "retire_window"):
+                    allocation.retire_window(request, request.prefix_len, tree)
+                else:
+                    tree.evict_sliding_windows(request, request.prefix_len)
         tokens = sum(request.extend_len + (page if page > 1 else 0) for request in requests)
-        if not check_decode_capacity(tree, self._allocator, num_tokens=tokens):
+        if not self._allocator.check_decode_capacity(num_tokens=tokens, tree_cache=tree):
             return None
-        if not ensure_mamba_capacity(self._rows, self._allocator.state, requests, tree):
+        state = {"state": self._allocator.state} if _takes(allocation.ensure_mamba_capacity, "state") else {}
+        if not allocation.ensure_mamba_capacity(req_to_token_pool=self._rows, reqs=requests, tree_cache=tree, **state):
             return None
+        overlap = {"enable_overlap": False} if _takes(ScheduleBatch.init_new, "enable_overlap") else {}
+        pools = (self._rows, self._allocator, tree)
         batch = ScheduleBatch.init_new(
-            requests, self._rows, self._allocator, tree, scheduler.model_config, SpeculativeAlgorithm.NONE
+            requests, *pools, self._runner.model_config, spec_algorithm=SpeculativeAlgorithm.NONE, **overlap
         )
         batch.prepare_for_extend()
         return scheduler.ngram_embedding_manager.prepare_for_forward(batch, chunked_req=None)
 
     def forward_hidden(self, batch: SglangBatch) -> None:
         """Run the served model alone, and sample nothing. Call it on the forward's stream."""
+        from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
+        from sglang.srt.managers.overlap_utils import resolve_forward_inputs
+
         scheduler, runner = self._scheduler, self._runner
-        scheduler.feed_watchdog()
-        # These two go through the class, and so pass by the hooks that are on the instance.
-        type(scheduler).resolve_forward_inputs(batch, scheduler.future_map)
+        if not self._is_before_1_0:
+            scheduler.feed_watchdog()
+        resolve_forward_inputs(batch, scheduler.future_map)
         scheduler.tp_worker.set_hicache_consumer(batch.hicache_consumer_index)
         forward = ForwardBatch.init_new(batch, runner, return_hidden_states_before_norm=False)
         with get_global_expert_distribution_recorder().disable_this_region():
-            type(runner).forward(runner, forward)
+            type(runner).forward(runner, forward)  # through the class, to pass by the hooks that are on the instance
         self.hold_scheduler_for_whole_forward()
 
     def release_hidden(self, request: SglangRequest) -> None:
+        from sglang.srt.mem_cache.common import release_kv_cache
+
         if request.kv.holds_kv:
             release_kv_cache(request, self._scheduler.tree_cache, checkpoint=False)
 
 
+@cache
+def _takes(function: Callable[..., Any], parameter: str) -> bool:
+    return parameter in inspect.signature(function).parameters
+
+
 # Messages
 
-
-class _ExactAbort(io_struct.AbortReq):
-    def matches(self, rid: str) -> bool:
-        """SGLang's own also takes every id that begins with this one."""
-        return rid == self.rid
+# Only a rank can make a message with this id: a client's is always a string.
+_VICTIMS_ID = ("kvcanary", "victims")
 
 
-def broadcast_message(key: str, text: str) -> Any:
+def victims_message(text: str) -> Any:
     """A message that SGLang will pass to all the ranks of a queue, along with the new requests."""
-    return io_struct.AbortReq(rid=key, abort_message=text)
+    from sglang.srt.managers.io_struct import AbortReq
+
+    return AbortReq(rid=_VICTIMS_ID, abort_message=text)
 
 
-def broadcast_text(message: Any, key: str) -> str | None:
+def victims_text(message: Any) -> str | None:
     """None if it is not one of ours."""
-    return message.abort_message if isinstance(message, io_struct.AbortReq) and message.rid == key else None
+    from sglang.srt.managers.io_struct import AbortReq
+
+    return message.abort_message if isinstance(message, AbortReq) and message.rid == _VICTIMS_ID else None
 
 
-def stops_the_loop(message: Any) -> bool:
-    """After it the scheduler neither steps nor idles."""
-    return isinstance(message, io_struct.PauseGenerationReqInput | io_struct.ShutdownReq)
+def stop_the_loop(messages: list[Any]) -> bool:
+    """Whether after these the scheduler may neither step nor idle."""
+    from sglang.srt.managers.io_struct import PauseGenerationReqInput, ShutdownReq
+
+    return any(isinstance(message, PauseGenerationReqInput | ShutdownReq) for message in messages)
 
 
 # Requests
+
+
+class _RerunReq(Req):
+    """A rerun."""
+
+
+def is_hidden(request: SglangRequest) -> bool:
+    return isinstance(request, _RerunReq)
 
 
 def request_name(request: SglangRequest) -> str:
@@ -716,7 +849,8 @@ def set_cache_key(request: SglangRequest, key: str) -> None:
 
 
 def cache_salt(request: SglangRequest) -> str | None:
-    return request._user_cache_salt
+    """As the client gave it. From 1.0 on, SGLang derives the salt of its cache's key from that and the media."""
+    return request._user_cache_salt if hasattr(request, "_user_cache_salt") else request.cache_salt
 
 
 def adapter_of(request: SglangRequest) -> str | None:
@@ -831,15 +965,19 @@ def _owns_its_data(item: Any) -> bool:
     return all(isinstance(part, np.ndarray) or (isinstance(part, torch.Tensor) and part.is_cpu) for part in parts)
 
 
-def rerun_input(request: SglangRequest, length: int) -> RerunInput | None:
-    """For its first `length` tokens. It stays whole when SGLang releases the request's media, or else it is None."""
+def copy_media_items(request: SglangRequest) -> list[Any] | None:
+    """SGLang drops the data of its own items just before a request ends. None if that data cannot be kept."""
+    items = request.multimodal_inputs.mm_items
+    return [copy.copy(item) for item in items] if all(map(_owns_its_data, items)) else None
+
+
+def rerun_input(request: SglangRequest, length: int, media_items: list[Any] | None) -> RerunInput | None:
+    """For its first `length` tokens. None if it has media that cannot be given again."""
     media = request.multimodal_inputs
     if media is not None:
-        if not all(map(_owns_its_data, media.mm_items)):
+        if media_items is None or (media.mrope_positions is not None and media_positions(request) is None):
             return None
-        if media.mrope_positions is not None and media_positions(request) is None:
-            return None
-        media = dataclasses.replace(media, mm_items=[copy.copy(item) for item in media.mm_items])
+        media = dataclasses.replace(media, mm_items=media_items)
         if media.mrope_positions is not None:
             known = media.mrope_positions[:, :length]
             later = torch.arange(known.shape[1], length, device="cpu") + int(media.mrope_position_delta)
@@ -942,7 +1080,7 @@ def verify_fields(forward: SglangForward) -> dict[str, Any]:
 def draft_tree(forward: SglangForward) -> tuple[torch.Tensor, torch.Tensor] | None:
     """Each draft's first child and next sibling. None if the drafts are a chain."""
     drafts = forward.spec_info
-    return (drafts.retrieve_next_token, drafts.retrieve_next_sibling) if drafts.topk > 1 else None
+    return (drafts.retrieve_next_token, drafts.retrieve_next_sibling) if drafts.tree_topk != 1 else None
 
 
 class PrefillChunk(NamedTuple):

@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,6 +20,7 @@ class RequestNote:
     own_key: str | None  # its cache key as it came: in "abort" mode the engine's is added to
     weights_version: int | None = None  # when its first prefill began
     read_stale_kv: bool = False
+    media_items: list[Any] | None = None  # for a rerun
     # Of its last admission. These ends are those of `Request`.
     retractions: int = -1
     hit_end: int = 0

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -50,18 +49,21 @@ def wait_for_children(idle_seconds: float = _IDLE_SECONDS) -> None:
 
 def wait_for_all() -> None:
     """For every scheduler that reports to this process's folder. Those that Ray starts are not its children."""
-    _wait_for([int(path.stem) for path in status_files.folder().glob("*.busy")], _IDLE_SECONDS)
+    flags = [*status_files.folder().glob("*.busy"), *status_files.folder().glob("*.rerunning")]
+    _wait_for([int(path.stem) for path in flags if _is_running(int(path.stem))], _IDLE_SECONDS)
 
 
-def _wait_for(pids: Iterable[int], idle_seconds: float) -> None:
+def _wait_for(pids: list[int], idle_seconds: float) -> None:
     deadline = time.monotonic() + idle_seconds
-    for pid in pids:
-        while _is_running(pid):
-            if _is_rerunning(pid):
-                deadline = time.monotonic() + idle_seconds
-            elif not _path(pid, "busy").exists() or time.monotonic() > deadline:
-                break
-            time.sleep(0.005)
+    while True:
+        rerunning = [pid for pid in pids if _is_rerunning(pid)]
+        working = rerunning + [pid for pid in pids if _path(pid, "busy").exists()]
+        if rerunning:
+            deadline = time.monotonic() + idle_seconds
+        # If one rank has died at its work, the others would wait for it for ever.
+        if not working or not all(map(_is_running, working)) or time.monotonic() > deadline:
+            return
+        time.sleep(0.005)
 
 
 def _is_running(pid: int) -> bool:

@@ -285,7 +285,7 @@ class DecodeSteps:
         fields = self._fields(staged, axes)
         for pool, (slots, bounds, window) in zip(self._listed, lists, strict=True):
             writes = staged.slots if pool is batches.found.full else staged.window_slots
-            own = fields | {"out_cache_loc": writes, "carried_digests": batches.carried_in[pool]}
+            own: BatchFields = fields | {"out_cache_loc": writes, "carried_digests": batches.carried_in[pool]}
             batch = Batch(req_to_token=slots, kv_indptr=bounds[: size + 1], sliding_window=window, **own)
             with batches.canaries[pool].step(batch):
                 pass

@@ -8,6 +8,7 @@ import torch
 
 from kvcanary import Canary, Reason, Violation
 from kvcanary.serving.guard import Guard
+from kvcanary.serving.weights import sample_digest
 
 from . import release
 from .read_backs import ReadBack, SlotRecords
@@ -20,43 +21,63 @@ class WeightUpdates:
 
     def __init__(self, scheduler: SglangScheduler, served: ServedRequests, guard: Guard, canary: Canary) -> None:
         self._scheduler, self._served, self._guard, self._canary = scheduler, served, guard, canary
-        self.version = 0
+        self.version = 0  # it counts every update, so it is the same on every rank
         self.first_fresh_step = 0  # KV from before this step is stale
         self.is_updating = False  # between the beginning and the end of an update in parts
         self.may_have_new_scales = False
+        self._digest: bytes | None = None
+        self._fresh_before_parts = 0
 
     def hook(self, settle: Callable[[], None]) -> None:
         """`settle` finishes the checks that are under way."""
         sites, follow = self._scheduler.weight_sites(), self._guard.patches.follow
-        for site in (*sites.whole_updates, *sites.parts):
-            follow(*site, after=self._after_load)
+        self._digest = sample_digest(self._scheduler.weights())
+        for site in sites.whole_updates:
+            follow(*site, after=self._after_whole_update)
         follow(*sites.begin, before=self._before_first_part)
+        for site in sites.parts:
+            follow(*site, after=self._after_part)
         follow(*sites.end, after=self._after_last_part)
-        follow(*sites.returns, after=self._after_touch)
         for site in (*sites.whole_updates, sites.begin, *sites.departures):
-            follow(*site, before=lambda *args, **kwargs: settle(), after=self._after_touch)
+            follow(*site, before=lambda *args, **kwargs: settle())
+        for site in (*sites.whole_updates, *sites.parts, sites.end, *sites.departures, sites.returns):
+            follow(*site, after=self._after_any_change)
+
+    def _after_any_change(self, *args: Any, **kwargs: Any) -> None:
+        self.may_have_new_scales = True
+
+    def _after_whole_update(self, outcome: tuple[bool, str], updater: Any, *args: Any, **kwargs: Any) -> None:
+        succeeded, _message = outcome
+        if succeeded and self._scheduler.updates_served_model(updater):
+            self.version += 1
+            if self.differ_from_the_last_seen() is not False:
+                self.first_fresh_step = self._guard.steps
 
     def _before_first_part(self, updater: Any) -> None:
-        self.is_updating = True
-
-    def _after_touch(self, *args: Any, **kwargs: Any) -> None:
-        self.may_have_new_scales = True
-
-    def _after_load(self, outcome: tuple[bool, str], updater: Any, *args: Any, **kwargs: Any) -> None:
-        succeeded, _message = outcome
-        self.may_have_new_scales = True
-        if succeeded:
-            self._changed(updater)
-
-    def _after_last_part(self, error: str | None, updater: Any, *, run_post_load: bool) -> None:
-        self.is_updating, self.may_have_new_scales = False, True
-        if run_post_load:  # no part came through SGLang, so the trainer has written to the weights itself
-            self._changed(updater)
-
-    def _changed(self, updater: Any) -> None:
         if self._scheduler.updates_served_model(updater):
+            self.is_updating, self._fresh_before_parts = True, self.first_fresh_step
+
+    def _after_part(self, outcome: tuple[bool, str], updater: Any, *args: Any, **kwargs: Any) -> None:
+        """The weights are unpacked until the last part, so whether they differ cannot be told yet."""
+        succeeded, _message = outcome
+        if succeeded and self._scheduler.updates_served_model(updater):
             self.version += 1
             self.first_fresh_step = self._guard.steps
+
+    def _after_last_part(self, error: str | None, updater: Any, *, run_post_load: bool) -> None:
+        if not self._scheduler.updates_served_model(updater):
+            return
+        self.is_updating = False
+        self.version += 1
+        if self.differ_from_the_last_seen() is False:
+            self.first_fresh_step = self._fresh_before_parts
+        elif run_post_load:  # no part came through SGLang, so the trainer has written to the weights itself
+            self.first_fresh_step = self._guard.steps
+
+    def differ_from_the_last_seen(self) -> bool | None:
+        """None if their bytes cannot be read. An update may well bring the values that were there."""
+        last, self._digest = self._digest, sample_digest(self._scheduler.weights())
+        return None if self._digest is None else self._digest != last
 
     def accept_scales(self) -> None:
         """Call on the forward's stream, before a step."""
@@ -64,7 +85,7 @@ class WeightUpdates:
         self._canary.accept_constants()
 
     def cache_flushed(self) -> None:
-        self.first_fresh_step = 0
+        self.first_fresh_step = self._fresh_before_parts = 0
 
     def could_read_stale_kv(self, request: SglangRequest) -> bool:
         """A request that began before the update carries on from its old KV, and that is no fault."""

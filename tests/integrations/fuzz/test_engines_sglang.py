@@ -62,7 +62,9 @@ def salt_left_out_of_the_key(patch):
 
     def unsalted(key, *args, **kwargs):
         build(key, *args, **kwargs)
-        key.cache_salt = key.request_cache_salt = None
+        key.cache_salt = None
+        if hasattr(key, "request_cache_salt"):  # from 1.0 on
+            key.request_cache_salt = None
 
     patch.setattr(RadixKey, "__init__", unsalted)
 
@@ -80,7 +82,14 @@ def split_swaps_the_slots(patch):
 
 
 def request_frees_what_it_gave_the_cache(patch):
-    patch.setattr("sglang.srt.managers.req.ReqKvInfo.protect_prefix", lambda kv, length: None)
+    from sglang.srt.mem_cache.radix_cache import RadixCache
+
+    free = RadixCache.free_kv_row
+
+    def from_the_start(cache, kv, ranges, **options):
+        free(cache, kv, [(0, end) for _, end in ranges], **options)
+
+    patch.setattr(RadixCache, "free_kv_row", from_the_start)
 
 
 def allocator_frees_twice(patch):

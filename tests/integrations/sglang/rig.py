@@ -7,6 +7,7 @@ import random
 import signal
 import socket
 import tempfile
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -179,6 +180,30 @@ class Engine:
 @contextmanager
 def running(model, mode="log", canary="", variables=None, **options):
     """Raises EngineDiedError if it does not start. `model` is a kind in `models`."""
+    with starting(model, mode, canary, variables, **options) as engine:
+        engine.answer()
+        yield engine
+        engine.shut_down()
+
+
+@contextmanager
+def on_two_hosts(folder, mode, other_mode=None):
+    """One rank on each, with status folders of their own. Gives the first, which takes the requests."""
+    options = {"tp_size": 2, "nnodes": 2, "dist_init_addr": f"127.0.0.1:{free_port()}"}
+    variables = rendezvous(folder) | two_cores()
+    second = {"node_rank": 1, "port": free_port(), "base_gpu_id": int(ON_GPU)}
+    with (
+        starting("llama", other_mode or mode, variables=variables, **options, **second),
+        running("llama", mode, variables=variables, **options) as engine,
+    ):
+        deadline, reporting = time.monotonic() + 30, 1 if other_mode == "off" else 2
+        while sum(status.attached for status in engine.statuses()) < reporting and time.monotonic() < deadline:
+            time.sleep(0.05)  # the other host's announcement is on its way
+        yield engine
+
+
+@contextmanager
+def starting(model, mode, canary="", variables=None, **options):
     context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
     context.set_forkserver_preload(["sglang_rig.preload"])
     from sglang_rig.entry import serve
@@ -196,9 +221,7 @@ def running(model, mode="log", canary="", variables=None, **options):
         theirs.close()
         engine = Engine(folder, ours, host)
         try:
-            engine.answer()
             yield engine
-            engine.shut_down()
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(host.pid, signal.SIGKILL)

@@ -64,7 +64,7 @@ def test_prompts_that_are_embeddings_are_told_apart():
         return engine.findings()
 
     size = json.loads(Path(saved_model("llama"), "config.json").read_text())["hidden_size"]
-    with running("llama", disable_radix_cache=True) as engine:
+    with running("llama", disable_radix_cache=True, dtype="bfloat16") as engine:
         assert (ask("one", "another"), engine.recomputed()) == ([], 2)
         assert ("WRONG_PREFIX", "victim:foreign_row") in ask("neighbour", "victim:foreign_row")
 
@@ -82,7 +82,14 @@ def test_a_sliding_window_pool():
 def test_the_lists_that_the_decode_kernel_reads():
     """Of the full pool and of the window's. Two requests run in one of SGLang's graphs, and three outside them."""
     graphs = {"cuda_graph_bs_decode": [2]} if ON_GPU else {}
-    with running("gemma2", canary=KERNELS, swa_full_tokens_ratio=0.6, attention_backend="triton", **graphs) as engine:
+    with running(
+        "gemma2",
+        canary=KERNELS,
+        variables={"RIG_WHOLE_WINDOW": "1"},
+        swa_full_tokens_ratio=0.6,
+        attention_backend="triton",
+        **graphs,
+    ) as engine:
         assert "the lists that the decode kernel reads" in engine.coverage()
         assert "sliding-window" not in engine.coverage("not_covered")
         engine.serve_a_mix(8 if ON_GPU else 3, stems=(18,), most_new=24 if ON_GPU else 6)
@@ -99,6 +106,13 @@ def test_the_lists_that_the_decode_kernel_reads():
         if not ON_GPU:
             engine.forget()
             assert engine.strike("new_graph_buffers", 4, 3) == (set(), set())
+
+
+def test_sglangs_own_slip_in_tritons_window_is_found():
+    """Its decode step leaves the window's oldest token out. The test above mends that, and is clean."""
+    with running("gemma2", swa_full_tokens_ratio=0.6, attention_backend="triton", dtype="float32") as engine:
+        engine.generate({"short": engine.text(8), "past the window": engine.text(22)}, 6)
+        assert engine.findings() == [("RECOMPUTE_MISMATCH", "past the window")]
 
 
 def test_convolution_state():
@@ -139,6 +153,20 @@ def test_speculation(branches):
         totals = engine.serve_a_mix(3, stems=(10,), most_new=12)
         assert 0 < totals["spec_verify_ct"] < totals["completion_tokens"] * 0.7  # so drafts were accepted
         assert_still_checked(engine)
+
+
+@very_slow
+def test_drafts_from_ngrams():
+    options = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 4, "attention_backend": "triton"}
+    with running("llama", variables={"RIG_NGRAMS": "1"}, speculative_ngram_max_bfs_breadth=2, **options) as engine:
+        assert "draft model" not in engine.coverage("not_covered")
+        prompt = engine.text(6)
+        first, second = (engine.generate({name: prompt}, 8)[name]["meta_info"] for name in ("first", "second"))
+        assert second["spec_verify_ct"] < first["spec_verify_ct"]  # it drafts the first one's output
+        assert (engine.findings(), engine.recomputed(), engine.stats()["identity_unchecked"]) == ([], 2, 0)
+        engine.forget()
+        reasons, others = engine.strike("foreign_row", length=6, new_tokens=3)
+        assert ("WRONG_PREFIX" in reasons, others) == (True, set())
 
 
 @very_slow
@@ -186,6 +214,23 @@ def test_data_parallel_attention():
         assert all(each.stats["digests_checked"] for each in engine.statuses())
 
 
+def test_the_hnd_layout():
+    with running(
+        "llama", variables={"SGLANG_USE_HND_KVCACHE": "1"}, page_size=16, attention_backend="torch_native"
+    ) as engine:
+        assert engine.serve_a_mix(3, most_new=6)["completion_tokens"]
+        assert_still_checked(engine, "stray_write_within_a_page", "KV_CHANGED")
+
+
+def test_fp4_and_its_scales():
+    with running(
+        "llama", kv_cache_dtype="fp4_mx_block16", dtype="bfloat16", attention_backend="torch_native"
+    ) as engine:
+        assert "full attention, 8 tensors" in engine.coverage()
+        assert engine.serve_a_mix(6)["cached_tokens"]
+        assert_still_checked(engine, "stray_write_to_a_scale", "KV_CHANGED")
+
+
 def test_fp8_and_its_scales():
     with running("llama-scaled", canary="check_finite=1", kv_cache_dtype="fp8_e4m3", dtype="bfloat16") as engine:
         assert "4 KV scales" in engine.coverage()
@@ -217,6 +262,7 @@ def test_images_under_mrope():
         assert "M-RoPE" in engine.coverage()
         for _ in range(2):  # the large one takes two chunks, and then comes from the cache
             assert ask({"small": (84, 56), "large": (280, 224)}) == set()
+        assert engine.recomputed() == 4, engine.statuses()[0].not_recomputed
         engine.serve_a_mix(2, stems=(10,), most_new=6)
         for bug, size in (("foreign_delta", (112, 112)), ("swapped_axes", (112, 84))):
             engine.forget()

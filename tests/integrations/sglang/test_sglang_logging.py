@@ -1,5 +1,7 @@
 """A plain model under SGLang's defaults: the overlap scheduler, the radix cache and chunked prefill."""
 
+from importlib.metadata import version
+
 import pytest
 from integrations.sglang.rig import ON_GPU, running
 
@@ -27,7 +29,7 @@ def test_the_worker_says_what_it_covers(engine):
         *lists,
         "that the KV is what its tokens give, in the requests that are recomputed",
     ]
-    assert (event["engine"], event["mode"], event["covered"]) == ("sglang 1.0.1", "log", covered)
+    assert (event["engine"], event["mode"], event["covered"]) == (f"sglang {version('sglang')}", "log", covered)
     assert "derives from req_to_token" in engine.coverage("not_covered")
 
 

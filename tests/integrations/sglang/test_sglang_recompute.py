@@ -2,7 +2,7 @@
 
 import pytest
 from integrations.sglang.models import saved_model
-from integrations.sglang.rig import needs_two, running, two_cores
+from integrations.sglang.rig import ON_GPU, needs_two, running, two_cores
 
 pytestmark = pytest.mark.slow
 
@@ -66,8 +66,18 @@ def test_a_flush_and_an_update_succeed_while_reruns_wait(engine):
 
 def test_a_busy_engine_makes_time_for_them():
     with running("llama", variables={"RIG_DUE_FORWARDS": "1"}) as engine:
-        busy, short = engine.request("busy", engine.text(4), 200), engine.request("short", engine.text(70), 2)
+        busy, short = (
+            engine.request("busy", engine.text(4), 200 if ON_GPU else 100),
+            engine.request("short", engine.text(70), 2),
+        )
         assert engine.ask("recomputed_while_busy", busy, short) == 1
+        assert (engine.recomputed(), engine.findings()) == (2, [])
+
+
+def test_a_busy_engine_leaves_a_long_one_for_when_it_is_idle():
+    with running("llama", variables={"RIG_DUE_FORWARDS": "1"}) as engine:
+        busy, long = engine.request("busy", engine.text(4), 100), engine.request("long", engine.text(140), 2)
+        assert engine.ask("recomputed_while_busy", busy, long) == 0
         assert (engine.recomputed(), engine.findings()) == (2, [])
 
 

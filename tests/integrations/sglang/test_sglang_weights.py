@@ -1,6 +1,7 @@
 """KV from before an update of the weights: a finding for a new request, and none for one that was in flight."""
 
 import pytest
+import torch
 from integrations.sglang.models import saved_model
 from integrations.sglang.rig import ON_GPU, hicache, running
 
@@ -33,11 +34,14 @@ def test_only_a_hit_on_kv_from_old_weights_is_a_finding(engine):
     assert engine.findings() == [("STALE_WEIGHTS", "stale")]
 
 
-@pytest.mark.parametrize("update", ["flushes", "fails"])
+@pytest.mark.parametrize("update", ["flushes", "fails", "changes nothing"])
 def test_an_update_that_leaves_no_old_kv_raises_no_alarm(engine, update, tmp_path):
     prompt = engine.text(20)
+    assert engine.ask("new_weights", saved_model("llama"), True)
     cached_tokens(engine, "before", prompt)
-    if update == "flushes":
+    if update == "changes nothing":
+        assert engine.ask("new_weights", saved_model("llama"), False)
+    elif update == "flushes":
         assert engine.ask("new_weights", saved_model("llama", 2), True)
     else:
         assert not engine.ask("new_weights", str(tmp_path), False)
@@ -54,6 +58,21 @@ def test_a_request_in_flight_carries_on_with_no_finding(engine, pause, seed):
     assert engine.findings() == []
     cached_tokens(engine, "later", prompt)
     assert engine.findings() == [("STALE_WEIGHTS", "later")]
+
+
+def test_an_update_in_parts(engine):
+    prompt, part = engine.text(20), [("model.norm.weight", torch.full((128,), 3.0))]
+    for name, findings in [("changed", [("STALE_WEIGHTS", "changed")]), ("same again", [])]:
+        engine.forget()
+        cached_tokens(engine, "before", prompt)
+        assert engine.ask("new_weights_in_parts", part)
+        assert (cached_tokens(engine, name, prompt), engine.findings()) == (19, findings)
+
+
+def test_weights_that_a_trainer_writes_to_directly_give_no_mismatch(engine):
+    engine.generate({"neighbour": engine.text(8), "victim:weights_written_directly": engine.text(8)}, 8)
+    assert engine.findings() == []
+    assert engine.statuses()[0].not_recomputed["across an update of the weights"] >= 2
 
 
 def test_kv_from_the_host_tier_is_as_old_as_it_was():

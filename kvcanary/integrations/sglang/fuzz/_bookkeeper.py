@@ -8,16 +8,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from sglang.srt.managers.req import Req
-from sglang.srt.managers.req_types import FINISH_ABORT
-from sglang.srt.managers.schedule_batch import ScheduleBatch, retract_decode
-from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult, PrefillAdder
-from sglang.srt.managers.scheduler_components.request_retirer import RequestRetirer
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.common import checkpoint_kv_cache
-from sglang.srt.mem_cache.kv.plan import TREE_TOKEN, TreeSlot
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.mem_cache.radix_cache import RadixCache
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
@@ -29,6 +24,8 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from kvcanary.engine import Request, Sizing
 from kvcanary.integrations.bookkeeping import Bookkeeper, ScheduledTokens, Script
 from kvcanary.serving.patches import Patches
+
+from ._generations import GENERATION
 
 # SGLang admits a request only if more than a page would be left over.
 _ADMISSION_PAGES = 2
@@ -54,13 +51,9 @@ def _build_cache(sizing: Sizing, num_pages: int, unified: bool) -> Any:
         req_to_token_pool=ReqToTokenPool(sizing.max_running, sizing.max_seq_len, "cpu", enable_memory_saver=False),
         token_to_kv_pool_allocator=allocator,
         page_size=sizing.page_size,
-        tree_slots=(TreeSlot(component="FULL", family=TREE_TOKEN),),
+        **GENERATION.tree_options,
     )
     return UnifiedRadixCache(params) if unified else RadixCache(params)
-
-
-def _ignore(*args: object, **kwargs: object) -> None:
-    pass
 
 
 class SglangEngine:
@@ -74,15 +67,7 @@ class SglangEngine:
             self._cache = _build_cache(sizing, self._num_pages, unified)
         self._allocator = self._cache.token_to_kv_pool_allocator
         self._rows = self._cache.req_to_token_pool
-        self._retirer = RequestRetirer(
-            tree_cache=self._cache,
-            beam_coordinator=SimpleNamespace(retire_group=_ignore),
-            hisparse_coordinator=None,
-            uocr_runtime=None,
-            sampling_params_pool=SimpleNamespace(release=_ignore),
-            send_abort_output=_ignore,
-            stream_output=_ignore,
-        )
+        self._exits = GENERATION.exits(self._cache)
         self._scripts: dict[str, Script] = {}
         self._waiting: list[Any] = []
         self._chunked: Any = None  # the one request that is in the middle of its prompt
@@ -110,7 +95,9 @@ class SglangEngine:
                 params = SamplingParams(max_new_tokens=request.max_new_tokens, stop_token_ids=[self._bookkeeper.eos])
                 params.normalize(tokenizer=None)
                 self._waiting.append(
-                    Req(script.name, "", array("q", request.prompt), params, cache_salt=script.cache_salt)
+                    GENERATION.request(
+                        script.name, "", array("q", request.prompt), params, cache_salt=script.cache_salt
+                    )
                 )
 
     def cancel(self, request_id: int) -> None:
@@ -118,15 +105,15 @@ class SglangEngine:
         with use_context(self._context):
             for req in [req for req in self._waiting if req.rid in names]:
                 self._waiting.remove(req)
-                self._retirer.abort(req)
+                self._exits.abort(req)
             if self._chunked is not None and self._chunked.rid in names:
                 self._bookkeeper.count("cancel while running")
-                self._retirer.abort(self._chunked)
+                self._exits.abort(self._chunked)
                 self._chunked = None
             for req in self._running.reqs:
                 if req.rid in names:
                     self._bookkeeper.count("cancel while running")
-                    req.request_finish(FINISH_ABORT())  # it leaves after one more forward
+                    req.to_finish = GENERATION.abort_reason()  # it leaves after one more forward
 
     def step(self) -> bool:
         with use_context(self._context):
@@ -150,7 +137,7 @@ class SglangEngine:
         page = self._sizing.page_size
         chunk = -(-self._sizing.chunk_size // page) * page  # SGLang takes only whole pages
         # Reserving nothing for the running requests' future tokens makes retraction common.
-        adder = PrefillAdder(
+        adder = GENERATION.adder(
             page,
             self._cache,
             self._allocator,
@@ -164,7 +151,7 @@ class SglangEngine:
             self._chunked = adder.add_chunked_req(self._chunked)
         for req in list(self._waiting):
             full = len(self._running.reqs) + len(adder.can_run_list) >= self._sizing.max_running
-            if full or adder.budget_state() != AddReqResult.CONTINUE:
+            if full or adder.budget_state() != GENERATION.may_add_more:
                 break
             req.init_next_round_input(self._cache)
             adder.add_one_req(req, has_chunked_req=self._chunked is not None, truncation_align_size=None)
@@ -181,7 +168,8 @@ class SglangEngine:
             self._allocator,
             self._cache,
             SimpleNamespace(is_encoder_decoder=False, vocab_size=vocab, token_id_vocab_size=vocab),
-            SpeculativeAlgorithm.NONE,
+            spec_algorithm=SpeculativeAlgorithm.NONE,
+            **GENERATION.batch_options,
             chunked_req=self._chunked,
         )
         batch.prepare_for_extend()
@@ -192,12 +180,11 @@ class SglangEngine:
         if batch.is_empty():
             return None
         if not batch.check_decode_mem():
-            retracted, _, aborted = retract_decode(batch=batch, request_retirer=self._retirer)
+            retracted, aborted = self._exits.retract_from(batch)
             self._bookkeeper.count("preemption", len(retracted))
             self._waiting += retracted
             for req in aborted:  # a chunked prompt holds the rest of the pool
                 self._bookkeeper.count("abort for lack of memory")
-                self._retirer.abort_retracted(req, reason=req.to_finish)
                 self._bookkeeper.ended(self._scripts[req.rid], req.output_ids, aborted=True)
             if batch.is_empty():
                 return None
@@ -234,7 +221,7 @@ class SglangEngine:
                 req.output_ids.append(self._scripts[req.rid].token(req.seqlen))
                 req.update_finish_state()
             if req.finished():
-                self._retirer.release(req, checkpoint=True)
+                self._exits.finish(req)
                 self._bookkeeper.ended(self._scripts[req.rid], req.output_ids)
             elif not decoding:
                 checkpoint_kv_cache(req, self._cache)

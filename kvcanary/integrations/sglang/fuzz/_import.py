@@ -1,4 +1,4 @@
-"""Import SGLang's scheduling modules where torchvision is not installed."""
+"""Import SGLang's scheduling modules where torchvision or IPython is not installed."""
 
 import sys
 from importlib import import_module
@@ -15,7 +15,9 @@ _REGISTRAR = "sglang.srt.configs.utils"
 def import_sglang() -> None:
     if _ADAPTER in sys.modules:
         return
-    stand_ins = () if find_spec("torchvision") else (*_IMAGE_MODULES, _REGISTRAR)
+    stand_ins: tuple[str, ...] = () if find_spec("torchvision") else (*_IMAGE_MODULES, _REGISTRAR)
+    if not find_spec("IPython"):  # SGLang 0.5.23 imports it to show things in notebooks
+        stand_ins += ("IPython", "IPython.display")
     import_module("transformers.utils").is_torchvision_available()  # it remembers, so it must not see a stand-in
     sys.modules.update({name: MagicMock() for name in stand_ins})
     try:

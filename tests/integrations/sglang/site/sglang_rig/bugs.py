@@ -34,6 +34,21 @@ def stray_write(runner, forward, own, other):
     _flip((getattr(pool, "v_buffer", None) or pool.kv_buffer)[-1], _row(runner, forward, own)[3])
 
 
+def stray_write_within_a_page(runner, forward, own, other):
+    """For the HND layout."""
+    page, token = divmod(int(_row(runner, forward, own)[3]), runner.page_size)
+    _flip(_full(runner).v_buffer[-1][page, -1], token)
+
+
+def stray_write_to_a_scale(runner, forward, own, other):
+    _flip(_full(runner).v_scale_buffer[-1], _row(runner, forward, own)[3])
+
+
+def stray_write_in_the_last_stage(runner, *arguments):
+    if get_parallel().pp_rank == get_parallel().pp_size - 1:
+        stray_write(runner, *arguments)
+
+
 def stray_write_on_the_last_rank(runner, *arguments):
     if get_parallel().tp_rank == get_parallel().tp_size - 1:
         stray_write(runner, *arguments)
@@ -107,6 +122,11 @@ def wrong_state(runner, forward, own, other):
     return wrong_state
 
 
+def weights_written_directly(runner, forward, own, other):
+    """No bug of the cache's: a trainer that shares the weights' memory takes a step."""
+    runner.model.model.layers[0].self_attn.qkv_proj.weight.data.mul_(1.5)
+
+
 def guard_fails_on_the_last_rank(runner, forward, own, other):
     """The checks that follow this forward raise there."""
     if get_parallel().tp_rank == get_parallel().tp_size - 1:
@@ -144,7 +164,7 @@ def window_released_early(runner, forward, own, other):
 
 def _in_its_list(runner, spoil, of_the_window=False):
     """The table stays right. The copy that the backend makes of it for this forward goes wrong."""
-    ids = runner.runner_ids
+    ids = getattr(runner, "runner_ids", None) or runner.kv_index_translator  # its name before 1.0
 
     def pack(plan, *, indptr, out, **options):
         result = type(ids).pack_read_stream(ids, plan, indptr=indptr, out=out, **options)

@@ -88,6 +88,13 @@ async def _update(engine, path, flush):
     return succeeded
 
 
+def new_weights_in_parts(engine, named_tensors):
+    engine.begin_weight_update()
+    succeeded, _ = engine.update_weights_from_tensor(named_tensors, flush_cache=False)
+    engine.end_weight_update()
+    return succeeded
+
+
 def new_weights_while_busy(engine, request, path, pause):
     """`pause` is SGLang's mode of pausing. The cache is not flushed. Gives the request's last output."""
 

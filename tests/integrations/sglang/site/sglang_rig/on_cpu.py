@@ -35,6 +35,7 @@ def prepare():
     torch.Tensor.pin_memory = lambda tensor: tensor
     torch.tensor, torch.zeros, torch.empty = map(_unpinned, (torch.tensor, torch.zeros, torch.empty))
     _allow_fp8()
+    _allow_fp4()
     _allow_hicache()
     _allow_gated_delta_nets()
     attention = import_module("sglang.srt.layers.attention.triton_backend").TritonAttnBackend
@@ -51,6 +52,15 @@ def _allow_fp8():
     configurator = import_module("sglang.srt.mem_cache.kv_cache_configurator")
     configurator.current_platform = copy.copy(configurator.current_platform)
     configurator.current_platform.is_cpu = lambda: False
+
+
+def _allow_fp4():
+    def handle_kv4_compatibility(server_args):
+        """SGLang knows each of its hooks by name."""
+
+    import_module("sglang.srt.arg_groups.kv_cache_hook").handle_kv4_compatibility = handle_kv4_compatibility
+    configurator = import_module("sglang.srt.mem_cache.kv_cache_configurator")
+    configurator.is_float4_e2m1fn_x2 = lambda dtype: dtype is torch.float4_e2m1fn_x2
 
 
 def _allow_hicache():
@@ -100,7 +110,10 @@ def _fill_lists_as_graphs_do(attention):
 
     def fill(backend, batch):
         backend.init_forward_metadata_out_graph(batch, in_capture=True)
-        backend._fill_cuda_graph_window_out_cache_locs(batch)
+        if hasattr(backend, "window_lengths"):
+            backend._fill_cuda_graph_window_out_cache_locs(batch)
+        else:
+            backend._fill_cuda_graph_swa_out_cache_loc(batch)
 
     def replay(self, batch, *args):
         backend, fits = self.attn_backend, batch.forward_mode.is_decode() and batch.batch_size <= LARGEST_GRAPH

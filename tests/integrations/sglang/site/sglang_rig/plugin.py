@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 from importlib import import_module
+from importlib.metadata import version
 from unittest import mock
 
 import torch
@@ -28,6 +29,15 @@ def prepare():
         import_module("sglang.srt.mem_cache.kv_cache_configurator").get_available_gpu_memory = lambda *args, **kwargs: (
             int(free) / 2**30
         )
+    if os.environ.get("SGLANG_USE_HND_KVCACHE"):
+        _let_plain_attention_read_hnd()
+    if os.environ.get("RIG_MODEL") == "gemma2":
+        _give_gemma_a_window_pool()
+    if os.environ.get("RIG_WHOLE_WINDOW"):
+        _mend_tritons_window()
+    if os.environ.get("RIG_NGRAMS"):  # without sgl_kernel, its trees need the Triton kernel that SGLang has for XPUs
+        import_module("sglang.kernels.ops.speculative.reconstruct_tree")._is_xpu = True
+        import_module("sglang.srt.speculative.ngram_worker")._is_cpu = False  # the Triton backend reads a full mask
     if due := os.environ.get("RIG_DUE_FORWARDS"):  # how long a rerun waits in a busy engine
         import_module("kvcanary.serving.recompute.planner")._DUE_FORWARDS = int(due)
     if os.environ.get("RIG_BUGS"):
@@ -36,6 +46,45 @@ def prepare():
         bugs.prepare()
         _let_the_scheduler_run_ahead()
         _show_the_schedulers_accounts()
+
+
+def _give_gemma_a_window_pool():
+    """SGLang 0.5.23 gives one only to models that are far slower to interpret."""
+    config_class = import_module("sglang.srt.configs.model_config").ModelConfig
+    derive = config_class._derive_hybrid_model
+
+    def derive_with_windows(config):
+        config.disable_hybrid_swa_memory = False
+        with mock.patch.multiple(
+            "sglang.srt.configs.model_config",
+            is_hybrid_swa_model=lambda *args: True,
+            get_hybrid_layer_ids=lambda *args: ([0], [1]),
+        ):
+            derive(config)
+
+    if version("sglang") == "0.5.23":
+        config_class._derive_hybrid_model = derive_with_windows
+
+
+def _mend_tritons_window():
+    """The Triton backend's decode step reads one token fewer of a window than its prefill does."""
+    backend = import_module("sglang.srt.layers.attention.triton_backend").TritonAttnBackend
+    start = backend.__init__
+
+    def start_with_the_whole_window(self, *args, **kwargs):
+        start(self, *args, **kwargs)
+        self.sliding_window_size += 1
+        if hasattr(self, "window_lengths"):
+            self.window_lengths = {name: length + 1 for name, length in self.window_lengths.items()}
+
+    backend.__init__ = start_with_the_whole_window
+
+
+def _let_plain_attention_read_hnd():
+    """SGLang itself writes this layout, but only kernels that the tests do not have can read it."""
+    pool = import_module("sglang.srt.mem_cache.memory_pool").MHATokenToKVPool
+    pool.get_key_buffer = lambda self, layer: self.k_buffer[layer].transpose(1, 2).flatten(0, 1)
+    pool.get_value_buffer = lambda self, layer: self.v_buffer[layer].transpose(1, 2).flatten(0, 1)
 
 
 def _show_the_schedulers_accounts():
