@@ -19,7 +19,7 @@ class Stretch(NamedTuple):
 
 
 @dataclass(kw_only=True, eq=False, slots=True)
-class Request:
+class FinishedRequest:
     """Its tokens and salt are secrets, so they stay out of `repr`.
 
     Attributes:

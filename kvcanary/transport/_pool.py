@@ -44,7 +44,7 @@ class PoolStats:
     lost_consumers: tuple[int, ...]
 
 
-class _PoolParts(NamedTuple):
+class _Resources(NamedTuple):
     region: Region
     sharing: Sharing
     table: ChunkTable
@@ -58,7 +58,7 @@ class MemoryPool(Closable):
     Each passes on its `recycle_interval` and `consumer_count`, with the function that will `create` its memory.
     """
 
-    _lifetime: Lifetime[_PoolParts]
+    _lifetime: Lifetime[_Resources]
 
     def __init__(
         self, create: Callable[[ExitStack], tuple[Region, Export]], recycle_interval: float, consumer_count: int
@@ -209,9 +209,9 @@ def _acquire(
     secret: str,
     consumer_count: int,
     resources: ExitStack,
-) -> _PoolParts:
+) -> _Resources:
     region, export = create(resources)
     table_file = anonymous_file(table_bytes(consumer_count), resources)
     table = ChunkTable(table_file, consumer_count, resources)
     server = Server(pool_id, secret, Grant(export, table_file, consumer_count), resources)
-    return _PoolParts(region, export.sharing, table, Chunks(export.size, table, region.settle), server)
+    return _Resources(region, export.sharing, table, Chunks(export.size, table, region.settle), server)

@@ -17,7 +17,7 @@ import torch
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.patches import Hook, Patches
 from kvcanary.serving.recompute import Auditor, Numerics, Planner, Rerun, Span, Stage, Ticket, Verdict
-from kvcanary.serving.requests import Request
+from kvcanary.serving.requests import FinishedRequest
 from kvcanary.serving.tokens import StandIns
 
 from . import needs, release
@@ -133,7 +133,7 @@ class Recomputer:
             self._planner.skip(release.cached_length(request), cause)
             return
         tokens = release.own_tokens(request)[: self._scheduler.length_at_exit(request)]
-        finished = Request(
+        finished = FinishedRequest(
             id=release.request_name(request),
             tokens=tokens,
             stand_ins=_HAS_MEDIA if release.has_media(request) else None,

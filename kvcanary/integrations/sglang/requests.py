@@ -21,7 +21,7 @@ class RequestNote:
     weights_version: int | None = None  # when its first prefill began
     read_stale_kv: bool = False
     media_items: list[Any] | None = None  # for a rerun
-    # Of its last admission. These ends are those of `Request`.
+    # Of its last admission. These ends are those of `FinishedRequest`.
     retractions: int = -1
     hit_end: int = 0
     load_end: int = 0

@@ -11,7 +11,7 @@ import torch
 from kvcanary import Violation
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.recompute import LayerGroup, Planner, Rerun, Span
-from kvcanary.serving.requests import Request
+from kvcanary.serving.requests import FinishedRequest
 from kvcanary.serving.uploads import upload
 
 from . import release
@@ -19,7 +19,7 @@ from .cold_forward import Prompts, has_hooks
 from .dense_caches import GroupShape
 from .pools import TableGroup
 from .release import BatchingEngine
-from .reruns import Recomputer, RerunBatch
+from .reruns import ColdForwardChecker, RerunBatch
 from .weights import WeightsWatch
 
 # One rerun holds this many requests and tokens, or one request of any length. That is how long a new request may wait.
@@ -34,7 +34,7 @@ class FinishedRequests:
         self._guard, self._engine, self._weights = guard, engine, weights
         self._model: Callable[[], Any] = weakref.ref(model)
         self._planner, self._counted_at = Planner(guard.settings.recompute), 0
-        self._recomputer = Recomputer(self._planner, release.numerics(model))
+        self._recomputer = ColdForwardChecker(self._planner, release.numerics(model))
         self._groups: list[LayerGroup] = []
         self.shapes: list[GroupShape] = []
         for group in engine.layout.groups:
@@ -50,7 +50,7 @@ class FinishedRequests:
         if is_stale:
             self._planner.skip(length, "with KV from old weights")
         else:
-            request = Request(
+            request = FinishedRequest(
                 id=release.request_id(state),
                 tokens=range(length),  # most requests are not chosen, and need no copy of theirs
                 hit_end=hit_end,

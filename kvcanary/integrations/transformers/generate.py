@@ -15,7 +15,7 @@ from kvcanary import Canary, Violation
 from kvcanary.serving.adapter import Survey
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.recompute import Planner, Rerun, Ticket
-from kvcanary.serving.requests import Request
+from kvcanary.serving.requests import FinishedRequest
 from kvcanary.serving.tokens import StandIns
 
 from . import release
@@ -23,7 +23,7 @@ from .cold_forward import NotRecomputedError, Prompts, has_hooks
 from .dense_caches import GroupShape, group_shapes, spans_by_row
 from .needs import GENERATE, checks_that_are_off
 from .release import EMBEDDINGS, ENCODER_MASK, ENCODER_OUTPUTS, DecodingCall
-from .reruns import Recomputer, RerunBatch
+from .reruns import ColdForwardChecker, RerunBatch
 from .weights import WeightsWatch
 
 _MAX_TOKENS = 8192  # in one rerun, unless it has a single row or its rows cannot be parted
@@ -76,7 +76,7 @@ class _FinishedCall:
         if mask is not None:
             self.is_real = mask.cpu() != 0
         self.shapes: Sequence[GroupShape] = ()
-        self.recomputer: Recomputer
+        self.recomputer: ColdForwardChecker
 
     @property
     def has_media(self) -> bool:
@@ -158,7 +158,7 @@ class _FinishedCall:
 @dataclass
 class _KnownModel:
     weights: WeightsWatch = field(default_factory=WeightsWatch)
-    recomputer: Recomputer | None = None  # which has learned how far rounding moves this model's KV
+    recomputer: ColdForwardChecker | None = None  # which has learned how far rounding moves this model's KV
 
 
 class GenerateAdapter:
@@ -222,7 +222,7 @@ class GenerateAdapter:
         counts = zip(*(call.is_real[:, :end].sum(1).tolist() for end in ends), strict=True)
         stand_ins, tickets = _SOME_MEDIA if call.has_media else None, {}
         for row, (hit_end, prefill_end, length) in enumerate(counts):
-            request = Request(
+            request = FinishedRequest(
                 id=f"call {self._calls - 1}, row {row}",
                 tokens=range(length),
                 stand_ins=stand_ins,
@@ -242,7 +242,7 @@ class GenerateAdapter:
             raise NotRecomputedError("that generated the placeholder of an image or a sound")
         numerics = release.numerics(model)
         if known.recomputer is None or known.recomputer.numerics != numerics:
-            known.recomputer = Recomputer(self._planner, numerics)
+            known.recomputer = ColdForwardChecker(self._planner, numerics)
         layers = release.cached_layers(call.cache)
         call.shapes, call.recomputer = group_shapes(layers), known.recomputer
         spans = spans_by_row(layers, call.shapes, call.is_real, list(tickets))

@@ -64,7 +64,7 @@ class TableGroup:
     layers: dict[int, tuple[KVView, KVView]] = field(default_factory=dict)  # K and V, by the model's number for it
 
 
-class _Offloaded(NamedTuple):
+class _OffloadedPage(NamedTuple):
     records: list[torch.Tensor]  # for each group
     weight_changes: int  # how many there had been
 
@@ -81,7 +81,7 @@ class PageListener:
     ) -> None:
         self._groups, self._canaries, self._exclusive = groups, canaries, exclusive
         self._queues = [PageQueue(canary, pool.page_size) for canary, pool in zip(canaries, pools, strict=True)]
-        self._offloaded: dict[int, _Offloaded] = {}  # by the id of the request's state
+        self._offloaded: dict[int, _OffloadedPage] = {}  # by the id of the request's state
         self._weight_changes = 0
         self.stale: list[set[int]] = [set() for _ in pools]
 
@@ -118,7 +118,7 @@ class PageListener:
                 for group, pages in zip(self._groups, tables, strict=True)
             ]
         is_stale = any(self.stale[group.pool] for group in self._groups)  # its own pages may have been freed
-        self._offloaded[id(state)] = _Offloaded(records, -1 if is_stale else self._weight_changes)
+        self._offloaded[id(state)] = _OffloadedPage(records, -1 if is_stale else self._weight_changes)
         weakref.finalize(state, self._offloaded.pop, id(state), None)
 
     def restore(self, move: Callable[[], None], scheduled: Mapping[Any, Any]) -> None:

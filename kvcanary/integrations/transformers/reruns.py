@@ -70,7 +70,7 @@ class _Comparison:
         return spans_by_row(release.cached_layers(cache), shapes, batch.is_real, batch.rows)
 
 
-class Recomputer:
+class ColdForwardChecker:
     """For one model. The program's forward hooks are left out of a rerun, so that they see nothing of a healthy one.
 
     But a hook may be part of the model, as one that steers it is. So a mismatch must also show with the hooks.

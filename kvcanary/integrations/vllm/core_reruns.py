@@ -8,7 +8,7 @@ from typing import Any
 
 from kvcanary.serving.patches import Hook
 from kvcanary.serving.recompute import Planner
-from kvcanary.serving.requests import Request
+from kvcanary.serving.requests import FinishedRequest
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.tokens import StandIns
 
@@ -77,7 +77,7 @@ class CoreReruns:
 
     def _offer_sound(self, request: VllmRequest, admission: RequestAdmission) -> None:
         length, stand_ins = request.certain_length(self._core.speculates), admission.identity.stand_ins
-        offered = Request(
+        offered = FinishedRequest(
             id=request.name,
             tokens=request.tokens[:length],
             salt=admission.identity.salt,

@@ -23,7 +23,7 @@ _FIRST_WAIT, _LONGEST_WAIT = 4, 1024
 
 
 class OfferedRequest(NamedTuple):
-    """The `source` of a `Request`."""
+    """The `source` of a `FinishedRequest`."""
 
     request: VllmRequest
     holding: Holding

@@ -27,7 +27,7 @@ local_workers: dict[str, LocalWorker] = {}
 
 
 class RequestAdmission(NamedTuple):
-    """How a request last came to the workers. The ends are those of `serving.requests.Request`."""
+    """How a request last came to the workers. The ends are those of `serving.requests.FinishedRequest`."""
 
     identity: RequestIdentity
     hit_end: int

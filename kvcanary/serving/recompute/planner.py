@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
-from ..requests import Request, RequestId
+from ..requests import FinishedRequest, RequestId
 from ..status_files import UNSETTLED_SUSPECTS
 
 # The default budget, in tokens of prefill. The opening allowance covers a test-sized run whole.
@@ -64,7 +64,7 @@ class Rerun:
     """An order to prefill all of `request.tokens` from nothing."""
 
     number: int  # its ticket's
-    request: Request
+    request: FinishedRequest
     stage: Stage
     chosen_at: int  # in forwards
 
@@ -101,7 +101,7 @@ class Planner:
 
     # Choosing
 
-    def offer(self, request: Request, forwards: int = 0) -> Ticket | None:
+    def offer(self, request: FinishedRequest, forwards: int = 0) -> Ticket | None:
         """Call it for each finished request that could be recomputed. If it is chosen, its tokens must not change."""
         if not len(request.tokens):
             return None
@@ -125,7 +125,7 @@ class Planner:
         self._totals.update(requests_not_recomputed=1, tokens_not_recomputed=tokens)
         self._causes[cause] += 1
 
-    def _earn(self, request: Request, forwards: int) -> None:
+    def _earn(self, request: FinishedRequest, forwards: int) -> None:
         if self._share is not None:
             self._credit += self._share * len(request.tokens)
             return
@@ -133,7 +133,7 @@ class Planner:
         self._credit += _DEFAULT_SHARE * (computed + _FORWARD_COST * max(0, forwards - self._forwards))
         self._forwards = forwards
 
-    def _pay_for(self, request: Request) -> bool:
+    def _pay_for(self, request: FinishedRequest) -> bool:
         if self._opening_left > 0:
             self._opening_left -= max(len(request.tokens), _LEAST_OPENING_COST)
             return True
@@ -148,13 +148,13 @@ class Planner:
         self._passed_over = 0
         return True
 
-    def _patience_with(self, request: Request) -> int:
+    def _patience_with(self, request: FinishedRequest) -> int:
         paths = request.risky_paths()
         if paths not in self._paths_chosen or self._credit >= 2 * self._cost_of(request):
             return 0
         return _PATIENCE_WITH_RISKY if paths else _PATIENCE_WITH_PLAIN
 
-    def _cost_of(self, request: Request, forwards: int = 1) -> int:
+    def _cost_of(self, request: FinishedRequest, forwards: int = 1) -> int:
         """A share that the user gave is of tokens alone. The default one is of the engine's time."""
         if self._share is not None:
             return len(request.tokens)
@@ -219,6 +219,6 @@ class Planner:
         unsettled = Counter({"still waiting": waiting - suspects, UNSETTLED_SUSPECTS: suspects})
         return {"totals": dict(self._totals), "causes": dict(self._causes + unsettled)}
 
-    def _count(self, request: Request, outcome: str, sign: int) -> None:
+    def _count(self, request: FinishedRequest, outcome: str, sign: int) -> None:
         self._totals[f"requests_{outcome}"] += sign
         self._totals[f"tokens_{outcome}"] += sign * len(request.tokens)

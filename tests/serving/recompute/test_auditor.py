@@ -6,7 +6,7 @@ import torch
 from kvcanary import KVView, Reason
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.recompute import Auditor, LayerGroup, Numerics, Planner, Span, Stage
-from kvcanary.serving.requests import Request
+from kvcanary.serving.requests import FinishedRequest
 from kvcanary.serving.settings import Settings
 
 LAYERS, TOKENS = 8, 96
@@ -38,7 +38,9 @@ class Model:
     def audit(self, served, start=0, rerun=None, prefill_end=80):
         """The violations that one request adds."""
         before, planner = len(self.guard.report().violations), Planner(1)
-        ticket = planner.offer(Request(id="r", tokens=range(TOKENS), hit_end=32, load_end=48, prefill_end=prefill_end))
+        ticket = planner.offer(
+            FinishedRequest(id="r", tokens=range(TOKENS), hit_end=32, load_end=48, prefill_end=prefill_end)
+        )
         self.auditor.keep([(tuple(ticket), self.spans(served, start))])
         while planner:
             (order,) = planner.take(TOKENS, 1)

@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 from kvcanary.serving.recompute import Planner, Stage, Verdict
 from kvcanary.serving.recompute.planner import MAX_WAITING_TOKENS, OPENING_TOKENS
-from kvcanary.serving.requests import Request
+from kvcanary.serving.requests import FinishedRequest
 from kvcanary.serving.status_files import UNSETTLED_SUSPECTS
 
 
 def request(length=100, **fields):
-    return Request(id="r", tokens=range(length), **fields)
+    return FinishedRequest(id="r", tokens=range(length), **fields)
 
 
 def drain(planner, verdict=Verdict.AGREES):
@@ -107,7 +107,7 @@ def test_every_request_is_counted_once(share, actions):
 
 
 def test_a_ticket_holds_no_secret_and_says_where_each_stretch_came_from():
-    served = Request(id="r", tokens=[777] * 50, salt="tenant", hit_end=16, load_end=32, prefill_end=40)
+    served = FinishedRequest(id="r", tokens=[777] * 50, salt="tenant", hit_end=16, load_end=32, prefill_end=40)
     ticket = Planner(1).offer(served)
     assert ticket.stretches == (("prefix hit", 0, 16), ("load", 16, 32), ("prefill", 32, 40), ("decode", 40, 50))
     assert not {"777", "tenant"} & set(f"{ticket} {served}".replace("'", " ").replace(",", " ").split())
