@@ -12,7 +12,7 @@ from kvcanary.serving.guard import Guard
 from kvcanary.serving.recompute import Auditor, LayerGroup, Numerics, Planner, Span
 from kvcanary.serving.recompute.judging import RUN
 from kvcanary.serving.recompute.sketches import WIDTH, signs, sketch_each
-from kvcanary.serving.requests import Request
+from kvcanary.serving.requests import FinishedRequest
 from kvcanary.serving.settings import Settings
 from kvcanary.violation_log import quiet
 
@@ -79,7 +79,7 @@ def check_recomputation(case: RecomputeCase, device: torch.device) -> None:
 
     guard, planner = Guard(Settings("log"), "fuzzer", "rank 0", sinks=[]), Planner(1)
     auditor = Auditor(guard, Numerics(torch.bfloat16))
-    ticket = planner.offer(Request(id=0, tokens=range(length), prefill_end=length))
+    ticket = planner.offer(FinishedRequest(id=0, tokens=range(length), prefill_end=length))
     auditor.keep([(ticket, served)] if ticket else [])
     with quiet():
         while reruns := planner.take(length, 1):
