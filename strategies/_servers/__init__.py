@@ -1,0 +1,1 @@
+"""Cases of a live server, and what sends them to it over HTTP."""
