@@ -61,6 +61,8 @@ class Reason(IntEnum):
     # What a live engine's host finds. No kernel reports these
     RECOMPUTE_MISMATCH = 64
     STALE_WEIGHTS = 65
+    ARRIVAL_CHANGED = 66
+    FOREIGN_ARRIVAL = 67
 
 
 # What is wrong with something that a request read. Within a step these are effects, and other reasons causes.
@@ -201,6 +203,16 @@ _WORDING = {
     Reason.STALE_WEIGHTS: (
         "expected KV from the present weights, found a prefix that was computed before they, or the adapter, changed",
         "an update with no reset of the prefix cache; if that is meant, set allow_stale_weights",
+    ),
+    Reason.ARRIVAL_CHANGED: (
+        "expected the KV that arrived here to be what its writer computed, found other bytes",
+        "a store or load that failed, was cut short or came late, a page saved too early, or a damaged file",
+    ),
+    Reason.FOREIGN_ARRIVAL: (
+        "expected the KV that arrived here to be the request's own, found that of other tokens, or of another tenant "
+        "or adapter",
+        "a store's key that collides or leaves out the salt, or a hand-over that went to another request; if other "
+        "engines write to the store, share their receipts or set unknown_writers",
     ),
 }
 # A WRONG_PREFIX whose two digests prove this.

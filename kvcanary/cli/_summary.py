@@ -27,6 +27,7 @@ class Summary:
         attached = [each for each in self.workers if each.attached]
         yield f"kv-canary: {len(attached)} worker{'' if len(attached) == 1 else 's'} attached: {describe(self._totals)}"
         yield from [f"  {each.worker}: {text}" for each in self.workers for text in each.violations][:_SHOWN]
+        yield from self._arrivals()
         yield from self._recomputation()
         for text in dict.fromkeys(text for each in self.workers for text in each.not_covered):
             yield f"  not checked: {text}"
@@ -44,6 +45,14 @@ class Summary:
     @property
     def _reasons(self) -> Counter[str]:
         return sum((Counter(each.reasons) for each in self.workers), Counter[str]())
+
+    def _arrivals(self) -> Iterator[str]:
+        totals = self._totals
+        counts = {outcome: totals[f"arrivals_{outcome}"] for outcome in ("good", "bad", "unverified")}
+        if any(counts.values()):
+            outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items())
+            tokens = f"{totals['tokens_unverified']:,} of {totals['tokens_arrived']:,} tokens unverified"
+            yield f"  arrivals: {outcomes} ({tokens})"
 
     def _recomputation(self) -> Iterator[str]:
         totals = self._totals

@@ -241,6 +241,11 @@ class Guard:
                 logger.error("%s", summarise([violation]))
             self._deliver(violation, lambda: pages)
 
+    def add_to_totals(self, **counts: int) -> None:
+        """Count what the host has checked. It is passed on with the canaries' own totals."""
+        with self.lock:
+            self._host_totals.update(counts)
+
     def has_reported(self, request_id: RequestId) -> bool:
         """Whether one of the latest violations named this request. Recomputing it would tell nothing new."""
         return request_id in self._named_lately

@@ -17,6 +17,11 @@ _COUNTERS = {
     "exit_audits": "Finished requests whose KV bytes were all checked",
     "requests_recomputed": "Finished requests whose KV was compared with a fresh prefill's",
     "tokens_recomputed": "The tokens of the requests that were recomputed",
+    "arrivals_good": "Loads and hand-overs whose KV was all as its writer's receipts say",
+    "arrivals_bad": "Loads and hand-overs whose KV was changed, or not the request's own",
+    "arrivals_unverified": "Loads and hand-overs of which some KV could not be judged",
+    "tokens_arrived": "The tokens of all loads and hand-overs",
+    "tokens_unverified": "The tokens that arrived and could not be judged",
     "violations_found": "Violations, those that the log could not keep included",
 }
 # These fall again when a request that was waiting has been recomputed.

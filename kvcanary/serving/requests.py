@@ -31,6 +31,7 @@ class FinishedRequest:
             and a store or another engine those from there to the second. It prefilled from there to the third, and
             decoded the rest.
         was_preempted, was_speculated, has_adapter: Other paths on which its KV may have gone wrong.
+        has_unverified_load: Whether KV arrived for it that no receipt vouched for. It is then recomputed first.
         source: Whatever the adapter needs to run it again.
     """
 
@@ -44,6 +45,7 @@ class FinishedRequest:
     was_preempted: bool = False
     was_speculated: bool = False
     has_adapter: bool = False
+    has_unverified_load: bool = False
     source: Any = field(default=None, repr=False)
 
     def digest(self, length: int) -> int:

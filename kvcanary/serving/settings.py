@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from urllib.parse import urlsplit
 
 from ..checks import Checks
 
@@ -23,6 +24,9 @@ class Settings:
     events: str | None = None
     recompute: float | None = None  # None is an opening allowance, and then a share that costs next to nothing
     allow_stale_weights: bool = False
+    receipts: str | None = field(default=None, repr=False)  # the URL of a server, which may hold a password
+    receipt_bytes: int = 256 << 20
+    unknown_writers: bool = False
     exit_audit: bool = True
     sweep_bytes: int = 64 << 20
     stats_seconds: float = 10.0
@@ -57,6 +61,13 @@ def _share(text: str) -> float:
     return float(text)
 
 
+def _server(text: str) -> str:
+    url = urlsplit(text)
+    if url.scheme not in ("redis", "rediss", "unix") or not (url.hostname or url.path) or url.port == 0:
+        raise ValueError
+    return text
+
+
 def _syntax_of(kind: Any) -> _Syntax:
     """For `int`, and for `bool`, a `Literal` of words, or a union of those two."""
     if kind is int:
@@ -78,6 +89,9 @@ _OF_CHECKS = {name: _syntax_of(kind) for name, kind in get_type_hints(Checks).it
 SYNTAX = _OF_CHECKS | {
     "recompute": _Syntax("a share from 0 to 1", _share),
     "allow_stale_weights": _syntax_of(bool),
+    "receipts": _Syntax("a URL that begins with redis://, rediss:// or unix://", _server),
+    "receipt_bytes": _syntax_of(int),
+    "unknown_writers": _syntax_of(bool),
     "exit_audit": _syntax_of(bool),
     "sweep_bytes": _syntax_of(int),
     "stats_seconds": _Syntax("a positive number", _seconds),
@@ -98,7 +112,8 @@ def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
                 raise ValueError
             options[name] = read(text)
         except (KeyError, ValueError):
-            raise ValueError(f"kv-canary: the option {name} must be {wanted}, got {pair.strip()!r}") from None
+            given = "" if read is _server else f", got {pair.strip()!r}"  # a URL may hold a password
+            raise ValueError(f"kv-canary: the option {name} must be {wanted}{given}") from None
     return options
 
 

@@ -114,7 +114,7 @@ class Planner:
             return None
         self._paths_chosen.add(request.risky_paths())
         rerun = Rerun(next(self._numbers), request, Stage.FRESH, forwards)
-        self._queue.append(rerun)
+        self._queue.insert(self._place_for(request), rerun)
         self._waiting_tokens += len(request.tokens)
         self._count(request, "not_recomputed", 1)
         stretches = tuple((each.origin, each.start, each.end) for each in request.stretches())
@@ -124,6 +124,14 @@ class Planner:
         """Count a finished request that is not recomputed. `cause` follows a number, as in "3 with beams"."""
         self._totals.update(requests_not_recomputed=1, tokens_not_recomputed=tokens)
         self._causes[cause] += 1
+
+    def _place_for(self, request: FinishedRequest) -> int:
+        """One with an unverified load goes ahead of all but its like, and the suspects."""
+        if request.has_unverified_load:
+            for place, waiting in enumerate(self._queue):
+                if waiting.stage is Stage.FRESH and not waiting.request.has_unverified_load:
+                    return place
+        return len(self._queue)
 
     def _earn(self, request: FinishedRequest, forwards: int) -> None:
         if self._share is not None:
@@ -138,6 +146,10 @@ class Planner:
             self._opening_left -= max(len(request.tokens), _LEAST_OPENING_COST)
             return True
         if self._share == 1:
+            return True
+        # These may borrow, so the others get only the budget that they leave.
+        if request.has_unverified_load and self._share != 0 and self._credit > -self._cost_of(request):
+            self._credit -= self._cost_of(request)
             return True
         if self._credit <= 0:
             return False

@@ -37,11 +37,13 @@ class LayerGroup:
         name: The same for a served request and for its reruns.
         views: Each with the number of its layer in the whole model, from 0. A view that is not of floats is left out.
         is_state: Whether a request has one slot, which holds the state after its last token.
+        first_head: For receipts, the number of this rank's first KV head in the whole model. For a state, its rank.
     """
 
     name: str
     views: Sequence[tuple[int, KVView]]
     is_state: bool = False
+    first_head: int = 0
 
     @functools.cached_property
     def float_views(self) -> list[tuple[int, KVView]]:

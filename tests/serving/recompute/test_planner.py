@@ -111,3 +111,14 @@ def test_a_ticket_holds_no_secret_and_says_where_each_stretch_came_from():
     ticket = Planner(1).offer(served)
     assert ticket.stretches == (("prefix hit", 0, 16), ("load", 16, 32), ("prefill", 32, 40), ("decode", 40, 50))
     assert not {"777", "tenant"} & set(f"{ticket} {served}".replace("'", " ").replace(",", " ").split())
+
+
+def test_a_request_with_an_unverified_load_is_chosen_before_others_and_runs_first():
+    traffic = [request(load_end=50, has_unverified_load=number % 10 == 5) for number in range(1000)]
+    chosen = serve(Planner(0.05), traffic)
+    assert 50 <= len(chosen) <= 53
+    assert sum(not each.has_unverified_load for each in chosen) <= 1
+    planner = Planner(1)
+    for each in traffic[:20]:
+        planner.offer(each)
+    assert [rerun.number for rerun in drain(planner)][:3] == [5, 15, 0]

@@ -1,0 +1,75 @@
+"""Whose KV it is: the tokens, the salt, the adapter and the weights."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from ...digest import Salt, anchor, records_of
+from ..recompute import Span
+from ..requests import RequestId
+from ..weights import sample_digest
+
+
+@dataclass(kw_only=True, eq=False)
+class HeldKV:
+    """One request's KV in one worker. Its tokens and salt are secrets, so they stay out of `repr`.
+
+    Attributes:
+        request_id: The engine's own name for the request.
+        tokens: Its own tokens, with stand-ins for media, from position 0 to at least the end of each span.
+        salt: Its tenant and the name of its adapter, spelled alike on every host.
+        weights: A digest of this worker's weights and of the request's adapter, if they can be read. It is compared
+            only with the digests that this worker has had, so it need not be alike on other hosts.
+        has_media: Whether it has stand-ins, which another host may work out differently.
+        spans: Where the KV lies. Each should begin at or before the multiple of `RUN` below `start`.
+        start: The first position that was written, or has arrived.
+    """
+
+    request_id: RequestId
+    tokens: Sequence[int] | np.ndarray = field(repr=False)
+    salt: Salt = field(default=None, repr=False)
+    weights: bytes | None = None
+    has_media: bool = False
+    spans: Sequence[Span]
+    start: int = 0
+
+    @functools.cached_property
+    def chains(self) -> np.ndarray:
+        """The chain of the tokens alone, at each position."""
+        return records_of(self.tokens, None)[:, 1].numpy()
+
+    @functools.cached_property
+    def owner(self) -> int:
+        return anchor(self.salt)
+
+
+@dataclass(kw_only=True, eq=False)
+class Arrival(HeldKV):
+    """KV that a request did not compute here.
+
+    Attributes:
+        note: The lists that the sender's ranks got from `hand_over`, joined. Give it only if the bytes are to be the
+            sender's own, and not a store's. It may come from a client: what cannot be read of it is ignored.
+        pages: What must leave the prefix cache in "abort" mode, if the arrival is bad.
+    """
+
+    note: object = field(default=None, repr=False)
+    pages: Iterable[int] = ()
+
+
+def model_digest(parameters: Iterable[tuple[str, torch.Tensor]], hidden_size: int) -> bytes | None:
+    """Tells checkpoints apart across hosts, by the weights of their norms: no sharding or kernel rearranges those."""
+    norms = [
+        tensor.data.float()
+        for name, tensor in sorted(parameters, key=lambda named: named[0])
+        if "norm" in name and "layers." in name and name.endswith(".weight") and tensor.shape == (hidden_size,)
+        if not any(part in name for part in _NOT_ON_EVERY_HOST)
+    ]
+    return sample_digest([torch.cat(norms)]) if norms else None
+
+
+# Norms inside attention or a mixer may be sharded, and a host that only decodes may leave out the encoders.
+_NOT_ON_EVERY_HOST = ("attn.", "attention.", "mixer.", "mamba.", "vis", "audio", "encoder")
