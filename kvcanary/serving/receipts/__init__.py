@@ -5,7 +5,7 @@ An adapter makes one `ArrivalChecker` in each worker of an engine that moves KV,
 
     A forward has written KV        checker.wrote([held, ...])
     A prefill is to be handed over  note = checker.hand_over(held); later, send `note()` beside the KV
-    KV has arrived                  checker.arrived([Arrival(...), ...]), before a forward overwrites any of it
+    KV has arrived                  checker.arrived([ArrivedKV(...), ...]), before a forward overwrites any of it
     Before tokens are handed out    checker.settle(), which reports bad arrivals to the guard and returns each outcome
     After any other step            checker.settle(wait=False), if `checker.is_busy`
     The engine falls idle           checker.drain()
@@ -19,5 +19,5 @@ Set `FinishedRequest.has_unverified_load` for a request whose outcome was `UNVER
 
 from .checker import ArrivalChecker, ArrivalOutcome  # noqa: F401
 from .fingerprints import RUN, Seal  # noqa: F401
-from .identity import Arrival, HeldKV, model_digest  # noqa: F401
+from .identity import ArrivedKV, HeldKV, model_digest  # noqa: F401
 from .judging import RunFinding  # noqa: F401

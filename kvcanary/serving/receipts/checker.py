@@ -20,7 +20,7 @@ from ..settings import Settings
 from . import formats
 from .fingerprints import RUN, GroupReader, Runs, Seal
 from .formats import UNKNOWN, NotePart, Receipt, RunSource, Writer
-from .identity import Arrival, HeldKV
+from .identity import ArrivedKV, HeldKV
 from .judging import RunFinding, judge_by_note, judge_by_receipts, judge_by_sources
 from .ledgers import ANSWER_SECONDS, Found, LocalLedger, SharedLedger
 
@@ -72,7 +72,7 @@ class _JudgedRun(NamedTuple):
 
 @dataclass(eq=False)
 class _OpenArrival:
-    arrival: Arrival
+    arrival: ArrivedKV
     runs: list[Runs]
     step: int
     shared: Found = field(default_factory=dict)  # what the server has answered
@@ -167,7 +167,7 @@ class ArrivalChecker:
 
     # Reading
 
-    def arrived(self, arrivals: Sequence[Arrival]) -> None:
+    def arrived(self, arrivals: Sequence[ArrivedKV]) -> None:
         """Begin to judge them. The current stream must be ordered after their loads."""
         with self._guard.lock:
             for arrival, own in zip(arrivals, self._read(arrivals), strict=True):
@@ -193,7 +193,7 @@ class ArrivalChecker:
                     outcomes.append((case.arrival.request_id, self._conclude(case, judged)))
             return outcomes
 
-    def conclude(self, arrival: Arrival, seal: Seal, finding: RunFinding) -> ArrivalOutcome:
+    def conclude(self, arrival: ArrivedKV, seal: Seal, finding: RunFinding) -> ArrivalOutcome:
         """Count and report an arrival that the adapter has judged as a whole, by its own `seal` and the sender's."""
         judged = [_JudgedRun(finding, runs, number) for runs in seal.runs for number in range(len(runs.ends))]
         with self._guard.lock:
@@ -248,7 +248,7 @@ class ArrivalChecker:
                 return None
         return judged
 
-    def _by_note(self, arrival: Arrival, runs: Runs, parts: list[NotePart]) -> Iterator[RunFinding]:
+    def _by_note(self, arrival: ArrivedKV, runs: Runs, parts: list[NotePart]) -> Iterator[RunFinding]:
         found, writer = runs.fingerprints(), self._writer(arrival)
         expected = _note_part(arrival, writer, runs, found)
         return judge_by_note(runs.reader, found, expected, parts, functools.partial(self._is_stale, writer))
@@ -351,7 +351,7 @@ def _note_part(held: HeldKV, writer: Writer, runs: Runs, fingerprints: np.ndarra
     return NotePart(runs.reader.form, held.owner, held.has_media, writer, listed)
 
 
-def _allowing_for_edges(finding: RunFinding, arrival: Arrival, runs: Runs, number: int) -> RunFinding:
+def _allowing_for_edges(finding: RunFinding, arrival: ArrivedKV, runs: Runs, number: int) -> RunFinding:
     """A first run may hold this engine's own KV too, and nobody may have stopped writing where a last run ends."""
     if finding is RunFinding.EXACT or runs.reader.group.is_state:
         return finding
@@ -361,7 +361,7 @@ def _allowing_for_edges(finding: RunFinding, arrival: Arrival, runs: Runs, numbe
     return RunFinding.PARTIAL if is_mixed or is_short else finding
 
 
-def _unread_positions(arrival: Arrival, end: int) -> np.ndarray:
+def _unread_positions(arrival: ArrivedKV, end: int) -> np.ndarray:
     """A mask of those that arrived in a span, ahead of its first run."""
     is_unread = np.zeros(end, dtype=bool)
     for span in arrival.spans:

@@ -47,7 +47,7 @@ class HeldKV:
 
 
 @dataclass(kw_only=True, eq=False)
-class Arrival(HeldKV):
+class ArrivedKV(HeldKV):
     """KV that a request did not compute here.
 
     Attributes:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from serving.receipts.workers import HEADS, LAYERS, LAYOUTS, WIDTH, Worker, computed, flipped, rounded_otherwise, text
 
 from kvcanary import KVView
-from kvcanary.serving.receipts import Arrival, HeldKV, RunFinding, fingerprints, model_digest
+from kvcanary.serving.receipts import ArrivedKV, HeldKV, RunFinding, fingerprints, model_digest
 from kvcanary.serving.recompute import LayerGroup, Span
 
 TOKENS, KV = text(48), computed(48)
@@ -165,7 +165,7 @@ def test_a_state_is_checked_whole(kvcanary_device):
 
     def load(slot, length=37):
         spans = [Span(group, torch.tensor([slot], device=kvcanary_device), length - 1)]
-        worker.checker.arrived([Arrival(request_id="r", tokens=TOKENS, spans=spans)])
+        worker.checker.arrived([ArrivedKV(request_id="r", tokens=TOKENS, spans=spans)])
         return worker.settle()
 
     spans = [Span(group, torch.tensor([1], device=kvcanary_device), 36)]
@@ -201,7 +201,7 @@ def test_a_note_and_a_seal_hold_across_shardings_page_sizes_and_layouts(sender, 
 
 
 def test_an_arrival_that_was_judged_by_its_seal_is_counted_and_reported(worker):
-    arrival = Arrival(request_id="r", tokens=TOKENS, spans=worker.hold(KV))
+    arrival = ArrivedKV(request_id="r", tokens=TOKENS, spans=worker.hold(KV))
     for finding in (RunFinding.EXACT, RunFinding.NO_RECEIPT, RunFinding.FOREIGN):
         worker.checker.conclude(arrival, worker.checker.seal(arrival), finding)
     assert [worker.totals[f"arrivals_{outcome}"] for outcome in ("good", "unverified", "bad")] == [1, 1, 1]

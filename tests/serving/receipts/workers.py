@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 
 from kvcanary import KVView
-from kvcanary.serving.receipts import Arrival, ArrivalChecker, HeldKV
+from kvcanary.serving.receipts import ArrivalChecker, ArrivedKV, HeldKV
 from kvcanary.serving.recompute import LayerGroup, Span
 from kvcanary.serving.settings import Settings
 
@@ -64,7 +64,7 @@ class Worker:
         return self.checker.hand_over(HeldKV(request_id="sender", tokens=tokens, spans=self.hold(kv), **fields))()
 
     def begin_to_load(self, tokens, kv, first=0, **fields):
-        self.checker.arrived([Arrival(request_id="reader", tokens=tokens, spans=self.hold(kv, first), **fields)])
+        self.checker.arrived([ArrivedKV(request_id="reader", tokens=tokens, spans=self.hold(kv, first), **fields)])
 
     def load(self, tokens, kv, **fields):
         """The name of the outcome, or of the reason if it is bad. None, if it is yet to be judged."""
