@@ -260,8 +260,16 @@ class Violation:
     limit: float | None = None
 
     def __str__(self) -> str:
-        finding, cause = _WRITTEN_WITH_NO_SALT if self._lacks_its_salt() else _WORDING[self.reason]
-        finding = finding.format(
+        finding, cause = self._wording()
+        more = f" ({self.count - 1} more like it)" if self.count > 1 else ""
+        finding = self._filled_in(finding)
+        return f"{self.reason.name} {self._place()}: {finding}{more}.{self._last_writer()} Likely cause: {cause}."
+
+    def _wording(self) -> tuple[str, str]:
+        return _WRITTEN_WITH_NO_SALT if self._lacks_its_salt() else _WORDING[self.reason]
+
+    def _filled_in(self, finding: str) -> str:
+        return finding.format(
             expected=self.expected,
             found=self.found,
             expected_hash=_hex(self.expected),
@@ -273,13 +281,11 @@ class Violation:
             error=self.error or 0,
             limit=self.limit or 0,
         )
-        more = f" ({self.count - 1} more like it)" if self.count > 1 else ""
-        return f"{self.reason.name} {self._place()}: {finding}{more}.{self._last_writer()} Likely cause: {cause}."
 
     def to_dict(self) -> dict[str, Any]:
         """The fields and the sentence, ready for `json.dumps`."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
-        return values | {"reason": self.reason.name, "request_id": _for_json(self.request_id), "message": str(self)}
+        return values | {"reason": self.reason.name, "request_id": plain_id(self.request_id), "message": str(self)}
 
     def _lacks_its_salt(self) -> bool:
         if self.reason is not Reason.WRONG_PREFIX or self.expected is None or self.found is None:
@@ -306,7 +312,16 @@ class Violation:
         return f" The slot {verb}{who} in step {self.writer_step}."
 
 
-def _for_json(request_id: Hashable) -> str | int | None:
+def in_brief(violation: Violation) -> tuple[str, str]:
+    """What was found and its likely cause, with no token id and no hash, against which a guess could be tried."""
+    finding, cause = violation._wording()
+    if violation.reason is Reason.WRONG_TOKEN:
+        return "the model was fed another token than the request's", cause
+    return violation._filled_in(finding.partition(": expected")[0]), cause
+
+
+def plain_id(request_id: Hashable) -> str | int | None:
+    """As JSON can hold it."""
     if isinstance(request_id, Integral):
         return int(request_id)
     return None if request_id is None else str(request_id)

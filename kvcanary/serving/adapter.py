@@ -8,6 +8,7 @@ import torch
 
 from ..canary import Canary
 from ..kv_view import KVView
+from .setups import EngineSetup
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -17,6 +18,7 @@ class PoolSpec:
     Attributes:
         num_slots, kv, reserved_slots, padding_row, constants: As for `Canary`. With no `kv`, no bytes are read.
         opaque_kv, opaque_page_size: As for `Canary`: layers whose tokens are not rows. The size is by default the next.
+        layers: For each view of `kv`, the model's layers that lie there: one, unless layer groups share their memory.
         page_size: How many slots the engine hands out at once. Exit audits and evictions name such pages.
         max_requests, max_new_tokens: The most that one forward brings.
         max_tokens: How many tokens the pool holds, if that is not `num_slots`, as in a pool of recurrent states.
@@ -30,6 +32,7 @@ class PoolSpec:
     max_requests: int
     max_new_tokens: int
     kv: Sequence[KVView] = ()
+    layers: Sequence[Sequence[int]] = ()
     opaque_kv: Sequence[torch.Tensor] = ()
     opaque_page_size: int | None = None
     reserved_slots: Iterable[int] = ()
@@ -50,6 +53,7 @@ class Survey:
         covered, not_covered: Phrases that complete "checks:" and "does not check:" in the worker's announcement.
         rank, ranks: This worker's number, among all those of the engine on every host. `kvcanary run` gives no clean
             verdict unless it has heard from each.
+        setup: The model, the flags and the sizes, for incidents and metrics.
     """
 
     pools: list[PoolSpec] = field(default_factory=list)
@@ -57,6 +61,7 @@ class Survey:
     not_covered: list[str] = field(default_factory=list)
     rank: int = 0
     ranks: int = 1
+    setup: EngineSetup = field(default_factory=EngineSetup)
 
 
 class Adapter(Protocol):

@@ -1,6 +1,6 @@
 """Names the request behind each violation, and does what the mode asks: nothing, stop the engine, or fail victims."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -17,6 +17,8 @@ PagesByRequest = Mapping[RequestId, Sequence[torch.Tensor]]
 
 # A GPU reports a violation a step or two late. The requests of this many steps, and exit audits, can still be named.
 _REMEMBERED = 64
+# A cached prefix may be read long after it was written, so the rows that prefilled are remembered for far longer.
+_REMEMBERED_PREFILLS = 1 << 16
 # What a step that was checked before its forward finds afterwards, with no row.
 _OF_NEW_KV = (Reason.NON_FINITE, Reason.KV_NOT_WRITTEN)
 
@@ -34,11 +36,19 @@ class RecentRequests:
         self.steps = 0
         self._request_at: deque[Callable[[int], RequestId]] = deque(maxlen=_REMEMBERED)
         self._audits: deque[_ExitAudit] = deque(maxlen=4 * _REMEMBERED)  # an engine has up to four pools
+        self._prefills: OrderedDict[tuple[int, int], RequestId] = OrderedDict()  # by step and row
 
     def begin_step(self, request_at: Callable[[int], RequestId]) -> None:
         """`request_at` names the request in a row of this step. It is called only for a violation."""
         self._request_at.append(request_at)
         self.steps += 1
+
+    def prefilling(self, requests: Mapping[int, RequestId]) -> None:
+        """Those that bring a part of their prompt to the step that has just begun, by row."""
+        for row, request_id in requests.items():
+            self._prefills[self.steps - 1, row] = request_id
+            if len(self._prefills) > _REMEMBERED_PREFILLS:
+                self._prefills.popitem(last=False)
 
     def audited(self, pool: PoolSpec, pages: PagesByRequest) -> None:
         self._audits.append(_ExitAudit(pool, self.steps, pages))
@@ -47,17 +57,18 @@ class RecentRequests:
         self.steps = 0
         self._request_at.clear()
         self._audits.clear()
+        self._prefills.clear()
 
     def name(self, pool: PoolSpec, violation: Violation) -> RequestId | None:
         if violation.row is not None:
-            return self._in_row(violation.step, violation.row)
+            return self.in_row(violation.step, violation.row)
         if violation.slot is None:
             return None
         for request_id, pages in self._audited_with(pool, violation):
             if violation.slot // pool.page_size in pages:
                 return request_id
         if violation.reason in _OF_NEW_KV and violation.writer_step == violation.step - 1:
-            return self._in_row(violation.step - 1, violation.writer_row)
+            return self.in_row(violation.step - 1, violation.writer_row)
         return None
 
     def pages_in_doubt(self, pool: PoolSpec, violation: Violation) -> set[int]:
@@ -71,17 +82,33 @@ class RecentRequests:
         audited = {page for _, pages in self._audited_with(pool, violation) for page in pages}
         return audited if violation.row is None and damaged in audited else {damaged}
 
+    def holders(self, pool: PoolSpec, violation: Violation, most: int) -> list[tuple[int, RequestId]]:
+        """The last requests that gave up the violation's page, each with its step. It waits for the device."""
+        holders: list[tuple[int, RequestId]] = []
+        if violation.slot is not None and 0 <= violation.slot < pool.num_slots:
+            page = violation.slot // pool.page_size
+            for audit in reversed(self._audits):
+                if audit.pool is pool and audit.step <= violation.step and len(holders) < most:
+                    holders[:0] = [
+                        (audit.step, request_id)
+                        for request_id, tensors in audit.pages.items()
+                        if any(page in tensor.cpu() for tensor in tensors)
+                    ]
+        return holders[-most:]
+
     def _audited_with(self, pool: PoolSpec, violation: Violation) -> Iterable[tuple[RequestId, list[int]]]:
         for audit in self._audits:
             if audit.pool is pool and audit.step == violation.step:
                 for request_id, tensors in audit.pages.items():
                     yield request_id, [page for tensor in tensors for page in tensor.tolist()]
 
-    def _in_row(self, step: int, row: int | None) -> RequestId | None:
-        if row is not None and row >= 0 and 0 < (age := self.steps - step) <= len(self._request_at):
+    def in_row(self, step: int, row: int | None) -> RequestId | None:
+        if row is None or row < 0:
+            return None
+        if 0 < (age := self.steps - step) <= len(self._request_at):
             with suppress(LookupError):  # padding, or a row that is itself wrong
                 return self._request_at[-age](row)
-        return None
+        return self._prefills.get((step, row))
 
 
 class Response:

@@ -17,14 +17,17 @@ from ..violation_log import logger
 from ..violations import CanaryViolation, Reason, Violation, summarise
 from .adapter import Adapter, PoolSpec, Survey
 from .findings import PagesByRequest, RecentRequests, Response
+from .incidents import IncidentBook
 from .pages import poison_pool
 from .patches import ReportingPatches
 from .planting import FaultRequest
+from .recorder import TrafficRecorder
 from .relay import Relay
 from .reporter import Reporter, cause_of
 from .requests import RequestId
 from .settings import Settings
-from .sinks import LogSink, Sink
+from .setups import describe_worker
+from .sinks import IncidentFilesSink, LogSink, Sink
 from .status_files import Victims
 
 _CHORE_STEPS = 64
@@ -47,8 +50,9 @@ class Guard:
     """An adapter makes one for each worker, and calls it at these times. Hold `lock` while using a canary.
 
     At start-up          `attach`. Any earlier hooks go inside `attaching`.
-    In each forward      `begin_step`, one step of every canary, `saw_forward`, and `poll`.
-    When requests end    `audit_exits`, before their pages are used again.
+    When requests come   `recorder.admit`, before the step in which they first run.
+    In each forward      `begin_step`, `prefilling` if any does, one step of every canary, `saw_forward`, and `poll`.
+    When requests end    `audit_exits`, before their pages are used again, and `recorder.release` or `recorder.end`.
     When it has no work  `idle`.
     When it drops all KV `reset`.
     When it stops        `close`.
@@ -71,13 +75,16 @@ class Guard:
         if settings.mode != "log" and scheduler:
             victims = relay or Victims(scheduler)
         if relay:
-            worker, sinks = f"{worker} on {socket.gethostname()}", [LogSink(), relay]
+            worker = f"{worker} on {socket.gethostname()}"
+            sinks = [IncidentFilesSink(settings.incidents), LogSink(), relay]
         self.settings, self.lock = settings, threading.RLock()
         self.patches = ReportingPatches(self.break_down, harmless=settings.mode == "log")
         self._reporter = Reporter(settings, engine, worker, sinks)
         self._response = Response(settings.mode, victims)
         self._recent, self._fault = RecentRequests(), FaultRequest(settings)
         self.begin_step = self._recent.begin_step
+        self.recorder = TrafficRecorder()
+        self._incidents = IncidentBook(self._recent, self.recorder)
         self._pools: list[_GuardedPool] = []
         self._forwards = 0  # since the last reset
         self._host_totals: Counter[str] = Counter(exit_audits=0, violations_found=0)
@@ -115,6 +122,10 @@ class Guard:
             gaps.append("that the KV is what its tokens give, since recompute is 0")
         if self.settings.allow_stale_weights:
             gaps.append("hits on KV from old weights, since allow_stale_weights is on")
+        device, sizes = self._pools[0].canary.device if self._pools else None, survey.setup.sizes
+        self._reporter.described(describe_worker(survey.setup, self.settings, device), sizes)
+        self._incidents.page_size = sizes.get("page_tokens", 1)
+        self._reporter.saw_traffic(self.recorder.situations, 0)
         self._reporter.attached(replace(survey, not_covered=list(dict.fromkeys(gaps))), Reason.__members__)
 
     def _add_pool(self, spec: PoolSpec) -> Canary:
@@ -136,7 +147,7 @@ class Guard:
             mode="log",
             request_id_of=lambda violation: self._recent.name(spec, violation),
             on_violation=lambda violation: self._deliver(
-                violation, lambda: self._recent.pages_in_doubt(spec, violation)
+                spec, violation, lambda: self._recent.pages_in_doubt(spec, violation)
             ),
             **asdict(checks),
         )
@@ -146,6 +157,11 @@ class Guard:
         return canary
 
     # Serving
+
+    def prefilling(self, requests: Mapping[int, RequestId]) -> None:
+        """Name, by row, the requests that bring a part of their prompt to the step that has just begun."""
+        self._recent.prefilling(requests)
+        self.recorder.prefill(requests.values())
 
     def saw_forward(self) -> None:
         """Count a forward by other means than the hooks that check it, so that it shows if those stop running.
@@ -187,6 +203,7 @@ class Guard:
     def plant(self, canary: Canary, slot: int) -> None:
         """Flip the lowest bit of one element of a slot that a running request reads."""
         self._fault.plant(canary, slot)
+        self.recorder.situations["planted_fault"] += self._fault.from_step is None
 
     def idle(self) -> None:
         """The engine has nothing left to run, so no later step would deliver what the last one found."""
@@ -205,6 +222,7 @@ class Guard:
                 if pool.poisons:
                     poison_pool(pool.canary)
             self._recent.clear()
+            self._incidents.clear()
             self._forwards = 0
 
     def close(self) -> None:
@@ -220,6 +238,7 @@ class Guard:
                 self.break_down(error)
             self.patches.undo()
             self._pools.clear()
+            self._incidents.clear()
             self._is_closed = True
             self._reporter.closed()
 
@@ -239,7 +258,7 @@ class Guard:
                 self._host_violations.append(violation)
             if count <= _LOGGED_IN_FULL or count.bit_count() == 1:  # a fault that lasts must not flood the log
                 logger.error("%s", summarise([violation]))
-            self._deliver(violation, lambda: pages)
+            self._deliver(None, violation, lambda: pages)
 
     def add_to_totals(self, **counts: int) -> None:
         """Count what the host has checked. It is passed on with the canaries' own totals."""
@@ -280,12 +299,14 @@ class Guard:
             self._reporter.failed(error)
             self._response.stop_engine(f"kv-canary: {cause_of(error)}")
 
-    def _deliver(self, violation: Violation, pages_in_doubt: Callable[[], Iterable[int]]) -> None:
+    def _deliver(
+        self, pool: PoolSpec | None, violation: Violation, pages_in_doubt: Callable[[], Iterable[int]]
+    ) -> None:
         if violation.request_id is not None:
             self._named_lately[violation.request_id] = None
             if len(self._named_lately) > _KEPT:
                 del self._named_lately[next(iter(self._named_lately))]
-        self._reporter.found(violation)
+        self._reporter.found(violation, self._incidents.file(pool, violation))
         self._response.respond(violation, pages_in_doubt)
 
     # Chores
@@ -294,6 +315,7 @@ class Guard:
         for pool in self._pools:
             pool.canary.statistics()  # On a GPU this fetches the totals that the next call returns.
             pool.canary.wait()
+        self._reporter.saw_traffic(self.recorder.situations, self.recorder.running)
         behind = self._forwards - self._count(at_once=True)
         if self._pools and behind > _CUT_SHORT:
             self._reporter.failed(f"{behind} forwards went unchecked")
@@ -302,6 +324,7 @@ class Guard:
         for pool in self._pools:
             pool.canary.poll()  # for news other than violations: overflows, and KV that has moved
         self._sweep_on()
+        self._reporter.saw_traffic(self.recorder.situations, self.recorder.running)
         if (behind := self._forwards - self._count()) > _STALLED_STEPS:
             raise RuntimeError(f"kv-canary: the checks have stopped running: {behind} forwards went unchecked")
         self._fault.look_for_trigger()

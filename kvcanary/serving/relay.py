@@ -6,6 +6,7 @@ That writes the same files as a local worker does, so the summary, the metrics a
 """
 
 import copy
+import json
 import secrets
 import socket
 from collections import deque
@@ -38,8 +39,7 @@ class Relay(EventsSink):
         self._events.append(copy.deepcopy(event))
 
     def changed(self, status: WorkerStatus) -> None:
-        fields = copy.deepcopy(vars(status)) | {"reasons": dict(status.reasons), "host": socket.gethostname()}
-        self._statuses.append(fields)
+        self._statuses.append(json.loads(json.dumps(vars(status))) | {"host": socket.gethostname()})
 
     def send(self, request_ids: Iterable[RequestId] = (), pages: Iterable[int] = (), stop: str | None = None) -> None:
         self._orders.append({"request_ids": list(request_ids), "pages": list(pages), "stop": stop})

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .settings import Settings
 from .sinks import Sink, logger, sinks_of_the_switch
@@ -18,8 +18,10 @@ from .versions import Release
 if TYPE_CHECKING:
     from ..violations import Violation
     from .adapter import Survey
+    from .incidents import Filing, Incident
 
 _SHOWN = 5  # violations in a worker's status
+_LISTED = 8  # incidents there
 
 _reporters: "weakref.WeakSet[Reporter]" = weakref.WeakSet()
 _uses_of_name: Counter[str] = Counter()
@@ -44,9 +46,8 @@ class Reporter:
         if _uses_of_name[name] > 1:  # metrics tell workers apart by their names alone
             name += f" #{_uses_of_name[name]}"
         reasons = Counter(dict.fromkeys(self._status.reasons, 0))
-        self._status = replace(
-            self._status, worker=name, pid=os.getpid(), began=time.time(), stats={}, reasons=reasons, violations=[]
-        )
+        found: Any = {"reasons": reasons, "violations": [], "incident_counts": reasons.copy(), "incidents": []}
+        self._status = replace(self._status, worker=name, pid=os.getpid(), began=time.time(), stats={}, **found)
         self._lock = threading.RLock()
         self._inherited = self._totals.copy()
         self._shown: set[object] = set()
@@ -61,6 +62,11 @@ class Reporter:
             self._save()
             threading.Thread(target=_tick, args=(weakref.ref(self),), name="kvcanary-reporter", daemon=True).start()
 
+    def described(self, setup: Mapping[str, Any], sizes: Mapping[str, int]) -> None:
+        """Call it before `attached`."""
+        with self._lock:
+            self._status.setup, self._status.sizes = dict(setup), dict(sizes)
+
     def attached(self, survey: "Survey", reasons: Iterable[str] = ()) -> None:
         """The counts of `reasons` start at 0, so that a metric's first violation is an increase."""
         with self._lock:
@@ -69,6 +75,7 @@ class Reporter:
             status.covered = list(survey.covered)
             status.not_covered = list(dict.fromkeys([*status.not_covered, *survey.not_covered]))
             status.reasons = Counter(dict.fromkeys(reasons, 0) | status.reasons)
+            status.incident_counts = Counter(dict.fromkeys(status.reasons, 0) | status.incident_counts)
             self._tell(lambda sink: sink.attached(status))
             self._save()
 
@@ -94,17 +101,38 @@ class Reporter:
                 self._wake()
                 self._save()
 
-    def found(self, violation: "Violation") -> None:
+    def found(self, violation: "Violation", filing: "Filing | None" = None) -> None:
         with self._lock:
             self._wake()
             self._status.reasons[violation.reason.name] += 1
             self._is_unsaved = True
-            self._tell(lambda sink: sink.found(self._status, violation))
+            if filing and filing.opens:
+                self._status.incident_counts[violation.reason.name] += 1
+            if filing and filing.explains:
+                self._open(filing.incident)
+            self._tell(lambda sink: sink.found(self._status, violation, filing))
             place = (violation.reason, violation.request_id, violation.slot)
-            if len(self._shown) < _SHOWN and place not in self._shown:  # a fault that lasts is found on every step
+            is_news = place not in self._shown and (filing is None or filing.is_news)
+            if is_shown := is_news and len(self._shown) < _SHOWN:
                 self._shown.add(place)
                 self._status.violations.append(str(violation))
+            if is_shown or (filing and filing.explains):
                 self._save()  # the engine may be about to die
+
+    def _open(self, incident: "Incident") -> None:
+        status = self._status
+        incident.setup = {"engine": status.engine, "worker": status.worker, "mode": status.mode, **status.setup}
+        self._tell(lambda sink: sink.opened(status, incident))
+        incident.traffic = None  # it is saved, or cannot be
+        listed = {name: getattr(incident, name) for name in ("id", "reason", "layers", "case")}
+        status.incidents = [*status.incidents, listed | {"time": time.time()}][-_LISTED:]
+
+    def saw_traffic(self, situations: Mapping[str, int], running: int) -> None:
+        """It is saved with the next totals."""
+        with self._lock:
+            status = self._status
+            self._is_unsaved |= (situations, running) != (status.situations, status.running)
+            status.situations, status.running = dict(situations), running
 
     def counted(
         self, totals: Mapping[str, int], at_once: bool = False, not_recomputed: Mapping[str, int] | None = None

@@ -30,6 +30,7 @@ class Settings:
     exit_audit: bool = True
     sweep_bytes: int = 64 << 20
     stats_seconds: float = 10.0
+    incidents: str | None = None  # the folder. None is a new temporary one
     plant_at_step: int | None = None
     plant_on_file: str | None = None
 
@@ -95,6 +96,7 @@ SYNTAX = _OF_CHECKS | {
     "exit_audit": _syntax_of(bool),
     "sweep_bytes": _syntax_of(int),
     "stats_seconds": _Syntax("a positive number", _seconds),
+    "incidents": _Syntax("a path", os.path.abspath),
     "plant_at_step": _syntax_of(int),
     "plant_on_file": _Syntax("a path", os.path.abspath),
 }

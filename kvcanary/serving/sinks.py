@@ -1,12 +1,14 @@
-"""Where a worker's news goes: the log, the events file, its status file, or a list in memory."""
+"""Where a worker's news goes: the log, the events file, its status file, the folder of incidents, or a list."""
 
 import json
 import logging
 import os
 import secrets
 import sys
+import tempfile
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import status_files
@@ -15,9 +17,11 @@ from .status_files import WorkerStatus
 
 if TYPE_CHECKING:
     from ..violations import Violation
+    from .incidents import Filing, Incident
 
 EVENT_VERSION = 1
 _EVENTS_A_PERIOD = 100  # violations that get a line in the events file between two lines of totals
+MOST_SAVED = 100  # incidents of one worker, so that a fault that lasts cannot fill the disk
 
 # Engines configure only their own loggers, and what is covered must not go unsaid.
 logger = logging.getLogger("kvcanary.serving")
@@ -35,8 +39,11 @@ class Sink:
     def failed(self, status: WorkerStatus, error: Exception) -> None:
         """The worker is not guarded, or no longer."""
 
-    def found(self, status: WorkerStatus, violation: "Violation") -> None:
-        """A violation has reached the host."""
+    def opened(self, status: WorkerStatus, incident: "Incident") -> None:
+        """A violation is the first of its fault, which has been explained. `found` follows."""
+
+    def found(self, status: WorkerStatus, violation: "Violation", filing: "Filing | None") -> None:
+        """A violation has reached the host. A fault that lasts gives one on every step."""
 
     def totalled(self, status: WorkerStatus) -> None:
         """A line of totals is due."""
@@ -57,6 +64,9 @@ class LogSink(Sink):
     def failed(self, status: WorkerStatus, error: Exception) -> None:
         logger.error("kv-canary: %s is NOT GUARDED: %s", status.worker, status.failure)
 
+    def opened(self, status: WorkerStatus, incident: "Incident") -> None:
+        logger.error("kv-canary: %s", incident)
+
     def totalled(self, status: WorkerStatus) -> None:
         logger.info("kv-canary: %s: %s", status.worker, describe(status.stats))
 
@@ -66,15 +76,19 @@ class EventsSink(Sink):
         self._path, self._violations_left = path, _EVENTS_A_PERIOD
 
     def attached(self, status: WorkerStatus) -> None:
-        self._append(status, "attached", {"covered": status.covered, "not_covered": status.not_covered})
+        fields = {"covered": status.covered, "not_covered": status.not_covered, "setup": status.setup}
+        self._append(status, "attached", fields)
 
     def failed(self, status: WorkerStatus, error: Exception) -> None:
         self._append(status, "stats", {**status.stats, "failure": status.failure})
 
-    def found(self, status: WorkerStatus, violation: "Violation") -> None:
-        if self._violations_left:
+    def found(self, status: WorkerStatus, violation: "Violation", filing: "Filing | None") -> None:
+        about: dict[str, Any] = {"incident_id": filing.incident.id} if filing else {}
+        if filing and filing.explains:
+            self._append(status, "violation", violation.to_dict() | about | {"incident": filing.incident.to_dict()})
+        elif self._violations_left and (filing is None or filing.is_news):
             self._violations_left -= 1
-            self._append(status, "violation", violation.to_dict())
+            self._append(status, "violation", violation.to_dict() | about)
 
     def totalled(self, status: WorkerStatus) -> None:
         self._violations_left = _EVENTS_A_PERIOD
@@ -113,6 +127,25 @@ class StatusFileSink(Sink):
         status_files.post(self._folder / f"{status.pid}-{self._name}.json", status)
 
 
+class IncidentFilesSink(Sink):
+    """Saves each incident's text, and the traffic that led to it. Put it before the sinks that name those files."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._folder, self._left = folder, MOST_SAVED
+
+    def opened(self, status: WorkerStatus, incident: "Incident") -> None:
+        if not self._left:
+            return
+        self._left -= 1
+        self._folder = self._folder or tempfile.mkdtemp(prefix="kvcanary-incidents-")
+        (folder := Path(self._folder)).mkdir(parents=True, exist_ok=True)
+        if incident.traffic:
+            draft = folder / f"{incident.id}.draft"  # so that a full disk leaves no half of a case
+            draft.write_text(incident.traffic.as_saved_case())
+            incident.case = str(draft.replace(draft.with_suffix(".json")))
+        (folder / f"{incident.id}.txt").write_text(f"{incident}\n", encoding="utf-8", errors="backslashreplace")
+
+
 class MemorySink(Sink):
     """For a program that collects its own results. It takes them out of these lists."""
 
@@ -123,13 +156,13 @@ class MemorySink(Sink):
     def failed(self, status: WorkerStatus, error: Exception) -> None:
         self.failures.append(error)
 
-    def found(self, status: WorkerStatus, violation: "Violation") -> None:
+    def found(self, status: WorkerStatus, violation: "Violation", filing: "Filing | None") -> None:
         if status.mode != "log":  # which may run for months with a fault. Its report keeps a bounded number
             self.violations.append(violation)
 
 
 def sinks_of_the_switch(settings: Settings) -> list[Sink]:
-    sinks = [LogSink(), StatusFileSink()]
+    sinks = [IncidentFilesSink(settings.incidents), LogSink(), StatusFileSink()]
     if settings.events:
         sinks.append(EventsSink(settings.events))
     return sinks

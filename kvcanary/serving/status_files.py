@@ -19,6 +19,33 @@ from typing import Any
 VARIABLE = "KVCANARY_BOARD"
 # The one cause of `WorkerStatus.not_recomputed` that leaves a run with no verdict.
 UNSETTLED_SUSPECTS = "that differed, and were still waiting to be confirmed"
+STILL_WAITING = "still waiting"
+
+# What a worker counts of its traffic, and what each count is of.
+SITUATIONS = {
+    "request": "requests that have run and ended, in any way",
+    "batch": "requests that began while another was running",
+    "prefix_hit": "admissions with a hit in the prefix cache",
+    "load": "admissions with KV from a store, a host tier or another engine",
+    "chunked_prefill": "prompts that took several steps",
+    "eviction": "times that cached KV was dropped to make room",
+    "preemption": "requests that ran again after they had lost their KV",
+    "cancel": "requests that were aborted after they had begun to run",
+    "speculation": "steps that verified drafts",
+    "salt": "requests with a cache salt",
+    "adapter": "requests with an adapter",
+    "media": "requests with images, sounds or embeddings",
+    "planted_fault": "faults that were planted on request",
+}
+# How large an engine is.
+SIZES = {
+    "page_tokens": "The tokens in a page, by which the prefix cache hits",
+    "pool_tokens": "The tokens that the KV pool holds",
+    "max_requests": "The most requests in one step",
+    "max_step_tokens": "The most new tokens in one step",
+    "context_tokens": "The most tokens of one request",
+    "vocabulary_tokens": "The size of the model's vocabulary",
+}
 
 
 @dataclass(kw_only=True)
@@ -42,6 +69,16 @@ class WorkerStatus:
     not_recomputed: dict[str, int] = field(default_factory=dict)  # requests, by the cause
     reasons: dict[str, int] = field(default_factory=Counter)  # violations, by the name of the reason
     violations: list[str] = field(default_factory=list)  # the first few, as sentences
+    setup: dict[str, Any] = field(default_factory=dict)  # the host, the GPU, the model, the flags and so on
+    sizes: dict[str, int] = field(default_factory=dict)
+    situations: dict[str, int] = field(default_factory=dict)
+    running: int = 0  # requests
+    incident_counts: dict[str, int] = field(default_factory=Counter)  # by the reason of the first violation
+    incidents: list[dict[str, Any]] = field(default_factory=list)  # the id, time, reason, layers and case of the latest
+
+    @property
+    def pending_recomputations(self) -> int:
+        return sum(self.not_recomputed.get(cause, 0) for cause in (STILL_WAITING, UNSETTLED_SUSPECTS))
 
     @property
     def has_checked(self) -> bool:

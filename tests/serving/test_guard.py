@@ -1,6 +1,5 @@
 """One worker's guard, around a toy engine."""
 
-import json
 import logging
 import uuid
 from collections import Counter
@@ -9,45 +8,12 @@ from unittest import mock
 
 import pytest
 import torch
-from toy import Toy
+from toy_worker import Worker
 
 from kvcanary import CanaryViolation, Reason, Violation
 from kvcanary.serving import status_files
-from kvcanary.serving.adapter import PoolSpec, Survey
-from kvcanary.serving.guard import Guard
 from kvcanary.serving.metrics import Collector
 from kvcanary.serving.patches import Patches, ReportingPatches
-from kvcanary.serving.settings import Settings
-
-
-class Worker(Toy):
-    """Request "r1" has row 1 of the table, whose slots are pages 2 and 3."""
-
-    def __init__(self, device, backend, folder, mode, **options):
-        super().__init__(device, backend, layers=2)
-        self.folder, canary = folder, {"backend": backend} | options.pop("canary", {})
-        self.guard = Guard(Settings(mode, canary, str(folder / "events"), **options), "toy 1", "rank 0", "toy")
-        with self.guard.attaching():
-            self.guard.attach(self)
-
-    def survey(self):
-        pool = PoolSpec(num_slots=32, page_size=4, max_requests=4, max_new_tokens=32, kv=self.kv)
-        return Survey(pools=[pool], covered=["everything"], not_covered=["the weather"])
-
-    def connect(self, canaries):
-        (self.canary,) = canaries
-
-    def forward(self, *requests, **changes):
-        self.guard.begin_step({row: f"r{row}" for row, _, _ in requests}.__getitem__)
-        self.step(*requests, **changes)
-        self.guard.saw_forward()
-
-    def events(self, kind):
-        events = map(json.loads, (self.folder / "events").read_text().splitlines())
-        return [each for each in events if each["event"] == kind]
-
-    def named(self):
-        return [(each["reason"], each["request_id"]) for each in self.events("violation")]
 
 
 @pytest.fixture

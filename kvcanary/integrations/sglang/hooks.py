@@ -6,6 +6,7 @@ docs/sglang.md has their timeline.
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from .lifetimes import HostTrips, SlotLifetimes
 from .needs import RELEASE
 from .read_backs import ReadBacks
 from .recompute import Recomputer, start_reruns_on_all_ranks
+from .recording import TrafficFeed
 from .release import ForwardKind, RankPlace, SglangBatch, SglangForward, SglangRequest, SglangScheduler
 from .requests import ServedRequests
 from .shutdown import WorkFlag
@@ -91,7 +93,7 @@ class SglangAdapter:
             found.covered.append(f"{needs.RECOMPUTE}, in the requests that are recomputed")
         elif self._optional.is_on(needs.RECOMPUTE):
             found.not_covered.append(f"{needs.RECOMPUTE}, {self._obstacle_to_reruns}")
-        return found.for_the_guard(self._place)
+        return replace(found.for_the_guard(self._place), setup=self._scheduler.setup(found.full.spec.num_slots))
 
     def _find_obstacle_to_reruns(self) -> str | None:
         """Why no request of this engine is recomputed, in words that can follow a number of requests."""
@@ -119,6 +121,7 @@ class SglangAdapter:
             scheduler, found, self._place, guard, self._served, self._weights, self, self._obstacle_to_reruns
         )
         self._trips = self._follow_host_tier() if scheduler.offloads else None
+        self._traffic = TrafficFeed(scheduler, self._served, guard) if self._optional.is_on(needs.TRAFFIC) else None
         self._aborter = None
         if guard.settings.mode == "abort":
             self._aborter = RequestAborter(scheduler, self._place, self._served, guard.patches)
@@ -182,6 +185,7 @@ class SglangAdapter:
             self._end_step = self._decodes.begin(batch, forward)
         elif kind is ForwardKind.VERIFY:
             guard.begin_step(release.request_namer(batch, forward))
+            guard.recorder.situations["speculation"] += 1
             self._end_step = self._verifies.begin(forward)
         else:
             self._end_step = self._begin_prefill(batch, forward)
@@ -191,7 +195,10 @@ class SglangAdapter:
             self._scheduler.prepare_states(forward)
             self._tell_canaries()
         chunks, table, weights = release.prefill_chunks(batch), self._scheduler.table, self._weights
-        self._served.saw_prefill(chunks, weights.version)
+        admitted = self._served.saw_prefill(chunks, weights.version)
+        if self._traffic:
+            for request in admitted:
+                self._traffic.admitted(request)
         stale_checks = [
             weights.check_of(request, table[release.table_row(request), :start].clone())
             for request, start, _length in chunks
@@ -199,6 +206,7 @@ class SglangAdapter:
         ]
         trips = self._trips if self._trips and self._trips.loads else None
         self._guard.begin_step(release.request_namer(batch, forward))
+        self._guard.prefilling({release.table_row(each): release.request_name(each) for each, _, _ in chunks})
         end_prefill = self._prefills.begin(batch, forward, chunks, loads=trips is not None)
 
         def end(ran_in_a_graph: bool) -> None:
@@ -236,7 +244,12 @@ class SglangAdapter:
             self._aborter.poll()
 
     def _release(self, request: SglangRequest, *args: Any, **kwargs: Any) -> None:
-        if not release.is_hidden(request) and not (self._aborter and request in self._aborter.failing):
+        if release.is_hidden(request):
+            return
+        is_a_victim = self._aborter is not None and request in self._aborter.failing
+        if self._traffic:
+            self._traffic.released(request, is_a_victim)
+        if not is_a_victim:
             self._exits.note(request)
             if release.is_completed(request):
                 self.recomputer.offer(request)

@@ -20,6 +20,7 @@ METRICS = "that its metrics are in /metrics"
 RAY = "workers that Ray starts"
 HOSTS = "ranks on other hosts, in this host's summary"
 SHUTDOWN = "the last requests, if the engine is shut down at once"
+TRAFFIC = "which traffic came before an incident"
 MEMORY = "that the pools leave room for its own memory"
 
 
@@ -70,6 +71,7 @@ _RECEIVER = "managers.scheduler_components.request_receiver:SchedulerRequestRece
 
 _ESSENTIAL = [
     *_in("runtime_context", "get_device get_exec get_memory get_parallel get_spec max_speculative_num_draft_tokens"),
+    *_in("runtime_context", "get_model get_schedule get_lora"),
     *_setting("Parallel", "nnodes tp_size pp_size dp_size tp_rank pp_rank dp_rank tp_group"),
     *_setting("Parallel", "attn_dp_enabled attn_dp_rank attn_tp_size attn_tp_rank"),
     *_setting("Memory", "enable_hierarchical_cache"),
@@ -267,6 +269,11 @@ RELEASE = Release(
         RECOMPUTE: _RECOMPUTE,
         ABORT: _ABORT,
         MEMORY: _MEMORY,
+        TRAFFIC: [
+            *_request("sampling_params multimodal_inputs"),
+            *_in("sampling.sampling_params:SamplingParams", "max_new_tokens"),
+            *_in(_TREE, "update_eviction_metrics(num_evicted)"),
+        ],
         METRICS: [
             *_STARTS_WORKERS,
             *_in(

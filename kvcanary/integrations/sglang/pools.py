@@ -107,6 +107,7 @@ def _checked(own: Own, scheduler: SglangScheduler, max_tokens: int, **more: Any)
         max_new_tokens=max(max_tokens, rows),
         max_tokens=max_tokens,
         kv=kv,
+        layers=[(layer,) for layer in own.layers],
         reserved_slots=range(own.page_size),
         padding_row=0,
         **more,

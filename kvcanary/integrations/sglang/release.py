@@ -44,6 +44,7 @@ from sglang.srt.runtime_context import get_device, get_exec, get_memory, get_par
 
 from kvcanary import KVView
 from kvcanary.serving.patches import HookSite
+from kvcanary.serving.setups import EngineSetup, read_settings
 
 SglangRequest: TypeAlias = Any  # a Req
 SglangBatch: TypeAlias = Any  # a ScheduleBatch, which the scheduler builds
@@ -322,6 +323,17 @@ class DecodeLists:
 
 # The scheduler
 
+# What an incident says of it, by the group of settings that has each. These only describe, so a release may lack any.
+_FLAGS = {
+    context.get_model: "dtype quantization revision kv_cache_dtype",
+    context.get_schedule: "page_size chunked_prefill_size enable_mixed_chunk disable_overlap_schedule schedule_policy",
+    get_memory: "disable_radix_cache radix_eviction_policy enable_hierarchical_cache",
+    get_parallel: "tp_size pp_size dp_size",
+    get_spec: "speculative_algorithm speculative_num_draft_tokens speculative_eagle_topk",
+    get_exec: "kernel.attention_backend graph.disable_cuda_graph mamba.mamba_radix_cache_strategy",
+    context.get_lora: "enable_lora",
+}
+
 
 class SchedulerSites(NamedTuple):
     """What is hooked in a scheduler. The comments give the arguments that the hooks use."""
@@ -417,6 +429,21 @@ class SglangScheduler:
             "Unlimited-OCR's document windows": lambda: not self._is_before_1_0 and scheduler.uocr_runtime is not None,
             f"speculation by {algorithm}": lambda: algorithm not in (None, "EAGLE", "EAGLE3", "STANDALONE", "NGRAM"),
         }
+
+    def setup(self, pool_slots: int) -> EngineSetup:
+        flags: dict[str, Any] = {}
+        for group, paths in _FLAGS.items():
+            flags |= read_settings(group(), {path.split(".")[-1].replace("_", "-"): path for path in paths.split()})
+        sizes = {"page_tokens": self.page_size, "pool_tokens": pool_slots - self.page_size}
+        paths_of_sizes = {
+            "max_requests": "max_running_requests",
+            "max_step_tokens": "chunked_prefill_size" if "chunked-prefill-size" in flags else "max_prefill_tokens",
+            "context_tokens": "model_config.context_len",
+            "vocabulary_tokens": "model_config.vocab_size",
+        }
+        sizes |= read_settings(self._scheduler, paths_of_sizes)
+        name = read_settings(context.get_model(), {"model": "model_path"}).get("model")
+        return EngineSetup(model=name, flags=flags, sizes=sizes)
 
     def unsupported_pools(self) -> list[str]:
         parts = _attention_parts(self._runner).values()
@@ -528,6 +555,10 @@ class SglangScheduler:
             flush=HookSite(self._allocator, "clear"),
             exit=HookSite(scheduler, "release_host_resources"),
         )
+
+    def eviction_site(self) -> HookSite:
+        """(how many tokens), after each round of eviction."""
+        return HookSite(self._scheduler.tree_cache, "update_eviction_metrics")
 
     def broadcast_site(self) -> HookSite:
         """(receiver, messages of the leading rank's own). A receiver is frozen, so its class is hooked."""
@@ -840,6 +871,19 @@ def own_tokens(request: SglangRequest) -> "array[int]":
     return request.origin_input_ids + request.output_ids
 
 
+def prompt_tokens(request: SglangRequest) -> "array[int]":
+    """The engine's own array."""
+    return request.origin_input_ids
+
+
+def most_new_tokens(request: SglangRequest) -> int | None:
+    return request.sampling_params.max_new_tokens
+
+
+def output_length(request: SglangRequest) -> int:
+    return len(request.output_ids_through_stop)
+
+
 def cache_key(request: SglangRequest) -> str | None:
     return request.extra_key
 
@@ -902,6 +946,10 @@ def all_state_slots(request: SglangRequest) -> torch.Tensor:
     """Its own, and those that it keeps checkpoints in. A negative one is none."""
     checkpoints = request.kv.mamba_ping_pong_track_buffer
     return state_slot(request) if checkpoints is None else torch.cat([state_slot(request), checkpoints])
+
+
+def has_ended(request: SglangRequest) -> bool:
+    return request.finished()
 
 
 def is_completed(request: SglangRequest) -> bool:

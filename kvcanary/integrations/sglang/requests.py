@@ -51,7 +51,9 @@ class ServedRequests:
     def own_key(self, request: SglangRequest) -> str | None:
         return self.note(request).own_key
 
-    def saw_prefill(self, chunks: list[PrefillChunk], weights_version: int) -> None:
+    def saw_prefill(self, chunks: list[PrefillChunk], weights_version: int) -> list[SglangRequest]:
+        """Returns those that have just been admitted."""
+        admitted = []
         for request, start, length in chunks:
             note = self.note(request)
             if note.weights_version is None:
@@ -59,7 +61,9 @@ class ServedRequests:
             if note.retractions != release.retractions(request):  # this is the first chunk since it was admitted
                 note.retractions = release.retractions(request)
                 note.hit_end, note.load_end = max(0, start - release.loaded_tokens(request)), start
+                admitted.append(request)
             note.prefill_end = start + length
+        return admitted
 
     def expectations(self, chunks: list[PrefillChunk], decoding: int, device: torch.device) -> PrefillExpectations:
         """The digest of each request's prefix, and its new tokens.

@@ -12,6 +12,7 @@ BATCHING = "each step of continuous batching"
 OLD_WEIGHTS = "hits on KV from old weights"
 RECOMPUTATION = "that the KV is what its tokens give"
 GENERATE = "plain generate()"
+TRAFFIC = "which traffic came before an incident"
 
 _PACKAGE = "transformers.generation.continuous_batching"
 _API, _CACHE, _IO = f"{_PACKAGE}.continuous_api", f"{_PACKAGE}.cache:PagedAttentionCache", f"{_PACKAGE}.input_outputs"
@@ -69,6 +70,10 @@ _OLD_WEIGHTS = [
     f"{_STATE}._true_initial_tokens",
     f"{_API}:BackgroundThreadStatus.pause_and_wait | {_IN_SHARED_TENSORS}",
 ]
+_TRAFFIC = [
+    *_members(_STATE, "max_new_tokens"),
+    f"{_PACKAGE}.scheduler:Scheduler.request_is_cancelled(request_id)",
+]
 _RECOMPUTATION = [
     *_members(_MIXIN, "prepare_inputs_for_generation(is_first_iteration)", "_supports_default_dynamic_cache"),
     *_members("transformers.configuration_utils:PreTrainedConfig", "get_text_config(decoder)"),
@@ -97,7 +102,13 @@ RELEASE = Release(
     "transformers",
     "5.17.0 to 5.27.1",
     "the extra [transformers] brings it",
-    needs={BATCHING: _BATCHING, OLD_WEIGHTS: _OLD_WEIGHTS, RECOMPUTATION: _RECOMPUTATION, GENERATE: _GENERATE},
+    needs={
+        BATCHING: _BATCHING,
+        OLD_WEIGHTS: _OLD_WEIGHTS,
+        RECOMPUTATION: _RECOMPUTATION,
+        GENERATE: _GENERATE,
+        TRAFFIC: _TRAFFIC,
+    },
 )
 
 

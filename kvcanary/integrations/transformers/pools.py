@@ -41,13 +41,15 @@ class PagedPool:
             return block_table
         return self.to_slots(block_table.long() * self.page_size) // self.page_size
 
-    def spec(self, max_requests: int, max_new_tokens: int) -> PoolSpec:
+    def spec(self, groups: Iterable["TableGroup"], max_requests: int, max_new_tokens: int) -> PoolSpec:
+        layers = [pair for group in groups for pair in group.layers.items()]
         return PoolSpec(
             num_slots=self.num_slots,
             page_size=self.page_size,
             max_requests=max_requests,
             max_new_tokens=max_new_tokens,
             kv=self.kv,
+            layers=[[number for number, views in layers if any(view is each for each in views)] for view in self.kv],
             reserved_slots=slots_of(self.dummy_pages, self.page_size),
             default_checks={"track_allocations": True},
         )

@@ -20,6 +20,7 @@ import torch
 from kvcanary import KVView
 from kvcanary.serving.patches import Hook, Patches, ReportingPatches
 from kvcanary.serving.recompute import Numerics
+from kvcanary.serving.setups import EngineSetup, read_settings
 from kvcanary.serving.versions import unsupported
 
 from .pools import PagedPool, PageListener, TableGroup
@@ -204,6 +205,20 @@ def prompt_length(state: Any) -> int:
     return len(state.initial_tokens)
 
 
+def prompt_tokens(state: Any) -> list[int]:
+    """The engine's own list."""
+    return state.initial_tokens
+
+
+def most_new_tokens(state: Any) -> int | None:
+    return state.max_new_tokens
+
+
+def output_length(state: Any) -> int:
+    """With what it had generated before a preemption."""
+    return token_count(state) - (state._true_initial_tokens if was_preempted(state) else prompt_length(state))
+
+
 def scheduled_length(state: Any) -> int:
     """How many tokens' KV it has once every forward that is scheduled has run."""
     return state.position_offset
@@ -259,6 +274,15 @@ class ForwardInputs:
         return bounds[group.layer_type] if isinstance(bounds, dict) else bounds
 
 
+# What an incident says of the engine. These only describe, so a release may lack any.
+_FLAGS = {
+    "dtype": "model_dtype",
+    "attn_implementation": "config._attn_implementation",
+    **{name: f"cb_config.{name}" for name in ("allow_block_sharing", "use_async_batching", "use_cuda_graph")},
+    **{name: f"cb_config.{name}" for name in ("max_batch_tokens", "scheduler_type", "cpu_offload_space")},
+}
+
+
 class BatchingEngine:
     """The parts of one batch processor. It does not hold the processor, whose end shows that the engine has gone."""
 
@@ -273,7 +297,18 @@ class BatchingEngine:
         self._offloader, self._status = processor.offloading_manager, processor.background_thread_status
         self._arrivals = processor.input_queue
         self.stream = self._io.compute_stream
+        self.setup = self._setup_of(processor)
         self.scheduled()  # so that a release which keeps them elsewhere is refused now
+
+    def _setup_of(self, processor: Any) -> EngineSetup:
+        pool = self.layout.pools[0]
+        sizes = {
+            "page_tokens": pool.page_size,
+            "pool_tokens": (pool.num_pages - len(pool.dummy_pages)) * pool.page_size,
+        }
+        sizes |= {"max_requests": self.max_requests, "max_step_tokens": self.max_new_tokens}
+        name = read_settings(processor, {"model": "config.name_or_path"}).get("model")
+        return EngineSetup(model=name or None, flags=read_settings(processor, _FLAGS), sizes=sizes)
 
     def _batch(self) -> list[Any]:
         io = self._io
@@ -285,6 +320,9 @@ class BatchingEngine:
             ScheduledRequest(each.state, each.state.position_offset - each.query_length, each.query_length)
             for each in self._batch()
         ]
+
+    def is_cancelled(self, request_id: Any) -> bool:
+        return self._scheduler.request_is_cancelled(request_id)
 
     def has_arrivals(self) -> bool:
         return bool(self._arrivals.queue)

@@ -14,6 +14,7 @@ from kvcanary import Canary, CanaryViolation, Reason, Report, Violation
 from kvcanary.serving.adapter import Survey
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.patches import Hook
+from kvcanary.serving.recorder import RecordedRequest
 from kvcanary.serving.uploads import upload
 from kvcanary.serving.versions import unsupported
 from kvcanary.violation_log import logger
@@ -21,7 +22,7 @@ from kvcanary.violation_log import logger
 from . import release
 from .batches import BatchBuilder
 from .finished import FinishedRequests
-from .needs import OLD_WEIGHTS, RECOMPUTATION, RELEASE, checks_that_are_off
+from .needs import BATCHING, GENERATE, OLD_WEIGHTS, RECOMPUTATION, RELEASE, TRAFFIC, checks_that_are_off
 from .pools import PageListener
 from .release import BatchingEngine, ForwardInputs, ScheduledRequest
 from .weights import WeightsWatch
@@ -47,8 +48,10 @@ class BatchingAdapter:
         self._has_ring = any(group.window for group in self._layout.groups)
         self._poisons = guard.settings.checks().poison
         self._known: dict[int, _KnownRequest] = {}  # by the id of the request's state
+        self._states: dict[Any, Any] = {}  # of those that hold pages, by the request's id
         self._weights = WeightsWatch()
         self._finished: FinishedRequests | None = None  # from the first forward, which brings the model
+        self._records_traffic = TRAFFIC not in checks_that_are_off()
         self._is_idle = True
         self._has_rested = True  # since the weights were last looked at
         self._is_warming_up = self._is_being_joined = False
@@ -74,9 +77,13 @@ class BatchingAdapter:
                 "start its manager inside the block (model.destroy_cached_continuous_batching_manager() drops one)",
             )
         return Survey(
-            pools=[pool.spec(engine.max_requests, engine.max_new_tokens) for pool in self._layout.pools],
+            pools=[
+                pool.spec(self._layout.groups, engine.max_requests, engine.max_new_tokens)
+                for pool in self._layout.pools
+            ],
             covered=[f"layer group {index}: {group.layer_type}" for index, group in enumerate(self._layout.groups)],
-            not_covered=[gap for check, gap in checks_that_are_off().items() if check in (OLD_WEIGHTS, RECOMPUTATION)],
+            not_covered=[gap for check, gap in checks_that_are_off().items() if check not in (BATCHING, GENERATE)],
+            setup=engine.setup,
         )
 
     def connect(self, canaries: Sequence[Canary]) -> None:
@@ -89,7 +96,7 @@ class BatchingAdapter:
             forward=self._forward,
             warm_up=self._warm_up,
             outputs_fetched=self._before_tokens_leave,
-            releasing=self._audit_exit,
+            releasing=self._release,
             completing=self._complete,
             resumed=self._rest,
         )
@@ -166,6 +173,13 @@ class BatchingAdapter:
         with RELEASE.expecting_internals():
             batches = list(zip(groups, self._builder.build(requests, inputs), strict=True))
         self.guard.begin_step(lambda row: release.request_id(requests[row].state))
+        self.guard.prefilling(
+            {
+                row: release.request_id(state)
+                for row, (state, prefix_len, _) in enumerate(requests)
+                if prefix_len < release.prompt_length(state)
+            }
+        )
         with ExitStack() as stack:
             for pool, canary in enumerate(self._canaries):
                 stack.enter_context(canary.step(*(batch for group, batch in batches if group.pool == pool)))
@@ -182,10 +196,33 @@ class BatchingAdapter:
 
     def _complete(self, state: Any) -> None:
         self._look_for_stale_page(state)
+        if self._records_traffic:
+            with self.guard.lock:
+                self.guard.recorder.end(release.request_id(state), release.output_length(state))
         if self._finished and (known := self._known.get(id(state))):
             is_stale = self._pages.first_stale_page(release.request_id(state)) is not None
             with self.exclusive():
                 self._finished.offer(state, known.hit_end, known.step, is_stale)
+
+    def _release(self, request_id: Any) -> None:
+        self._audit_exit(request_id)
+        if self._records_traffic and not self._is_warming_up:
+            with self.guard.lock:
+                if (state := self._states.pop(request_id, None)) and self._engine.is_cancelled(request_id):
+                    self.guard.recorder.end(request_id, release.output_length(state), was_cancelled=True)
+                self.guard.recorder.release(request_id)
+
+    def _record(self, state: Any, prefix_len: int) -> None:
+        is_restored = id(state) in self._known  # from the host, after a preemption
+        request = RecordedRequest(
+            id=release.request_id(state),
+            prompt=release.prompt_tokens(state),
+            most_new_tokens=release.most_new_tokens(state),
+            hit_end=0 if is_restored else prefix_len,
+            load_end=prefix_len,
+        )
+        self._states[request.id] = state
+        self.guard.recorder.admit(request, self.guard.steps, is_restored or release.was_preempted(state))
 
     def _audit_exit(self, request_id: Any) -> None:
         if not self.guard.settings.exit_audit or self._is_warming_up:
@@ -205,6 +242,10 @@ class BatchingAdapter:
         if self._finished is None and RECOMPUTATION not in checks_that_are_off():
             self._finished = FinishedRequests(self.guard, self._engine, model, self._weights)
         newcomers = [request for request in requests if id(request.state) not in self._known]
+        if self._records_traffic:
+            for state, prefix_len, _ in requests:
+                if release.request_id(state) not in self._states:
+                    self._record(state, prefix_len)
         if self._has_rested or (newcomers and self._weights.is_worth_a_look()):
             self._has_rested = False
             self._look_at_the_weights(model, [each for each in newcomers if _is_new(each.state)])

@@ -14,6 +14,7 @@ from kvcanary.serving.uploads import upload
 from .digests import FirstDigests
 from .notes import ConnectorLoad, StepNotes
 from .pools import PoolPlan
+from .recording import record
 from .release import NULL_BLOCK, CacheGroup, Checkpoints, ForwardBatch, ScheduledStep, VllmWorker, adapter_of
 from .steps import Extras, ForwardChecks
 from .weights import StaleHit, Weights, WeightsVersion
@@ -64,6 +65,8 @@ class PoolChecker:
                 canary.accept_constants()
         if step.finished_req_ids or step.preempted_req_ids:
             self.let_go(step.finished_req_ids, step.preempted_req_ids or ())
+        if notes.traffic:
+            record(self._guard, step, notes.traffic, notes.identities)
         if not self.versions and step.scheduled_new_reqs and self._guard.settings.recompute != 0:
             self.weights.look_after_idling(ages_blocks=self._guard.settings.allow_stale_weights)
         for request in step.scheduled_new_reqs:
@@ -88,6 +91,8 @@ class PoolChecker:
             if guard.wants_a_fault() and not batch.has_prefill:
                 self._plant()
             guard.begin_step(batch.req_ids.__getitem__)
+            if batch.has_prefill:
+                guard.prefilling({row: batch.req_ids[row] for row in batch.is_prefilling_np.nonzero()[0].tolist()})
             checks.note_rows(batch)
             firsts = digests.take(batch) if digests.admitted else ()
             has_stand_ins = digests.stand_ins and batch.has_prefill
@@ -213,6 +218,7 @@ class PoolChecker:
         for name in finished:
             self.versions.pop(name, None)
         for name in names:
+            self._guard.recorder.release(name)
             self._digests.forget(name)
             if self._checks.axes:
                 self._checks.axes.forget(name)

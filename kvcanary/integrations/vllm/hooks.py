@@ -91,6 +91,7 @@ class WorkerHooks:
             not_covered=[*plan.not_covered, *needs.probe().gaps],
             rank=self._rank,
             ranks=self._deployment.ranks,
+            setup=self._worker.setup(min((group.block_size for group in plan.known), default=None)),
         )
         if plan.checked and needs.is_on(needs.RERUNS):
             announce_reruns(survey, self._worker, plan, self._deployment, self.guard.settings)

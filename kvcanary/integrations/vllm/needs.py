@@ -19,6 +19,7 @@ RERUNS = "finished requests by recomputing them"
 LISTS = "whether a backend derives page lists of its own"
 RAY = "engines on a Ray cluster that is already up"
 OTHER_HOSTS = "workers on other hosts"
+TRAFFIC = "which traffic came before an incident"
 # An engine that has one of these features on cannot be guarded without it. Any other engine loses nothing.
 CONNECTORS = "an engine with a KV connector"
 ABORTS = "an engine in abort mode"
@@ -213,6 +214,14 @@ RELEASE = Release(
             *_of(_RUNNER, "attn_groups"),
             *_of("v1.worker.utils:AttentionGroup", "backend kernel_block_size"),
             *_of("v1.attention.backend:AttentionBackend", "get_name"),
+        ],
+        TRAFFIC: [
+            *_of(_REQUEST, "status num_output_tokens max_tokens"),
+            *_of("v1.request:RequestStatus", "FINISHED_ABORTED"),
+            *_of(_STEP, "scheduled_spec_decode_tokens"),
+            *_of(_POOL, "get_new_blocks(num_blocks) free_block_queue"),
+            *_of("v1.core.kv_cache_utils:FreeKVCacheBlockQueue", "fake_free_list_head"),
+            *_of("v1.core.kv_cache_utils:KVCacheBlock", "next_free_block"),
         ],
         RAY: ["vllm.ray.ray_env:DEFAULT_ENV_VAR_PREFIXES"],
         OTHER_HOSTS: [

@@ -92,6 +92,16 @@ class RerunChunk:
 
 
 @dataclass
+class TrafficNews:
+    """For the workers' recorders."""
+
+    situations: dict[str, int]  # since the last news
+    # For each of the step's new requests: how many tokens it asks for, the end of its hit, and whether it ran before.
+    admitted: list[tuple[int, int, bool]] = field(default_factory=list)
+    ended: list[tuple[str, int, bool]] = field(default_factory=list)  # who, with how many tokens, and if cancelled
+
+
+@dataclass
 class StepNotes:
     pages: list[tuple[bool, list[int]]] = field(default_factory=list)  # whether they were allocated or freed, in order
     emptied_at: int = 0  # how many of those came before the prefix cache was last reset
@@ -102,6 +112,7 @@ class StepNotes:
     chosen: list[ChosenHolding] = field(default_factory=list)  # since the last step
     dropped: list[int] = field(default_factory=list)  # the tickets of those that will not be recomputed after all
     progress: dict[str, dict[str, int]] | None = None  # `Planner.progress()`
+    traffic: TrafficNews | None = None
 
 
 def _salt(request: VllmRequest) -> tuple[Any, ...]:

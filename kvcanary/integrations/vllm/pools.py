@@ -81,6 +81,7 @@ class PoolPlan:
 
     def pools(self, worker: VllmWorker) -> list[PoolSpec]:
         """One for each of `overlays`."""
+        numbers = worker.layer_numbers(layer.name for group in self.known for layer in group.layers)
         return [
             PoolSpec(
                 num_slots=worker.num_blocks * group.page_size,
@@ -89,6 +90,7 @@ class PoolPlan:
                 max_new_tokens=worker.most_tokens,
                 max_tokens=worker.num_blocks * group.block_size,
                 kv=group.kv,
+                layers=_layers_of_views(group, others, numbers),
                 opaque_kv=group.opaque_kv if self.reads_opaque_pages else (),
                 reserved_slots=range(group.page_size),  # the null block
                 constants=self.constants if number == 0 else (),
@@ -96,8 +98,17 @@ class PoolPlan:
                 # Where vLLM clears each new block, NaN in the unwritten rest of one is a broken promise.
                 default_checks={"check_unowned": "tails"} if worker.zeroes_blocks and not group.is_state else {},
             )
-            for number, (group, *_) in enumerate(self.overlays())
+            for number, (group, *others) in enumerate(self.overlays())
         ]
+
+
+def _layers_of_views(group: CacheGroup, others: list[CacheGroup], numbers: dict[str, int]) -> list[list[int]]:
+    """The `others` lie over the same bytes."""
+    layers = defaultdict(set)
+    for layer in (layer for each in (group, *others) for layer in each.layers):
+        for view in layer.views:
+            layers[view.tensor.data_ptr()].add(numbers[layer.name])
+    return [sorted(layers[view.tensor.data_ptr()]) for view in group.kv]
 
 
 def _moves_states_unseen(worker: VllmWorker) -> str | None:

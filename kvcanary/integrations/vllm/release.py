@@ -32,6 +32,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from kvcanary import KVView
 from kvcanary.serving.patches import HookSite
 from kvcanary.serving.recompute import Numerics
+from kvcanary.serving.setups import EngineSetup, read_settings
 
 from . import needs
 
@@ -70,6 +71,7 @@ class ScheduledStep(Protocol):
     scheduled_new_reqs: list[NewRequest]
     scheduled_cached_reqs: ContinuingRequests
     total_num_scheduled_tokens: int
+    scheduled_spec_decode_tokens: dict[str, list[int]]
     finished_req_ids: set[str]
     preempted_req_ids: set[str] | None
     kv_cache_block_copies: list[tuple[int, int]] | None
@@ -173,6 +175,36 @@ class _WatchedOutput(AsyncModelRunnerOutput):
 # The engine's configuration
 
 
+# What an incident says of it, by the names of `vllm serve`. These only describe, so a release may lack any.
+_FLAGS = {
+    "dtype": "model_config.dtype",
+    "quantization": "model_config.quantization",
+    "revision": "model_config.revision",
+    "max-model-len": "model_config.max_model_len",
+    "enforce-eager": "model_config.enforce_eager",
+    "kv-cache-dtype": "cache_config.cache_dtype",
+    "block-size": "cache_config.block_size",
+    "enable-prefix-caching": "cache_config.enable_prefix_caching",
+    "prefix-caching-hash-algo": "cache_config.prefix_caching_hash_algo",
+    "mamba-cache-mode": "cache_config.mamba_cache_mode",
+    "kv-offloading-size": "cache_config.kv_offloading_size",
+    "max-num-seqs": "scheduler_config.max_num_seqs",
+    "max-num-batched-tokens": "scheduler_config.max_num_batched_tokens",
+    "enable-chunked-prefill": "scheduler_config.enable_chunked_prefill",
+    "async-scheduling": "scheduler_config.async_scheduling",
+    "tensor-parallel-size": "parallel_config.tensor_parallel_size",
+    "pipeline-parallel-size": "parallel_config.pipeline_parallel_size",
+    "data-parallel-size": "parallel_config.data_parallel_size",
+    "attention-backend": "attention_config.backend",
+    "compilation-config.cudagraph_mode": "compilation_config.cudagraph_mode",
+    "speculative-config.method": "speculative_config.method",
+    "speculative-config.num_speculative_tokens": "speculative_config.num_speculative_tokens",
+    "max-loras": "lora_config.max_loras",
+    "kv-transfer-config.kv_connector": "kv_transfer_config.kv_connector",
+    "kv-transfer-config.kv_role": "kv_transfer_config.kv_role",
+}
+
+
 class Deployment:
     """How an engine is spread over processes and hosts."""
 
@@ -273,6 +305,18 @@ class VllmRequest:
         return self.raw.num_output_tokens > 0 or self.raw.status is _statuses().FINISHED_STOPPED
 
     @property
+    def new_tokens(self) -> int:
+        return self.raw.num_output_tokens
+
+    @property
+    def most_new_tokens(self) -> int:
+        return self.raw.max_tokens
+
+    @property
+    def was_cancelled(self) -> bool:
+        return self.raw.status is _statuses().FINISHED_ABORTED
+
+    @property
     def has_failed(self) -> bool:
         return self.raw.status is _statuses().FINISHED_ERROR
 
@@ -303,6 +347,7 @@ class VllmScheduler:
         self.num_groups = len(cache.kv_cache_groups)
         self.zeroes_blocks: bool = cache.needs_kv_cache_zeroing
         self.has_connector = scheduler.connector is not None
+        self.speculates = scheduler.vllm_config.speculative_config is not None
 
         self.schedule = HookSite(scheduler, "schedule")
         self.take_output = HookSite(scheduler, "update_from_output")
@@ -344,6 +389,15 @@ class VllmScheduler:
 
     def holds_running_requests(self) -> bool:
         return bool(self._scheduler.running)
+
+    def would_evict(self, count: int) -> bool:
+        """Whether one of the next `count` free blocks is in the prefix cache."""
+        block = self._pool.free_block_queue.fake_free_list_head
+        while count and (block := block.next_free_block) is not None:
+            if block.block_hash is not None:
+                return True
+            count -= 1
+        return False
 
     def evict(self, blocks: set[int]) -> None:
         self._pool.evict_blocks(blocks)
@@ -850,6 +904,16 @@ class VllmWorker:
             "elastic expert parallelism": parallel.enable_elastic_ep,
             "HiSparse": self._config.attention_config.hisparse_config is not None,
         }
+
+    def setup(self, page_tokens: int | None) -> EngineSetup:
+        """`page_tokens` is None for a model with no pool."""
+        model = {"context_tokens": "max_model_len", "vocabulary_tokens": "hf_text_config.vocab_size"}
+        sizes = read_settings(self._config.model_config, model)
+        sizes |= {"max_requests": self.most_requests, "max_step_tokens": self.most_tokens}
+        if page_tokens:
+            sizes |= {"page_tokens": page_tokens, "pool_tokens": (self.num_blocks - 1) * page_tokens}
+        name = read_settings(self._config, {"model": "model_config.model"}).get("model")
+        return EngineSetup(model=name, flags=read_settings(self._config, _FLAGS), sizes=sizes)
 
     # The pool's size
 

@@ -11,6 +11,7 @@ from kvcanary.violations import CanaryViolation
 from . import needs
 from .needs import RELEASE
 from .notes import ATTRIBUTE, ConnectorLoad, RequestIdentity, StepNotes, portable
+from .recording import TrafficWatch
 from .release import NewRequest, PoolBlock, ScheduledStep, VllmRequest, VllmScheduler
 from .victims import Aborter
 
@@ -56,6 +57,7 @@ class SchedulerHooks:
     def _hook(self) -> None:
         scheduler, patches = self.scheduler, self.patches
         patches.follow(*scheduler.schedule, after=self._scheduled)
+        self._traffic = TrafficWatch(scheduler, patches) if needs.is_on(needs.TRAFFIC) else None
         before = self._before_taking_output if self.aborter else None
         patches.follow(*scheduler.take_output, after=self._took_output, before=before)
         # In a plain pool the next write replaces a block's old records, so no worker needs to hear of it.
@@ -103,6 +105,8 @@ class SchedulerHooks:
             request = self.scheduler.request(new.req_id)
             assert request is not None
             self._admit(request, new)
+        if self._traffic and (news := self._traffic.news_of(step, self.admissions)):
+            self.notes.traffic = news
         setattr(step, ATTRIBUTE, self.take_notes())
 
     def _admit(self, request: VllmRequest, new: NewRequest) -> None:

@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ..requests import FinishedRequest, RequestId
-from ..status_files import UNSETTLED_SUSPECTS
+from ..status_files import STILL_WAITING, UNSETTLED_SUSPECTS
 
 # The default budget, in tokens of prefill. The opening allowance covers a test-sized run whole.
 OPENING_TOKENS = 1 << 17
@@ -228,7 +228,7 @@ class Planner:
         """For `Guard.recomputed`. A request counts as not recomputed until it has been, since the engine may die."""
         waiting = self._totals["requests_not_recomputed"] - self._causes.total()
         suspects = sum(each.stage is not Stage.FRESH for each in self._queue)
-        unsettled = Counter({"still waiting": waiting - suspects, UNSETTLED_SUSPECTS: suspects})
+        unsettled = Counter({STILL_WAITING: waiting - suspects, UNSETTLED_SUSPECTS: suspects})
         return {"totals": dict(self._totals), "causes": dict(self._causes + unsettled)}
 
     def _count(self, request: FinishedRequest, outcome: str, sign: int) -> None:

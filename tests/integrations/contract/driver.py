@@ -68,6 +68,8 @@ class Driver(ABC):
     own_bugs: ClassVar[dict[str, str]]  # more bugs, each with the reason that it must be reported for
     has_abort = True
     has_salts = True
+    stray_layers = (1,)  # that an incident names after `stray_write`
+    is_a_server = True  # with metrics, for which it counts evictions and gives all its sizes
     decodes_in_graphs = torch.cuda.is_available()
     steps_past_the_end = 0  # that the engine may run before it learns that a request has finished
     refusal = BREAKDOWN  # what kvcanary says of an engine that is started with `unguardable`
@@ -112,6 +114,10 @@ class Driver(ABC):
 
     def events(self, kind):
         return self.rig.events(kind)
+
+    def status(self):
+        """The guarded worker's."""
+        return self.rig.statuses()[-1]
 
     def totals(self):
         """The counters of a worker that is guarded."""

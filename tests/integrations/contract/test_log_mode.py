@@ -1,12 +1,17 @@
 """One engine under its own defaults and kvcanary's, which serves on whatever is found."""
 
 import json
+import socket
 from collections import Counter
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
+import torch
 from integrations.contract.driver import FACTORS_OF_V, PAGE, POOL_TOKENS, Ask
 from live_workloads import for_each_workload
+
+from kvcanary.serving.status_files import SIZES
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +21,7 @@ def trigger(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared_engine(driver, trigger):
-    with driver.running(options=f"plant_on_file={trigger}") as engine:
+    with driver.running(options=f"plant_on_file={trigger},incidents={trigger.parent}") as engine:
         engine.serve(Ask("first", engine.text(3), 2))
         yield engine
 
@@ -31,6 +36,10 @@ def growth(engine, before):
     return Counter(engine.totals()) - Counter(before)
 
 
+def situations(engine):
+    return Counter(engine.status().situations)
+
+
 @pytest.mark.short
 def test_the_worker_says_who_it_is_and_what_it_covers(engine, request):
     package = request.node.callspec.params["driver"]
@@ -38,6 +47,18 @@ def test_the_worker_says_who_it_is_and_what_it_covers(engine, request):
     assert (event["version"], event["engine"], event["mode"]) == (1, f"{package} {version(package)}", "log")
     assert any("full attention" in line.replace("_", " ") for line in event["covered"])
     assert engine.failures() == []
+
+
+@pytest.mark.short
+def test_the_worker_says_what_it_runs_and_how_large_it_is(engine):
+    (event,), sizes = engine.events("attached"), engine.status().sizes
+    assert (event["setup"]["host"], bool(event["setup"]["gpu"])) == (socket.gethostname(), torch.cuda.is_available())
+    assert "dtype" in event["setup"]["flags"]
+    assert len(event["setup"]["flags"]) >= 5
+    assert (sizes["pool_tokens"], PAGE % sizes["page_tokens"]) == (POOL_TOKENS, 0)
+    assert min(sizes["max_requests"], sizes["max_step_tokens"]) > 1
+    if engine.is_a_server:
+        assert (sizes.keys(), bool(event["setup"]["model"])) == (SIZES.keys(), True)
 
 
 @pytest.mark.short
@@ -55,7 +76,7 @@ def test_the_totals_are_those_of_the_traffic(engine):
 
 @pytest.mark.short
 def test_hits_chunks_and_evictions_raise_no_alarm(engine):
-    before, stem = engine.totals(), engine.text(2 * PAGE + 1)
+    before, earlier, stem = engine.totals(), situations(engine), engine.text(2 * PAGE + 1)
     engine.serve(Ask("stem", stem, 2))
     answers = engine.serve(*(Ask(f"branch{number}", stem + engine.text(2 * PAGE + 10), 4) for number in range(3)))
     assert [answer.cached_tokens >= 2 * PAGE for answer in answers.values()] == [True] * 3
@@ -64,21 +85,28 @@ def test_hits_chunks_and_evictions_raise_no_alarm(engine):
     counted = growth(engine, before)
     assert engine.findings() == []
     assert (counted["identity_unchecked"], counted["entries_skipped"], counted["exit_audits"]) == (0, 0, 6)
+    reached = situations(engine) - earlier
+    assert reached.keys() >= {"request", "batch", "prefix_hit", "chunked_prefill"}
+    assert reached.keys() & {"preemption", "cancel", "salt", "adapter", "load", "speculation"} == set()
+    assert (3 <= reached["prefix_hit"] <= 4, "eviction" in reached) == (True, engine.is_a_server)
 
 
 def test_tenants_with_one_prompt_raise_no_alarm(engine):
     if not engine.has_salts:
         pytest.skip("this engine has no cache salts")
-    prompt = engine.text(PAGE + 2)
+    prompt, earlier = engine.text(PAGE + 2), situations(engine)
     salts = [None, "a", "b", "a"]
     answers = [engine.serve(Ask(f"r{place}", prompt, 2, salt))[f"r{place}"] for place, salt in enumerate(salts)]
     assert [answer.cached_tokens > 0 for answer in answers] == [False, False, False, True]
-    assert engine.findings() == []
+    assert (engine.findings(), (situations(engine) - earlier)["salt"]) == ([], 3)
 
 
 def test_preemption_raises_no_alarm(engine):
-    before = engine.totals()
-    assert engine.serve_a_crowd(*(Ask(f"r{number}", engine.text(30), 40) for number in range(5))) > 0
+    before, earlier = engine.totals(), situations(engine)
+    preemptions = engine.serve_a_crowd(*(Ask(f"r{number}", engine.text(30), 40) for number in range(5)))
+    resumed = (situations(engine) - earlier)["preemption"]
+    assert min(preemptions, resumed) > 0
+    assert resumed == preemptions or not engine.is_a_server  # transformers' driver counts rounds of them
     counted = growth(engine, before)
     assert (engine.findings(), counted["identity_unchecked"]) == ([], 0)
     assert counted["exit_audits"] >= 5
@@ -193,6 +221,28 @@ def test_a_violations_event_says_where_and_who(engine):
     assert 0 <= event["position"] < 2 * PAGE
     assert event["writer_step"] < event["step"]
     assert event["expected"] != event["found"]
+
+
+@pytest.mark.short
+def test_a_stray_write_is_one_incident_that_names_its_writer_and_saves_its_traffic(engine):
+    earlier, stem = len(engine.events("violation")), engine.text(2 * PAGE)
+    engine.serve(Ask("author", [*stem, 1], 2))
+    engine.serve(Ask("neighbour", engine.text(2 * PAGE + 3), 4), Ask("victim", [*stem, 2, 3, 4], 4), bug="stray_write")
+    (event,) = engine.events("violation")[earlier:]
+    incident = event["incident"]
+    reader, writer = incident["reader"], incident["writer"]
+    assert (reader["request_id"][:6], writer["request_id"][:6]) == ("victim", "author")
+    assert (reader["prompt_tokens"], reader["cached_tokens"]) == (2 * PAGE + 3, 2 * PAGE)
+    assert (incident["layers"], incident["setup"]["engine"]) == ([*engine.stray_layers], event["engine"])
+    history = [(each["event"], each["request_id"][:6]) for each in incident["history"]]
+    assert history[-3:] == [("written", "author"), ("released", "author"), ("found", "victim")]
+
+    case = json.loads(Path(incident["case"]).read_text())["case"]
+    author, victim = (case["requests"][each["id_in_case"]] for each in (writer, reader))
+    lengths = [[passage["length"] for passage in each["prompt"]] for each in (author, victim)]
+    assert (sum(lengths[0]), lengths[1][-1], sum(lengths[1])) == (2 * PAGE + 1, 3, 2 * PAGE + 3)
+    assert victim["prompt"][-2]["text"] == author["prompt"][-1]["text"]
+    assert (author["new_tokens"], victim["new_tokens"]) == (2, 4)
 
 
 def test_a_file_plants_a_fault_in_a_running_engine(engine, trigger):

@@ -26,7 +26,8 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 class TransformersDriver(Driver):
     own_bugs: ClassVar = {"foreign_slot": "MISPLACED"}
-    has_abort = has_salts = decodes_in_graphs = False
+    has_abort = has_salts = is_a_server = decodes_in_graphs = False
+    stray_layers = ()  # it changes a whole row, and only the layer of a single word can be found
 
     def __init__(self, switch, model):
         super().__init__(switch)

@@ -64,6 +64,7 @@ def _noticing_a_stop():
 
 class VllmDriver(Driver):
     own_bugs: ClassVar = {"foreign_block": "BROKEN_CHAIN"}
+    stray_layers = (0,)
 
     @classmethod
     @contextmanager

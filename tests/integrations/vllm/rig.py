@@ -97,10 +97,13 @@ class Engine:
         self._taken += len(new)
         return [(each["reason"], each["request_id"] and each["request_id"].rpartition("-")[0]) for each in new]
 
-    def stats(self):
+    def statuses(self):
         from kvcanary.serving import status_files
 
-        status = status_files.statuses(status_files.folder())[-1]
+        return status_files.statuses(status_files.folder())
+
+    def stats(self):
+        status = self.statuses()[-1]
         assert (status.attached, status.failure) == (True, None)
         return status.stats
 

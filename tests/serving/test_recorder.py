@@ -1,0 +1,127 @@
+"""The recorder of a worker's last requests, and the case that it saves."""
+
+import random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvcanary.serving import recorder as recorder_module
+from kvcanary.serving.recorder import KEPT_REQUESTS, RecordedRequest, TrafficRecorder
+from kvcanary.serving.traffic import UNTIL_IDLE, Passage
+from kvcanary.serving.traffic_shape import latest_that_fit, shape_of
+
+PAGE = 4
+# Few letters, so that prompts often begin alike.
+TRAFFIC = st.lists(
+    st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=14), st.sampled_from([None, "a", "b"])),
+    min_size=1,
+    max_size=8,
+)
+
+
+def request(name, prompt, hit=0, most_new_tokens=100, **more):
+    return RecordedRequest(id=name, prompt=prompt, most_new_tokens=most_new_tokens, hit_end=hit, load_end=hit, **more)
+
+
+def case_of(*requests):
+    recorder = TrafficRecorder()
+    for each in requests:
+        recorder.admit(each, 0)
+        recorder.end(each.id, 3)
+    return shape_of(recorder.requests(), PAGE, 0)
+
+
+def made_up(case):
+    return [[token for passage in each.prompt for token in passage.made_up(case.seed)] for each in case.requests]
+
+
+def shared(first, second):
+    pairs = zip(first, second, strict=False)
+    return next((place for place, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))
+
+
+@settings(max_examples=150)
+@given(TRAFFIC)
+def test_prompts_keep_their_lengths_and_share_the_same_whole_pages_within_a_tenant_and_none_across(traffic):
+    prompts = made_up(case_of(*(request(n, prompt, salt=salt) for n, (prompt, salt) in enumerate(traffic))))
+    assert [len(each) for each in prompts] == [len(prompt) for prompt, _ in traffic]
+    for later, (prompt, salt) in enumerate(traffic):
+        for earlier, (other, other_salt) in enumerate(traffic[:later]):
+            whole_pages = shared(prompt, other) // PAGE * PAGE if salt == other_salt else 0
+            assert shared(prompts[later], prompts[earlier]) == whole_pages
+
+
+@settings(max_examples=50)
+@given(TRAFFIC, st.randoms(use_true_random=True))
+def test_other_tokens_salts_and_ids_give_the_very_same_file(traffic, rng):
+    """Each tenant gets a vocabulary of its own, and each unfinished page is filled anew."""
+    letters = {salt: rng.sample(range(1 << 31), 2) for salt in (None, "a", "b")}
+
+    def disguised(prompt, salt):
+        whole = len(prompt) // PAGE * PAGE
+        return [letters[salt][token] for token in prompt[:whole]] + [rng.getrandbits(31) for _ in prompt[whole:]]
+
+    plain = case_of(*(request(n, prompt, salt=salt) for n, (prompt, salt) in enumerate(traffic)))
+    other = case_of(
+        *(request(f"id {n}", disguised(*each), salt=each[1] and each[1] * 9) for n, each in enumerate(traffic))
+    )
+    assert plain.as_saved_case() == other.as_saved_case()
+
+
+def test_a_hit_that_the_engine_gave_is_kept_within_a_page_and_across_tenants():
+    text = list(range(20))
+    case = case_of(request(0, text, salt="a"), request(1, text, hit=8, salt="b"), request(2, text[:7], hit=6, salt="a"))
+    first, foreign, partial = made_up(case)
+    assert (shared(first, foreign), shared(first, partial)) == (8, 6)
+    assert [each.salt for each in case.requests] == [0, 1, 0]
+
+
+def test_the_next_turn_of_a_chat_quotes_the_answer():
+    case = case_of(request(0, [1] * 6), request(1, [1] * 6 + [2] * 9, hit=8))
+    assert case.requests[1].prompt == (Passage(0, 0, 6), Passage(0, 0, 2, is_answer=True), Passage(1, 8, 7))
+
+
+def test_timing_cancels_preemptions_and_adapters():
+    recorder = TrafficRecorder()
+    recorder.admit(request("long", [1] * 5, adapter="x"), 10)
+    recorder.admit(request("cancelled", [2] * 5, adapter="y"), 13)
+    recorder.end("cancelled", 2, was_cancelled=True)
+    recorder.release("long")
+    recorder.admit(request("long", [1] * 9, hit=4, adapter="x"), 20, is_resumed=True)
+    recorder.end("long", 30)
+    recorder.admit(request("running", [3] * 5, most_new_tokens=None, adapter="x"), 50)
+    for _ in range(3):
+        recorder.prefill(["running"])
+
+    timed = shape_of(recorder.requests(), PAGE, 55).requests
+    assert [(each.prompt_len, each.wait, each.new_tokens, each.hang_up_tokens, each.adapter) for each in timed] == [
+        (5, 0, 30, None, 0),
+        (5, 3, 10, 2, 1),
+        (5, UNTIL_IDLE, 13, None, 0),
+    ]
+    reached = {"request": 2, "batch": 1, "cancel": 1, "preemption": 1, "prefix_hit": 1, "chunked_prefill": 1}
+    assert (+recorder.situations, recorder.running) == (reached | {"adapter": 3}, 1)
+
+
+def test_it_keeps_a_bounded_past_and_every_running_request(monkeypatch):
+    recorder, rng = TrafficRecorder(), random.Random(0)
+    recorder.admit(request("old but running", [1]), 0)
+    for number in range(3 * KEPT_REQUESTS):
+        recorder.admit(request(number, [rng.randrange(9)] * 10), number)
+        recorder.end(number, 1)
+    assert [each.id for each in recorder.requests()] == [
+        "old but running",
+        *range(2 * KEPT_REQUESTS, 3 * KEPT_REQUESTS),
+    ]
+    monkeypatch.setattr(recorder_module, "KEPT_TOKENS", 125)
+    recorder.admit(request("large", [0] * 100), 0)
+    recorder.end("large", 1)
+    assert len(recorder.requests()) == 4
+    assert "[0, 0" not in repr(recorder.requests())
+
+
+def test_a_case_takes_only_as_many_as_it_can_hold():
+    recorder = TrafficRecorder()
+    for number in range(20):
+        recorder.admit(request(number, range(1 << 21)), 0)
+    assert [each.id for each in latest_that_fit(recorder.requests())] == list(range(4, 20))
