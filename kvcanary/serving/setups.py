@@ -12,6 +12,9 @@ import torch
 
 from .settings import Settings
 
+# Fields of `Settings` that say nothing of what is checked, or that are given apart.
+_NOT_OPTIONS = ("mode", "chosen_checks", "events", "incidents", "stats_seconds")
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSetup:
@@ -49,7 +52,7 @@ def describe_worker(setup: EngineSetup, settings: Settings, device: torch.device
         properties = torch.cuda.get_device_properties(device)
         gpu = f"{properties.name} (GPU-{properties.uuid})"  # as nvidia-smi and DCGM name it
     chosen = {
-        each.name: value
+        each.name: "(given)" if isinstance(value, str) else value  # a URL may hold a password
         for each in fields(settings)
         if (value := getattr(settings, each.name)) != each.default and each.name not in _NOT_OPTIONS
     }
@@ -61,7 +64,3 @@ def describe_worker(setup: EngineSetup, settings: Settings, device: torch.device
         "options": {**settings.chosen_checks, **chosen},
         "releases": {"kvcanary": version("kvcanary"), "torch": str(torch.__version__)},
     }
-
-
-# Fields of `Settings` that say nothing of what is checked.
-_NOT_OPTIONS = ("mode", "chosen_checks", "events", "incidents", "stats_seconds")

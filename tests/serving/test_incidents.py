@@ -18,6 +18,8 @@ from kvcanary.serving import incidents, sinks, status_files
 from kvcanary.serving.adapter import PoolSpec
 from kvcanary.serving.locating import locate
 from kvcanary.serving.recorder import RecordedRequest
+from kvcanary.serving.settings import Settings
+from kvcanary.serving.setups import EngineSetup, describe_worker
 from kvcanary.violations import in_brief
 
 
@@ -198,6 +200,12 @@ def test_nothing_that_is_saved_depends_on_a_token_or_a_salt(server):
     saved = json.dumps(incident) + "".join(path.read_text() for path in (server.folder / "incidents").iterdir())
     assert incident["reason"] == "WRONG_TOKEN"
     assert [text for text in ("987654", "876543", "secret") if text in saved.replace(incident["id"], "")] == []
+
+
+def test_the_options_are_given_without_their_passwords():
+    settings = Settings("log", {"poison": True}, recompute=1.0, receipts="redis://:hunter2@127.0.0.1")
+    options = describe_worker(EngineSetup(), settings, None)["options"]
+    assert options == {"poison": True, "recompute": 1.0, "receipts": "(given)"}
 
 
 def pool_of(dtype, width):
