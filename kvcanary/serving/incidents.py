@@ -23,7 +23,7 @@ _REMEMBERED = 4096  # places and requests that lead to an incident
 _HOLDERS = 8  # in a slot's history
 
 
-class SlotEvent(NamedTuple):
+class HistoryItem(NamedTuple):
     step: int
     event: str  # "written", "released" or "found"
     request_id: str | int | None
@@ -44,7 +44,7 @@ class Incident:
     change: str | None = None
     reader: dict[str, Any] | None = None
     writer: dict[str, Any] | None = None
-    history: list[SlotEvent] = field(default_factory=list)
+    history: list[HistoryItem] = field(default_factory=list)
     setup: Mapping[str, Any] = field(default_factory=dict)  # the reporter fills it in
     case: str | None = None  # the file's path, once a sink has saved `traffic`
     traffic: ServerTraffic | None = field(default=None, repr=False)
@@ -88,7 +88,7 @@ def _describe_request(request: Mapping[str, Any]) -> str:
     return f"{request['request_id']!r}" + (f" ({', '.join(facts)})" if facts else "")
 
 
-def _describe_event(event: SlotEvent) -> str:
+def _describe_event(event: HistoryItem) -> str:
     return f"step {event.step} {event.event}" + ("" if event.request_id is None else f" by {event.request_id!r}")
 
 
@@ -199,16 +199,16 @@ class IncidentBook:
         incident.reader = self._facts_of(violation.request_id, requests)
         incident.writer = self._facts_of(writer, requests)
         written = (
-            [] if violation.writer_step is None else [SlotEvent(violation.writer_step, "written", plain_id(writer))]
+            [] if violation.writer_step is None else [HistoryItem(violation.writer_step, "written", plain_id(writer))]
         )
-        found = SlotEvent(violation.step, "found", reader)
+        found = HistoryItem(violation.step, "found", reader)
         incident.history = [*written, found]
         if requests:
             incident.traffic = shape_of(requests, self.page_size, self._recent.steps)
         incident.layers, incident.change = locate(pool, violation)
         if pool is not None:
             holders = self._recent.holders(pool, violation, _HOLDERS)
-            released = [SlotEvent(step, "released", plain_id(name)) for step, name in holders]
+            released = [HistoryItem(step, "released", plain_id(name)) for step, name in holders]
             incident.history = [*sorted([*released, *written], key=lambda event: event.step), found]
 
     def _writer_of(self, violation: Violation) -> Hashable:

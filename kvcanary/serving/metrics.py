@@ -49,31 +49,31 @@ _ALL_GAUGES = {
 _INFO = ("host", "gpu", "model")
 
 
-class _Sample(NamedTuple):
+class _SeriesValue(NamedTuple):
     family: str  # its name, after "kvcanary_"
     value: float
     labels: Mapping[str, str] = {}  # besides the worker's
 
 
-def _samples(status: WorkerStatus) -> Iterator[_Sample]:
-    yield _Sample("guarded", status.attached and not status.failure and not status.closed)
+def _samples(status: WorkerStatus) -> Iterator[_SeriesValue]:
+    yield _SeriesValue("guarded", status.attached and not status.failure and not status.closed)
     facts = {name: status.setup.get(name) or "" for name in _INFO}
     share = str(status.setup.get("options", {}).get("recompute", "default"))
-    yield _Sample("worker_info", 1, {"engine": status.engine, "mode": status.mode, **facts, "recompute": share})
-    yield from (_Sample(name, status.stats.get(name, 0)) for name in (*_COUNTERS, *_GAUGES))
-    yield from (_Sample(name, size) for name, size in status.sizes.items())
-    yield from (_Sample("not_checked", 1, {"what": text}) for text in status.not_covered)
-    yield from (_Sample("violations", count, {"reason": name}) for name, count in status.reasons.items())
-    yield from (_Sample("incidents", count, {"reason": name}) for name, count in status.incident_counts.items())
+    yield _SeriesValue("worker_info", 1, {"engine": status.engine, "mode": status.mode, **facts, "recompute": share})
+    yield from (_SeriesValue(name, status.stats.get(name, 0)) for name in (*_COUNTERS, *_GAUGES))
+    yield from (_SeriesValue(name, size) for name, size in status.sizes.items())
+    yield from (_SeriesValue("not_checked", 1, {"what": text}) for text in status.not_covered)
+    yield from (_SeriesValue("violations", count, {"reason": name}) for name, count in status.reasons.items())
+    yield from (_SeriesValue("incidents", count, {"reason": name}) for name, count in status.incident_counts.items())
     for each in status.incidents:
         labels = {"incident": each["id"], "reason": each["reason"], "layers": ",".join(map(str, each["layers"]))}
-        yield _Sample("incident_time_seconds", each["time"], labels)
-    yield from (_Sample("situations", count, {"situation": name}) for name, count in status.situations.items())
-    yield _Sample("requests_running", status.running)
-    yield _Sample("recomputations_pending", status.pending_recomputations)
+        yield _SeriesValue("incident_time_seconds", each["time"], labels)
+    yield from (_SeriesValue("situations", count, {"situation": name}) for name, count in status.situations.items())
+    yield _SeriesValue("requests_running", status.running)
+    yield _SeriesValue("recomputations_pending", status.pending_recomputations)
     for cause, count in status.not_recomputed.items():
         if cause not in (STILL_WAITING, UNSETTLED_SUSPECTS):
-            yield _Sample("requests_passed_over", count, {"cause": cause})
+            yield _SeriesValue("requests_passed_over", count, {"cause": cause})
 
 
 class Collector:
