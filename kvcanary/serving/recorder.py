@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from .requests import RequestId
 from .status_files import SITUATIONS
 
-# Besides those that are running, whose prompts the engine holds anyway.
-KEPT_REQUESTS, KEPT_TOKENS = 256, 1 << 21
+# Besides those that are running, whose prompts the engine holds anyway. A busy engine may recompute a request only a
+# thousand steps after its end, and that request should still be here.
+KEPT_REQUESTS, KEPT_TOKENS = 1024, 1 << 21
 _MOST_RUNNING = 1 << 14  # in case an engine lets requests go unseen
 
 

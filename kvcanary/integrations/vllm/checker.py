@@ -218,7 +218,8 @@ class PoolChecker:
         for name in finished:
             self.versions.pop(name, None)
         for name in names:
-            self._guard.recorder.release(name)
+            with self._guard.lock:  # the thread that hands tokens out may be explaining an incident
+                self._guard.recorder.release(name)
             self._digests.forget(name)
             if self._checks.axes:
                 self._checks.axes.forget(name)
