@@ -41,6 +41,11 @@ def takes(kernel: Kernel, *names: str) -> bool:
         return False
 
 
+def requires(kernel: Kernel, name: str) -> bool:
+    """Whether the kernel has this parameter, and no default for it."""
+    return takes(kernel, name) and inspect.signature(kernel).parameters[name].default is inspect.Parameter.empty
+
+
 def _interpreter() -> AbstractContextManager[None]:
     """Where Triton interprets kernels, it computes as a GPU would inside this block."""
     if os.environ.get("TRITON_INTERPRET", "0") == "0" or find_spec("triton") is None:

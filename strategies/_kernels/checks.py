@@ -14,7 +14,7 @@ from .. import _journal
 from .._forward.batch_case import BatchCase
 from .attention.probes import AttentionProbes
 from .batches import has_trees
-from .calling import Kernel, takes
+from .calling import Kernel, requires, takes
 from .case import Extra, KernelCase, dtype_name
 from .kv_copy.case import CopyCase, PageOrder
 from .kv_copy.probes import CopyProbes
@@ -102,13 +102,13 @@ def check_attention(
         causal: With False, which the kernel also gets, every query reads all of its request.
         chunk_size: The kernel also gets it, and a query reads back only to the last multiple of it.
         top_k: The kernel also gets `top_k_slots`, int32 `[tokens, top_k]`: the slots that each query reads, with -1
-            for a hole. A kernel that has that parameter gets 128 by default.
+            for a hole. A kernel that has no default for that parameter gets 128, unless you give another width.
         probes: Any of "values", "keys", "poison", "far", "reference" and "extreme". The default is all, unless the
             kernel was given others with `supports`.
     """
     if not isinstance(case, KernelCase):
         validation.instance("case", case, BatchCase)
-        if top_k is None and takes(kernel, "top_k_slots"):
+        if top_k is None and requires(kernel, "top_k_slots"):
             top_k = support_of(kernel).top_k[0]
         case = KernelCase(
             case,

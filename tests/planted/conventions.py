@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import torch
+from planted.torch_attention import attention_with
 
 from kvcanary.strategies import supports
 
@@ -70,6 +71,17 @@ def full_attention_with(bug=None):
             out[first:last] = result
             lse[first:last] = scores.logsumexp(-1) * (1.4427 if bug == "log-sum-exp in base 2" else 1)
         return out, lse
+
+    return attention
+
+
+def dense_or_sparse_attention_with(bug=None):
+    dense, sparse = attention_with(bug), sparse_attention_with()
+
+    @supports(top_k=[32])
+    def attention(q, k_cache, v_cache, table, starts, seq_lens, window, top_k_slots=None):
+        arguments = q, k_cache, v_cache, table, starts, seq_lens, window
+        return dense(*arguments) if top_k_slots is None else sparse(*arguments, top_k_slots)
 
     return attention
 

@@ -108,6 +108,8 @@ def store_with(bug=None):
         real = slots >= (-1 if bug == "padding goes before the cache" else 0)
         if bug == "stops at the first padding":
             real = real.cumprod(0).bool()
+        if bug == "a run is judged by its ends" and len(slots) and slots[-1] - slots[0] == len(slots) - 1:
+            slots = torch.where(real, torch.arange(len(slots), device=slots.device) + slots[0], slots)
         if bug == "at most 256 tokens":
             real[256:] = False
         if bug == "V with K's token stride":

@@ -14,7 +14,7 @@ from ..._fuzz.suite import Suite, WorkerConfig
 from ..batch_space import BATCH_FEATURES, BatchSpace
 from ..batches import has_trees
 from ..cache_axes import cache_type_axis, head_size_in_words, page_axis, shape_fields
-from ..calling import takes
+from ..calling import requires, takes
 from ..case import EXTRAS, KernelCase
 from ..space import Setting, stride_axis
 from ..strides import CACHE_STRIDES, Stride
@@ -66,7 +66,8 @@ class AttentionSpace(BatchSpace):
             "page_sizes": page_axis(self.support),
         }
         if takes(self.kernel, "top_k_slots"):
-            axes["top_k"] = [Setting(f"top-{width} lists", {"top_k": width}) for width in self.support.top_k]
+            dense = [] if requires(self.kernel, "top_k_slots") else [Setting("", {"top_k": None})]
+            axes["top_k"] = dense + [Setting(f"top-{width} lists", {"top_k": width}) for width in self.support.top_k]
         return axes
 
     def _masks(self) -> list[Setting]:
@@ -91,6 +92,9 @@ class AttentionSpace(BatchSpace):
 
     def planned(self, random: Random) -> Iterator[KernelCase]:
         yield from super().planned(random)
+        long_decode = self.support.long.request(self.support.long.total, 1)
+        for shape in self.axes["shapes"][1:]:  # how a kernel splits a long decode depends on its heads
+            yield self._quick(self._case(shape.applied_to(self.plainest), [long_decode], random))
         case, length = self.plainest, self.support.longest_prefix
         if length > self.support.long.prefix and length * case.kv_heads * case.head_dim <= _MAX_LONGEST_CACHE:
             batch = replace(case.batch, requests=(RequestCase(length),))

@@ -9,6 +9,7 @@ import torch
 from ..calling import WrongResult
 from ..far import FAR_ADVICE
 from ..memory import PagedMemory, ReadOnlyArguments, first_difference, noise, on_device, skipped_for
+from ..paging import in_runs
 from ..probing import Probes
 from ..strides import cache_layouts
 from .case import CopyCase
@@ -16,21 +17,10 @@ from .case import CopyCase
 _SPARE_PAGES = 3
 
 
-def _in_runs(pages: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """`pages`, cut into runs that are then shuffled. Some runs descend, and some are shuffled within."""
-    runs = np.split(pages, np.unique(rng.integers(0, len(pages), 1 + int(len(pages) ** 0.5) // 2)))
-    for run in runs:
-        if (kind := rng.integers(6)) == 0:
-            run[:] = run[::-1].copy()
-        elif kind == 1:
-            rng.shuffle(run[1:-1])  # its ends still look like those of a run
-    return np.concatenate([runs[index] for index in rng.permutation(len(runs))])
-
-
 def page_list(case: CopyCase, pages: int, rng: np.random.Generator) -> np.ndarray:
     """Distinct pages of a cache that has so many. Its first and last pages are often among them."""
     chosen = np.delete(np.arange(pages), rng.choice(pages, pages - case.count, replace=False))
-    return _in_runs(chosen, rng) if case.order == "runs" else rng.permutation(chosen)
+    return in_runs(chosen, rng) if case.order == "runs" else rng.permutation(chosen)
 
 
 class CopyProbes(Probes):

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 import torch
-from planted.conventions import full_attention_with, sparse_attention_with
+from planted.conventions import dense_or_sparse_attention_with, full_attention_with, sparse_attention_with
 from planted.state_kernels import convolution_with, scan_with
 from planted.torch_attention import copy_with, store_with
 
@@ -21,6 +21,7 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 SPACES = {
     full_attention_with: AttentionSpace,
     sparse_attention_with: AttentionSpace,
+    dense_or_sparse_attention_with: AttentionSpace,
     store_with: WriteSpace,
     copy_with: CopySpace,
     convolution_with: StateSpace,
@@ -72,7 +73,9 @@ def test_a_right_kernel_passes(make, most):
         (full_attention_with, "scratch taken as zeroed", "[poison]"),
         (sparse_attention_with, "stops at the first hole", "[values]"),
         (sparse_attention_with, "a hole scores 0", "counts a masked or unused key"),
+        (dense_or_sparse_attention_with, "splits overlap by one", "[values]"),
         (store_with, "stops at the first padding", "was not written"),
+        (store_with, "a run is judged by its ends", "[values]"),
         (store_with, "at most 256 tokens", "was not written"),
         (store_with, "V with K's token stride", "[values] V of slot"),
         (store_with, "V with the K cache's strides", "[values] V of slot"),
