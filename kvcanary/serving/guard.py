@@ -220,6 +220,7 @@ class Guard:
                 self.break_down(error)
             self.patches.undo()
             self._pools.clear()
+            self._recent.clear()
             self._is_closed = True
             self._reporter.closed()
 

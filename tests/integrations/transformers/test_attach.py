@@ -19,6 +19,7 @@ from integrations.transformers.rig import (
     running_on,
     tiny_model,
 )
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.generation.continuous_batching import continuous_api, model_runner
 
 import kvcanary
@@ -188,16 +189,23 @@ def test_inference_mode(model):
 
 
 def test_a_stopped_engines_pool_is_let_go(model):
-    pools = []
+    """Its memory too, which a view of it would keep."""
+    pools, storages = [], []
+
+    def large_tensors(cache):
+        values = [each for value in vars(cache).values() for each in (value if isinstance(value, list) else [value])]
+        return [each for each in values if isinstance(each, torch.Tensor) and each.nbytes > 1024]
 
     def remember(original, runner, model, inputs):
         pools.append(weakref.ref(runner.cache))
+        storages.extend(StorageWeakRef(each.untyped_storage()) for each in large_tensors(runner.cache))
         original(runner, model, inputs)
 
     with faults.wrapped(model_runner.ModelRunner, "compute_batch", remember), attach():
         run(model)
         collect_garbage()
         assert pools[0]() is None
+        assert {each.expired() for each in storages} == {True}
 
 
 def test_the_engine_runs_on_unwatched_after_the_block(model):
