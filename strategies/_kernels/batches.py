@@ -141,17 +141,21 @@ def _draw_request(choose: Choose, limits: BatchLimits, page_size: int, window: i
     elif kind == "tree":
         extends = range(2, min(limits.extend, _MAX_TREE) + 1)
     extend = int(choose(extends))
-    if from_window and window and window < limits.total:
+    longest_prefix = min(limits.prefix, limits.total - extend)
+    if from_window and window and window <= longest_prefix:
         # The first new token's window reaches furthest back, so that is the one to start next to an edge.
-        total = int(choose(_lengths(window, limits.total, units, window))) + extend - 1
+        prefixes = _lengths(window - 1, limits.prefix, units, window - 1)
+        total = int(choose(prefixes[: np.searchsorted(prefixes, longest_prefix, "right")])) + extend
     else:
         total = int(choose(_lengths(1, limits.total, units)))
     request = limits.request(total, extend)
     return RequestCase(request.prefix_len, request.extend_len, shares=shares)
 
 
-def _with_extend(request: RequestCase, extend: int, limits: BatchLimits) -> RequestCase:
-    resized = limits.request(max(extend, request.prefix_len + request.extend_len), extend)
+def _with_extend(request: RequestCase, extend: int, limits: BatchLimits, window: int | None) -> RequestCase:
+    """It keeps what may lie at an edge: the start of its window if there is one, and otherwise its end."""
+    total = request.prefix_len + (extend if window else request.extend_len)
+    resized = limits.request(max(extend, total), extend)
     return RequestCase(resized.prefix_len, resized.extend_len, shares=request.shares)
 
 
@@ -184,7 +188,7 @@ def draw_batch(
             requests.insert(random.randint(0, len(requests)), request)
     if kind == "equal drafts":
         draft = min(limits.extend, random.randint(2, _MAX_DRAFT))
-        requests = [_with_extend(request, draft, limits) for request in requests]
+        requests = [_with_extend(request, draft, limits, window) for request in requests]
     elif kind == "no prefixes":
         requests = [RequestCase(0, request.extend_len) for request in requests]
     elif kind == "tree":

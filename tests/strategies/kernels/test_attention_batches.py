@@ -65,13 +65,17 @@ def test_batches_get_as_large_as_they_may(most, wanted):
     assert max(sizes) == most
 
 
-def test_a_prefill_s_window_often_starts_next_to_an_edge():
+@pytest.mark.slow
+@pytest.mark.parametrize("has_a_gpu", [False, True])
+def test_a_prefill_s_window_often_starts_next_to_an_edge(has_a_gpu, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: has_a_gpu)
     starts = []
 
-    @settings(max_examples=300, derandomize=True)
+    @settings(max_examples=1500, derandomize=True)
     @given(attention_batches(max_prefix_len=2000, page_sizes=[256], edges=[256], windows=[100], padding=False))
     def draw(case):
-        starts.extend(each.prefix_len - 99 for each in case.requests if case.sliding_window and each.extend_len > 3)
+        prefills = [each for each in case.requests if case.sliding_window and each.extend_len > 3]
+        starts.extend(each.prefix_len - 99 for each in prefills)
 
     draw()
     assert sum(start > 1 and start % 256 in (255, 0, 1) for start in starts) > len(starts) / 8
