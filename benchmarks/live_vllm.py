@@ -6,6 +6,7 @@ allowance is left out, since a server spends it in its first minute.
 """
 
 import argparse
+import functools
 import gc
 import json
 import os
@@ -84,17 +85,20 @@ def _timed(function: Any, spent: list[float], sign: int, begins_a_step: bool) ->
         spent[-1] += sign * took
         return result
 
-    return run
+    return functools.update_wrapper(run, function)  # vLLM reads the signatures of some
 
 
 def build(model: str) -> Any:
     os.environ |= {"KVCANARY": "log", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    from vllm import LLM
+    from vllm import LLM, SamplingParams
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
         fixed = {"load_format": "dummy", "skip_tokenizer_init": True, "worker_extension_cls": "live_vllm.Controls"}
-        return LLM(folder, max_num_seqs=256, max_num_batched_tokens=8192, **fixed, **_OPTIONS[model])
+        llm = LLM(folder, max_num_seqs=256, max_num_batched_tokens=8192, **fixed, **_OPTIONS[model])
+    # The switch hooks an engine's core at its first request.
+    llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=1, detokenize=False), use_tqdm=False)
+    return llm
 
 
 def last_status() -> status_files.WorkerStatus:

@@ -77,8 +77,8 @@ def test_a_bad_option_is_named(factory, options):
 def test_the_recipe_installs_the_tested_versions():
     recipe = (Path(__file__).parents[3] / "scripts" / "engines.txt").read_text().splitlines()
     pinned = dict(line.split("==") for line in recipe if "==" in line)
-    assert pinned["vllm"] in vllm.VLLM.tested.split()
-    assert pinned["sglang"] in sglang.SGLANG.tested.split()
+    assert pinned["vllm"] in vllm.RELEASE.tested.split()
+    assert pinned["sglang"] in sglang.RELEASE.tested.split()
 
 
 def test_scripts_keep_salts_and_samples_apart():
