@@ -104,7 +104,7 @@ def test_help_imports_nothing_heavy():
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
-BROKEN_CAPACITIES = "import kvcanary.capacities\nkvcanary.capacities._SHARING_FACTOR = 0\n"
+BROKEN_CAPACITIES = "import kvcanary.capacities\nkvcanary.capacities.max = lambda *sizes: 1\n"
 GATEWAY = """
 import socket, sys
 from execnet.gateway_base import get_execmodel

@@ -15,6 +15,7 @@ from kvcanary.strategies._forward.built_step import BuiltStep
 from kvcanary.strategies._forward.damage.registry import DAMAGE
 from kvcanary.strategies._forward.origin import Origin
 from kvcanary.strategies._forward.step_case import StepCase
+from kvcanary.strategies._selftest import properties
 from kvcanary.strategies._selftest.oracles.differential import CPU, BackendPair, Discrepancy
 from kvcanary.strategies._selftest.oracles.step_checks import check_step, must_show
 from kvcanary.strategies._selftest.plan.case_maker import group
@@ -102,7 +103,9 @@ def test_a_wide_failure_shrinks_to_one_request_and_replays(planned, monkeypatch,
     healthy = group(2, 1, count=9)
     case = StepCase((healthy, group(9, 4, "freed_slot"), group(7, 5, "wrong_position", 3), healthy), page_size=4)
     cases = {"planned": lambda *_: [case] if planned else [], "cases": replace(tested.cases, draw=lambda random: case)}
-    monkeypatch.setattr("kvcanary.strategies._selftest.properties.PROPERTIES", {tested.name: replace(tested, **cases)})
+    tested = replace(tested, **cases)
+    monkeypatch.setattr(properties, "PROPERTIES", {tested.name: tested})
+    monkeypatch.setattr(properties, "_wide_batches", lambda requests: tested)  # which a GPU takes in its place
     with monkeypatch.context() as patch:
         patch.setattr(backend, "token_args", lambda batch: sound(batch)._replace(positions=0))
         assert cli.main(["fuzz", "-n", "0", "--output", str(tmp_path)]) == 1
