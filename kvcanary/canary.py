@@ -394,7 +394,7 @@ class Canary:
             raise validation.error(f"request_ids must be a mapping or a sequence, got {type(request_ids).__name__}")
         return dict(enumerate(request_ids))
 
-    def _flag(self) -> Callable[[], object]:
+    def _findings_flag(self) -> Callable[[], object]:
         """A function that says whether `poll` may have a violation, for a host that can spare no microsecond."""
         return (lambda: False) if self._backend is None else self._backend.has_findings
 

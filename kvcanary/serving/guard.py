@@ -140,7 +140,7 @@ class Guard:
             ),
             **asdict(checks),
         )
-        self._pools.append(_GuardedPool(spec, canary, checks.poison, canary._flag()))
+        self._pools.append(_GuardedPool(spec, canary, checks.poison, canary._findings_flag()))
         if checks.poison:
             poison_pool(canary)
         return canary

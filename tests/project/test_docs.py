@@ -22,7 +22,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["attention", "canary", "faults", "kernel-campaigns", "kv-writes", "state-kernels", "strategies"]
+    "page", ["attention", "faults", "how-it-works", "kernel-campaigns", "kv-writes", "state-kernels", "strategies"]
 )
 def test_the_examples_run(page, tmp_path):
     examples = blocks(f"docs/{page}.md", "python")

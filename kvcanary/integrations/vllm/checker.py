@@ -92,9 +92,9 @@ class PoolChecker:
             firsts = digests.take(batch) if digests.admitted else ()
             has_stand_ins = digests.stand_ins and batch.has_prefill
             ids = digests.own_ids(batch, checks.read_expected(tokens)) if has_stand_ins else None
-            has_bends = checks.axes and checks.axes.take_in(batch)
+            has_image_positions = checks.axes and checks.axes.take_in(batch)
             may_checkpoint = self._state_groups and batch.has_prefill
-            if firsts or ids is not None or has_bends or may_checkpoint:
+            if firsts or ids is not None or has_image_positions or may_checkpoint:
                 extras = Extras(ids, firsts)
                 self._forward = _Forward(tokens, extras)
                 checks.before(tokens, extras, self._planned_checkpoints(batch) if may_checkpoint else ())

@@ -20,7 +20,7 @@ from .hosts import NEWS, is_on_another_host
 from .needs import RELEASE
 from .notes import ATTRIBUTE, CANCEL, REFUSALS, RUN, SCREEN, RerunChunk, StepNotes
 from .pools import PoolPlan, less_our_share, plan_pools, refuse_what_cannot_be_checked
-from .release import ScheduledStep, VllmWorker, calling_on_arrival, free_to_wait, keep_on_worker
+from .release import ScheduledStep, VllmWorker, allowing_gpu_waits, calling_on_arrival, keep_on_worker
 from .scheduler import local_workers
 from .worker_reruns import WorkerReruns, announce_reruns
 
@@ -113,8 +113,10 @@ class WorkerHooks:
 
     def _hook_steps(self, plan: PoolPlan) -> None:
         worker, patches = self._worker, self.guard.patches
-        patches.follow(*worker.execute, after=free_to_wait(self._executed), before=free_to_wait(self._before_executing))
-        patches.follow(*worker.before_forward, after=free_to_wait(self._checker.before_forward))
+        patches.follow(
+            *worker.execute, after=allowing_gpu_waits(self._executed), before=allowing_gpu_waits(self._before_executing)
+        )
+        patches.follow(*worker.before_forward, after=allowing_gpu_waits(self._checker.before_forward))
         if any(group.is_state for group in plan.checked) and (planner := worker.checkpoint_planner):
             patches.follow(*planner, after=self._checker.add_checkpoints)
         if self.guard.settings.mode != "log":

@@ -135,7 +135,7 @@ def pass_on_to_ray(prefix: str) -> None:
     DEFAULT_ENV_VAR_PREFIXES.add(prefix)
 
 
-def free_to_wait(hook: _Function) -> _Function:
+def allowing_gpu_waits(hook: _Function) -> _Function:
     """vLLM's CI forbids a wait for the device inside a step. A hook waits on purpose, as when the engine falls idle."""
     if not os.environ.get("VLLM_GPU_SYNC_CHECK"):
         return hook

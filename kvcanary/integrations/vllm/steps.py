@@ -85,7 +85,7 @@ class ForwardChecks:
         for canary, groups in self._of_attention.items():
             batches = [self._batch(group, self._shared(group, tokens, extras) | rotary) for group in groups]
             with canary.step(*batches):
-                pass
+                pass  # the forward is already launched
 
     def _shared(self, group: CacheGroup, tokens: int, extras: Extras) -> dict[str, Any]:
         """The arguments that both kinds of batch take."""
