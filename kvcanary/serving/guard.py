@@ -151,7 +151,7 @@ class Guard:
             ),
             **asdict(checks),
         )
-        self._pools.append(_GuardedPool(spec, canary, checks.poison, canary._flag()))
+        self._pools.append(_GuardedPool(spec, canary, checks.poison, canary._findings_flag()))
         if checks.poison:
             poison_pool(canary)
         return canary
@@ -239,6 +239,7 @@ class Guard:
             self.patches.undo()
             self._pools.clear()
             self._incidents.clear()
+            self._recent.clear()
             self._is_closed = True
             self._reporter.closed()
 
