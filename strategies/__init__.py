@@ -3,6 +3,8 @@
 Every strategy can be called with no arguments, and gives frozen, plain-Python cases that build their tensors later.
 """
 
+from kvcanary.serving.traffic import ServerTraffic
+
 from . import _case_types  # noqa: F401
 from ._engines.machines import engine_machine
 from ._engines.simulations import check_simulation, faulty_simulations, healthy_simulations
@@ -24,6 +26,8 @@ from ._kernels.checks import check_attention, check_kv_copy, check_kv_write, che
 from ._kernels.own_kernel import check_against_reference
 from ._kernels.support import supports
 from ._saved.files import load_case, save_case
+from ._servers.live import check_server
+from ._servers.traffic import server_traffic
 from ._transport.model import PoolConfig
 from ._transport.pools import InvalidPoolConfig, invalid_pool_configs, pool_configs
 
@@ -42,6 +46,7 @@ __all__ = [
     "PoolConfig",
     "RangeCase",
     "RequestCase",
+    "ServerTraffic",
     "StateCase",
     "StateTensors",
     "attention_batches",
@@ -51,6 +56,7 @@ __all__ = [
     "check_attention",
     "check_kv_copy",
     "check_kv_write",
+    "check_server",
     "check_simulation",
     "check_state",
     "engine_machine",
@@ -66,6 +72,7 @@ __all__ = [
     "prefix_extend_lengths",
     "range_batches",
     "save_case",
+    "server_traffic",
     "state_batches",
     "supports",
     "workloads",

@@ -2,4 +2,3 @@
 
 from ._engines import configured  # noqa: F401
 from ._selftest import lifetimes, limits, recomputation, version_1  # noqa: F401
-from ._servers import traffic  # noqa: F401

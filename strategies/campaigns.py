@@ -9,3 +9,7 @@ from ._saved.codec import encode
 from ._saved.files import CASE_TYPES, decode_case, dumps, read_file, save_finding
 from ._selftest.drawing import damaged_batch
 from ._selftest.properties import own_suite
+from ._servers.client import API_KEY, ServerClient, without_the_key
+from ._servers.live import LiveServer
+from ._servers.script import script_for
+from ._servers.search import ServerFinding, ServerResults, ServerSearch

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 
-from . import _doctor, _faults, _fuzz, _replay, _run
+from . import _doctor, _faults, _fuzz, _replay, _run, _server_options
 from ._process import Interrupted, sturdy_output
 
 _COMMANDS = {"run": _run, "fuzz": _fuzz, "replay": _replay, "faults": _faults, "doctor": _doctor}
@@ -33,7 +33,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    own, server_command = _server_options.split(sys.argv[1:] if arguments is None else list(arguments))
+    options = _parser().parse_args(own, argparse.Namespace(server_command=server_command))
     with sturdy_output() as output:
         try:
             status = _COMMANDS[options.command].run(options)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import secrets
 import time
@@ -11,30 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import environment
-from . import _targets
+from . import _server_options, _targets
+from ._numbers import counted, positive_count, positive_seconds
 from ._process import Interrupted, printable, signals_interrupt
 
 if TYPE_CHECKING:
     from kvcanary.strategies.campaigns import Cause, Results
 
-HELP = "search for bugs in a scheduler, in a kernel, or in kvcanary's own kernels"
+HELP = "search for bugs in a live server, in a scheduler, in a kernel, or in kvcanary's own kernels"
 _DEFAULT_SECONDS = 30.0
 _PROGRESS_SECONDS = 5
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a positive number, got {text!r}")
-
-
-def _cases(text: str) -> int:
-    if text.isdecimal() and 0 < int(text) <= 10**12:
-        return int(text)
-    raise argparse.ArgumentTypeError(f"must be a whole number from 1 to 10^12, got {text!r}")
 
 
 def _workers(text: str) -> int | str:
@@ -45,8 +30,13 @@ def _workers(text: str) -> int | str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--seconds", type=_seconds, metavar="N", help="how long to search (default: 30, or no limit with --cases)")
-    add("--cases", type=_cases, metavar="N", help="how many cases to try, however busy the machine is")
+    add(
+        "--seconds",
+        type=positive_seconds,
+        metavar="N",
+        help="how long to search (default: 30, or no limit with --cases)",
+    )
+    add("--cases", type=positive_count, metavar="N", help="how many cases to try, however busy the machine is")
     add("--seed", type=int, metavar="S", help="draw the same cases again (default: a fresh one)")
     known = "a finding, or a folder of them: set aside each failure with the same cause"
     add("--known", type=Path, nargs="+", action="extend", default=[], metavar="PATH", help=known)
@@ -54,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tx", action="append", default=[], metavar="SPEC", help="a pytest-xdist gateway, such as ssh=HOST")
     add("--output", type=Path, default=environment.FINDINGS, metavar="DIR", help="for findings (default: %(default)s)")
     _targets.add_arguments(parser)
+    _server_options.add_for_fuzz(parser)
 
 
 def _check_options(options: argparse.Namespace) -> None:
@@ -90,7 +81,11 @@ def run(options: argparse.Namespace) -> int:
     option, target = _targets.chosen(options)
     seed = secrets.randbits(32) if options.seed is None else options.seed
     seconds = options.seconds or (None if options.cases else _DEFAULT_SECONDS)
-    limits = [f"{seconds:g} s" if seconds else "", _counted(options.cases, "case") if options.cases else ""]
+    if _server_options.is_chosen(options):
+        from ._server import fuzz
+
+        return fuzz(options, seed, seconds)
+    limits = [f"{seconds:g} s" if seconds else "", counted(options.cases, "case") if options.cases else ""]
     print(f"Fuzzing for {' or '.join(filter(None, limits))} with --seed {seed}.")
     print("Starting. On a GPU, kernels are compiled first, which can take a minute.")
     began = shown_at = time.monotonic()
@@ -136,10 +131,6 @@ def run(options: argparse.Namespace) -> int:
     return Interrupted.status(interrupt) if interrupt else 0
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def _print_counts(results: Results) -> None:
     print(f"\nRan on: {printable('; '.join(sorted(results.ran_on)))}\n\nCases per property:")
     for name, cases in results.cases.items():
@@ -150,12 +141,12 @@ def _print_counts(results: Results) -> None:
 
 def _verdict(results: Results, interrupted: bool) -> str:
     total = results.cases.total()
-    cases = _counted(total, "case")
+    cases = counted(total, "case")
     aside = (
         f" {results.set_aside:,} more failed as a known finding does, and were set aside." if results.set_aside else ""
     )
     if results.findings:
-        return f"{_counted(len(results.failures), 'finding')} in {cases}.{aside}"
+        return f"{counted(len(results.failures), 'finding')} in {cases}.{aside}"
     if interrupted or results.errors:
         return f"{'Interrupted' if interrupted else 'Incomplete'}: {cases}, no finding.{aside}"
     thin = ""

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from . import _targets
+from . import _server_options, _targets
 from ._process import printable, signals_interrupt
 
 HELP = "run saved cases again"
@@ -16,9 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths", nargs="+", type=Path, metavar="PATH", help="a finding, a file from save_case, or a folder of them"
     )
     _targets.add_arguments(parser)
+    _server_options.add_for_replay(parser)
 
 
 def run(options: argparse.Namespace) -> int:
+    if _server_options.is_chosen(options):
+        from . import _server
+
+        return _server.write_script(options) if options.script else _server.replay(options)
     option, _ = _targets.chosen(options)
     # A worker outlives a case that crashes or hangs. A caller that has torch already, such as a test or a debugger,
     # wants the case in its own process.

@@ -38,16 +38,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("program", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="such as: vllm serve MODEL")
 
 
-def _switch(options: argparse.Namespace) -> dict[str, str]:
-    """The flags add to the variables, and override them."""
-    pairs = [*os.environ.get(settings.OPTIONS, "").split(","), *options.option]
-    variables = {settings.MODE: options.mode or settings.mode() or "log"}
-    variables[settings.OPTIONS] = ",".join(filter(None, pairs))
+def switch_variables(mode: str, pairs: list[str], events: Path | str | None) -> dict[str, str]:
+    """Of two `pairs` for one option, the later wins."""
+    variables = {settings.MODE: mode, settings.OPTIONS: ",".join(filter(None, pairs))}
     settings.parse_options(variables[settings.OPTIONS].split(","))
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    if events := options.events or os.environ.get(settings.EVENTS):
+    if events:
         variables[settings.EVENTS] = os.path.abspath(events)
     return variables
+
+
+def _switch(options: argparse.Namespace) -> dict[str, str]:
+    """The flags add to the variables, and override them."""
+    pairs = [os.environ.get(settings.OPTIONS, ""), *options.option]
+    events = options.events or os.environ.get(settings.EVENTS)
+    return switch_variables(options.mode or settings.mode() or "log", pairs, events)
 
 
 @contextmanager

@@ -32,7 +32,11 @@ def _trial(path: Path, case: Any, property_name: str | None, option: str | None)
         if _targets.option_for(name) == option:
             return Trial.of(case, name)
     needed = _targets.option_for(names[0])
-    advice = f"name the code to run it on with {needed}" if needed else f"it takes no {option}"
+    advice = (
+        f"name the {'server' if needed == '--server' else 'code'} to run it on with {needed}"
+        if needed
+        else f"it takes no {option}"
+    )
     raise ValueError(f"kv-canary: {path}: this is a case of {names[0]!r}: {advice}")
 
 

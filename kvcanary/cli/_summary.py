@@ -21,7 +21,7 @@ class Summary:
     def exit_status(self) -> int:
         if self._totals["violations_found"]:
             return 1
-        return 2 if self._gap() else self.command_status
+        return 2 if self.gap() else self.command_status
 
     def lines(self) -> Iterator[str]:
         attached = [each for each in self.workers if each.attached]
@@ -68,13 +68,13 @@ class Summary:
         if found := self._totals["violations_found"]:
             counts = ", ".join(f"{count:,} {reason}" for reason, count in self._reasons.most_common())
             return f"FOUND {counts or f'{found:,} violations'}."
-        if (gap := self._gap()) is None:
+        if (gap := self.gap()) is None:
             return "clean."
         if self.command_status:
             return f"no verdict: {gap}. The command's status was {self.command_status}."
         return f"no verdict: {gap}."
 
-    def _gap(self) -> str | None:
+    def gap(self) -> str | None:
         """Why a run that found nothing still cannot be called clean."""
         failures = [each.failure for each in self.workers if each.failure]
         if self.is_stale:

@@ -61,6 +61,8 @@ def suite_maker(option: str | None) -> SuiteMaker:
 
 
 def option_for(property_name: str) -> str | None:
+    if property_name == "server traffic":
+        return "--server"
     return next((option for option, target in _TARGETS.items() if property_name in target.properties), None)
 
 

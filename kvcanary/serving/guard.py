@@ -208,6 +208,7 @@ class Guard:
     def idle(self) -> None:
         """The engine has nothing left to run, so no later step would deliver what the last one found."""
         with self.lock:
+            self._fault.look_for_trigger()
             self._sweep_on()
             self._settle()
             self.poll()

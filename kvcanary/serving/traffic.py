@@ -57,7 +57,8 @@ class TimedRequest:
         salt: Requests with equal numbers have the same cache salt, and None is no salt.
         adapter: Which of the server's adapters it uses, counting from 0. None is the base model.
         samples: How many times over to continue it.
-        may_stop: Whether a stop token may end it early, at a step that the scheduler cannot foresee.
+        may_stop: Whether a quarter of the made-up texts' tokens end it early, at a step that no scheduler can foresee.
+        heeds_eos: Whether the model's own last token ends it. If not, SGLang reserves room for all its new tokens.
         hang_up_tokens: The client hangs up once this many tokens have come. None is never.
         hang_up_steps: It first lets this many more steps pass. So with 0 tokens, it can hang up during the prefill.
     """
@@ -70,6 +71,7 @@ class TimedRequest:
     adapter: int | None = None
     samples: int = 1
     may_stop: bool = False
+    heeds_eos: bool = False
     hang_up_tokens: int | None = None
     hang_up_steps: int = 0
 
@@ -84,6 +86,7 @@ class TimedRequest:
         bounded_field("new_tokens", self.new_tokens, 1, MAX_LENGTH)
         bounded_field("samples", self.samples, 1, _MAX_SAMPLES)
         flag("may_stop", self.may_stop)
+        flag("heeds_eos", self.heeds_eos)
         for name in ("wait", "hang_up_steps"):
             bounded_field(name, getattr(self, name), 0, UNTIL_IDLE)
         for name in ("salt", "adapter", "hang_up_tokens"):

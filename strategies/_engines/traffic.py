@@ -86,9 +86,11 @@ class Clients:
             cut = page * source.integer(1, max(1, min(len(prompt), len(other) - 1) // page))
             prompt = (*prompt[:cut], *other[source.choice((cut, cut, cut, 0)) :], 0)
         elif kind == "reply":  # it holds the output of a request before it, and so hits pages that decoding filled
-            earlier = Request(0, prompt, self._bounds.max_new_tokens)
-            prompt += continuation(earlier, 0, self._bounds.vocab_size)
+            prompt += self._answer_to(prompt)
         return prompt[: self._scale.longest]
+
+    def _answer_to(self, prompt: _Prompt) -> _Prompt:
+        return continuation(Request(0, prompt, self._bounds.max_new_tokens), 0, self._bounds.vocab_size)
 
     def request(self, source: Source) -> Request:
         """Its id is 0."""

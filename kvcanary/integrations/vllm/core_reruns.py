@@ -155,7 +155,9 @@ class CoreReruns:
 
     def _run_a_forward(self) -> int | None:
         core, hidden = self._core, self._hidden
-        is_overdue = self._phase is CorePhase.CLOSING or self._planner.is_due(core.forwards)
+        # An idle server runs no forwards, so nothing else would ever make a rerun due that has to evict.
+        cannot_wait = self._share_is_chosen and core.has_loop and core.is_idle()
+        is_overdue = cannot_wait or self._phase is CorePhase.CLOSING or self._planner.is_due(core.forwards)
         tokens = hidden.run(is_overdue)
         self._has_news = True
         if self._phase is not CorePhase.CLOSING:

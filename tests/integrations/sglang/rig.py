@@ -64,6 +64,12 @@ def small_engine():
     return options | {"device": "cpu", "attention_backend": "torch_native", "dtype": "float32"}
 
 
+def server_flags(options):
+    for name, value in options.items():
+        yield "--" + name.replace("_", "-")
+        yield from () if value is True else map(str, value) if isinstance(value, list) else [str(value)]
+
+
 def hicache():
     options = {"enable_hierarchical_cache": True, "hicache_ratio": 8, "max_total_tokens": 256}
     return options | ({} if ON_GPU else {"hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"})

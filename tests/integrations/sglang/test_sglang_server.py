@@ -11,15 +11,9 @@ from contextlib import closing, suppress
 
 import pytest
 from integrations.sglang.models import saved_model
-from integrations.sglang.rig import free_port, read_events, rendezvous, small_engine
+from integrations.sglang.rig import free_port, read_events, rendezvous, server_flags, small_engine
 
 pytestmark = pytest.mark.slow
-
-
-def flags(options):
-    for name, value in options.items():
-        yield "--" + name.replace("_", "-")
-        yield from () if value is True else map(str, value) if isinstance(value, list) else [str(value)]
 
 
 def ask(port, path, body=None):
@@ -45,7 +39,7 @@ def test_a_server_in_abort_mode(tmp_path):
     port, events, log = free_port(), tmp_path / "events.jsonl", tmp_path / "log"
     options = small_engine() | {"model_path": saved_model("llama"), "port": port, "enable_metrics": True}
     command = [sys.executable, "-m", "kvcanary", "run", "--mode", "abort", "--events", str(events), "--"]
-    command += [sys.executable, "-m", "sglang.launch_server", *flags(options)]
+    command += [sys.executable, "-m", "sglang.launch_server", *server_flags(options)]
     variables = os.environ | rendezvous(tmp_path)
 
     def generate(name, salt):

@@ -36,18 +36,25 @@ def small_engine():
     return options | {"kv_cache_memory_bytes": 2 << 20, "kernel_config": {"enable_jit_warmup": False}}
 
 
-def saved_adapter(folder, seed, **arguments):
-    """A request for a LoRA adapter of the tiny Llama, which is written to `folder`."""
+def saved_adapter_files(folder, seed):
+    """Writes a LoRA adapter of the tiny Llama to `folder`."""
     from safetensors.torch import save_file
-    from vllm.lora.request import LoRARequest
 
+    folder.mkdir(exist_ok=True)
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     layer, generator = "base_model.model.model.layers.0.self_attn.v_proj", torch.Generator().manual_seed(seed)
     shapes = {f"{layer}.lora_A.weight": (8, 64), f"{layer}.lora_B.weight": (128, 8)}
     weights = {name: torch.randn(shape, generator=generator) / 4 for name, shape in shapes.items()}
     save_file(weights, folder / "adapter_model.safetensors")
-    return LoRARequest("adapter", 1, str(folder), **arguments)
+    return str(folder)
+
+
+def saved_adapter(folder, seed, **arguments):
+    """A request for such an adapter."""
+    from vllm.lora.request import LoRARequest
+
+    return LoRARequest("adapter", 1, saved_adapter_files(folder, seed), **arguments)
 
 
 def read_events(path):

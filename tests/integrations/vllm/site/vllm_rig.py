@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from pkgutil import resolve_name
 
 
 def platform():
@@ -19,6 +20,8 @@ def prepare():
         from vllm.v1.core import kv_cache_utils
 
         kv_cache_utils.generate_block_hash_extra_keys = no_extra_keys
+    if bug := os.environ.get("RIG_PLANT"):
+        resolve_name(bug)()
 
 
 def _collect_unless_vllm_asks(generation=2, collect=gc.collect):

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from importlib import import_module
 from importlib.metadata import version
+from pkgutil import resolve_name
 from unittest import mock
 
 import torch
@@ -46,6 +47,8 @@ def prepare():
         bugs.prepare()
         _let_the_scheduler_run_ahead()
         _show_the_schedulers_accounts()
+    if bug := os.environ.get("RIG_PLANT"):
+        resolve_name(bug)()
 
 
 def _give_gemma_a_window_pool():
