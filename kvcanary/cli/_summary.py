@@ -27,6 +27,8 @@ class Summary:
         attached = [each for each in self.workers if each.attached]
         yield f"kv-canary: {len(attached)} worker{'' if len(attached) == 1 else 's'} attached: {describe(self._totals)}"
         yield from [f"  {each.worker}: {text}" for each in self.workers for text in each.violations][:_SHOWN]
+        cases = [incident["case"] for each in self.workers for incident in each.incidents if incident["case"]]
+        yield from (f"  an incident's traffic is saved in {case}" for case in cases[:_SHOWN])
         yield from self._arrivals()
         yield from self._recomputation()
         for text in dict.fromkeys(text for each in self.workers for text in each.not_covered):

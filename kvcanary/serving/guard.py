@@ -17,7 +17,7 @@ from ..violation_log import logger
 from ..violations import CanaryViolation, Reason, Violation, summarise
 from .adapter import Adapter, PoolSpec, Survey
 from .findings import PagesByRequest, RecentRequests, Response
-from .incidents import IncidentBook
+from .incident_book import IncidentBook
 from .pages import poison_pool
 from .patches import ReportingPatches
 from .planting import FaultRequest

@@ -1,11 +1,12 @@
 """Turns the recorded requests into a case for `kvcanary replay --server`, which holds their shape and nothing else.
 
 A prompt becomes passages of made-up texts, and a salt or an adapter becomes a number in the order of its first use.
-Two prompts share passages only as far as the engine's prefix cache tells its clients anyway: whole pages under one
-salt, or the hit that the engine really gave. So the case answers no guess at a prompt that the server would not.
+Two prompts share passages in whole pages under one salt, or as far as the hit that the engine really gave, which its
+client can see too. So someone who sent requests of their own cannot work another prompt out token by token.
 """
 
 import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -19,12 +20,19 @@ from .traffic import MAX_TOKENS, UNTIL_IDLE, Passage, ServerTraffic, TimedReques
 # Together these keep the file below the size that a saved case may have.
 _MOST_REQUESTS, _MOST_SHARED_PASSAGES = 2048, 64
 _STEPS_TO_SPARE = 8  # for which a request that had not run to its end goes on
+_LEAST_PAGE = 16  # tokens. Smaller pages are taken several at a time
 _TOKEN = np.dtype(np.uint32)
 
 
 class _CommonOpening(NamedTuple):
     length: int
     source: int  # the number of the earlier request that has it too
+
+
+class _ShapedPrompt(NamedTuple):
+    request: RecordedRequest
+    tokens: bytes
+    passages: list[Passage]
 
 
 class _EarlierPrompts:
@@ -48,37 +56,74 @@ def _shared_tokens(first: bytes, second: bytes) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-def _cut(passages: Sequence[Passage], length: int) -> list[Passage]:
-    kept = []
-    for passage in passages[:_MOST_SHARED_PASSAGES]:
-        if length > 0:
-            kept.append(passage if passage.length <= length else replace(passage, length=length))
-        length -= passage.length
-    return kept
+def _part(passages: Sequence[Passage], start: int, length: int) -> list[Passage]:
+    """The passages of those positions of a prompt."""
+    part, position = [], 0
+    for passage in passages:
+        first, end = max(start, position), min(start + length, position + passage.length)
+        if first < end:
+            part.append(replace(passage, start=passage.start + first - position, length=end - first))
+        position += passage.length
+    return part
 
 
-def _prompts(requests: Sequence[RecordedRequest], page_size: int) -> list[list[Passage]]:
-    of_anyone, by_salt = _EarlierPrompts(), defaultdict[Hashable, _EarlierPrompts](_EarlierPrompts)
-    prompts: list[list[Passage]] = []
-    for number, request in enumerate(requests):
+def _length(passages: Sequence[Passage]) -> int:
+    return sum(passage.length for passage in passages)
+
+
+class _PromptShapes:
+    """Give it the requests in order."""
+
+    def __init__(self, page_size: int) -> None:
+        self._page_size = page_size * -(-_LEAST_PAGE // page_size)
+        self._of_anyone, self._by_salt = _EarlierPrompts(), defaultdict[Hashable, _EarlierPrompts](_EarlierPrompts)
+        self._earlier: list[_ShapedPrompt] = []
+
+    def add(self, request: RecordedRequest, is_reader: bool) -> list[Passage]:
         tokens = np.array(request.prompt[: request.prompt_length], np.int64).astype(_TOKEN).tobytes()
-        with_its_tenant, with_anyone = by_salt[request.salt].add(tokens, number), of_anyone.add(tokens, number)
         hit = min(request.first_hit_end, request.prompt_length)
-        if min(hit, with_anyone.length) > with_its_tenant.length:  # the engine has mixed tenants up
-            shared, source = min(hit, with_anyone.length), with_anyone.source
+        passages = self._shared_prefix(request, tokens, hit)
+        if is_reader:
+            passages += self._pages_from_elsewhere(request, tokens, _length(passages), hit)
+        del passages[_MOST_SHARED_PASSAGES:]
+        if (position := _length(passages)) < (end := max(1, request.prompt_length)):
+            passages.append(Passage(len(self._earlier), position, end - position))
+        self._earlier.append(_ShapedPrompt(request, tokens, passages))
+        return passages
+
+    def _shared_prefix(self, request: RecordedRequest, tokens: bytes, hit: int) -> list[Passage]:
+        number = len(self._earlier)
+        own, anyones = self._by_salt[request.salt].add(tokens, number), self._of_anyone.add(tokens, number)
+        if min(hit, anyones.length) > own.length:  # the engine has mixed tenants up
+            length, source = min(hit, anyones.length), anyones.source
         else:
-            length, source = with_its_tenant
-            shared = max(length // page_size * page_size, min(hit, length))
-        passages = _cut(prompts[source], shared) if shared else []
-        position, earlier = sum(each.length for each in passages), requests[source]
+            length, source = max(own.length - own.length % self._page_size, min(hit, own.length)), own.source
+        if not length:
+            return []
+        earlier = self._earlier[source]
+        passages = _part(earlier.passages, 0, length)
         # A hit that goes past the whole of an earlier prompt is on its answer, as in the next turn of a chat.
-        if 0 < position == earlier.prompt_length < hit and earlier.new_tokens:
-            passages.append(Passage(source, 0, min(hit - position, earlier.new_tokens), is_answer=True))
-            position += passages[-1].length
-        if (rest := max(1, request.prompt_length) - position) > 0:
-            passages.append(Passage(number, position, rest))
-        prompts.append(passages)
-    return prompts
+        if length == earlier.request.prompt_length < hit and earlier.request.new_tokens:
+            passages.append(Passage(source, 0, min(hit - length, earlier.request.new_tokens), is_answer=True))
+        return passages
+
+    def _pages_from_elsewhere(self, request: RecordedRequest, tokens: bytes, start: int, hit: int) -> list[Passage]:
+        """A key that leaves out what came before a page gives a hit on equal tokens after another prefix."""
+        passages: list[Passage] = []
+        page_bytes = self._page_size * _TOKEN.itemsize
+        while start + self._page_size <= hit and len(passages) < _MOST_SHARED_PASSAGES:
+            rest = tokens[start * _TOKEN.itemsize : hit * _TOKEN.itemsize]
+            tenants = (each for each in reversed(self._earlier) if each.request.salt == request.salt)
+            places = ((each, each.tokens.find(rest[:page_bytes])) for each in tenants)
+            found = next(((each, at) for each, at in places if at >= 0 and at % _TOKEN.itemsize == 0), None)
+            if found is None:
+                break
+            earlier, at = found
+            length = _shared_tokens(rest, earlier.tokens[at:]) // self._page_size * self._page_size
+            passages += _part(earlier.passages, at // _TOKEN.itemsize, length)
+            start += length
+        # A prompt cannot begin with an answer, and the engine's own answer would not hold those tokens again.
+        return list(itertools.takewhile(lambda passage: not passage.is_answer, passages))
 
 
 def _wait(before: RecordedRequest, request: RecordedRequest) -> int:
@@ -111,9 +156,14 @@ def latest_that_fit(requests: Sequence[RecordedRequest]) -> list[RecordedRequest
     return kept[::-1]
 
 
-def shape_of(requests: Sequence[RecordedRequest], page_size: int, step: int) -> ServerTraffic:
-    """Each request's id is its place among `requests`. `step` is the present one."""
-    prompts = _prompts(requests, page_size)
+def shape_of(
+    requests: Sequence[RecordedRequest], page_size: int, step: int, reader: RecordedRequest | None = None
+) -> ServerTraffic:
+    """Each request's id is its place among `requests`. `step` is the present one, and `reader` is the incident's."""
+    shapes = _PromptShapes(page_size)
+    prompts = [shapes.add(request, request is reader) for request in requests]
+    # SGLang keeps room for the whole of a request that ignores the end of text, and so would preempt none.
+    heeds_eos = any(request.preemptions for request in requests)
     salts, adapters = _numbered([each.salt for each in requests]), _numbered([each.adapter for each in requests])
     timed = (
         TimedRequest(
@@ -123,6 +173,7 @@ def shape_of(requests: Sequence[RecordedRequest], page_size: int, step: int) -> 
             wait=_wait(requests[number - 1], request) if number else 0,
             salt=salts[number],
             adapter=adapters[number],
+            heeds_eos=heeds_eos,
             hang_up_tokens=request.new_tokens if request.was_cancelled else None,
             # With no token to wait for, the client must at least let it begin.
             hang_up_steps=max(1, request.prefill_steps) if request.was_cancelled and not request.new_tokens else 0,

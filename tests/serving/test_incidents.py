@@ -13,13 +13,15 @@ from toy import tokens_of
 from toy_worker import Worker
 
 from kvcanary import KVView, Reason, Violation
+from kvcanary.cli._summary import Summary
 from kvcanary.reference import fingerprint
-from kvcanary.serving import incidents, sinks, status_files
+from kvcanary.serving import incident_book, sinks, status_files
 from kvcanary.serving.adapter import PoolSpec
 from kvcanary.serving.locating import locate
 from kvcanary.serving.recorder import RecordedRequest
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.setups import EngineSetup, describe_worker
+from kvcanary.strategies import load_case
 from kvcanary.violations import in_brief
 
 
@@ -91,6 +93,25 @@ def test_one_flipped_bit_is_one_event_that_explains_itself(server, log):
     assert (setup["flags"], bool(setup["gpu"])) == ({"block-size": 4}, server.device.type == "cuda")
     assert Path(incident["case"]).with_suffix(".txt").read_text() == incident["message"] + "\n"
     assert log.text.count(incident["message"]) == 1
+    assert [each.prompt_len for each in load_case(incident["case"]).requests] == [5, 5, 5]
+    summary = Summary(workers=[status], unreached=[], is_stale=False, command_status=0)
+    assert incident["case"] in "\n".join(summary.lines())
+
+
+def test_a_reader_of_an_earlier_releases_events_finds_every_field_in_todays(server):
+    """That release wrote the sample from these same steps."""
+    server.forward((1, 0, 5))
+    server.kv[1][9] += 1
+    server.forward((1, 5, 1))
+    server.guard.close()
+    sample = map(json.loads, (Path(__file__).parents[1] / "samples/events-v1.jsonl").read_text().splitlines())
+    released = {event["event"]: event for event in reversed(list(sample))}
+    assert released.keys() == {"attached", "violation", "stats"}
+    for kind, old in released.items():
+        new = server.events(kind)[0]
+        assert {name: type(new[name]) for name in old} == {name: type(value) for name, value in old.items()}
+    same = released["violation"].keys() - {"time", "worker", "expected", "found", "message"}
+    assert [name for name in same if server.events("violation")[0][name] != released["violation"][name]] == []
 
 
 def test_the_writer_of_a_prefix_is_known_long_after_its_step_is_forgotten(server):
@@ -158,9 +179,9 @@ def test_a_flood_is_counted_whole_and_explained_only_in_part(server):
     server.admit(1)
     flood(0)
     assert (len(server.incidents()), server.status().incident_counts["RECOMPUTE_MISMATCH"]) == (10, 30)
-    clock = incidents.time.monotonic()
+    clock = incident_book.time.monotonic()
     for minute in range(1, 12):
-        with mock.patch.object(incidents.time, "monotonic", return_value=clock + 61 * minute):
+        with mock.patch.object(incident_book.time, "monotonic", return_value=clock + 61 * minute):
             flood(30 * minute)
     explained = server.incidents()
     assert (len(explained), {tuple(each["layers"]) for each in explained}) == (120, {(2,)})
@@ -179,7 +200,7 @@ def test_a_folder_that_cannot_be_written_costs_only_the_files(server, log):
 def test_a_violation_is_acted_on_even_if_it_cannot_be_explained(server, log):
     server.admit(1)
     server.flip(0, 9)
-    with mock.patch.object(incidents, "locate", side_effect=RuntimeError("the device is gone")):
+    with mock.patch.object(incident_book, "locate", side_effect=RuntimeError("the device is gone")):
         (incident,) = server.incidents()
     assert (incident["writer"]["request_id"], "explained only in part" in log.text) == ("r1", True)
     assert server.status().failure is None

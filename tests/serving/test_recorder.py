@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,25 +11,23 @@ from kvcanary.serving.recorder import KEPT_REQUESTS, RecordedRequest, TrafficRec
 from kvcanary.serving.traffic import UNTIL_IDLE, Passage
 from kvcanary.serving.traffic_shape import latest_that_fit, shape_of
 
-PAGE = 4
-# Few letters, so that prompts often begin alike.
-TRAFFIC = st.lists(
-    st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=14), st.sampled_from([None, "a", "b"])),
-    min_size=1,
-    max_size=8,
-)
+PAGE = 16
+# Few letters, in runs, so that prompts often begin alike.
+RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 7, 16, 20])), min_size=1, max_size=4)
+PROMPTS = RUNS.map(lambda runs: [letter for letter, length in runs for _ in range(length)])
+TRAFFIC = st.lists(st.tuples(PROMPTS, st.sampled_from([None, "a", "b"])), min_size=1, max_size=8)
 
 
 def request(name, prompt, hit=0, most_new_tokens=100, **more):
     return RecordedRequest(id=name, prompt=prompt, most_new_tokens=most_new_tokens, hit_end=hit, load_end=hit, **more)
 
 
-def case_of(*requests):
+def case_of(*requests, page_size=PAGE):
     recorder = TrafficRecorder()
     for each in requests:
         recorder.admit(each, 0)
         recorder.end(each.id, 3)
-    return shape_of(recorder.requests(), PAGE, 0)
+    return shape_of(recorder.requests(), page_size, 0, reader=requests[-1])
 
 
 def made_up(case):
@@ -76,6 +75,20 @@ def test_a_hit_that_the_engine_gave_is_kept_within_a_page_and_across_tenants():
     assert [each.salt for each in case.requests] == [0, 1, 0]
 
 
+@pytest.mark.parametrize(("page_size", "kept"), [(1, 32), (12, 24), (64, 0)])
+def test_small_pages_say_no_more_of_a_prompt_that_had_no_hit(page_size, kept):
+    case = case_of(request(0, [1] * 50), request(1, [1] * 47 + [2]), page_size=page_size)
+    assert shared(*made_up(case)) == kept
+
+
+@pytest.mark.parametrize(("hit", "salt", "is_kept"), [(48, None, True), (16, None, False), (48, "another's", False)])
+def test_the_readers_wrong_hit_on_pages_after_another_prefix_is_kept(hit, salt, is_kept):
+    pages = list(range(100, 132))
+    first, second = request(0, [1] * 16 + pages + [3], salt=salt), request(1, [2] * 16 + [4] * 5)
+    one, two, reader = made_up(case_of(first, second, request(2, [2] * 16 + pages + [3], hit=hit)))
+    assert (len(reader), shared(reader, two), shared(reader[16:], one[16:])) == (49, 16, 32 * is_kept)
+
+
 def test_the_next_turn_of_a_chat_quotes_the_answer():
     case = case_of(request(0, [1] * 6), request(1, [1] * 6 + [2] * 9, hit=8))
     assert case.requests[1].prompt == (Passage(0, 0, 6), Passage(0, 0, 2, is_answer=True), Passage(1, 8, 7))
@@ -99,6 +112,7 @@ def test_timing_cancels_preemptions_and_adapters():
         (5, 3, 10, 2, 1),
         (5, UNTIL_IDLE, 13, None, 0),
     ]
+    assert all(each.heeds_eos for each in timed)
     reached = {"request": 2, "batch": 1, "cancel": 1, "preemption": 1, "prefix_hit": 1, "chunked_prefill": 1}
     assert (+recorder.situations, recorder.running) == (reached | {"adapter": 3}, 1)
 

@@ -71,7 +71,6 @@ _RECEIVER = "managers.scheduler_components.request_receiver:SchedulerRequestRece
 
 _ESSENTIAL = [
     *_in("runtime_context", "get_device get_exec get_memory get_parallel get_spec max_speculative_num_draft_tokens"),
-    *_in("runtime_context", "get_model get_schedule get_lora"),
     *_setting("Parallel", "nnodes tp_size pp_size dp_size tp_rank pp_rank dp_rank tp_group"),
     *_setting("Parallel", "attn_dp_enabled attn_dp_rank attn_tp_size attn_tp_rank"),
     *_setting("Memory", "enable_hierarchical_cache"),

@@ -325,13 +325,13 @@ class DecodeLists:
 
 # What an incident says of it, by the group of settings that has each. These only describe, so a release may lack any.
 _FLAGS = {
-    context.get_model: "dtype quantization revision kv_cache_dtype",
-    context.get_schedule: "page_size chunked_prefill_size enable_mixed_chunk disable_overlap_schedule schedule_policy",
-    get_memory: "disable_radix_cache radix_eviction_policy enable_hierarchical_cache",
-    get_parallel: "tp_size pp_size dp_size",
-    get_spec: "speculative_algorithm speculative_num_draft_tokens speculative_eagle_topk",
-    get_exec: "kernel.attention_backend graph.disable_cuda_graph mamba.mamba_radix_cache_strategy",
-    context.get_lora: "enable_lora",
+    "get_model": "model_path dtype quantization revision kv_cache_dtype",
+    "get_schedule": "page_size chunked_prefill_size enable_mixed_chunk disable_overlap_schedule schedule_policy",
+    "get_memory": "disable_radix_cache radix_eviction_policy enable_hierarchical_cache",
+    "get_parallel": "tp_size pp_size dp_size",
+    "get_spec": "speculative_algorithm speculative_num_draft_tokens speculative_eagle_topk",
+    "get_exec": "kernel.attention_backend graph.disable_cuda_graph mamba.mamba_radix_cache_strategy",
+    "get_lora": "enable_lora",
 }
 
 
@@ -433,17 +433,19 @@ class SglangScheduler:
     def setup(self, pool_slots: int) -> EngineSetup:
         flags: dict[str, Any] = {}
         for group, paths in _FLAGS.items():
-            flags |= read_settings(group(), {path.split(".")[-1].replace("_", "-"): path for path in paths.split()})
+            names = {path.split(".")[-1].replace("_", "-"): path for path in paths.split()}
+            flags |= read_settings(getattr(context, group, object)(), names)
         sizes = {"page_tokens": self.page_size, "pool_tokens": pool_slots - self.page_size}
         paths_of_sizes = {
             "max_requests": "max_running_requests",
-            "max_step_tokens": "chunked_prefill_size" if "chunked-prefill-size" in flags else "max_prefill_tokens",
+            "max_step_tokens": "chunked_prefill_size"
+            if flags.get("chunked-prefill-size", 0) > 0
+            else "max_prefill_tokens",
             "context_tokens": "model_config.context_len",
             "vocabulary_tokens": "model_config.vocab_size",
         }
         sizes |= read_settings(self._scheduler, paths_of_sizes)
-        name = read_settings(context.get_model(), {"model": "model_path"}).get("model")
-        return EngineSetup(model=name, flags=flags, sizes=sizes)
+        return EngineSetup(model=flags.pop("model-path", None), flags=flags, sizes=sizes)
 
     def unsupported_pools(self) -> list[str]:
         parts = _attention_parts(self._runner).values()

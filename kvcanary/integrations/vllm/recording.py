@@ -1,7 +1,6 @@
 """Feeds each worker's `TrafficRecorder`. The scheduler adds what a worker cannot know to the notes of a step."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
 
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.patches import ReportingPatches
@@ -10,15 +9,12 @@ from kvcanary.serving.recorder import RecordedRequest
 from .notes import RequestIdentity, TrafficNews, portable
 from .release import ScheduledStep, VllmRequest, VllmScheduler
 
-if TYPE_CHECKING:
-    from .scheduler import RequestAdmission
-
 
 class TrafficWatch:
     """In the scheduler's process. Its counts wait for a step in which a request comes or ends."""
 
-    def __init__(self, scheduler: VllmScheduler, patches: ReportingPatches) -> None:
-        self._scheduler, self._speculates = scheduler, scheduler.speculates
+    def __init__(self, scheduler: VllmScheduler, patches: ReportingPatches, hit_end_of: Callable[[str], int]) -> None:
+        self._scheduler, self._speculates, self._hit_end_of = scheduler, scheduler.speculates, hit_end_of
         self._requests: dict[str, VllmRequest] = {}  # the scheduler forgets one before a step says that it has ended
         self._evictions = self._drafting_steps = 0
         patches.follow(*scheduler.allocate_blocks, before=self._allocating)
@@ -26,7 +22,7 @@ class TrafficWatch:
     def _allocating(self, num_blocks: int) -> None:
         self._evictions += self._scheduler.would_evict(num_blocks)
 
-    def news_of(self, step: ScheduledStep, admissions: Mapping[str, "RequestAdmission"]) -> TrafficNews | None:
+    def news_of(self, step: ScheduledStep) -> TrafficNews | None:
         """None for a plain decode step."""
         if self._speculates and step.scheduled_spec_decode_tokens:
             self._drafting_steps += 1
@@ -39,7 +35,7 @@ class TrafficWatch:
                 news.ended.append((name, request.new_tokens, request.was_cancelled))
         for new in step.scheduled_new_reqs:
             if request := self._scheduler.request(name := new.req_id):
-                news.admitted.append((request.most_new_tokens, admissions[name].hit_end, request.preemptions > 0))
+                news.admitted.append((request.most_new_tokens, self._hit_end_of(name), request.preemptions > 0))
                 self._requests[name] = request
         return portable(news)
 

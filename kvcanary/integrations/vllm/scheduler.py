@@ -57,7 +57,9 @@ class SchedulerHooks:
     def _hook(self) -> None:
         scheduler, patches = self.scheduler, self.patches
         patches.follow(*scheduler.schedule, after=self._scheduled)
-        self._traffic = TrafficWatch(scheduler, patches) if needs.is_on(needs.TRAFFIC) else None
+        self._traffic = None
+        if needs.is_on(needs.TRAFFIC):
+            self._traffic = TrafficWatch(scheduler, patches, lambda name: self.admissions[name].hit_end)
         before = self._before_taking_output if self.aborter else None
         patches.follow(*scheduler.take_output, after=self._took_output, before=before)
         # In a plain pool the next write replaces a block's old records, so no worker needs to hear of it.
@@ -105,7 +107,7 @@ class SchedulerHooks:
             request = self.scheduler.request(new.req_id)
             assert request is not None
             self._admit(request, new)
-        if self._traffic and (news := self._traffic.news_of(step, self.admissions)):
+        if self._traffic and (news := self._traffic.news_of(step)):
             self.notes.traffic = news
         setattr(step, ATTRIBUTE, self.take_notes())
 

@@ -92,6 +92,10 @@ class Driver(ABC):
         """Admit more of the requests than can finish side by side. Gives the number of preemptions."""
 
     @abstractmethod
+    def hang_up_on(self, ask):
+        """Start the request, and cancel it soon after its first token."""
+
+    @abstractmethod
     def serve_with_one_cache_key(self, first, second):
         """Serve requests of these names in turn, while a bug gives the second a hit on the first one's prefix."""
 

@@ -62,6 +62,9 @@ class SglangDriver(Driver):
         # SGLang keeps room for the whole of a request that ignores the end of text.
         return sum(each["meta_info"]["num_retractions"] for each in self._together(asks, ignore_eos=False))
 
+    def hang_up_on(self, ask):
+        self.rig.ask("hang_up", self.rig.request(ask.name, ask.prompt, ask.new_tokens))
+
     def serve_with_one_cache_key(self, first, second):
         prompt = self.text(PAGE + 2)
         for name in (first, second):

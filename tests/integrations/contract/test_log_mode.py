@@ -226,6 +226,8 @@ def test_a_violations_event_says_where_and_who(engine):
 @pytest.mark.short
 def test_a_stray_write_is_one_incident_that_names_its_writer_and_saves_its_traffic(engine):
     earlier, stem = len(engine.events("violation")), engine.text(2 * PAGE)
+    cancels = situations(engine)["cancel"]
+    engine.hang_up_on(Ask("impatient", engine.text(5), 200))
     engine.serve(Ask("author", [*stem, 1], 2))
     engine.serve(Ask("neighbour", engine.text(2 * PAGE + 3), 4), Ask("victim", [*stem, 2, 3, 4], 4), bug="stray_write")
     (event,) = engine.events("violation")[earlier:]
@@ -243,6 +245,9 @@ def test_a_stray_write_is_one_incident_that_names_its_writer_and_saves_its_traff
     assert (sum(lengths[0]), lengths[1][-1], sum(lengths[1])) == (2 * PAGE + 1, 3, 2 * PAGE + 3)
     assert victim["prompt"][-2]["text"] == author["prompt"][-1]["text"]
     assert (author["new_tokens"], victim["new_tokens"]) == (2, 4)
+    impatient = case["requests"][author["id"] - 1]
+    assert 1 <= impatient["hang_up_tokens"] < impatient["new_tokens"] < 200
+    assert (author["hang_up_tokens"], situations(engine)["cancel"]) == (None, cancels + 1)
 
 
 def test_a_file_plants_a_fault_in_a_running_engine(engine, trigger):

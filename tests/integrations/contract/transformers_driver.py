@@ -53,13 +53,16 @@ class TransformersDriver(Driver):
             return faults.after_the_victims_forward(getattr(faults, bug))
         return faults.at_the_victim(getattr(faults, bug)) if bug else nullcontext()
 
-    def serve(self, *asks, bug=None):
+    def _manager_with(self, *asks):
         config = rig.Setup().config(page_size=PAGE, num_pages=POOL_TOKENS // PAGE, chunk_size=4 * PAGE)
         manager = self._model.init_continuous_batching(rig.decoding(), config)
         manager.background_thread_status.clear()  # a manager that has stopped takes no requests
         for ask in asks:
             manager.add_request(ask.prompt, ask.name, ask.new_tokens)
-        cached_tokens = {}
+        return manager
+
+    def serve(self, *asks, bug=None):
+        manager, cached_tokens = self._manager_with(*asks), {}
 
         def note_the_hit(search, cache, name, prompt):
             cached_tokens[name] = search(cache, name, prompt)
@@ -83,6 +86,18 @@ class TransformersDriver(Driver):
         ) as preempt:
             self.serve(*asks)
         return preempt.call_count
+
+    def hang_up_on(self, ask):
+        def cancel(original, engines_scheduler):
+            if (state := engines_scheduler.active_requests.get(ask.name)) and state.generated_tokens:
+                engines_scheduler.set_request_cancellation(ask.name)
+            return original(engines_scheduler)
+
+        manager = self._manager_with(ask)
+        with faults.wrapped(scheduler.Scheduler, "clear_cancelled_requests", cancel):
+            manager.start()
+            manager.stop(keep_for_next_session=True)
+        manager.output_router.output_queue.queue.clear()
 
     def serve_with_one_cache_key(self, first, second):
         with faults.colliding_cache_keys():

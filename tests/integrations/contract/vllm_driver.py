@@ -104,6 +104,12 @@ class VllmDriver(Driver):
         self.serve(*asks)
         return self.rig.metric("num_preemptions") - before
 
+    def hang_up_on(self, ask):
+        self.rig.add(ask.name, ask.prompt, ask.new_tokens)
+        while not self.rig.llm.llm_engine.step():
+            pass
+        self.rig.llm.llm_engine.abort_request([ask.name])
+
     def serve_with_one_cache_key(self, first, second):
         from vllm_rig import no_extra_keys
 

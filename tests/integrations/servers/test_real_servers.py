@@ -79,6 +79,18 @@ def test_a_bug_is_found_shrunk_and_gone_once_it_is_mended(run, bug):
 
 
 @very_slow
+@pytest.mark.parametrize("bug", ["vllm_forgets_the_parent", "sglang_cuts_salts_short"])
+def test_the_case_that_a_server_saves_with_an_incident_brings_its_bug_back(run, bug, tmp_path):
+    engine, saving = bug.partition("_")[0], ["--option", f"incidents={tmp_path / 'incidents'}"]
+    assert run(engine, "fuzz", "--seed", 1, "--cases", 9, "--shrink", 0, *saving, bug=bug)[0] == 1
+    first = min((tmp_path / "incidents").glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
+    status, verdict = run(engine, "replay", first, "--tries", 1, bug=bug)
+    (finding,) = verdict["findings"]
+    assert status == 1
+    assert first.with_suffix(".txt").read_text().split(": ")[1].split()[0] in finding["causes"]
+
+
+@very_slow
 def test_a_crash_is_found(run):
     status, verdict = run("vllm", "fuzz", "--seed", 1, "--cases", 3, "--shrink", 0, bug="vllm_dies_of_a_preemption")
     (finding,) = verdict["findings"]

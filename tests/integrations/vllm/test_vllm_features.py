@@ -85,6 +85,7 @@ def test_speculation(method):
     with running(tiny_model("llama"), speculative_config=config) as engine:
         serve_a_mix(engine, 6)
         assert engine.metric("spec_decode_num_draft_tokens")
+        assert engine.statuses()[-1].situations["speculation"] > 0
         assert ("draft model's KV" in coverage(engine, "not_covered")) == (method == "draft_model")
         assert_still_checked(engine)
 
@@ -114,6 +115,9 @@ def test_lora(tmp_path):
         assert base_then_tuned() == set()
         with without_extra_keys():
             assert base_then_tuned() == {("WRONG_PREFIX", "tuned")}
+        incident = engine.events("violation")[0]["incident"]
+        assert (incident["reader"]["adapted"], incident["writer"]["request_id"][:4]) == (True, "base")
+        assert [engine.statuses()[-1].situations[name] for name in ("adapter", "salt")] == [2, 0]
 
 
 def test_a_kv_connector(tmp_path):
@@ -124,6 +128,7 @@ def test_a_kv_connector(tmp_path):
         engine.forget()
         assert engine.generate({"second": prompt}, 3)["second"] == computed
         assert engine.metric("external_prefix_cache_hits")
+        assert [engine.statuses()[-1].situations[name] for name in ("load", "prefix_hit")] == [1, 0]
         assert engine.findings() == []
         assert "connector" in coverage(engine, "not_covered")
         assert_still_checked(engine)

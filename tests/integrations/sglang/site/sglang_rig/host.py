@@ -73,6 +73,18 @@ def while_busy(engine, running, late):
     return _settled(engine.loop.run_until_complete(both()))
 
 
+def hang_up(engine, request):
+    """Abort it after its first token. Gives its last output."""
+
+    async def abort_midway():
+        chunks = await engine.async_generate(**request, stream=True)
+        await anext(chunks)
+        engine.tokenizer_manager.abort_request(request["rid"])
+        return [chunk async for chunk in chunks][-1]
+
+    return _settled(engine.loop.run_until_complete(abort_midway()))
+
+
 def succeeds(engine, name, *arguments):
     result = getattr(engine, name)(*arguments)
     return result[0] if isinstance(result, tuple) else result.success
