@@ -3,7 +3,7 @@
 import socket
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -82,7 +82,7 @@ class Guard:
         self._forwards = 0  # since the last reset
         self._host_totals: Counter[str] = Counter(exit_audits=0, violations_found=0)
         self._host_violations: list[Violation] = []
-        self._named_lately: dict[RequestId, None] = {}  # a set that keeps its order
+        self._named_lately: dict[Hashable, None] = {}  # a set that keeps its order
         self._not_recomputed: Mapping[str, int] = {}
         self._before_reset: Counter[str] = Counter()
         self._closing_report, self._is_closed = Report(), False

@@ -63,7 +63,7 @@ class RotaryAxes:
         if not batch.has_prefill:
             return False
         bends, bent, unknown = [], [], []
-        for place in batch.is_prefilling_np[: batch.num_reqs].nonzero()[0]:
+        for place in batch.is_prefilling_np[: batch.num_reqs].nonzero()[0].tolist():
             start, count = int(batch.num_computed_prefill_tokens_np[place]), int(batch.num_scheduled_tokens[place])
             if (part := self._prompts[batch.req_ids[place]].bends[:, start : start + count]).size:
                 bends.append(part)

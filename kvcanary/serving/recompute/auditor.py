@@ -116,7 +116,7 @@ class Auditor:
             excess = excess or judge.first_excess(errors, bounds, Levels(*np.multiply(limits, _FRESH_ALONE_MARGIN)))
         if excess is None:
             return None
-        position = start + excess.index
+        position = start + excess.offset
         return Violation(
             Reason.RECOMPUTE_MISMATCH,
             self._guard.steps,

@@ -63,7 +63,7 @@ class Excess(NamedTuple):
     """Where errors first pass their limit."""
 
     layer: int
-    index: int  # among the tokens that were compared
+    offset: int  # among the tokens that were compared
     tokens: int  # how many of that layer's are over the limit
     error: float
     limit: float
