@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -22,7 +23,7 @@ from .patches import ReportingPatches
 from .planting import FaultRequest
 from .relay import Relay
 from .reporter import Reporter, cause_of
-from .requests import RequestId
+from .requests import RequestId, Standing
 from .settings import Settings
 from .sinks import LogSink, Sink
 from .status_files import Victims
@@ -82,7 +83,7 @@ class Guard:
         self._forwards = 0  # since the last reset
         self._host_totals: Counter[str] = Counter(exit_audits=0, violations_found=0)
         self._host_violations: list[Violation] = []
-        self._named_lately: dict[Hashable, None] = {}  # a set that keeps its order
+        self._standings: WeakValueDictionary[Hashable, Standing] = WeakValueDictionary()
         self._not_recomputed: Mapping[str, int] = {}
         self._before_reset: Counter[str] = Counter()
         self._closing_report, self._is_closed = Report(), False
@@ -242,9 +243,11 @@ class Guard:
                 logger.error("%s", summarise([violation]))
             self._deliver(violation, lambda: pages)
 
-    def has_reported(self, request_id: RequestId) -> bool:
-        """Whether one of the latest violations named this request. Recomputing it would tell nothing new."""
-        return request_id in self._named_lately
+    def new_standing(self, request_id: RequestId) -> Standing:
+        """For a request that is about to have its first step. From now on, a violation with this id is laid at it."""
+        with self.lock:
+            standing = self._standings[request_id] = Standing()
+        return standing
 
     def does_not_check(self, text: str) -> None:
         """Announce a gap that the survey does not list, such as one that shows only while serving."""
@@ -277,10 +280,11 @@ class Guard:
             self._response.stop_engine(f"kv-canary: {cause_of(error)}")
 
     def _deliver(self, violation: Violation, pages_in_doubt: Callable[[], Iterable[int]]) -> None:
-        if violation.request_id is not None:
-            self._named_lately[violation.request_id] = None
-            if len(self._named_lately) > _KEPT:
-                del self._named_lately[next(iter(self._named_lately))]
+        # A recomputed request ended some time ago, and another may have taken its id since.
+        if violation.reason is not Reason.RECOMPUTE_MISMATCH and (
+            standing := self._standings.get(violation.request_id)
+        ):
+            standing.is_reported = True
         self._reporter.found(violation)
         self._response.respond(violation, pages_in_doubt)
 

@@ -10,6 +10,16 @@ from .tokens import StandIns, own_tokens
 RequestId = str | int
 
 
+@dataclass(eq=False)
+class Standing:
+    """Whether a violation has named one request, so that recomputing it would tell nothing new.
+
+    An adapter keeps it with the request, since a client may give the same id to a later one.
+    """
+
+    is_reported: bool = False
+
+
 class Stretch(NamedTuple):
     """Positions of one request whose KV came by one way."""
 

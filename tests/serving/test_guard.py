@@ -65,6 +65,17 @@ def worker(backend, kvcanary_device, tmp_path, monkeypatch):
         each.guard.close()
 
 
+def test_a_violation_is_laid_at_the_request_that_has_its_id_now(worker):
+    toy = worker(sweep_bytes=0)
+    earlier, named = toy.guard.new_standing("r1"), toy.guard.new_standing("r1")
+    toy.kv[1][9] += 1
+    toy.forward((1, 5, 1))
+    toy.guard.idle()
+    later = toy.guard.new_standing("r1")
+    toy.guard.found(Violation(Reason.RECOMPUTE_MISMATCH, 2, request_id="r1"))  # that of the earlier one
+    assert [each.is_reported for each in (earlier, named, later)] == [False, True, False]
+
+
 def test_the_last_steps_violation_is_delivered_at_the_end_and_counted(worker, tmp_path):
     toy = worker(sweep_bytes=0)
     toy.kv[1][9] += 1

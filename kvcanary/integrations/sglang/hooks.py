@@ -73,7 +73,7 @@ class SglangAdapter:
         """`ranks_are_alike` says that every rank has the switch on, with the same mode and share of reruns."""
         self._scheduler, self._place, self._guard, self._optional = scheduler, place, guard, optional
         self._listener, self._ranks_are_alike = listener, ranks_are_alike
-        self._served, self._busy = ServedRequests(), WorkFlag("busy")
+        self._served, self._busy = ServedRequests(guard), WorkFlag("busy")
         self._lull_seconds = 0 if scheduler.sleeps_when_idle else _LULL_SECONDS
         if listener:
             self._lull_seconds = _LULL_FOR_OTHER_HOSTS_SECONDS
@@ -164,6 +164,8 @@ class SglangAdapter:
     def _launch(self, batch: SglangBatch, *args: Any) -> None:
         if self._batch is None:
             self._busy.set()
+        if self._settles_at is not None and self.recomputer.obstacle is None:
+            self._weights.look_after_idling()
         self._batch, self._settles_at = batch, None
         self._tell_canaries()
         if release.kind_of(batch) is not _IDLE:
@@ -191,7 +193,7 @@ class SglangAdapter:
             self._scheduler.prepare_states(forward)
             self._tell_canaries()
         chunks, table, weights = release.prefill_chunks(batch), self._scheduler.table, self._weights
-        self._served.saw_prefill(chunks, weights.version)
+        self._served.saw_prefill(chunks, weights.version, weights.unseen_changes)
         stale_checks = [
             weights.check_of(request, table[release.table_row(request), :start].clone())
             for request, start, _length in chunks

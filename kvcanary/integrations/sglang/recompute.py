@@ -314,14 +314,14 @@ class Recomputer:
 
     def _those_still_fit(self, reruns: list[Rerun]) -> list[Rerun]:
         """Drops those that some rank has a cause to."""
-        if reruns[0].stage is Stage.COARSE and self._weights_changed_unseen():
-            self._weights.version += 1
+        if reruns[0].stage is Stage.COARSE:  # the last look before a suspect is confirmed
+            self._guarded(self._weights.look_for_unseen_change, False)
         causes = ("already reported", "across an update of the weights", "with media that could not be kept")
         votes = []
         for rerun in reruns:
             given, note = rerun.request.source
-            is_stale = note.read_stale_kv or self._weights.is_updating or note.weights_version != self._weights.version
-            votes += [self._guard.has_reported(rerun.request.id), is_stale, given is None]
+            is_reported = note.standing is not None and note.standing.is_reported
+            votes += [is_reported, not self._weights.computed_all_of(note), given is None]
         agreed, fit = iter(release.highest_among_ranks(*votes)), []
         for rerun in reruns:
             if applying := [cause for cause in causes if next(agreed)]:
@@ -329,11 +329,6 @@ class Recomputer:
             else:
                 fit.append(rerun)
         return fit
-
-    def _weights_changed_unseen(self) -> bool:
-        """Asked before a suspect is confirmed. A trainer that shares the GPU may write to them without a word."""
-        differ = self._guarded(self._weights.differ_from_the_last_seen, None)
-        return any(release.highest_among_ranks(bool(differ)))
 
     def _can_share_forwards(self, reruns: list[Rerun], chunk_size: int) -> bool:
         inputs = _inputs_of(reruns)

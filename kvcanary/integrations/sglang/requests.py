@@ -9,6 +9,8 @@ import torch
 
 from kvcanary import prefix_digest
 from kvcanary.digest import Salt
+from kvcanary.serving.guard import Guard
+from kvcanary.serving.requests import Standing
 from kvcanary.serving.uploads import upload
 
 from . import release
@@ -18,7 +20,10 @@ from .release import PrefillChunk, SglangRequest
 @dataclass(slots=True)
 class RequestNote:
     own_key: str | None  # its cache key as it came: in "abort" mode the engine's is added to
-    weights_version: int | None = None  # when its first prefill began
+    # These three are set when its first prefill begins.
+    standing: Standing | None = None
+    weights_version: int | None = None
+    unseen_changes: int = 0
     read_stale_kv: bool = False
     media_items: list[Any] | None = None  # for a rerun
     # Of its last admission. These ends are those of `FinishedRequest`.
@@ -39,7 +44,8 @@ class PrefillExpectations(NamedTuple):
 
 
 class ServedRequests:
-    def __init__(self) -> None:
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
         self._notes: WeakKeyDictionary[SglangRequest, RequestNote] = WeakKeyDictionary()
         self._sessions: WeakKeyDictionary[object, _SessionStart] = WeakKeyDictionary()
 
@@ -51,11 +57,12 @@ class ServedRequests:
     def own_key(self, request: SglangRequest) -> str | None:
         return self.note(request).own_key
 
-    def saw_prefill(self, chunks: list[PrefillChunk], weights_version: int) -> None:
+    def saw_prefill(self, chunks: list[PrefillChunk], weights_version: int, unseen_changes: int) -> None:
         for request, start, length in chunks:
             note = self.note(request)
             if note.weights_version is None:
-                note.weights_version = weights_version
+                note.standing = self._guard.new_standing(release.request_name(request))
+                note.weights_version, note.unseen_changes = weights_version, unseen_changes
             if note.retractions != release.retractions(request):  # this is the first chunk since it was admitted
                 note.retractions = release.retractions(request)
                 note.hit_end, note.load_end = max(0, start - release.loaded_tokens(request)), start

@@ -8,7 +8,7 @@ import torch
 
 from kvcanary import Canary, Reason, Violation
 from kvcanary.serving.guard import Guard
-from kvcanary.serving.weights import sample_digest
+from kvcanary.serving.weights import IdleLooks, sample_digest
 
 from . import release
 from .read_backs import ReadBack, SlotRecords
@@ -22,11 +22,13 @@ class WeightUpdates:
     def __init__(self, scheduler: SglangScheduler, served: ServedRequests, guard: Guard, canary: Canary) -> None:
         self._scheduler, self._served, self._guard, self._canary = scheduler, served, guard, canary
         self.version = 0  # it counts every update, so it is the same on every rank
+        self.unseen_changes = 0  # those that no hook saw. Each rank finds them in its own time
         self.first_fresh_step = 0  # KV from before this step is stale
         self.is_updating = False  # between the beginning and the end of an update in parts
         self.may_have_new_scales = False
         self._digest: bytes | None = None
         self._fresh_before_parts = 0
+        self._idle_looks = IdleLooks(self.look_for_unseen_change)
 
     def hook(self, settle: Callable[[], None]) -> None:
         """`settle` finishes the checks that are under way."""
@@ -50,7 +52,7 @@ class WeightUpdates:
         succeeded, _message = outcome
         if succeeded and self._scheduler.updates_served_model(updater):
             self.version += 1
-            if self.differ_from_the_last_seen() is not False:
+            if self._differ_from_the_last_seen() is not False:
                 self.first_fresh_step = self._guard.steps
 
     def _before_first_part(self, updater: Any) -> None:
@@ -69,15 +71,33 @@ class WeightUpdates:
             return
         self.is_updating = False
         self.version += 1
-        if self.differ_from_the_last_seen() is False:
+        if self._differ_from_the_last_seen() is False:
             self.first_fresh_step = self._fresh_before_parts
         elif run_post_load:  # no part came through SGLang, so the trainer has written to the weights itself
             self.first_fresh_step = self._guard.steps
 
-    def differ_from_the_last_seen(self) -> bool | None:
+    def _differ_from_the_last_seen(self) -> bool | None:
         """None if their bytes cannot be read. An update may well bring the values that were there."""
         last, self._digest = self._digest, sample_digest(self._scheduler.weights())
         return None if self._digest is None else self._digest != last
+
+    def look_for_unseen_change(self) -> bool:
+        """A trainer that shares the GPU may write straight into the parameters. Nothing then tells when it did."""
+        if self.is_updating or not self._differ_from_the_last_seen():
+            return False
+        self.unseen_changes += 1
+        if self._guard.settings.allow_stale_weights:  # else a rerun is to find the requests that hit the old KV
+            self.first_fresh_step = self._guard.steps
+        return True
+
+    def look_after_idling(self) -> None:
+        if self._digest is not None:
+            self._idle_looks.take_one()
+
+    def computed_all_of(self, note: RequestNote) -> bool:
+        """Whether the weights that are loaded now gave all of a request's KV, as far as is known."""
+        is_same = (note.weights_version, note.unseen_changes) == (self.version, self.unseen_changes)
+        return is_same and not (note.read_stale_kv or self.is_updating)
 
     def accept_scales(self) -> None:
         """Call on the forward's stream, before a step."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kvcanary import Violation
+from kvcanary import Reason, Violation
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.recompute import LayerGroup, Planner, Rerun, Span
 from kvcanary.serving.requests import FinishedRequest
@@ -108,7 +108,8 @@ class FinishedRequests:
 
     def excuse(self, rerun: Rerun) -> str | None:
         request = rerun.request
-        found = self._guard.report().violations
+        # A mismatch with its id is that of an earlier request.
+        found = [each for each in self._guard.report().violations if each.reason is not Reason.RECOMPUTE_MISMATCH]
         if any(each.request_id == request.id and each.step > request.source for each in found):
             return "that were already reported"
         return "whose weights changed before their turn" if self._weights.differ(self._model()) else None

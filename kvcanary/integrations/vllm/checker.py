@@ -9,6 +9,7 @@ from kvcanary import Canary, Reason, Violation
 from kvcanary.serving.captured_checks import CapturedChecks
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.pages import PageQueue
+from kvcanary.serving.requests import Standing
 from kvcanary.serving.uploads import upload
 
 from .digests import FirstDigests
@@ -36,7 +37,7 @@ class PoolChecker:
         self._state_groups = [group for group in plan.checked if group.is_state]
         self._checks = checks = ForwardChecks(worker, canaries, plan.checks_axes)
         self._digests = FirstDigests(worker.num_groups, worker.device)
-        self.weights = Weights(worker, plan.known, guard.patches)
+        self.weights = Weights(worker, plan.known, guard.patches, guard.settings.allow_stale_weights)
         self._pages = [PageQueue(canary, groups[0].page_size) for canary, groups in canaries.items()]
         # A block's records go stale when other layers take it, or it is zeroed or loaded. Otherwise the next write
         # replaces them in time, and a decode step is spared the upload.
@@ -53,6 +54,7 @@ class PoolChecker:
         self._is_in_a_step = False  # and not in a hidden one
         # Of each request that has had a forward and has not finished: what computed its KV, or None for a mixture.
         self.versions: dict[str, WeightsVersion | None] = {}
+        self.standings: dict[str, Standing] = {}  # of the same requests
         self._audited: set[str] = set()  # requests that have finished, though no step has said so yet
 
     # Each step
@@ -65,10 +67,12 @@ class PoolChecker:
         if step.finished_req_ids or step.preempted_req_ids:
             self.let_go(step.finished_req_ids, step.preempted_req_ids or ())
         if not self.versions and step.scheduled_new_reqs and self._guard.settings.recompute != 0:
-            self.weights.look_after_idling(ages_blocks=self._guard.settings.allow_stale_weights)
+            self.weights.look_after_idling()
         for request in step.scheduled_new_reqs:
             self._digests.admit(request, notes.identities[request.req_id])
             self._audited.discard(request.req_id)
+            if request.req_id not in self.standings:  # else it was preempted
+                self.standings[request.req_id] = self._guard.new_standing(request.req_id)
             if self._checks.axes:
                 self._checks.axes.admit(request)
         if notes.arrived or notes.pages:
@@ -212,6 +216,7 @@ class PoolChecker:
         self._audited -= names
         for name in finished:
             self.versions.pop(name, None)
+            self.standings.pop(name, None)
         for name in names:
             self._digests.forget(name)
             if self._checks.axes:

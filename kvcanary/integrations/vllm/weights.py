@@ -1,37 +1,17 @@
 """Notices that the weights or an adapter have changed, and finds the new requests that hit KV from before."""
 
-import hashlib
-import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from kvcanary.serving.patches import ReportingPatches
+from kvcanary.serving.weights import IdleLooks, sample_digest
 
 from . import needs
 from .notes import StepNotes
 from .release import NULL_BLOCK, CacheGroup, Lora, NewRequest, ScheduledStep, VllmWorker, adapter_of
-
-_SAMPLES = 4096  # elements of each tensor. A step of training changes about one in a hundred, even in bfloat16
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-_FREE_LOOKS = 16  # for an unseen change, as an idle engine gets work. So many again, whenever one finds a change
-_TIME_PER_LOOK = 500  # after those, a look takes no more than one part in so many of the time
-
-
-def sample_digest(tensors: Iterable[torch.Tensor]) -> bytes | None:
-    """None if a tensor is of a quantiser's own class, whose bytes cannot be read. This waits for the device."""
-    digest = hashlib.blake2b(digest_size=16)
-    for tensor in tensors:
-        if type(tensor) is not torch.Tensor or tensor.is_meta:
-            return None
-        stride = tensor.numel() // _SAMPLES | 1  # an odd one does not stay in a few columns
-        places = torch.arange(0, tensor.numel(), stride, device=tensor.device)
-        digest.update(tensor.view(_INTEGERS[tensor.element_size()]).take(places).cpu().numpy().tobytes())
-    return digest.digest()
 
 
 class StaleHit(NamedTuple):
@@ -55,14 +35,16 @@ class Weights:
     Loading the same values again is no change. Until the first change, a step costs nothing here.
     """
 
-    def __init__(self, worker: VllmWorker, groups: list[CacheGroup], patches: ReportingPatches) -> None:
-        self._worker, self._groups = worker, groups
+    def __init__(
+        self, worker: VllmWorker, groups: list[CacheGroup], patches: ReportingPatches, allows_stale: bool
+    ) -> None:
+        self._worker, self._groups, self._allows_stale = worker, groups, allows_stale
         self._digest = sample_digest(worker.parameters()) if needs.is_on(needs.WEIGHTS) else None
         self.may_have_changed = False
         self.changes = 0
         self._changed_at = 0  # the count of changes when the model's own weights last changed
         self._version = 0  # of the model's own weights. It also counts the changes that no hook saw
-        self._free_looks, self._next_look = _FREE_LOOKS, 0.0
+        self._idle_looks = IdleLooks(self.look_for_unseen_change)
         self._ages = np.zeros(worker.num_blocks, dtype=np.int64)
         self._loaded: dict[int, bytes | None] = {}  # each adapter's digest, by its number
         self._reloads: Counter[int] = Counter()  # how often that digest has changed
@@ -85,22 +67,19 @@ class Weights:
             self._changed_at = self.changes
             self._version += 1
 
-    def look_for_unseen_change(self, ages_blocks: bool) -> None:
+    def look_for_unseen_change(self) -> bool:
         """A trainer may write straight into the parameters. Nothing then tells which blocks came before it did."""
-        if (digest := sample_digest(self._worker.parameters())) != self._digest:
-            if ages_blocks:
-                self.look_for_change()
-            else:
-                self._digest, self._version = digest, self._version + 1
+        if (digest := sample_digest(self._worker.parameters())) == self._digest:
+            return False
+        if self._allows_stale:
+            self.look_for_change()
+        else:  # no block ages, so a rerun finds the requests that hit the old KV
+            self._digest, self._version = digest, self._version + 1
+        return True
 
-    def look_after_idling(self, ages_blocks: bool) -> None:
-        """Otherwise an unseen change would excuse the requests that begin after it too, until one is a suspect."""
-        began, version = time.monotonic(), self._version
-        if self._digest is None or not (self._free_looks or began >= self._next_look):
-            return
-        self.look_for_unseen_change(ages_blocks)
-        self._free_looks = _FREE_LOOKS if self._version != version else max(0, self._free_looks - 1)
-        self._next_look = began + _TIME_PER_LOOK * (time.monotonic() - began)
+    def look_after_idling(self) -> None:
+        if self._digest is not None:
+            self._idle_looks.take_one()
 
     def version(self, adapter: Lora | None) -> WeightsVersion:
         return WeightsVersion(adapter, self._version, self._reloads[adapter.number] if adapter else 0)

@@ -8,6 +8,7 @@ from kvcanary import CanaryViolation
 from kvcanary.serving.adapter import Survey
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.recompute import Auditor, LayerGroup, Span, Stage, Ticket, Verdict
+from kvcanary.serving.requests import Standing
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.uploads import upload
 
@@ -49,14 +50,15 @@ class WorkerReruns:
         for group in comparable(worker, groups):
             views = [(numbers[layer.name], view) for layer in group.layers for view in layer.views]
             self._groups[group] = LayerGroup(f"layer group {group.index}", views, group.is_state)
-        self._kept: dict[int, tuple[Ticket, WeightsVersion | None]] = {}
+        self._kept: dict[int, tuple[WeightsVersion | None, Standing | None]] = {}
 
     def take_in(self, notes: StepNotes) -> None:
         """The chosen requests' blocks have been freed, and the next forward may write to them."""
         if notes.chosen:
             tickets = [Ticket(*each.ticket) for each in notes.chosen]
             for ticket in tickets:
-                self._kept[ticket.number] = (ticket, self._checker.versions.get(str(ticket.request_id)))
+                name = str(ticket.request_id)
+                self._kept[ticket.number] = (self._checker.versions.get(name), self._checker.standings.get(name))
             spans = self._spans([each.holding for each in notes.chosen])
             self._auditor.keep(list(zip(tickets, spans, strict=True)))
         self._auditor.forget(notes.dropped)
@@ -69,11 +71,11 @@ class WorkerReruns:
         """One of `REFUSALS`."""
         if number not in self._kept:
             return "whose KV was dropped first"
-        (ticket, version), weights = self._kept[number], self._checker.weights
-        if self._guard.has_reported(ticket.request_id):
+        (version, standing), weights = self._kept[number], self._checker.weights
+        if standing and standing.is_reported:
             return "that were already reported"
         if stage != Stage.FRESH and not weights.may_have_changed:
-            weights.look_for_unseen_change(ages_blocks=self._guard.settings.allow_stale_weights)
+            weights.look_for_unseen_change()
         if version is None or weights.may_have_changed or version != weights.version(version.adapter):
             return "whose weights changed"
         if version.adapter and not self._worker.holds_adapter(version.adapter):

@@ -34,6 +34,13 @@ def test_a_mismatch_says_where_the_kv_came_from(engine):
     assert [reason for reason, _ in engine.findings()] == ["RECOMPUTE_MISMATCH"] * 2
 
 
+def test_a_request_is_recomputed_though_an_earlier_one_with_its_id_was_reported(engine):
+    name = "victim:wrong_scale"
+    for _ in range(2):
+        engine.generate({"neighbour": engine.text(8), name: engine.text(8)}, 8)
+        assert engine.findings() == [("RECOMPUTE_MISMATCH", name)]
+
+
 def test_the_step_that_overlap_runs_past_a_stop_token_is_recomputed_too(engine):
     prompt, before = engine.text(20), tokens_recomputed(engine)
     output = engine.generate({"by length": prompt}, 6)["by length"]["output_ids"]

@@ -75,6 +75,20 @@ def test_weights_that_a_trainer_writes_to_directly_give_no_mismatch(engine):
     assert engine.statuses()[0].not_recomputed["across an update of the weights"] >= 2
 
 
+def test_a_hit_on_kv_from_before_a_write_straight_into_the_parameters_is_found():
+    with running("llama") as engine:
+        assert hit_after_an_unseen_write(engine) == [("RECOMPUTE_MISMATCH", "hit")]
+
+
+def hit_after_an_unseen_write(engine):
+    prompt = engine.text(20)
+    engine.generate({"before": prompt}, 1)
+    assert engine.ask("write_into_the_weights")
+    outputs = engine.generate({"miss": engine.text(3), "hit": prompt}, 1)
+    assert outputs["hit"]["meta_info"]["cached_tokens"] == 19
+    return engine.findings()
+
+
 def test_kv_from_the_host_tier_is_as_old_as_it_was():
     with running("llama", **hicache()) as engine:
         for prompt in (prompts := [engine.text(60) for _ in range(6)]):  # the last ones push the first to the host
@@ -91,3 +105,4 @@ def test_a_trainer_may_allow_old_kv():
         cached_tokens(engine, "before", prompt)
         assert engine.ask("new_weights", saved_model("llama", 1), False)
         assert (cached_tokens(engine, "after", prompt), engine.findings()) == (19, [])
+        assert hit_after_an_unseen_write(engine) == []

@@ -4,6 +4,8 @@ from pkgutil import resolve_name
 from unittest import mock
 
 import torch
+from sglang.srt.managers.io_struct import RpcReqOutput
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
@@ -38,6 +40,14 @@ def stray_write_within_a_page(runner, forward, own, other):
     """For the HND layout."""
     page, token = divmod(int(_row(runner, forward, own)[3]), runner.page_size)
     _flip(_full(runner).v_buffer[-1][page, -1], token)
+
+
+def stray_write_to_a_full_page(runner, forward, own, other):
+    _flip(_full(runner).v_buffer[-1], _row(runner, forward, own)[0] // runner.page_size)
+
+
+def stray_write_to_an_index_key(runner, forward, own, other):
+    _flip(_full(runner).index_k_with_scale_buffer[-1], _row(runner, forward, own)[0] // runner.page_size)
 
 
 def stray_write_to_a_scale(runner, forward, own, other):
@@ -127,6 +137,11 @@ def weights_written_directly(runner, forward, own, other):
     runner.model.model.layers[0].self_attn.qkv_proj.weight.data.mul_(1.5)
 
 
+def _write_while_idle(scheduler, message):
+    weights_written_directly(scheduler.tp_worker.model_runner, None, None, None)
+    return RpcReqOutput(success=True, message="")
+
+
 def guard_fails_on_the_last_rank(runner, forward, own, other):
     """The checks that follow this forward raise there."""
     if get_parallel().tp_rank == get_parallel().tp_size - 1:
@@ -168,7 +183,7 @@ def _in_its_list(runner, spoil, of_the_window=False):
 
     def pack(plan, *, indptr, out, **options):
         result = type(ids).pack_read_stream(ids, plan, indptr=indptr, out=out, **options)
-        if ("kv_start_idx" in options) == of_the_window:
+        if (options.get("kv_start_idx") is not None) == of_the_window:
             del ids.pack_read_stream
             spoil(out.split([*indptr.diff().tolist(), len(out) - int(indptr[-1])]))
         return result
@@ -261,4 +276,5 @@ def prepare():
             key.cache_salt = None
 
     ForwardBatch.init_new, RadixKey.__init__ = classmethod(new_forward), new_key
+    Scheduler.handle_rpc_request = _write_while_idle
     UnifiedRadixCache.init_load_back = damage_on_the_host(UnifiedRadixCache.init_load_back)

@@ -95,6 +95,12 @@ def new_weights_in_parts(engine, named_tensors):
     return succeeded
 
 
+def write_into_the_weights(engine):
+    """As a trainer that shares their memory does. `bugs` answers this call."""
+    engine.collective_rpc("write")
+    return True
+
+
 def new_weights_while_busy(engine, request, path, pause):
     """`pause` is SGLang's mode of pausing. The cache is not flushed. Gives the request's last output."""
 
