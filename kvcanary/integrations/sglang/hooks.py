@@ -137,8 +137,10 @@ class SglangAdapter:
         for pool in self._found.attention_pools:
             if self._optional.is_on(needs.FREES):
                 self._lifetimes.follow_allocator(pool.own, self._canaries[pool])
-            if self._scheduler.speculates:
+            if self._scheduler.speculates and pool.own.move:
                 follow(*pool.own.move, after=partial(self._moved, pool))
+        if self._found.lists:
+            self._found.lists.hook(self._guard.patches)
         if self._optional.is_on(needs.WEIGHTS):
             self._weights.hook(self._settle)
 

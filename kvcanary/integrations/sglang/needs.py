@@ -11,6 +11,7 @@ WINDOWS = "the sliding-window layers"
 STATES = "recurrent state"
 LISTS = "the lists that the decode kernel reads"
 MROPE = "M-RoPE's axes"
+PACKED_POOLS = "an engine with a sparse, DeepSeek-V4, MXFP8 or FP4 latent pool"
 DRAFTS = "an engine that speculates"
 HOST_TIER = "an engine with HiCache"
 WEIGHTS = "hits on KV from old weights"
@@ -64,6 +65,8 @@ _TOKEN_ALLOCATOR = "mem_cache.allocator.token:TokenToKVPoolAllocator"
 _PAGED_ALLOCATOR = "mem_cache.allocator.paged:PagedTokenToKVPoolAllocator"
 _TREE = "mem_cache.unified_radix_cache:UnifiedRadixCache"
 _TRITON = "layers.attention.triton_backend:TritonAttnBackend"
+_FLASHINFER = "layers.attention.flashinfer_backend"
+_V4 = "mem_cache.deepseek_v4_memory_pool"
 _MEDIA = "managers.scheduler:MultimodalInputs"
 _UPDATER = "model_executor.model_runner_components.weight_updater:WeightUpdater"
 _RECEIVER = "managers.scheduler_components.request_receiver:SchedulerRequestReceiver"
@@ -91,12 +94,13 @@ _ESSENTIAL = [
     *_in("mem_cache.memory_pool", "HybridReqToTokenPool"),
     *_in("mem_cache.memory_pool:MHATokenToKVPool", "k_buffer v_buffer dtype layer_num start_layer kv_cache_layout"),
     *_in("mem_cache.memory_pool:MHATokenToKVPool", "is_quantized_kv_cache quant_method k_scale_buffer v_scale_buffer"),
+    *_in("mem_cache.memory_pool:MHATokenToKVPool", "native_k_scale_buffer native_v_scale_buffer size page_size"),
     *_in("mem_cache.memory_pool:MLATokenToKVPool", "kv_buffer"),
     *_in("mem_cache.memory_pool:HybridLinearKVPool", "full_kv_pool full_attention_layer_id_mapping"),
     *_in(_WINDOW_POOL, "full_kv_pool swa_kv_pool layers_mapping"),
     *_in(_WINDOW_ALLOCATOR, "full_attn_allocator swa_attn_allocator"),
-    *_in(_TOKEN_ALLOCATOR, "page_size clear"),
-    *_in(_PAGED_ALLOCATOR, "page_size clear"),
+    *_in(_TOKEN_ALLOCATOR, "size page_size clear"),
+    *_in(_PAGED_ALLOCATOR, "size page_size clear"),
     *_in(_TREE, "claim_kv_row(req)"),
     *_in("layers.radix_attention:RadixAttention", "k_scale v_scale"),
     *_request("rid origin_input_ids output_ids output_ids_through_stop extra_key _user_cache_salt|cache_salt lora_id"),
@@ -129,6 +133,18 @@ _FREES = [
     *_in(_PAGED_ALLOCATOR, "alloc alloc_extend alloc_decode _release_page_ids"),
 ]
 
+_PACKED_POOLS = [
+    *_in("mem_cache.memory_pool", "MHATokenToKVPoolMXFP8 MLATokenToKVPoolFP4.kv_scale_buffer"),
+    *_in("mem_cache.memory_pool:DSATokenToKVPool", "index_k_with_scale_buffer index_key_cache index_kpool"),
+    *_in("mem_cache.memory_pool:DSATokenToKVPool", "dsa_kv_cache_store_fp8"),
+    *_in("mem_cache.index_key_cache", "IndexKeyCache"),
+    *_in("mem_cache.memory_pool:MiniMaxSparseKVPool", "main_pool index_kv_pool index_kv_layer_id_mapping"),
+    *_in("mem_cache.memory_pool:MiniMaxSparseKVPool", "index_k_pool index_k_layer_id_mapping"),
+    *_in(f"{_V4}:DeepSeekV4TokenToKVPool", "kv_pools index_pools swa_kv_pool swa_req_ring_size"),
+    *_in(f"{_V4}:DeepSeekV4TokenToKVPool", "full_to_swa_index_mapping"),
+    *_in(_V4, "DeepSeekV4SingleKVPool.kv_buffer DeepSeekV4IndexerPool.contiguous_page_row_buffers"),
+]
+
 _WINDOWS = [*_in(_RUNNER, "sliding_window_size"), *_in(_WINDOW_POOL, "full_to_swa_index_mapping")]
 
 _STATES = [
@@ -147,6 +163,10 @@ _LISTS = [
     *_in(_TRITON, "kv_indptr cuda_graph_kv_indices forward_metadata window_kv_indptr cuda_graph_window_kv_indices"),
     *_in(_TRITON, "window_lengths|sliding_window_size window_write_sub_pools|sliding_window_size"),
     *_in("layers.attention.triton_backend:ForwardMetadata", "kv_indices kv_indptr windows|window_kv_indices"),
+    *_in(f"{_FLASHINFER}:FlashInferAttnBackend", "decode_wrappers kv_indptr cuda_graph_kv_indices"),
+    *_in(
+        _FLASHINFER, "FlashInferAttnBackend.indices_updater_decode FlashInferIndicesUpdaterDecode.sliding_window_size"
+    ),
     *_in("layers.attention.hybrid_attn_backend:HybridAttnBackend", "decode_backend"),
     *_in("layers.attention.hybrid_linear_attn_backend:HybridLinearAttnBackend", "full_attn_backend"),
 ]
@@ -261,6 +281,7 @@ RELEASE = Release(
         STATES: _STATES,
         LISTS: _LISTS,
         MROPE: _MROPE,
+        PACKED_POOLS: _PACKED_POOLS,
         DRAFTS: _DRAFTS,
         HOST_TIER: _HOST_TIER,
         WEIGHTS: _WEIGHTS,

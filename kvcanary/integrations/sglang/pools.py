@@ -1,7 +1,11 @@
 """Surveys a scheduler: which of its pools can be checked, why the others cannot, and what memory the checks need."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
+
+import torch
 
 from kvcanary.records import RECORD_WORDS
 from kvcanary.serving.adapter import PoolSpec, Survey
@@ -23,6 +27,10 @@ Own = TypeVar("Own", bound=SglangPool)
 class CheckedPool(Generic[Kind]):
     own: Kind
     spec: PoolSpec
+
+    @property
+    def num_tensors(self) -> int:
+        return len(self.spec.kv) + len(self.spec.opaque_kv)
 
 
 @dataclass
@@ -46,19 +54,26 @@ class CacheSurvey:
         return [*self.attention_pools, self.states] if self.states else [*self.attention_pools]
 
     def for_the_guard(self, place: RankPlace) -> Survey:
-        covered = [f"{pool.own.kind}, {len(pool.spec.kv)} tensors" for pool in self.pools] + self.covered
+        covered = [f"{pool.own.kind}, {pool.num_tensors} tensors" for pool in self.pools] + self.covered
         specs = [pool.spec for pool in self.pools]
         return Survey(pools=specs, covered=covered, not_covered=self.not_covered, rank=place.number, ranks=place.ranks)
 
 
 def survey(scheduler: SglangScheduler, settings: Settings, optional: OptionalChecks) -> CacheSurvey:
     _refuse_what_cannot_be_checked(scheduler, settings, optional)
-    found = CacheSurvey(_full_pool(scheduler, follows_weights=optional.is_on(needs.WEIGHTS)))
-    parts = {needs.WINDOWS: _add_window, needs.STATES: _add_states, needs.LISTS: _add_lists, needs.MROPE: _add_mrope}
+    found = CacheSurvey(_full_pool(scheduler, settings, follows_weights=optional.is_on(needs.WEIGHTS)))
+    parts: dict[str, Callable[[CacheSurvey, SglangScheduler], None]] = {
+        needs.WINDOWS: partial(_add_window, settings=settings),
+        needs.STATES: _add_states,
+        needs.LISTS: _add_lists,
+        needs.MROPE: _add_mrope,
+    }
     for check, add in parts.items():
         if optional.is_on(check):
             with optional.trying(check):
                 add(found, scheduler)
+    for pool in found.attention_pools:
+        found.not_covered += _gaps_in_opaque_pages(pool.own, scheduler, settings)
     if scales := found.full.spec.constants:
         found.covered.append(f"{len(scales)} KV scales")
     if scheduler.offloads:
@@ -88,6 +103,7 @@ def _refuse_what_cannot_be_checked(scheduler: SglangScheduler, settings: Setting
         refuse({f"{feature} with {option}": is_chosen for feature in features}, f"turn {option} off")
     # Without its check, each of these would give false alarms, or could not do what was asked.
     depending = {
+        "this kind of pool": (needs.PACKED_POOLS, scheduler.has_packed_pool()),
         "speculation": (needs.DRAFTS, scheduler.speculates),
         "HiCache": (needs.HOST_TIER, scheduler.offloads),
         "the memory saver": (needs.WEIGHTS, scheduler.saves_memory),
@@ -99,14 +115,16 @@ def _refuse_what_cannot_be_checked(scheduler: SglangScheduler, settings: Setting
 
 
 def _checked(own: Own, scheduler: SglangScheduler, max_tokens: int, **more: Any) -> CheckedPool[Own]:
-    kv, rows = own.views, len(scheduler.table)
+    rows = len(scheduler.table)
     spec = PoolSpec(
-        num_slots=min(view.num_slots for view in kv),
+        num_slots=own.num_slots,
         page_size=1,  # the table holds slots, even when they are handed out in pages
         max_requests=rows,
         max_new_tokens=max(max_tokens, rows),
         max_tokens=max_tokens,
-        kv=kv,
+        kv=own.views,
+        opaque_page_size=own.page_size,
+        device=None if own.views else scheduler.table.device,
         reserved_slots=range(own.page_size),
         padding_row=0,
         **more,
@@ -114,19 +132,43 @@ def _checked(own: Own, scheduler: SglangScheduler, max_tokens: int, **more: Any)
     return CheckedPool(own, spec)
 
 
-def _full_pool(scheduler: SglangScheduler, follows_weights: bool) -> CheckedPool[AttentionPool]:
-    own = scheduler.attention_pool("full")
-    first, scales = own.views[0], []
-    if first.element_bytes == 1 and follows_weights:  # only fp8 is scaled, and new weights bring new scales
-        scales = [scale for scale in scheduler.kv_scales() if scale.device == first.tensor.device]
-    return _checked(own, scheduler, first.num_slots, constants=scales)
+def _obstacle_to_opaque_pages(own: AttentionPool, scheduler: SglangScheduler, settings: Settings) -> str | None:
+    obstacles = {
+        "poison": settings.checks().poison,  # it would have to know a slot's own bytes
+        "HiCache": scheduler.offloads,
+        "speculation": own.is_compressed and scheduler.speculates,  # an entry may be written once its drafts are judged
+    }
+    return next((name for name, applies in obstacles.items() if applies), None)
 
 
-def _add_window(found: CacheSurvey, scheduler: SglangScheduler) -> None:
+def _opaque_pages(own: AttentionPool, scheduler: SglangScheduler, settings: Settings) -> list[torch.Tensor]:
+    return [] if _obstacle_to_opaque_pages(own, scheduler, settings) else own.opaque_pages
+
+
+def _gaps_in_opaque_pages(own: AttentionPool, scheduler: SglangScheduler, settings: Settings) -> list[str]:
+    gaps = ["the running state of the layers that compress their KV"] if own.is_compressed else []
+    if own.opaque_pages:
+        tensors = f"{len(own.opaque_pages)} tensors of {own.kind} whose tokens are not rows"
+        obstacle = _obstacle_to_opaque_pages(own, scheduler, settings)
+        gaps.append(f"the bytes of {tensors}, with {obstacle}" if obstacle else f"the values of {tensors}")
+    return gaps
+
+
+def _full_pool(scheduler: SglangScheduler, settings: Settings, follows_weights: bool) -> CheckedPool[AttentionPool]:
+    own, scales = scheduler.attention_pool("full"), []
+    # Only fp8 is scaled, and new weights bring new scales.
+    if own.views and own.views[0].element_bytes == 1 and follows_weights:
+        scales = [scale for scale in scheduler.kv_scales() if scale.device == own.views[0].tensor.device]
+    return _checked(own, scheduler, own.num_slots, constants=scales, opaque_kv=_opaque_pages(own, scheduler, settings))
+
+
+def _add_window(found: CacheSurvey, scheduler: SglangScheduler, settings: Settings) -> None:
     if scheduler.has_window and scheduler.offloads:
         found.not_covered.append("the sliding-window layers, with HiCache")
     elif scheduler.has_window:
-        found.window = _checked(scheduler.attention_pool("sliding-window"), scheduler, found.full.spec.num_slots)
+        own = scheduler.attention_pool("sliding-window")
+        opaque_kv = _opaque_pages(own, scheduler, settings)
+        found.window = _checked(own, scheduler, found.full.spec.num_slots, opaque_kv=opaque_kv)
 
 
 def _add_states(found: CacheSurvey, scheduler: SglangScheduler) -> None:

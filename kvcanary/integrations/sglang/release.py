@@ -14,12 +14,12 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
-from functools import cache
+from functools import cache, partial
 from http import HTTPStatus
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -31,19 +31,14 @@ from sglang.srt.managers.scheduler import FINISH_ABORT, Req, Scheduler, require_
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
-from sglang.srt.mem_cache.memory_pool import (
-    HybridLinearKVPool,
-    HybridReqToTokenPool,
-    MHATokenToKVPool,
-    MLATokenToKVPool,
-)
+from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, HybridReqToTokenPool, MLATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.runtime_context import get_device, get_exec, get_memory, get_parallel, get_spec
 
 from kvcanary import KVView
-from kvcanary.serving.patches import HookSite
+from kvcanary.serving.patches import HookSite, ReportingPatches
 
 SglangRequest: TypeAlias = Any  # a Req
 SglangBatch: TypeAlias = Any  # a ScheduleBatch, which the scheduler builds
@@ -187,28 +182,118 @@ class SglangPool:
     kind: str
     views: list[KVView]
     layers: list[int]
+    num_slots: int
     page_size: int = 1
 
 
-def _attention_views(cache: Any) -> list[KVView]:
-    """Those of one part of the KV for every layer, then those of the next part. fp8 is stored as bytes."""
-    if type(cache) is MLATokenToKVPool:
-        return [KVView(tensor, dtype=cache.dtype) for tensor in cache.kv_buffer]
-    tensors = [*cache.k_buffer, *cache.v_buffer]
-    if cache.is_quantized_kv_cache:  # packed values, and then their scales
-        return [KVView(tensor.view(torch.uint8)) for tensor in (*tensors, *cache.k_scale_buffer, *cache.v_scale_buffer)]
+class _Contents(NamedTuple):
+    """All the tensors of a cache."""
+
+    rows: Sequence[tuple[int, KVView]] = ()  # those in which a token is a row, each with its layer
+    opaque: Sequence[tuple[torch.Tensor, int]] = ()  # the others, each with the slots that one of its rows serves
+    is_compressed: bool = False  # several tokens give one entry, by way of a state that is kept elsewhere
+
+
+def _rows(layers: Sequence[int], *parts: Sequence[torch.Tensor], **view: Any) -> list[tuple[int, KVView]]:
+    """Each part has a tensor for every layer. That of a layer which shares another's is empty."""
+    each = (pair for part in parts for pair in zip(layers, part, strict=True))
+    return [(layer, KVView(tensor, **view)) for layer, tensor in each if len(tensor)]
+
+
+def _plain_contents(cache: Any, layers: Sequence[int]) -> _Contents:
+    """fp8 is stored as bytes, so a view is told its type."""
+    values = (cache.k_buffer, cache.v_buffer)
+    if cache.is_quantized_kv_cache:
+        scales = (cache.k_scale_buffer, cache.v_scale_buffer)
+        if cache.quant_method.name == "fp4_mx_block16":
+            return _Contents(_rows(layers, *values, *scales, dtype=torch.uint8))
+        return _opaque_contents(cache, *values, *scales, cache.native_k_scale_buffer, cache.native_v_scale_buffer)
+    if cache.kv_cache_layout == "nhd":
+        return _Contents(_rows(layers, *values, dtype=cache.dtype))
     if cache.kv_cache_layout == "hnd":  # [pages, heads, tokens, dimensions]
-        return [KVView(tensor, 0, 2, dtype=cache.dtype) for tensor in tensors]
-    return [KVView(tensor, dtype=cache.dtype) for tensor in tensors]
+        return _Contents(_rows(layers, *values, token_dim=2, dtype=cache.dtype))
+    return _opaque_contents(cache, *values)
+
+
+def _opaque_contents(cache: Any, *parts: Sequence[torch.Tensor] | None) -> _Contents:
+    """Whether a tensor is counted in slots or in pages, a kernel may arrange each page as it likes."""
+    tensors = [tensor for part in parts for tensor in part or ()]
+    return _Contents(opaque=[(tensor, 1 if len(tensor) >= cache.size else cache.page_size) for tensor in tensors])
+
+
+def _mxfp8_contents(cache: Any, layers: Sequence[int]) -> _Contents:
+    return _opaque_contents(cache, cache.k_buffer, cache.v_buffer, cache.k_scale_buffer, cache.v_scale_buffer)
+
+
+def _latent_contents(cache: Any, layers: Sequence[int]) -> _Contents:
+    return _Contents(_rows(layers, cache.kv_buffer, dtype=cache.dtype))
+
+
+def _fp4_latent_contents(cache: Any, layers: Sequence[int]) -> _Contents:
+    return _Contents(_rows(layers, cache.kv_buffer, cache.kv_scale_buffer, dtype=torch.uint8))
+
+
+def _dsa_contents(cache: Any, layers: Sequence[int]) -> _Contents:
+    """An fp8 latent has its scales within its row. A page of the indexer has all its keys, and then their scales."""
+    rows = _rows(layers, cache.kv_buffer, dtype=torch.uint8 if cache.dsa_kv_cache_store_fp8 else cache.dtype)
+    keys = [(tensor, cache.page_size) for tensor in cache.index_k_with_scale_buffer]
+    return _Contents(rows, keys, is_compressed=cache.index_kpool > 1)
+
+
+def _minimax_contents(cache: Any, layers: Sequence[int]) -> _Contents:
+    main = _plain_contents(cache.main_pool, layers)
+    rows, opaque = list(main.rows), list(main.opaque)
+    if cache.index_kv_pool is not None:
+        index = _plain_contents(cache.index_kv_pool, list(cache.index_kv_layer_id_mapping))
+        rows, opaque = [*rows, *index.rows], [*opaque, *index.opaque]
+    if (keys := cache.index_k_pool) is not None:
+        rows += _rows(list(cache.index_k_layer_id_mapping), keys.k_buffer, dtype=keys.dtype)
+    return _Contents(rows, opaque)
+
+
+def _v4_compressed_contents(cache: Any, layers: Sequence[int]) -> _Contents:
+    """The entry for slot `n` is number `n // ratio` of its pool, so the pages of all the pools line up."""
+    by_ratio = [(ratio, pool, pool.kv_buffer) for ratio, pool in cache.kv_pools.items()]
+    by_ratio += [(ratio, pool, pool.contiguous_page_row_buffers()) for ratio, pool in cache.index_pools.items()]
+    opaque = [(tensor, ratio * pool.page_size) for ratio, pool, tensors in by_ratio for tensor in tensors]
+    return _Contents(opaque=opaque, is_compressed=True)
+
+
+def _v4_window_contents(cache: Any, layers: Sequence[int]) -> _Contents:
+    return _Contents(opaque=[(tensor, cache.page_size) for tensor in cache.kv_buffer])
+
+
+_V4_POOL = "DeepSeekV4TokenToKVPool"
+_SPARSE_POOLS = ("DSATokenToKVPool", "MiniMaxSparseKVPool")
+# A kind must match exactly, since a subclass may keep its bytes in any other way.
+_CONTENTS = {
+    "MHATokenToKVPool": _plain_contents,
+    "MHATokenToKVPoolMXFP8": _mxfp8_contents,
+    "MLATokenToKVPool": _latent_contents,
+    "MLATokenToKVPoolFP4": _fp4_latent_contents,
+    "DSATokenToKVPool": _dsa_contents,
+    "MiniMaxSparseKVPool": _minimax_contents,
+    _V4_POOL: _v4_compressed_contents,
+    "DeepSeekV4SingleKVPool": _v4_window_contents,
+    "DeepSeekV4UniformFP8KVPool": _v4_window_contents,
+}
+
+
+def _in_pages(tensor: torch.Tensor, rows_per_page: int) -> torch.Tensor:
+    return tensor[: len(tensor) // rows_per_page * rows_per_page].unflatten(0, (-1, rows_per_page))
 
 
 class AttentionPool(SglangPool):
     def __init__(self, reach: str, cache: Any, allocator: Any, layers: Sequence[int]) -> None:
-        self.kind = f"{reach} latent attention" if type(cache) is MLATokenToKVPool else f"{reach} attention"
-        self.views = _attention_views(cache)
-        self.layers = list(layers) * (len(self.views) // len(layers))
+        contents = _CONTENTS[type(cache).__name__](cache, layers)
+        self.kind = f"{reach} latent attention" if isinstance(cache, MLATokenToKVPool) else f"{reach} attention"
         self.page_size, self._allocator = allocator.page_size, allocator
-        self.move = HookSite(cache, "move_kv_cache")  # (targets, sources)
+        self.layers, self.views = [layer for layer, _ in contents.rows], [view for _, view in contents.rows]
+        self.opaque_pages = [_in_pages(each, self.page_size // slots) for each, slots in contents.opaque if len(each)]
+        self.is_compressed = contents.is_compressed
+        self.num_slots = min((view.num_slots for view in self.views), default=allocator.size + self.page_size)
+        # (targets, sources). DeepSeek-V4 cannot move its entries, so its drafts are never a tree.
+        self.move = None if type(cache).__name__.startswith("DeepSeekV4") else HookSite(cache, "move_kv_cache")
         self.allocations = [HookSite(allocator, name) for name in ("alloc", "alloc_extend", "alloc_decode")]
         self.frees_pages = type(allocator) is PagedTokenToKVPoolAllocator
         self.free = HookSite(allocator, "_release_page_ids" if self.frees_pages else "free")
@@ -223,24 +308,31 @@ class StatePool(SglangPool):
         stacks = [each for each in (*pool.mamba_cache.conv, pool.mamba_cache.temporal) if each.numel()]
         self.kind, self.views = "recurrent state", [KVView(layer) for stack in stacks for layer in stack]
         self.layers = list(pool.mamba_layer_ids) * len(stacks)
+        self.num_slots = min(view.num_slots for view in self.views)
         self.copy = HookSite(pool, "copy_from")  # (sources, targets)
         self.has_other_state = bool(pool._slot_siblings)
 
 
 def _pool_obstacles(cache: Any, allocator: Any) -> list[str]:
-    """Kinds must match exactly, since a subclass may keep its bytes, or hand out its slots, in any other way."""
-    if type(cache) not in (MHATokenToKVPool, MLATokenToKVPool):
-        return [f"a KV pool of kind {type(cache).__name__}"]
+    if (kind := type(cache).__name__) not in _CONTENTS:
+        return [f"a KV pool of kind {kind}"]
+    if kind == _V4_POOL and not _has_paged_window(cache):
+        return ["DeepSeek-V4 with its windows in rings"]
     if type(allocator) not in (TokenToKVPoolAllocator, PagedTokenToKVPoolAllocator):
         return [f"an allocator of kind {type(allocator).__name__}"]
-    conditions: dict[str, object] = {"a model with no layer of full attention": not cache.layer_num}
-    if type(cache) is MHATokenToKVPool:
-        conditions[f"KV in the layout {cache.kv_cache_layout}"] = cache.kv_cache_layout not in ("nhd", "hnd")
-        if cache.is_quantized_kv_cache:  # the other recipes may arrange a page's scales for their kernels
-            conditions[f"KV that is quantised as {cache.quant_method.name}"] = (
-                cache.quant_method.name != "fp4_mx_block16"
-            )
-    return _those_that_apply(conditions)
+    return _those_that_apply(
+        {
+            "a model with no layer of full attention": not cache.layer_num,
+            "DeepSeek-V4 with HiCache": kind == _V4_POOL and get_memory().enable_hierarchical_cache,
+            # Its scales lie in tensors of their own.
+            "AMD's FP4 indexer": kind == "DSATokenToKVPool" and type(cache.index_key_cache).__name__ != "IndexKeyCache",
+        }
+    )
+
+
+def _has_paged_window(cache: Any) -> bool:
+    """Of DeepSeek-V4's pool."""
+    return cache.swa_kv_pool is not None and cache.swa_req_ring_size is None
 
 
 class _PoolParts(NamedTuple):
@@ -259,6 +351,11 @@ def _attention_parts(runner: Any) -> dict[str, _PoolParts]:
             "full": _PoolParts(cache.full_kv_pool, allocator.full_attn_allocator, full),
             "sliding-window": _PoolParts(cache.swa_kv_pool, allocator.swa_attn_allocator, windowed),
         }
+    if type(cache).__name__ == _V4_POOL and type(allocator) is SWATokenToKVPoolAllocator and _has_paged_window(cache):
+        return {  # every layer has a window, and most have compressed entries for the whole sequence too
+            "full": _PoolParts(cache, allocator.full_attn_allocator, []),
+            "sliding-window": _PoolParts(cache.swa_kv_pool, allocator.swa_attn_allocator, []),
+        }
     if type(cache) is HybridLinearKVPool:
         return {"full": _PoolParts(cache.full_kv_pool, allocator, list(cache.full_attention_layer_id_mapping))}
     return {"full": _PoolParts(cache, allocator, [cache.start_layer + layer for layer in range(cache.layer_num)])}
@@ -273,13 +370,26 @@ class FlatList(NamedTuple):
     window: int | None = None  # it counts the query
 
 
-class DecodeLists:
-    """The flat lists that the Triton backend copies out of `req_to_token`: the full pool's, and then the window's.
+class DecodeLists(Protocol):
+    """The flat lists that a backend copies out of `req_to_token`: the full pool's, and then the window's.
 
     Each forward fills them anew on its own stream, and the scheduler never writes to them. So, unlike the table, they
     can be read when the forward has been launched.
     """
 
+    leaves_windows_out: bool  # the model has windows whose lists are not among these
+
+    def hook(self, patches: ReportingPatches) -> None: ...
+
+    def graph_buffer(self) -> object | None:
+        """None without graphs. If SGLang captures them again, it makes new buffers."""
+
+    def in_graphs(self) -> list[FlatList]: ...
+
+    def of_last_eager_forward(self) -> list[FlatList]: ...
+
+
+class _TritonLists:
     def __init__(self, backend: Any, with_window: bool) -> None:
         self._backend = backend
         # The backend gains this attribute when graphs are captured.
@@ -295,8 +405,10 @@ class DecodeLists:
             self._window = backend.sliding_window_size if with_window else None
             self.leaves_windows_out = (backend.sliding_window_size or 0) > 0 and not with_window
 
-    def graph_buffer(self) -> torch.Tensor | None:
-        """None without graphs. If SGLang captures them again, it makes new buffers."""
+    def hook(self, patches: ReportingPatches) -> None:
+        """The backend keeps all that is needed."""
+
+    def graph_buffer(self) -> object | None:
         return self._backend.cuda_graph_kv_indices if self._has_graphs else None
 
     def in_graphs(self) -> list[FlatList]:
@@ -318,6 +430,44 @@ class DecodeLists:
         elif self._window is not None:
             lists.append(FlatList(plan.window_kv_indices, plan.window_kv_indptr, self._window))
         return lists
+
+
+class _FlashInferLists:
+    """A model with windows has two of FlashInfer's wrappers, of which the window's is the first."""
+
+    def __init__(self, backend: Any, with_window: bool) -> None:
+        self._backend, self._has_graphs = backend, "cuda_graph_kv_indices" in vars(backend)
+        *windowed, full = range(len(backend.decode_wrappers))
+        self._windows: dict[int, int | None] = {full: None}  # by wrapper
+        if with_window:
+            (number,) = windowed
+            self._windows[number] = backend.indices_updater_decode.sliding_window_size + 1
+        self.leaves_windows_out = bool(windowed) and not with_window
+        self._planned: dict[int, FlatList] = {}
+
+    def hook(self, patches: ReportingPatches) -> None:
+        """Outside graphs, each step makes new lists, and gives them to the wrappers alone."""
+        for number in self._windows:
+            patches.follow(self._backend.decode_wrappers[number], "begin_forward", before=partial(self._plan, number))
+
+    def _plan(self, number: int, indptr: torch.Tensor, indices: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        self._planned[number] = FlatList(indices, indptr, self._windows[number])
+
+    def graph_buffer(self) -> object | None:
+        return self._backend.cuda_graph_kv_indices if self._has_graphs else None
+
+    def in_graphs(self) -> list[FlatList]:
+        slots, bounds = self._backend.cuda_graph_kv_indices, self._backend.kv_indptr
+        return [FlatList(slots[number], bounds[number], window) for number, window in self._windows.items()]
+
+    def of_last_eager_forward(self) -> list[FlatList]:
+        return [self._planned.pop(number) for number in self._windows]
+
+
+_LISTS_OF_BACKEND: dict[str, Callable[[Any, bool], DecodeLists]] = {
+    "TritonAttnBackend": _TritonLists,
+    "FlashInferAttnBackend": _FlashInferLists,
+}
 
 
 # The scheduler
@@ -383,7 +533,7 @@ class SglangScheduler:
         self.is_pipelined: bool = get_parallel().pp_size > 1
         self.saves_memory: bool = get_exec().features.enable_memory_saver
         self.has_state = isinstance(self._rows, HybridReqToTokenPool)
-        self.has_window: bool = type(runner.token_to_kv_pool) is SWAKVPool
+        self.has_window = "sliding-window" in _attention_parts(runner)
         self.is_multimodal: bool = runner.model_config.is_multimodal
         self.is_mrope: bool = runner.model_config.model_is_mrope
         self.sleeps_when_idle: bool = bool(get_device().sleep_on_idle or scheduler.idle_sleeper)
@@ -421,6 +571,10 @@ class SglangScheduler:
     def unsupported_pools(self) -> list[str]:
         parts = _attention_parts(self._runner).values()
         return [obstacle for part in parts for obstacle in _pool_obstacles(part.cache, part.allocator)]
+
+    def has_packed_pool(self) -> bool:
+        kinds = {type(part.cache).__name__ for part in _attention_parts(self._runner).values()}
+        return not kinds <= {"MHATokenToKVPool", "MLATokenToKVPool"}
 
     def features_that_forbid_abort(self) -> list[str]:
         """With these, a request's victims cannot be made known to all of its ranks in the same step."""
@@ -496,9 +650,7 @@ class SglangScheduler:
 
     def features_that_hide_lists(self, with_window: bool) -> list[str] | None:
         """None if the backend is not one whose lists are known. Two-batch overlap has a backend of its own."""
-        from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
-
-        if type(backend := self._decode_backend()) is not TritonAttnBackend:
+        if type(backend := self._decode_backend()).__name__ not in _LISTS_OF_BACKEND:
             return None
         has_several_windows = hasattr(backend, "window_lengths") and len(backend.window_write_sub_pools) != 1
         return _those_that_apply(
@@ -510,7 +662,7 @@ class SglangScheduler:
         )
 
     def decode_lists(self, with_window: bool) -> DecodeLists:
-        return DecodeLists(self._decode_backend(), with_window)
+        return _LISTS_OF_BACKEND[self.decode_backend_name()](self._decode_backend(), with_window)
 
     # Where it is hooked
 
@@ -668,13 +820,14 @@ class SglangScheduler:
         )
 
     def numerics(self) -> tuple[torch.dtype, bool, bool]:
-        """The model's type, whether it has experts, and whether it is quantised."""
+        """The model's type, whether it chooses experts or keys, and whether it is quantised."""
         from sglang.srt.layers.moe.topk import TopK
 
         config, modules = self._runner.model_config, self._runner.model.named_modules()
         # Every model routes through TopK or names its experts so, whichever kernels it then uses.
         has_experts = any(isinstance(each, TopK) or name.endswith(".experts") for name, each in modules)
-        return config.dtype, has_experts, config.quantization is not None
+        picks_keys = any(type(part.cache).__name__ in _SPARSE_POOLS for part in _attention_parts(self._runner).values())
+        return config.dtype, has_experts or picks_keys, config.quantization is not None
 
     def has_messages(self) -> bool:
         """Whether a request, or any other message, waits to be received. Only the rank that leads a queue can tell."""

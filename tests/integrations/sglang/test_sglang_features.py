@@ -79,15 +79,24 @@ def test_a_sliding_window_pool():
         assert_recomputed(engine, "wrong_scale_in_the_window")
 
 
-def test_the_lists_that_the_decode_kernel_reads():
+_FLASHINFER_ON_A_CPU = dict.fromkeys(
+    ["RIG_FLASHINFER", "SGLANG_FLASHINFER_USE_PAGED", "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK"], "1"
+)
+
+
+@pytest.mark.parametrize("backend", ["triton", "flashinfer"])
+def test_the_lists_that_the_decode_kernel_reads(backend):
     """Of the full pool and of the window's. Two requests run in one of SGLang's graphs, and three outside them."""
+    if ON_GPU and backend == "flashinfer":
+        pytest.importorskip("flashinfer")
     graphs = {"cuda_graph_bs_decode": [2]} if ON_GPU else {}
+    variables = {"RIG_WHOLE_WINDOW": "1"} if backend == "triton" or ON_GPU else _FLASHINFER_ON_A_CPU
     with running(
         "gemma2",
-        canary=KERNELS,
-        variables={"RIG_WHOLE_WINDOW": "1"},
+        canary=KERNELS if backend == "triton" else "",
+        variables=variables,
         swa_full_tokens_ratio=0.6,
-        attention_backend="triton",
+        attention_backend=backend,
         **graphs,
     ) as engine:
         assert "the lists that the decode kernel reads" in engine.coverage()

@@ -11,10 +11,12 @@ import pytest
 import torch
 
 from kvcanary.integrations.sglang import needs
+from kvcanary.serving.patches import ReportingPatches
 from kvcanary.serving.probing import missing_names
 
 _LIBRARIES = (dict, list, str, type, inspect, inspect.Signature, HTTPStatus, np, torch, torch.Tensor, torch.nn.Module)
 _LIBRARIES += (torch.cuda, torch.cuda.Stream, torch.cuda.Event, torch.distributed, torch.distributed.ReduceOp)
+_LIBRARIES += (ReportingPatches,)
 _NOT_IN_THE_SOURCE = {
     *("deterministic", "features", "mamba"),  # groups of settings, which SGLang builds as it runs
     *("conv", "temporal"),  # of a class within a class

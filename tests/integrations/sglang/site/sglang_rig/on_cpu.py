@@ -32,6 +32,7 @@ def prepare():
     import_module("sglang.srt.arg_groups.mamba_hook")._platform_supports_mamba_cache_extra_buffer = lambda: True
     import_module("sglang.srt.arg_groups.speculative_hook")._disable_overlap_schedule_for_cpu = lambda options: None
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
+    torch.cuda.set_device = lambda device: None  # which Ray's actors call
     torch.Tensor.pin_memory = lambda tensor: tensor
     torch.tensor, torch.zeros, torch.empty = map(_unpinned, (torch.tensor, torch.zeros, torch.empty))
     _allow_fp8()
@@ -41,11 +42,14 @@ def prepare():
     attention = import_module("sglang.srt.layers.attention.triton_backend").TritonAttnBackend
     attention.get_cpu_graph_seq_len_fill_value = attention.get_cuda_graph_seq_len_fill_value
     _pad_as_graphs_do()
-    _fill_lists_as_graphs_do(attention)
+    _fill_lists_as_graphs_do()
 
 
 def _unpinned(factory):
-    return lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs)
+    def on_the_host(*args, pin_memory=False, device=None, **kwargs):
+        return factory(*args, device="cpu" if device == "cuda" else device, **kwargs)
+
+    return on_the_host
 
 
 def _allow_fp8():
@@ -98,21 +102,22 @@ def _pad_as_graphs_do():
     checks.__init__ = lambda self, before, after, most, captures: start(self, before, after, most, True)
 
 
-def _fill_lists_as_graphs_do(attention):
-    """Small decode steps use the Triton backend's buffers for graphs, and leave none of their metadata behind."""
+def _fill_lists_as_graphs_do():
+    """Small decode steps use the backend's buffers for graphs, and leave none of their metadata behind."""
     runner = import_module("sglang.srt.model_executor.model_runner").ModelRunner
     capture, forward = runner.init_cuda_graphs, runner._forward_raw
 
     def make_buffers(self, *args, **kwargs):
         capture(self, *args, **kwargs)
-        if type(self.attn_backend) is attention and self.spec_algorithm.is_none():
+        has_lists = type(self.attn_backend).__name__ in ("TritonAttnBackend", "FlashInferAttnBackend")
+        if has_lists and self.spec_algorithm.is_none():
             self.attn_backend.init_cuda_graph_state(LARGEST_GRAPH, LARGEST_GRAPH)
 
     def fill(backend, batch):
         backend.init_forward_metadata_out_graph(batch, in_capture=True)
         if hasattr(backend, "window_lengths"):
             backend._fill_cuda_graph_window_out_cache_locs(batch)
-        else:
+        elif type(backend).__name__ == "TritonAttnBackend":
             backend._fill_cuda_graph_swa_out_cache_loc(batch)
 
     def replay(self, batch, *args):

@@ -9,6 +9,8 @@ from unittest import mock
 
 import torch
 
+from . import flashinfer_on_cpu, packed_pools
+
 _CYCLES = 8_000_000  # some milliseconds
 
 
@@ -31,6 +33,12 @@ def prepare():
         )
     if os.environ.get("SGLANG_USE_HND_KVCACHE"):
         _let_plain_attention_read_hnd()
+    if os.environ.get("RIG_SHUFFLED_PAGES"):
+        packed_pools.shuffle_pages()
+    if os.environ.get("RIG_INDEXER"):
+        packed_pools.add_an_indexer()
+    if os.environ.get("RIG_FLASHINFER"):
+        flashinfer_on_cpu.prepare()
     if os.environ.get("RIG_MODEL") == "gemma2":
         _give_gemma_a_window_pool()
     if os.environ.get("RIG_WHOLE_WINDOW"):
