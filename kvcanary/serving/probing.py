@@ -69,9 +69,15 @@ def _source_of(module: str) -> Path | None:
 
 @functools.cache
 def _parse(module: str) -> list[ast.stmt]:
-    """Its top-level statements, with those under `if` and `try`. A module that is not there has none."""
+    """Its top-level statements, with those under `if` and `try`. A module that is not there has none.
+
+    Nor has one that this Python cannot parse, and so could not import.
+    """
     path = _source_of(module)
-    return list(_flattened(ast.parse(path.read_bytes()).body)) if path else []
+    try:
+        return list(_flattened(ast.parse(path.read_bytes()).body)) if path else []
+    except SyntaxError:
+        return []
 
 
 def _flattened(statements: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
