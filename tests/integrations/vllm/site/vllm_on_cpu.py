@@ -9,6 +9,8 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 
 class Interpreted(CpuPlatform):
+    ray_device_key = "NPU"  # Ray hands out GPUs only if CUDA_VISIBLE_DEVICES names some
+
     @classmethod
     def import_kernels(cls):
         """PyPI's wheel has no CPU extension."""
