@@ -19,6 +19,7 @@ RERUNS = "finished requests by recomputing them"
 LISTS = "whether a backend derives page lists of its own"
 RAY = "engines on a Ray cluster that is already up"
 OTHER_HOSTS = "workers on other hosts"
+REPLICAS = "data-parallel engines on other hosts"
 # An engine that has one of these features on cannot be guarded without it. Any other engine loses nothing.
 CONNECTORS = "an engine with a KV connector"
 ABORTS = "an engine in abort mode"
@@ -219,6 +220,7 @@ RELEASE = Release(
             *_of(_CORE, "add_request step_fn shutdown scheduler model_executor"),
             *_of("v1.executor.abstract:Executor", "collective_rpc(non_block)"),
         ],
+        REPLICAS: _of("v1.engine.core_client:DPAsyncMPClient", "get_output_async call_utility_all_async client_index"),
         CONNECTORS: [
             *_of(_SCHEDULER, "_update_waiting_for_remote_kv"),
             *_of(_MANAGER, "allocate_slots(num_new_computed_tokens,num_external_computed_tokens,delay_cache_blocks)"),

@@ -1,5 +1,7 @@
 """Hooks vLLM's classes, once in each of its processes."""
 
+import asyncio
+import weakref
 from typing import Any
 
 from kvcanary.serving import status_files
@@ -30,7 +32,7 @@ def _hook_classes() -> None:
     needs.probe()
     from prometheus_client import REGISTRY, multiprocess
 
-    from . import release
+    from . import release, replicas
     from .core_reruns import CLOSING_SECONDS, CoreReruns
     from .hooks import WorkerHooks
     from .notes import ATTRIBUTE
@@ -72,6 +74,13 @@ def _hook_classes() -> None:
             with announcing_failure(settings, RELEASE, "a worker"):
                 release.keep_on_worker(wrapper, ATTRIBUTE, WorkerHooks(wrapper, settings))
 
+    def read_replicas(original: Hook, client: Any) -> Any:
+        if not hasattr(client, ATTRIBUTE):
+            setattr(client, ATTRIBUTE, None)
+            if (settings := from_environment()) and release.is_first_server(client):
+                setattr(client, ATTRIBUTE, asyncio.create_task(replicas.follow_engines(weakref.ref(client), settings)))
+        return original(client)
+
     # With several API servers, each builds a registry of its own around this collector.
     def build_collector(original: Hook, collector: Any, registry: Any, *args: Any, **kwargs: Any) -> None:
         original(collector, registry, *args, **kwargs)
@@ -85,6 +94,9 @@ def _hook_classes() -> None:
         _patches.wrap(*release.core_takes_request(), take_request)
     if needs.is_on(needs.RERUNS):
         _patches.wrap(*release.ending_processes(), end_processes)
+    if needs.is_on(needs.REPLICAS):
+        release.keep_on_cores(replicas.STATUSES, replicas.statuses_for)
+        _patches.wrap(*release.reading_replicas(), read_replicas)
     _patches.wrap(*release.WORKER_BUILT, build_worker)
     _patches.wrap(multiprocess.MultiProcessCollector, "__init__", build_collector)
     REGISTRY.register(Collector(status_files.folder()))

@@ -123,6 +123,29 @@ def ending_processes() -> HookSite:
     return HookSite(utils, "shutdown")
 
 
+def reading_replicas() -> HookSite:
+    """A server with data-parallel engines calls this in its event loop, from its start on."""
+    from vllm.v1.engine.core_client import DPAsyncMPClient
+
+    return HookSite(DPAsyncMPClient, "get_output_async")
+
+
+def is_first_server(client: Any) -> bool:
+    return client.client_index == 0
+
+
+def keep_on_cores(name: str, method: Callable[..., Any]) -> None:
+    """`ask_every_engine` calls what an engine's core has under this name."""
+    from vllm.v1.engine.core import EngineCore
+
+    setattr(EngineCore, name, method)
+
+
+async def ask_every_engine(client: Any, name: str, *args: Any) -> list[Any]:
+    """Each answers between two of its steps."""
+    return await client.call_utility_all_async(name, *args)
+
+
 def keep_on_worker(wrapper: Any, name: str, value: object) -> None:
     """`collective_rpc` calls what a worker has under this name."""
     setattr(wrapper.worker, name, value)
