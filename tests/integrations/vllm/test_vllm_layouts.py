@@ -11,7 +11,7 @@ from integrations.vllm.rig import BLOCK, ON_GPU, running
 from tiny_models import tiny_model
 
 
-def layer_of(backend, cache_dtype="auto", dtype=torch.bfloat16, **changes):
+def layer_of(backend, cache_dtype="auto", dtype=torch.bfloat16, scales=("_k_scale", "_v_scale"), **changes):
     from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
 
     from kvcanary.integrations.vllm.release import read_attention_layer
@@ -21,7 +21,7 @@ def layer_of(backend, cache_dtype="auto", dtype=torch.bfloat16, **changes):
         backend = type(name, (), {"__module__": module})
     shape = {"block_size": BLOCK, "num_kv_heads": 2, "head_size": 64, "dtype": dtype}
     spec = AttentionSpec(**shape, kv_quant_mode=get_kv_quant_mode(cache_dtype), **changes)
-    scales = {"_k_scale": torch.ones(()), "_v_scale": torch.ones(())}
+    scales = {name: torch.ones(()) for name in scales}
     module = SimpleNamespace(get_attn_backend=lambda: backend, kv_cache_dtype=cache_dtype, **scales)
     return read_attention_layer("layer", module, spec, torch.zeros(3, 2, BLOCK, 128, dtype=dtype))
 
@@ -65,6 +65,18 @@ def test_each_layer_has_its_own_type():
     skipped = layer_of("flash_attn.FlashAttentionBackend")
     assert (quantised.views[0].dtype, len(quantised.scales)) == (torch.float8_e4m3fn, 2)
     assert (skipped.views[0].dtype, skipped.scales) == (torch.bfloat16, ())
+
+
+@pytest.mark.parametrize("scales", [("_k_renamed", "_v_scale"), ("_k_scale", "_v_renamed")])
+def test_a_scale_that_was_renamed_is_announced_and_the_bytes_are_still_read(scales):
+    from kvcanary.integrations.vllm import needs
+
+    with mock.patch("kvcanary.serving.optional_checks.missing_names", return_value={}):
+        probe = needs.probe.__wrapped__()
+    with mock.patch.object(needs, "probe", return_value=probe):
+        layer = layer_of("flash_attn.FlashAttentionBackend", "fp8", torch.uint8, scales)
+    assert (len(layer.views), layer.scales) == (1, ())
+    assert [gap.partition(", since")[0] for gap in probe.gaps] == [needs.SCALES]
 
 
 @pytest.mark.slow

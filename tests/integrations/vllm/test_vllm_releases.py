@@ -21,7 +21,18 @@ from tiny_models import tiny_model
 import kvcanary
 from kvcanary.integrations.vllm import needs
 
-PRIVATE = ["_free_request", "_k_scale", "_load_adapter", "_update_waiting_for_remote_kv", "_v_scale"]
+# Each private name, with the check that must be announced as off without it. Only a layer of fp8 KV has scales.
+LOSSES = {
+    "_free_request": needs.RERUNS,
+    "_k_scale": None,
+    "_load_adapter": needs.ADAPTERS,
+    "_update_waiting_for_remote_kv": needs.CONNECTORS,
+    "_v_scale": None,
+}
+PRIVATE = list(LOSSES)
+one_by_one = pytest.mark.skipif(
+    not os.environ.get("KVCANARY_SLOW_TESTS"), reason="each starts an engine; KVCANARY_SLOW_TESTS=1 runs them"
+)
 FOLDER = Path(needs.__file__).parent
 
 PROGRAM = """
@@ -59,8 +70,11 @@ def test_every_attribute_that_is_taken_from_vllm_is_probed():
 
 
 @pytest.mark.slow
-def test_a_release_that_renames_every_private_name_is_still_guarded(tmp_path):
-    private = re.compile(rf"\b({'|'.join(PRIVATE)})\b".encode())
+@pytest.mark.parametrize(
+    "names", [PRIVATE, *(pytest.param([name], marks=one_by_one) for name in PRIVATE if LOSSES[name])], ids="-".join
+)
+def test_a_release_that_renames_private_names_is_still_guarded(tmp_path, names):
+    private = re.compile(rf"\b({'|'.join(names)})\b".encode())
 
     def link_or_rename(source, target):
         if source.endswith(".py") and private.search(text := Path(source).read_bytes()):
@@ -80,4 +94,4 @@ def test_a_release_that_renames_every_private_name_is_still_guarded(tmp_path):
     assert (done.returncode, "KV_CHANGED" in done.stderr.splitlines()[-1]) == (1, True), done.stderr[-3000:]
     (attached,) = (each for each in read_events(tmp_path / "events") if each["event"] == "attached")
     lost = {gap.partition(", since")[0] for gap in attached["not_covered"] if ", since" in gap}
-    assert lost == {needs.RERUNS, needs.ADAPTERS, needs.CONNECTORS}
+    assert lost == {LOSSES[name] for name in names} - {None}
