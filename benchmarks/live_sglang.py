@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from live_vllm import MODELS
+from live_vllm import FIRST_REQUESTS, MODELS
 
 from kvcanary.serving import status_files
 
@@ -47,7 +47,9 @@ def serve(pipe: Connection, variables: dict[str, str], options: dict[str, Any]) 
     from sglang.srt.entrypoints.engine import Engine
 
     with Engine(**options) as engine:
-        served = 0
+        for served in range(1, FIRST_REQUESTS + 1):
+            engine.generate(input_ids=[served], sampling_params={"temperature": 0, "max_new_tokens": 1})
+            time.sleep(0.05)  # to fall idle
         while order := pipe.recv():
             (requests, prompt_tokens, new_tokens), rng = order[0], random.Random(order[1])
             prompts = [rng.choices(range(3, 100_000), k=prompt_tokens) for _ in range(requests)]

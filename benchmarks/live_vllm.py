@@ -36,6 +36,7 @@ _OPTIONS = {
     "1b": {"kv_cache_memory_bytes": 3 << 30, "gpu_memory_utilization": 0.1, "compilation_config": _GRAPHS},
 }
 LOADS = [(1, 128, 128), (64, 512, 128), (256, 128, 128)]  # requests, prompt tokens, new tokens
+FIRST_REQUESTS = 20  # before which an idle engine's weights are sampled every time. A server is soon past those
 
 
 class Controls:
@@ -57,7 +58,7 @@ class Controls:
         for patches in self.hooks:
             patches.active = on
 
-    def set_share(self, share: float | None) -> None:
+    def set_share(self, share: float) -> None:
         self.planner._share = share
 
     def time_hooks(self, on: bool) -> None:
@@ -96,8 +97,8 @@ def build(model: str) -> Any:
         Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
         fixed = {"load_format": "dummy", "skip_tokenizer_init": True, "worker_extension_cls": "live_vllm.Controls"}
         llm = LLM(folder, max_num_seqs=256, max_num_batched_tokens=8192, **fixed, **_OPTIONS[model])
-    # The switch hooks an engine's core at its first request.
-    llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=1, detokenize=False), use_tqdm=False)
+    for _ in range(FIRST_REQUESTS):
+        llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=1, detokenize=False), use_tqdm=False)
     return llm
 
 
@@ -146,16 +147,19 @@ def measure(llm: Any, load: tuple[int, int, int], rounds: int) -> str:
             rates[on].append(tokens_a_second(llm, on, *load))
     losses = sorted(100 * (1 - on / off) for on, off in zip(rates[True], rates[False], strict=True))
     recomputed = last_status().stats["requests_recomputed"] - recomputed
-    llm.collective_rpc("set_share", args=(1,))
-    every_request = max(tokens_a_second(llm, True, *load, waits=True) for _ in range(2))
-    llm.collective_rpc("set_share", args=(None,))
     return (
         f"{load[0]} x {load[1]} + {load[2]}: {statistics.median(rates[False]):,.1f} tokens a second unguarded, "
         f"{statistics.median(losses):.2f}% lost ({losses[0]:.2f} to {losses[-1]:.2f}), "
         f"{host - timers:.0f} host us a step, beside {timers:.0f} for the timers; "
-        f"{recomputed} of {rounds * load[0]} requests were recomputed. "
-        f"With recompute=1, {100 * (1 - every_request / statistics.median(rates[False])):.1f}% lost"
+        f"{recomputed} of {rounds * load[0]} requests were recomputed"
     )
+
+
+def measure_recomputing_all(llm: Any, load: tuple[int, int, int]) -> str:
+    llm.collective_rpc("set_share", args=(1,))
+    unguarded = tokens_a_second(llm, False, *load)
+    guarded = max(tokens_a_second(llm, True, *load, waits=True) for _ in range(2))
+    return f"{load[0]} x {load[1]} + {load[2]}: {100 * (1 - guarded / unguarded):.1f}% lost with recompute=1"
 
 
 if __name__ == "__main__":
@@ -172,3 +176,5 @@ if __name__ == "__main__":
         time.sleep(0.1)
     for each in LOADS:
         print(measure(engine, each, arguments.rounds * (2 if each[0] == 1 else 1)), flush=True)
+    for each in LOADS:
+        print(measure_recomputing_all(engine, each), flush=True)
