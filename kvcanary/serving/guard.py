@@ -3,10 +3,11 @@
 import socket
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -24,7 +25,7 @@ from .planting import FaultRequest
 from .recorder import TrafficRecorder
 from .relay import Relay
 from .reporter import Reporter, cause_of
-from .requests import RequestId
+from .requests import RequestId, Standing
 from .settings import Settings
 from .setups import describe_worker
 from .sinks import IncidentFilesSink, LogSink, Sink
@@ -89,7 +90,7 @@ class Guard:
         self._forwards = 0  # since the last reset
         self._host_totals: Counter[str] = Counter(exit_audits=0, violations_found=0)
         self._host_violations: list[Violation] = []
-        self._named_lately: dict[RequestId, None] = {}  # a set that keeps its order
+        self._standings: WeakValueDictionary[Hashable, Standing] = WeakValueDictionary()
         self._not_recomputed: Mapping[str, int] = {}
         self._before_reset: Counter[str] = Counter()
         self._closing_report, self._is_closed = Report(), False
@@ -267,9 +268,11 @@ class Guard:
         with self.lock:
             self._host_totals.update(counts)
 
-    def has_reported(self, request_id: RequestId) -> bool:
-        """Whether one of the latest violations named this request. Recomputing it would tell nothing new."""
-        return request_id in self._named_lately
+    def new_standing(self, request_id: RequestId) -> Standing:
+        """For a request that is about to have its first step. From now on, a violation with this id is laid at it."""
+        with self.lock:
+            standing = self._standings[request_id] = Standing()
+        return standing
 
     def does_not_check(self, text: str) -> None:
         """Announce a gap that the survey does not list, such as one that shows only while serving."""
@@ -304,10 +307,11 @@ class Guard:
     def _deliver(
         self, pool: PoolSpec | None, violation: Violation, pages_in_doubt: Callable[[], Iterable[int]]
     ) -> None:
-        if violation.request_id is not None:
-            self._named_lately[violation.request_id] = None
-            if len(self._named_lately) > _KEPT:
-                del self._named_lately[next(iter(self._named_lately))]
+        # A recomputed request ended some time ago, and another may have taken its id since.
+        if violation.reason is not Reason.RECOMPUTE_MISMATCH and (
+            standing := self._standings.get(violation.request_id)
+        ):
+            standing.is_reported = True
         self._reporter.found(violation, self._incidents.file(pool, violation))
         self._response.respond(violation, pages_in_doubt)
 

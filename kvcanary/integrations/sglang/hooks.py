@@ -75,7 +75,7 @@ class SglangAdapter:
         """`ranks_are_alike` says that every rank has the switch on, with the same mode and share of reruns."""
         self._scheduler, self._place, self._guard, self._optional = scheduler, place, guard, optional
         self._listener, self._ranks_are_alike = listener, ranks_are_alike
-        self._served, self._busy = ServedRequests(), WorkFlag("busy")
+        self._served, self._busy = ServedRequests(guard), WorkFlag("busy")
         self._lull_seconds = 0 if scheduler.sleeps_when_idle else _LULL_SECONDS
         if listener:
             self._lull_seconds = _LULL_FOR_OTHER_HOSTS_SECONDS
@@ -140,8 +140,10 @@ class SglangAdapter:
         for pool in self._found.attention_pools:
             if self._optional.is_on(needs.FREES):
                 self._lifetimes.follow_allocator(pool.own, self._canaries[pool])
-            if self._scheduler.speculates:
+            if self._scheduler.speculates and pool.own.move:
                 follow(*pool.own.move, after=partial(self._moved, pool))
+        if self._found.lists:
+            self._found.lists.hook(self._guard.patches)
         if self._optional.is_on(needs.WEIGHTS):
             self._weights.hook(self._settle)
 
@@ -167,6 +169,8 @@ class SglangAdapter:
     def _launch(self, batch: SglangBatch, *args: Any) -> None:
         if self._batch is None:
             self._busy.set()
+        if self._settles_at is not None and self.recomputer.obstacle is None:
+            self._weights.look_after_idling()
         self._batch, self._settles_at = batch, None
         self._tell_canaries()
         if release.kind_of(batch) is not _IDLE:
@@ -195,7 +199,7 @@ class SglangAdapter:
             self._scheduler.prepare_states(forward)
             self._tell_canaries()
         chunks, table, weights = release.prefill_chunks(batch), self._scheduler.table, self._weights
-        admitted = self._served.saw_prefill(chunks, weights.version)
+        admitted = self._served.saw_prefill(chunks, weights.version, weights.unseen_changes)
         if self._traffic:
             for request in admitted:
                 self._traffic.admitted(request)
