@@ -11,13 +11,9 @@ An adapter makes one `ArrivalChecker` in each worker of an engine that moves KV,
     The engine falls idle           checker.drain()
     The worker stops                checker.close(), before the guard's own
 
-Where the channel beside a hand-over holds only a few bytes, both sides call `checker.seal` in place of `hand_over` and
-`arrived`. The adapter compares the seals, and gives its finding to `checker.conclude`.
-
 Set `FinishedRequest.has_unverified_load` for a request whose outcome was `UNVERIFIED`. It is then recomputed first.
 """
 
 from .checker import ArrivalChecker, ArrivalOutcome  # noqa: F401
-from .fingerprints import RUN, Seal  # noqa: F401
+from .fingerprints import RUN, GroupReader  # noqa: F401
 from .identity import ArrivedKV, HeldKV, model_digest  # noqa: F401
-from .judging import RunFinding  # noqa: F401

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
@@ -18,7 +18,7 @@ from ..recompute import LayerGroup, Span
 from ..requests import RequestId
 from ..settings import Settings
 from . import formats
-from .fingerprints import RUN, GroupReader, Runs, Seal
+from .fingerprints import RUN, GroupReader, Runs
 from .formats import UNKNOWN, NotePart, Receipt, RunSource, Writer
 from .identity import ArrivedKV, HeldKV
 from .judging import RunFinding, judge_by_note, judge_by_receipts, judge_by_sources
@@ -125,11 +125,6 @@ class ArrivalChecker:
                 self._unfiled.extend((held, writer, runs) for runs in own)
         return lambda: [_note_part(held, writer, runs, runs.fingerprints()).pack() for runs in own]
 
-    def seal(self, held: HeldKV) -> Seal:
-        """Of the bytes alone, from the run that holds `start` on."""
-        with self._guard.lock:
-            return Seal(self._read([held])[0])
-
     def _read(self, helds: Sequence[HeldKV], from_start: bool = True) -> list[list[Runs]]:
         """The runs of each. Those of one layer group share their launches."""
         by_group: dict[LayerGroup, list[tuple[int, Span]]] = defaultdict(list)
@@ -192,12 +187,6 @@ class ArrivalChecker:
                     self._open.remove(case)
                     outcomes.append((case.arrival.request_id, self._conclude(case, judged)))
             return outcomes
-
-    def conclude(self, arrival: ArrivedKV, seal: Seal, finding: RunFinding) -> ArrivalOutcome:
-        """Count and report an arrival that the adapter has judged as a whole, by its own `seal` and the sender's."""
-        judged = [_JudgedRun(finding, runs, number) for runs in seal.runs for number in range(len(runs.ends))]
-        with self._guard.lock:
-            return self._conclude(_OpenArrival(arrival, seal.runs, self._guard.steps), judged)
 
     def drain(self) -> list[tuple[RequestId, ArrivalOutcome]]:
         """For an engine with nothing to serve: file every receipt, and judge what needs no more from the server."""
@@ -273,7 +262,7 @@ class ArrivalChecker:
                 yield RunFinding.EXACT
                 continue
             receipts = list(filter(None, (Receipt.unpack(data, reader.record) for data in filed)))
-            finding = judge_by_receipts(reader, found, length, receipts, is_stale)
+            finding = judge_by_receipts(reader, found, length, receipts, is_stale, arrival.may_mix_writers)
             if finding not in (RunFinding.EXACT, RunFinding.STALE):
                 filed = values(formats.key_of_fingerprint(reader.form, int(found["whole"][0])))
                 other = judge_by_sources(source, list(filter(None, map(RunSource.unpack, filed))), may_be_alike)
@@ -318,6 +307,8 @@ class ArrivalChecker:
         )
         if violation:
             guard.found(violation, arrival.pages)
+            for reader in arrival.other_readers():
+                guard.found(replace(violation, request_id=reader))
         else:
             for gap in gaps:
                 guard.does_not_check(_GAPS[gap])

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ...kv_view import KVView
-from ...splitmix import WORD_MASK, mix, mix_in_place
+from ...splitmix import mix
 from ..recompute import LayerGroup, Span
 from ..uploads import upload
 
@@ -53,22 +53,6 @@ class Runs(NamedTuple):
         records["whole"], records["samples"] = tokens.sum(2), samples
         records["tokens"], records["cells"] = tokens >> 32, cells >> 48
         return records
-
-
-class Seal(NamedTuple):
-    """Many runs' fingerprints in one number. The seals of ranks that hold different heads add up, modulo 2^64."""
-
-    runs: list[Runs]
-
-    def value(self) -> int:
-        """Unsigned. This waits for the device."""
-        total = 0
-        for runs in self.runs:
-            reader = runs.reader
-            places = runs.ends[:, None] << 16 | reader.group.first_head + np.arange(reader.heads)
-            keys = mix_in_place(places.astype(np.uint64) ^ np.frombuffer(reader.form, "<u8"))
-            total += int(mix_in_place(runs.fingerprints()["whole"].astype(np.uint64) ^ keys).sum())
-        return total & WORD_MASK
 
 
 class GroupReader:

@@ -1,7 +1,7 @@
 """Whose KV it is: the tokens, the salt, the adapter and the weights."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -54,10 +54,15 @@ class ArrivedKV(HeldKV):
         note: The lists that the sender's ranks got from `hand_over`, joined. Give it only if the bytes are to be the
             sender's own, and not a store's. It may come from a client: what cannot be read of it is ignored.
         pages: What must leave the prefix cache in "abort" mode, if the arrival is bad.
+        other_readers: Names the other requests that have read it by the time that it is found bad. Each is reported.
+        may_mix_writers: Whether the store's pages are not whole runs. One run may then have a few positions of one
+            writer and the rest of another, who rounded differently.
     """
 
     note: object = field(default=None, repr=False)
     pages: Iterable[int] = ()
+    other_readers: Callable[[], Iterable[RequestId]] = tuple
+    may_mix_writers: bool = False
 
 
 def model_digest(parameters: Iterable[tuple[str, torch.Tensor]], hidden_size: int) -> bytes | None:

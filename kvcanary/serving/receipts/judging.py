@@ -36,7 +36,12 @@ class RunFinding(Enum):
 
 
 def judge_by_receipts(
-    reader: GroupReader, found: np.ndarray, length: int, receipts: Sequence[Receipt], is_stale: Callable[[Writer], bool]
+    reader: GroupReader,
+    found: np.ndarray,
+    length: int,
+    receipts: Sequence[Receipt],
+    is_stale: Callable[[Writer], bool],
+    may_mix_writers: bool,
 ) -> RunFinding:
     """`found` has a fingerprint for each of this rank's heads. `length` is how many positions the run has."""
     is_exact, is_old, is_known = np.zeros((3, len(found)), dtype=bool)
@@ -57,7 +62,10 @@ def judge_by_receipts(
     if not (is_known & ~is_exact).any():
         return RunFinding.NO_RECEIPT
     pairs = [(found[ours], written) for ours, written in present if not is_exact[ours].all()]
-    is_damaged = any(_is_confined(*pair, length) for pair in pairs) or all(_is_large(*pair, reader) for pair in pairs)
+    is_confined = any(
+        _in_few_cells(*pair) or (not may_mix_writers and _in_few_positions(*pair, length)) for pair in pairs
+    )
+    is_damaged = is_confined or all(_is_large(*pair, reader) for pair in pairs)
     return RunFinding.CHANGED if is_damaged else RunFinding.ROUNDED
 
 
@@ -69,9 +77,11 @@ def _shared_heads(reader: GroupReader, writer: Writer, count: int) -> tuple[slic
     return slice(first - ours, end - ours), slice(first - theirs, end - theirs)
 
 
-def _is_confined(found: np.ndarray, written: np.ndarray, length: int) -> bool:
-    if (found["cells"] != written["cells"]).mean() <= _CONFINED_SHARE:
-        return True
+def _in_few_cells(found: np.ndarray, written: np.ndarray) -> bool:
+    return bool((found["cells"] != written["cells"]).mean() <= _CONFINED_SHARE)
+
+
+def _in_few_positions(found: np.ndarray, written: np.ndarray, length: int) -> bool:
     # Other rounding may begin at any position, but it then reaches all the later ones.
     changed = (found["tokens"] != written["tokens"]).any(0)[:length]
     return bool(changed.mean() <= _CONFINED_SHARE and not changed[-1])

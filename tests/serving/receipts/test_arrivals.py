@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from serving.receipts.workers import HEADS, LAYERS, LAYOUTS, WIDTH, Worker, computed, flipped, rounded_otherwise, text
 
 from kvcanary import KVView
-from kvcanary.serving.receipts import ArrivedKV, HeldKV, RunFinding, fingerprints, model_digest
+from kvcanary.serving.receipts import ArrivedKV, HeldKV, fingerprints, model_digest
 from kvcanary.serving.recompute import LayerGroup, Span
 
 TOKENS, KV = text(48), computed(48)
@@ -193,20 +193,6 @@ def test_a_note_and_a_seal_hold_across_shardings_page_sizes_and_layouts(sender, 
     outcomes = sorted(each.load(TOKENS, damaged, note=note) for each in receivers)
     assert outcomes == ["ARRIVAL_CHANGED"] + ["GOOD"] * (len(receivers) - 1)
 
-    def seal(workers, kv):
-        seals = [each.checker.seal(HeldKV(request_id="r", tokens=TOKENS, spans=each.hold(kv))) for each in workers]
-        return sum(each.value() for each in seals) % 2**64
-
-    assert seal(senders, kv) == seal(receivers, kv) != seal(receivers, damaged)
-
-
-def test_an_arrival_that_was_judged_by_its_seal_is_counted_and_reported(worker):
-    arrival = ArrivedKV(request_id="r", tokens=TOKENS, spans=worker.hold(KV))
-    for finding in (RunFinding.EXACT, RunFinding.NO_RECEIPT, RunFinding.FOREIGN):
-        worker.checker.conclude(arrival, worker.checker.seal(arrival), finding)
-    assert [worker.totals[f"arrivals_{outcome}"] for outcome in ("good", "unverified", "bad")] == [1, 1, 1]
-    assert [each.reason.name for each in worker.violations] == ["FOREIGN_ARRIVAL"]
-
 
 def test_fingerprints_do_not_depend_on_how_the_work_is_cut_up(worker, monkeypatch):
     monkeypatch.setattr(fingerprints, "_BATCH_BYTES", 1)
@@ -242,3 +228,21 @@ def test_a_models_digest_is_of_what_every_rank_holds_alike():
 
     assert digest(1.0, 0) == digest(1.0, 1) != digest(1.5, 0)
     assert model_digest([("wte.weight", torch.ones(LAYERS, 8))], 8) is None
+
+
+def test_a_run_of_two_writers_pages_is_no_alarm_where_the_store_may_mix_them():
+    worker, tokens, kv = Worker(), text(32), computed(32)
+    worker.write(tokens, kv)
+    mixed = kv.clone()
+    mixed[:, 16:19] = rounded_otherwise(kv)[:, 16:19]
+    assert worker.load(tokens, mixed, may_mix_writers=True) == "UNVERIFIED"
+    assert worker.load(tokens, mixed) == "ARRIVAL_CHANGED"
+    assert worker.load(tokens, flipped(kv, 5), may_mix_writers=True) == "ARRIVAL_CHANGED"
+
+
+def test_each_request_that_has_read_a_bad_arrival_is_named():
+    worker, tokens, kv = Worker(), text(32), computed(32)
+    worker.write(tokens, kv)
+    assert worker.load(tokens, kv, other_readers=lambda: ["second"]) == "GOOD"
+    worker.load(tokens, flipped(kv, 5), other_readers=lambda: ["second"])
+    assert [each.request_id for each in worker.violations] == ["reader", "second"]

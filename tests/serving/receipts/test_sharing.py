@@ -1,11 +1,10 @@
 """Workers that share their receipts through a real server."""
 
-import shutil
 import signal
-import subprocess
 import time
 
 import pytest
+from receipt_server import eventually, receipt_server
 from serving.receipts.workers import Worker, computed, flipped, rounded_otherwise, text
 
 from kvcanary.serving.receipts import ledgers
@@ -15,25 +14,10 @@ redis = pytest.importorskip("redis", reason="the extra kvcanary[redis] is not in
 TOKENS, KV = text(48), computed(48)
 
 
-def eventually(answer):
-    deadline = time.monotonic() + 20
-    while not (result := answer()):
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-    return result
-
-
 @pytest.fixture
 def server(tmp_path_factory):
-    if not (program := shutil.which("valkey-server") or shutil.which("redis-server")):
-        pytest.skip("neither valkey-server nor redis-server is installed")
-    path = tmp_path_factory.mktemp("redis") / "socket"
-    command = [program, "--port", "0", "--unixsocket", path, "--save", ""]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=path.parent) as process:
-        eventually(path.exists)
-        process.url = f"unix://{path}"
+    with receipt_server(tmp_path_factory.mktemp("redis")) as process:
         yield process
-        process.kill()
 
 
 def published(server, tokens, kv, ranks=1, **fields):
