@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._config import Blueprint
-from ._faults import HYBRID, SINKS
+from ._faults import HAND_OVER, HYBRID, SINKS, STORE
 from ._memory import Memory
 from ._plan import Entry, Plan
 from ._sample import Stream
@@ -60,6 +60,10 @@ BEHAVIOURS = {
             "state-rollback", "Drafts each leave a state, and the accepted one is kept", HYBRID | {"draft_tokens": 3}
         ),
         Behaviour("sinks-kept", "The window slides past the sinks, whose pages stay", SINKS),
+        Behaviour("store-load", "A prompt's KV comes from a store, rounded as its writer did", STORE),
+        Behaviour("unguarded-writer", "A store's pages have no receipt", {"arrivals": "open-store", "seed": 4}),
+        Behaviour("hand-over", "Another engine prefills a prompt, and hands its KV over", HAND_OVER),
+        Behaviour("state-arrival", "A state comes with the KV", HYBRID | HAND_OVER),
     )
 }
 

@@ -9,6 +9,7 @@ from kvcanary.engine import Sizing
 from kvcanary.validation import bounded_field, choice, error, flag, instance
 
 GroupKind = Literal["full", "sliding", "ring", "draft", "sinks", "state"]
+Arrivals = Literal["none", "store", "open-store", "hand-over"]
 Lifetimes = Literal["untold", "freed", "tracked"]
 
 _MAX_GROUPS = 4
@@ -29,6 +30,8 @@ class SimulatorConfig:
         merge_duplicates: Whether a full page gives way to an equal one in the cache.
         draft_tokens, tree: How many tokens are drafted in a step, and whether they form a tree and not a chain.
         offload: Whether preemption moves KV to the host, and does not drop it.
+        arrivals: Whether a prompt's KV comes from another engine, through a "store" or in a "hand-over". Some of the
+            writers of an "open-store" leave no receipts. Nothing arrives for an engine with a "ring".
         padding: Rows and tokens are padded to a multiple of this, as for CUDA graphs.
         idle_rows: Whether requests sometimes get no tokens, and stay in the batch.
         reserve_zero: Whether page 0 and row 0 are dummies. Otherwise they are real, and padding is -1.
@@ -51,6 +54,7 @@ class SimulatorConfig:
     draft_tokens: int = 0
     tree: bool = False
     offload: bool = False
+    arrivals: Arrivals = "none"
     padding: int = 0
     idle_rows: bool = False
     reserve_zero: bool = False
@@ -77,6 +81,7 @@ class SimulatorConfig:
             and all(kind in kinds for kind in self.groups)
         ):
             raise error(f"groups must be a tuple of 1 to {_MAX_GROUPS} of {kinds}, got {self.groups!r}")
+        choice("arrivals", self.arrivals, get_args(Arrivals))
         choice("lifetimes", self.lifetimes, get_args(Lifetimes))
         bounded_field("window", self.window, 1, _MAX_SIZING["max_seq_len"])
         bounded_field("draft_tokens", self.draft_tokens, 0, 64)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import torch
 
-from kvcanary import Canary
+from kvcanary import Canary, Report
 from kvcanary.configure import checked_device
 from kvcanary.engine import MAX_SIZE, Cancel, Request, Step, Submit, Workload
 from kvcanary.validation import bounded_field, choice, error, instance
@@ -42,7 +42,7 @@ class Action:
 
 @dataclass(frozen=True)
 class Transfer:
-    """One of the reloads in flight lands: number `index`, modulo how many there are."""
+    """One of the reloads or arrivals in flight lands: number `index`, modulo how many there are."""
 
     index: int = 0
 
@@ -118,6 +118,14 @@ class SimulatedEngine:
     @property
     def canary(self) -> Canary:
         return self._memory.canary
+
+    def report(self) -> Report:
+        """The canary's, with the bad arrivals that receipts have found."""
+        report, arrivals = self.canary.report(), self._worker.arrivals
+        if not (arrivals and arrivals.findings.violations):
+            return report
+        violations = sorted([*arrivals.findings.violations, *report.violations], key=lambda violation: violation.step)
+        return replace(report, violations=tuple(violations))
 
     def submit(self, request: Request) -> None:
         """Queue `request`, or raise ValueError if it could never run."""

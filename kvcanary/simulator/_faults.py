@@ -51,6 +51,9 @@ _SLIDING_TO_DUMMY = {"groups": ("sliding",), "window": 8, "reserve_zero": True}
 HYBRID: dict[str, Any] = {"groups": ("full", "state")}
 _SURVIVING = HYBRID | _OFFLOAD  # a preempted request keeps its state, and so goes on to load it
 SINKS = {"groups": ("sinks",)}
+STORE: dict[str, Any] = {"arrivals": "store"}
+HAND_OVER = {"arrivals": "hand-over"}
+_STORE = STORE | _UNCACHED  # so that the store is asked for prefixes that were seen before, too
 
 FAULTS = {
     fault.name: fault
@@ -105,6 +108,15 @@ FAULTS = {
         Fault("state-not-copied", None, "Forks go on in the one state that they share", {}, _SURVIVING, repeats=True),
         Fault("rejected-state-kept", None, "A rollback keeps a rejected draft's state", {}, HYBRID | _DRAFTS),
         Fault("sink-page-freed", None, "A page of sinks behind the window is freed, and not yet reused", _FREED, SINKS),
+        Fault("swapped-pages", 24, "A store gives one prompt the pages of another", {}, _STORE, unread=True),
+        Fault("foreign-tenant-pages", 24, "A store leaves the salt out of its key", {}, _STORE, unread=True),
+        Fault("crossed-hand-over", 24, "A request is handed the KV of another", {}, HAND_OVER, unread=True),
+        Fault("zeroed-pages", 25, "A store returns zeros", {}, _STORE, unread=True),
+        Fault("stored-bit", 25, "One bit flips in a stored page", {}, _STORE, unread=True),
+        Fault("failed-store", 25, "A write to a store fails half way, and its key stays", {}, _STORE, unread=True),
+        Fault("hand-over-cut-short", 25, "A hand-over's last layer never lands", {}, HAND_OVER, unread=True),
+        Fault("null-state-stored", 26, "Zeros are stored as a prefix's state", {}, HYBRID | _STORE, unread=True),
+        Fault("wrong-state-stored", 26, "The state that is stored is a token early", {}, HYBRID | _STORE, unread=True),
     )
 }
 

@@ -90,7 +90,7 @@ def select(wanted: str | None) -> list[str]:
     names = [name for name, kind in _kinds().items() if wanted in (None, name) or (kind and wanted == str(kind))]
     if not names:
         raise ValueError(
-            f"kv-canary: no fault or healthy behaviour is named {wanted!r}. Give a number from 1 to 23; one of the "
+            f"kv-canary: no fault or healthy behaviour is named {wanted!r}. Give a number from 1 to 26; one of the "
             f"faults {', '.join(FAULTS)}, with or without {_OVERFLOW!r} before it; or one of {', '.join(BEHAVIOURS)}"
         )
     return names

@@ -28,7 +28,7 @@ class HostCopy:
 class Memory:
     def __init__(self, config: Blueprint, injector: FaultInjector, device: torch.device, **canary_options: Any) -> None:
         self._config, self._injector, self.device = config, injector, device
-        self._kv = torch.zeros(KV_SHAPE[0], config.num_slots, *KV_SHAPE[1:], dtype=torch.float32, device=device)
+        self.kv = torch.zeros(KV_SHAPE[0], config.num_slots, *KV_SHAPE[1:], dtype=torch.float32, device=device)
         self.live: set[int] = set()  # slots written, and not declared free or new since
         self.ever_written: set[int] = set()
         sizing, groups = config.sizing, len(config.groups)
@@ -42,7 +42,7 @@ class Memory:
                 per_forward_write_req_capacity=groups * (sizing.max_running + config.padding),
                 per_forward_write_entry_capacity=groups * most_tokens,
             ),
-            kv=self._kv.unbind() if config.view_per_layer else self._kv.transpose(0, 1).chunk(2, dim=1),
+            kv=self.kv.unbind() if config.view_per_layer else self.kv.transpose(0, 1).chunk(2, dim=1),
             reserved_slots=config.slots_of(0) if config.reserve_zero else (),
             padding_row=0 if config.reserve_zero else None,
             track_allocations=config.lifetimes == "tracked",
@@ -75,12 +75,12 @@ class Memory:
 
     def read(self, slots: Sequence[int]) -> Values:
         self._flush()  # a free may poison
-        return self._kv[:, self.indices(slots)].cpu().numpy()
+        return self.kv[:, self.indices(slots)].cpu().numpy()
 
     def write(self, slots: Sequence[int], values: Values) -> None:
         self._flush()
         self.ever_written.update(slots)
-        self._kv[:, self.indices(slots)] = torch.from_numpy(values).to(self.device)
+        self.kv[:, self.indices(slots)] = torch.from_numpy(values).to(self.device)
 
     def is_blank(self, slots: Sequence[int]) -> list[bool]:
         """For each slot, whether it holds what an unused slot does."""
@@ -119,6 +119,11 @@ class Memory:
             values = self._keep_stale(slots, values, host.live, slice(layer, layer + 1))
         self._land(slots, values, host.live)
         self.canary.restore(self.indices(slots), host.records)
+
+    def adopt(self, slots: Sequence[int], values: Values, records: torch.Tensor) -> None:
+        """The canary takes these on trust."""
+        self._land(slots, values, [True] * len(slots))
+        self.canary.restore(self.indices(slots), records, check_bytes=False)
 
     def _land(self, slots: Sequence[int], values: Values, live: list[bool]) -> None:
         self.write(slots, values)

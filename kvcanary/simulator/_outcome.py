@@ -20,6 +20,7 @@ from ._engine import Event, SimulatedEngine, Simulation
 from ._faults import FAULTS
 from ._model import SLOT_BYTES
 
+_OF_AN_ARRIVAL = (Reason.ARRIVAL_CHANGED, Reason.FOREIGN_ARRIVAL)
 _ROTATIONS = 3  # a rotating check covers a steady batch within this many times total / budget steps
 
 
@@ -28,12 +29,13 @@ class Outcome:
     """What the canary reported, beside what the simulator knows to have happened.
 
     Attributes:
-        report: The canary's.
+        report: The engine's.
         wrong_reads: Those that the simulator found, without the canary.
         behaviours: The healthy behaviours that took place.
         fault, fired_at: The name of the fault and its step, if one fired.
         damaged_slots: The slots that it touched.
         grace: How many steps the canary's budgets allow it to be late.
+        unverified: How many arrivals could not be judged, though each of their writers had left receipts.
     """
 
     report: Report
@@ -43,6 +45,7 @@ class Outcome:
     fired_at: int | None
     damaged_slots: frozenset[int]
     grace: int
+    unverified: int = 0
 
     @property
     def first_violations(self) -> tuple[Violation, ...]:
@@ -55,6 +58,8 @@ class Outcome:
         if self.fault is None:
             if self.wrong_reads:
                 return f"the simulator is at fault: with no fault on, attention made a {self.wrong_reads[0]}"
+            if self.unverified:
+                return f"{self.unverified} healthy arrivals were left unverified"
             return f"false alarm on a healthy engine: {self.report.violations[0]}" if self.report.violations else None
         if not self.report.violations:
             if self.wrong_reads and self.report.steps > self.wrong_reads[0].step + self.grace:
@@ -70,6 +75,8 @@ class Outcome:
     def _wrong_blame(self, reads: list[WrongRead]) -> str | None:
         violations = self.first_violations
         raced = any(violation.reason is Reason.WRITE_CONFLICT for violation in violations)
+        if any(violation.reason in _OF_AN_ARRIVAL for violation in violations):  # which names a run, and no reader
+            reads = [read for read in reads if read.slot not in self.damaged_slots]
         if not self.grace:
             for row in sorted({read.row for read in reads}):
                 own = [read for read in reads if read.row == row]
@@ -142,7 +149,7 @@ class SimulationRun:
         for _ in range(limit):
             if engine._injector.fired_at is not None and not self.over:  # a healthy run never waits for the canary
                 overdue = bool(worker.wrong_reads) and worker.steps > worker.wrong_reads[0].step + self._grace()
-                self.over = overdue or bool(engine.canary.report().violations)
+                self.over = overdue or bool(engine.report().violations)
             if self.over or not engine.step():
                 return False
         return True
@@ -154,14 +161,14 @@ class SimulationRun:
         return _ROTATIONS * -(-entries // budget) if budget < entries else 0
 
     def finish(self) -> Outcome:
-        engine, injector = self._engine, self._engine._injector
+        engine, injector, arrivals = self._engine, self._engine._injector, self._engine._worker.arrivals
         with quiet():
             if self._step(self._patience.steps):
                 raise self._patience.exhausted()
             if not self.over:
                 with suppress(CanaryViolation):  # a leak; the report has it too
                     engine.finish()
-            report = engine.canary.report()
+            report = engine.report()
         return Outcome(
             report=report,
             wrong_reads=tuple(engine._worker.wrong_reads),
@@ -170,6 +177,7 @@ class SimulationRun:
             fired_at=injector.fired_at,
             damaged_slots=frozenset(injector.slots),
             grace=self._grace(),
+            unverified=arrivals.unverified if arrivals and engine._config.arrivals != "open-store" else 0,
         )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvcanary.engine import Request
 
+from ._arrivals import Shipment, arriving_positions
 from ._config import Blueprint
 from ._faults import FaultInjector
 from ._pages import PagePool
@@ -190,6 +191,8 @@ class SimulatedScheduler:
             self._worker.start_reload(seq, [stream.pages[column] for stream, column in places], host)
             return True
         self._match_prefix(seq)
+        if self._send_for_prompt(seq):
+            return True
         self._slide(seq)
         if self._fits(seq, min(budget, seq.known - seq.computed)):
             return True
@@ -197,6 +200,20 @@ class SimulatedScheduler:
         self._stop(seq)
         self._waiting.appendleft(seq)
         return False
+
+    def _send_for_prompt(self, seq: Sample) -> bool:
+        """Return whether another engine's KV is now on its way, for what the prefix cache lacks of the prompt."""
+        positions = arriving_positions(self._config, seq.computed, len(seq.request.prompt))
+        wanted = {stream: positions[-1:] if stream.kind == "state" else positions for stream in seq.streams}
+        places = [(stream, column) for stream, own in wanted.items() for column in stream.columns(own.start, own.stop)]
+        if not positions or len(places) + len(seq.streams) > self._pool.available:  # with a page for the next token
+            return False
+        for stream, column in places:
+            self._map(seq, stream, column, self._pool.take(stream.group))
+        shipments = [Shipment(stream, own, list(map(stream.home, own))) for stream, own in wanted.items()]
+        self._worker.start_arrival(seq, [stream.pages[column] for stream, column in places], shipments)
+        seq.computed = positions.stop
+        return True
 
     def _start(self, seq: Sample) -> None:
         seq.row = self._free_rows.pop()

@@ -1,8 +1,9 @@
-"""The device side: forwards run in the order planned, and reloads land when they are told to."""
+"""The device side: forwards run in the order planned, and reloads and arrivals land when they are told to."""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from kvcanary import Batch, StateBatch
 
+from ._arrivals import Shipment, SimulatedArrivals
 from ._attention import WrongRead, attend, load_states, new_states
 from ._behaviours import BehaviourSpotter
 from ._config import Blueprint
@@ -28,7 +30,7 @@ from ._tamper import tamper_with_output, tamper_with_prefix
 class _Reload:
     owner: Sample
     pages: list[int]
-    host: HostCopy
+    land: Callable[[], None]
 
 
 class SimulatedWorker:
@@ -37,6 +39,7 @@ class SimulatedWorker:
     ) -> None:
         self._config, self.memory, self._pool, self._injector, self._reached = config, memory, pool, injector, reached
         self._spotter = BehaviourSpotter(config, memory, reached)
+        self.arrivals = None if config.arrivals == "none" else SimulatedArrivals(config, memory, injector, reached)
         self.queue: deque[Plan] = deque()
         self.reloads: list[_Reload] = []
         self.steps = 0
@@ -58,8 +61,20 @@ class SimulatedWorker:
         return busy
 
     def start_reload(self, owner: Sample, pages: list[int], host: HostCopy) -> None:
+        def land() -> None:
+            self._reached.add("offload")
+            self.memory.reload(self._config.slots_of(*pages), host)
+
         self._pool.pin(pages)
-        self.reloads.append(_Reload(owner, pages, host))
+        self.reloads.append(_Reload(owner, pages, land))
+
+    def start_arrival(self, owner: Sample, pages: list[int], shipments: list[Shipment]) -> None:
+        def land() -> None:
+            assert self.arrivals
+            self.arrivals.land(owner.request.id, shipments, self.steps)
+
+        self._pool.pin(pages)
+        self.reloads.append(_Reload(owner, pages, land))
 
     def pending_reload(self, owner: Sample) -> list[int]:
         """The slots that `owner` is still waiting for."""
@@ -67,8 +82,7 @@ class SimulatedWorker:
 
     def land_reload(self, index: int) -> None:
         job = self.reloads.pop(index)
-        self._reached.add("offload")
-        self.memory.reload(self._config.slots_of(*job.pages), job.host)
+        job.land()
         self._pool.unpin(job.pages)
 
     def run_next(self) -> None:

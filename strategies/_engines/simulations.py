@@ -58,6 +58,7 @@ def _simulator_configs(sizing: Sizing, *, budgets: bool) -> st.SearchStrategy[Si
         draft_tokens=st.sampled_from([0, 0, 0, 1, 2, 3, 5, 8]),
         tree=st.sampled_from([False, True, True]),
         offload=st.booleans(),
+        arrivals=st.sampled_from(["none", "none", "none", "store", "open-store", "hand-over"]),
         padding=st.just(0) | st.integers(0, 4),
         idle_rows=st.booleans(),
         reserve_zero=st.booleans(),

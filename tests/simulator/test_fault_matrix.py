@@ -7,6 +7,7 @@ import pytest
 
 from kvcanary import Canary, cli
 from kvcanary.engine import Request, Sizing, Step, Submit
+from kvcanary.serving.receipts import ArrivalChecker
 from kvcanary.simulator import Inject, Simulation, SimulatorConfig, _matrix, simulate
 from kvcanary.simulator._behaviours import BEHAVIOURS
 from kvcanary.simulator._faults import FAULTS
@@ -44,6 +45,8 @@ REASONS = {
     "KV_NOT_WRITTEN": ["skipped-write"],
     "STATE_NOT_WRITTEN": ["state-not-written"],
     "STALE_STATE": ["stale-state"],
+    "FOREIGN_ARRIVAL": ["swapped-pages", "foreign-tenant-pages", "crossed-hand-over", "wrong-state-stored"],
+    "ARRIVAL_CHANGED": ["zeroed-pages", "stored-bit", "failed-store", "hand-over-cut-short", "null-state-stored"],
     "STATE_NOT_LOADED": ["state-not-loaded"],
 }
 REASON_OF = {fault: reason for reason, faults in REASONS.items() for fault in faults}
@@ -76,7 +79,7 @@ def cached_rows(rows, monkeypatch):
 
 @pytest.mark.slow
 def test_the_matrix_covers_every_kind(rows):
-    assert {row.kind for row in rows.values()} == {None, *range(1, 24)}
+    assert {row.kind for row in rows.values()} == {None, *range(1, 27)}
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -135,7 +138,7 @@ def test_command_prints_the_matrix(capsys):
     assert cli.main(["faults", "--device", "cpu"]) == 0
     text = capsys.readouterr().out
     assert all(f"{name} " in text for name in (*FAULTS, *BEHAVIOURS))
-    assert "caught 23 of 23 kinds" in text
+    assert "caught 26 of 26 kinds" in text
     assert "FAILED" not in text
 
 
@@ -157,7 +160,7 @@ def test_command_fails_if_one_row_does(rows, monkeypatch, capsys):
     assert cli.main(["faults", "--device", "cpu"]) == 1
     text = capsys.readouterr().out
     assert "missed leak" in text
-    assert "caught 22 of 23 kinds" in text
+    assert "caught 25 of 26 kinds" in text
 
 
 def test_command_shows_the_report_a_user_gets(rows, capsys):
@@ -174,7 +177,18 @@ def test_command_fails_with_a_canary_that_is_not_told(monkeypatch, capsys):
     assert "FAILED: missed window-page-freed" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["", "0", "24", "None", "overflow/", "overflow/fork", "LEAK"])
+@pytest.mark.parametrize("name", ["stored-bit", "crossed-hand-over"])
+def test_only_the_receipts_find_a_bad_arrival(name, monkeypatch):
+    monkeypatch.setattr(ArrivalChecker, "arrived", lambda self, arrivals: None)
+    assert simulate(fault_scenario(FAULTS[name])).problem().startswith(f"missed {name}")
+
+
+def test_a_healthy_arrival_that_is_left_unverified_is_a_problem(monkeypatch):
+    monkeypatch.setattr(ArrivalChecker, "wrote", lambda self, written: None)
+    assert simulate(healthy_scenario(BEHAVIOURS["store-load"])).problem().endswith("were left unverified")
+
+
+@pytest.mark.parametrize("name", ["", "0", "27", "None", "overflow/", "overflow/fork", "LEAK"])
 def test_command_refuses_an_unknown_name(name):
     with pytest.raises(ValueError, match=r"^kv-canary: no fault or healthy behaviour is named .*live-slot-reused"):
         _matrix.select(name)
