@@ -398,6 +398,10 @@ class Canary:
         """A function that says whether `poll` may have a violation, for a host that can spare no microsecond."""
         return (lambda: False) if self._backend is None else self._backend.has_findings
 
+    def _fingerprints(self, slots: torch.Tensor) -> torch.Tensor:
+        """Those on record. It launches none of our kernels, so any stream may ask about slots that no step writes."""
+        return self._pool.cold[slots, 0]
+
     def _capturing(self) -> bool:
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
             self._was_captured = True

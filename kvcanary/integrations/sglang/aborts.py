@@ -1,16 +1,20 @@
 """In "abort" mode: fails the requests that any rank names, and keeps later ones from the damage."""
 
 import json
+from collections import deque
+from itertools import compress
 from typing import Any
 
+from kvcanary import prefix_digest
 from kvcanary.serving.patches import Hook, ReportingPatches
 from kvcanary.serving.status_files import Victims
 
-from . import release
+from . import release, release_transfers
 from .release import RankPlace, SglangRequest, SglangScheduler
 from .requests import ServedRequests
 
-_MESSAGE = "kv-canary: this request read damaged KV; a retry is computed afresh"
+MESSAGE = "kv-canary: this request read damaged KV; a retry is computed afresh"
+_REMEMBERED_PROMPTS = 1024
 
 
 class RequestAborter:
@@ -23,9 +27,10 @@ class RequestAborter:
         self._victims = Victims(place.queue)
         self._generation = 0  # of the cache's keys
         self.failing: set[SglangRequest] = set()
+        self._failed_prompts: deque[int] = deque(maxlen=_REMEMBERED_PROMPTS)
         self._unsent: set[str] | None = None  # the names that the leading rank has yet to see broadcast
         sites = scheduler.sites()
-        patches.follow(*sites.match_prefix, before=self._give_new_key)
+        patches.follow(*sites.match_prefix, before=self.give_new_key)
         if place.shares_queue:
             patches.wrap(*sites.receive, self._receive)
         if place.shares_queue and place.leads_queue:
@@ -40,6 +45,15 @@ class RequestAborter:
             names, pages = self._victims.take()
             if names or pages:
                 self._fail(names)
+
+    def agree_on_victims(self, requests: list[SglangRequest]) -> None:
+        """Fail those that any rank has named, with no step's delay. Every rank must call this at the same point."""
+        are_named = release_transfers.any_in_queue([self._served.is_reported(request) for request in requests])
+        if victims := set(map(release.request_name, compress(requests, are_named))):
+            self._fail(victims)
+
+    def is_a_retry(self, request: SglangRequest) -> bool:
+        return bool(self._failed_prompts) and prefix_digest(release.prompt_tokens(request)) in self._failed_prompts
 
     def drop_cache(self) -> None:
         self._generation += 1
@@ -67,9 +81,11 @@ class RequestAborter:
         original(others)
 
     def _fail(self, names: set[str]) -> None:
-        self.failing.update(self._scheduler.fail_requests(names, _MESSAGE))
+        failed = self._scheduler.fail_requests(names, MESSAGE)
+        self.failing.update(failed)
+        self._failed_prompts.extend(sorted(prefix_digest(release.prompt_tokens(request)) for request in failed))
         self.drop_cache()
 
-    def _give_new_key(self, request: SglangRequest, *args: Any, **kwargs: Any) -> None:
+    def give_new_key(self, request: SglangRequest, *args: Any, **kwargs: Any) -> None:
         if self._generation and not release.holds_kv(request):
             release.set_cache_key(request, f"{self._served.own_key(request) or ''}|kv-canary {self._generation}")

@@ -33,6 +33,7 @@ class ExitChecks:
     ) -> None:
         self._scheduler, self._guard, self._weights, self._read_backs = scheduler, guard, weights, read_backs
         self._full = canaries[found.full]
+        self._draft = canaries[found.draft] if found.draft else None
         self._window = canaries[found.window] if found.window else None
         self._keeper = TensorKeeper(self._full.device)
         self.noted: defaultdict[Canary, defaultdict[str | int, list[torch.Tensor]]] = _no_slots()
@@ -46,6 +47,8 @@ class ExitChecks:
         name = release.request_name(request)
         slots = self._scheduler.table[release.table_row(request), : release.cached_length(request)].clone()
         self.noted[self._full][name].append(slots)
+        if self._draft:
+            self.noted[self._draft][name].append(slots)
         if self._window:
             self.noted[self._window][name].append(self._scheduler.window_slots()[slots])
         if could_be_stale:

@@ -14,22 +14,24 @@ from kvcanary import Canary
 from kvcanary.serving.adapter import Survey
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.optional_checks import OptionalChecks
-from kvcanary.serving.patches import Hook
 from kvcanary.serving.settings import Settings
-from kvcanary.serving.versions import refuse, unsupported
+from kvcanary.serving.versions import refuse
 
-from . import hosts, needs, pools, release
+from . import hosts, needs, pools, release, release_transfers
 from .aborts import RequestAborter
+from .drafts import AcceptedStates, DraftKV
 from .exits import ExitChecks
-from .lifetimes import HostTrips, SlotLifetimes
+from .lifetimes import SlotLifetimes
 from .needs import RELEASE
 from .read_backs import ReadBacks
 from .recompute import Recomputer, start_reruns_on_all_ranks
 from .recording import TrafficFeed
 from .release import ForwardKind, RankPlace, SglangBatch, SglangForward, SglangRequest, SglangScheduler
+from .release_transfers import DraftModel, StateCommits
 from .requests import ServedRequests
 from .shutdown import WorkFlag
 from .steps import DecodeSteps, EndOfStep, PoolBatches, PrefillSteps, VerifySteps
+from .transfers import Transfers
 from .weights import WeightUpdates
 
 _IDLE_SWEEP_SECONDS = 1
@@ -111,7 +113,7 @@ class SglangAdapter:
         scheduler, found, guard = self._scheduler, self._found, self._guard
         self._canaries = by_pool = dict(zip(found.pools, canaries, strict=True))
         self._full = by_pool[found.full]
-        batches = PoolBatches(scheduler, found, by_pool)
+        self._batches = batches = PoolBatches(scheduler, found, by_pool)
         self._prefills, self._decodes = PrefillSteps(batches, self._served), DecodeSteps(batches)
         self._verifies = VerifySteps(batches)
         self._lifetimes, self._read_backs = SlotLifetimes(found, by_pool, guard), ReadBacks(self._full)
@@ -120,11 +122,14 @@ class SglangAdapter:
         self.recomputer = Recomputer(
             scheduler, found, self._place, guard, self._served, self._weights, self, self._obstacle_to_reruns
         )
-        self._trips = self._follow_host_tier() if scheduler.offloads else None
         self._traffic = TrafficFeed(scheduler, self._served, guard) if self._optional.is_on(needs.TRAFFIC) else None
         self._aborter = None
         if guard.settings.mode == "abort":
             self._aborter = RequestAborter(scheduler, self._place, self._served, guard.patches)
+        self._transfers = None
+        if scheduler.offloads or scheduler.role != "null":
+            parts = (batches, by_pool, self._served, self._weights, self._lifetimes, self._aborter, self._traffic)
+            self._transfers = Transfers(guard, self._optional, *parts, self._caught_up)
         self._hook()
         scheduler.wait_for_device()  # from here on, all runs on the forward's stream
 
@@ -144,16 +149,19 @@ class SglangAdapter:
                 follow(*pool.own.move, after=partial(self._moved, pool))
         if self._found.lists:
             self._found.lists.hook(self._guard.patches)
+        if self._scheduler.speculates:
+            self._hook_drafts()
         if self._optional.is_on(needs.WEIGHTS):
             self._weights.hook(self._settle)
 
-    def _follow_host_tier(self) -> HostTrips:
-        tier, patches = self._scheduler.host_tier(), self._guard.patches
-        trips = HostTrips(self._scheduler, tier, self._full, self._lifetimes)
-        patches.wrap(*tier.write, trips.write)
-        patches.follow(*tier.start_loading, before=partial(self._start_loading, trips))
-        patches.wrap(*tier.attach_storage, self._attach_storage)
-        return trips
+    def _hook_drafts(self) -> None:
+        found, follow = self._found, self._guard.patches.follow
+        if found.states:
+            commits = StateCommits(self._scheduler)
+            follow(*commits.site, after=commits.follower(AcceptedStates(self._batches, commits).follow))
+        if found.draft:
+            self._lifetimes.follow_allocator(found.draft.own, self._canaries[found.draft])
+            follow(*DraftModel(self._scheduler).step, after=DraftKV(self._batches, self._canaries[found.draft]).record)
 
     # On the forward's stream, which has waited for the scheduler's
 
@@ -195,7 +203,10 @@ class SglangAdapter:
             self._end_step = self._begin_prefill(batch, forward)
 
     def _begin_prefill(self, batch: SglangBatch, forward: SglangForward) -> EndOfStep:
+        transfers = self._transfers
         if self._found.states:
+            if transfers and transfers.is_loading:  # the forward overwrites a state, so that must be checked before it
+                transfers.end_loads()
             self._scheduler.prepare_states(forward)
             self._tell_canaries()
         chunks, table, weights = release.prefill_chunks(batch), self._scheduler.table, self._weights
@@ -208,14 +219,14 @@ class SglangAdapter:
             for request, start, _length in chunks
             if start and weights.could_read_stale_kv(request)
         ]
-        trips = self._trips if self._trips and self._trips.loads else None
+        is_loading = transfers is not None and transfers.is_loading
         self._guard.begin_step(release.request_namer(batch, forward))
         self._guard.prefilling({release.table_row(each): release.request_name(each) for each, _, _ in chunks})
-        end_prefill = self._prefills.begin(batch, forward, chunks, loads=trips is not None)
+        end_prefill = self._prefills.begin(batch, forward, chunks, loads=is_loading)
 
         def end(ran_in_a_graph: bool) -> None:
-            if trips:
-                trips.end_loads()
+            if transfers and is_loading:
+                transfers.end_loads()
             end_prefill(ran_in_a_graph)
             self._read_backs.start(stale_checks)
             self.recomputer.keep_media(chunks)
@@ -245,6 +256,8 @@ class SglangAdapter:
         self._scheduler.wait_for_result(result)
         self.deliver()
         if self._aborter:
+            if self._place.shares_queue and self._transfers and self._transfers.may_have_read_storage(batch):
+                self._aborter.agree_on_victims(release_transfers.requests_of(batch))
             self._aborter.poll()
 
     def _release(self, request: SglangRequest, *args: Any, **kwargs: Any) -> None:
@@ -254,22 +267,13 @@ class SglangAdapter:
         if self._traffic:
             self._traffic.released(request, is_a_victim)
         if not is_a_victim:
+            if self._transfers:
+                self._transfers.released(request)
+                self._busy.set()  # with disaggregation, a request may end in an engine that is idle
+                self._settles_at = None
             self._exits.note(request)
             if release.is_completed(request):
                 self.recomputer.offer(request)
-
-    def _start_loading(self, trips: HostTrips) -> None:
-        """Loads wait for the forward's stream and then overwrite freed slots, so those must be audited first."""
-        if trips.note_loads():
-            with self._caught_up():
-                pass
-
-    def _attach_storage(self, original: Hook, *args: Any, **kwargs: Any) -> tuple[bool, str]:
-        """The call fails, or in "log" mode the checks end."""
-        refusal = unsupported("HiCache with a storage backend", "run without it, or unset KVCANARY")
-        if self._guard.settings.mode == "log":
-            raise refusal
-        return False, str(refusal)
 
     def _idle(self) -> None:
         now = time.monotonic()
@@ -283,6 +287,8 @@ class SglangAdapter:
             self._aborter.poll()
 
     def _finish_read_backs(self) -> None:
+        if self._transfers:
+            self._transfers.drain()
         if self._read_backs.under_way:
             self._scheduler.wait_for_forward_stream()
             self._read_backs.check_arrived()
@@ -303,6 +309,8 @@ class SglangAdapter:
     def _exit(self) -> None:
         with self._caught_up():
             self._finish_read_backs()
+            if self._transfers:
+                self._transfers.close()
             self.recomputer.tell_progress()
             self._guard.close()
 
@@ -319,6 +327,8 @@ class SglangAdapter:
     def deliver(self) -> None:
         if self._read_backs.under_way:
             self._read_backs.check_arrived()
+        if self._transfers:
+            self._transfers.settle()
         self._guard.poll()
 
     def hear_other_hosts(self) -> None:

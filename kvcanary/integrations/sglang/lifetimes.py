@@ -1,4 +1,4 @@
-"""Follows slots between forwards: frees, allocations, copies of states, and trips to the host.
+"""Follows slots between forwards: frees, allocations and copies of states.
 
 The scheduler does these on a stream of its own, while a forward is still running. So they are only noted then, and
 told to the canaries on the forward's stream, before the next forward writes.
@@ -15,12 +15,10 @@ from typing import Any, NamedTuple
 import torch
 
 from kvcanary import Canary
-from kvcanary.records import RECORD_WORDS
 from kvcanary.serving.guard import Guard
-from kvcanary.serving.patches import Hook
 
 from .pools import CacheSurvey, CheckedPool
-from .release import AttentionPool, HostTier, SglangPool, SglangScheduler
+from .release import AttentionPool, SglangPool
 
 
 class TensorKeeper:
@@ -49,7 +47,7 @@ class TensorKeeper:
 
 
 class _SlotEvent(NamedTuple):
-    tell: Callable[..., None]  # a canary's method
+    tell: Callable[..., None]  # a canary's method, or other work that must keep its place among those
     arguments: tuple[torch.Tensor, ...]  # which must not change, as a view of the table may
 
 
@@ -98,48 +96,3 @@ class SlotLifetimes:
                     calls = [(torch.cat([slots for (slots,) in calls]),)]
                 for arguments in calls:
                     tell(*arguments)
-
-
-class _Load(NamedTuple):
-    slots: torch.Tensor
-    places: torch.Tensor  # on the host
-
-
-class HostTrips:
-    """Follows KV to HiCache's host tier and back. Its records stay on the device meanwhile."""
-
-    def __init__(self, scheduler: SglangScheduler, tier: HostTier, canary: Canary, lifetimes: SlotLifetimes) -> None:
-        self._scheduler, self._tier, self._canary, self._lifetimes = scheduler, tier, canary, lifetimes
-        self._records = torch.zeros((tier.num_slots, RECORD_WORDS), dtype=torch.int64, device=canary.device)
-        self._keeper = TensorKeeper(canary.device)
-        self.loads: list[_Load] = []  # those under way
-
-    def write(self, original: Hook, device_indices: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        places = original(device_indices, *args, **kwargs)
-        if places is not None and len(places):
-            self._lifetimes.note(self._save, self._on_device(device_indices), self._on_device(places))
-        return places
-
-    def note_loads(self) -> bool:
-        """Note those that are about to start, and say if there are any. Until they end, no sweep reads their slots."""
-        new = [_Load(self._on_device(slots), self._on_device(places)) for slots, places in self._tier.queued_loads()]
-        for load in new:
-            self._lifetimes.note(self._canary.allocate, load.slots)
-        self.loads += new
-        return bool(new)
-
-    def end_loads(self) -> None:
-        """Call after the forward, during which the layers arrive."""
-        loads, self.loads = self.loads, []
-        self._scheduler.hold_forward_stream_for(self._tier.load_stream)  # a forward waits only for those that it reads
-        with self._keeper.keeping(loads):
-            for load in loads:
-                self._canary.restore(load.slots, self._records[load.places])
-
-    def _save(self, slots: torch.Tensor, places: torch.Tensor) -> None:
-        self._records[places] = self._canary.save(slots)
-
-    def _on_device(self, indices: torch.Tensor) -> torch.Tensor:
-        """A copy."""
-        device = self._canary.device
-        return indices.clone() if indices.device == device else indices.pin_memory().to(device, non_blocking=True)

@@ -14,6 +14,9 @@ MROPE = "M-RoPE's axes"
 PACKED_POOLS = "an engine with a sparse, DeepSeek-V4, MXFP8 or FP4 latent pool"
 DRAFTS = "an engine that speculates"
 HOST_TIER = "an engine with HiCache"
+DRAFT_KV = "the draft model's KV"
+STORAGE = "an engine with HiCache's storage"
+HAND_OVERS = "an engine with disaggregation"
 WEIGHTS = "hits on KV from old weights"
 RECOMPUTE = "that the KV is what its tokens give"
 ABORT = "an engine in abort mode"
@@ -68,6 +71,7 @@ _TREE = "mem_cache.unified_radix_cache:UnifiedRadixCache"
 _TRITON = "layers.attention.triton_backend:TritonAttnBackend"
 _FLASHINFER = "layers.attention.flashinfer_backend"
 _V4 = "mem_cache.deepseek_v4_memory_pool"
+_LINEAR = "layers.attention.hybrid_linear_attn_backend:HybridLinearAttnBackend"
 _MEDIA = "managers.scheduler:MultimodalInputs"
 _UPDATER = "model_executor.model_runner_components.weight_updater:WeightUpdater"
 _RECEIVER = "managers.scheduler_components.request_receiver:SchedulerRequestReceiver"
@@ -77,6 +81,8 @@ _ESSENTIAL = [
     *_setting("Parallel", "nnodes tp_size pp_size dp_size tp_rank pp_rank dp_rank tp_group"),
     *_setting("Parallel", "attn_dp_enabled attn_dp_rank attn_tp_size attn_tp_rank"),
     *_setting("Memory", "enable_hierarchical_cache"),
+    *_in("runtime_context", "get_disagg"),
+    *_setting("Disagg", "disaggregation_mode"),
     *_setting("Spec", "speculative_algorithm"),
     *_setting("Device", "sleep_on_idle"),
     *_setting("ExecFeatures", "enable_memory_saver"),
@@ -117,12 +123,10 @@ _ESSENTIAL = [
 ]
 
 _FEATURES = [
-    *_in("runtime_context", "get_disagg"),
-    *_setting("Disagg", "disaggregation_mode"),
     *_setting("Parallel", "dcp_size attn_cp_size"),
     *_setting("ExecMoe", "elastic_ep_backend"),
     *_setting("ExecFeatures", "enable_encoder_swa_bounded_replay enable_decoder_swa_bounded_replay"),
-    *_setting("Memory", "enable_unified_memory enable_hisparse hicache_storage_backend enable_lmcache"),
+    *_setting("Memory", "enable_unified_memory enable_hisparse enable_lmcache"),
     *_setting("Memory", "enable_unified_cache_external_linker"),
     *_in("mem_cache.memory_pool:KVCache", "post_capture_active"),
     *_in(_MODEL, "is_encoder_decoder"),
@@ -149,7 +153,7 @@ _PACKED_POOLS = [
 _WINDOWS = [*_in(_RUNNER, "sliding_window_size"), *_in(_WINDOW_POOL, "full_to_swa_index_mapping")]
 
 _STATES = [
-    *_setting("ExecMamba", "enable_linear_replayssm"),
+    *_setting("ExecMamba", "enable_linear_replayssm enable_linear_replayssm_spec"),
     *_in(_HYBRID_ROWS, "mamba_pool mamba_ckpt_pool req_index_to_mamba_index_mapping"),
     *_in("mem_cache.memory_pool:MambaPool", "mamba_cache mamba_layer_ids copy_from _slot_siblings"),
     *_in(_TOKEN_ALLOCATOR, f"state|{_SCHEDULER}.result_queue"),
@@ -157,6 +161,15 @@ _STATES = [
     *_in(_RUNNER, "_maybe_execute_deferred_mamba_cow_and_clear"),
     *_in(_BATCH, "mamba_track_mask_cpu"),
     *_in(_FORWARD, "mamba_track_mask mamba_track_indices mamba_prefill_track_mask_cpu mamba_track_aligned_lens"),
+    # With speculation
+    *_in(_LINEAR, "linear_attn_backend update_mamba_state_after_mtp_verify(last_correct_step_indices)"),
+    *_in(_LINEAR, "update_mamba_state_after_mtp_verify(mamba_track_indices,mamba_steps_to_track)"),
+    *_in("layers.attention.hybrid_linear_attn_backend:MambaAttnBackendBase", "accept_count|accept_lens_pool"),
+    *_in("environ", "envs"),
+    *_in("kernel_plugins.nvidia.binding", f"built_megakernel|{_SCHEDULER}.result_queue"),
+    # With HiCache
+    *_in(_TREE, f"_mamba_host_only_checkpoint|{_SCHEDULER}.result_queue"),
+    *_in("mem_cache.pool_host.group:HostPoolGroup", "get_pool"),
 ]
 
 _LISTS = [
@@ -194,8 +207,59 @@ _HOST_TIER = [
     *_in("managers.cache_controller:HiCacheController", "mem_pool_host l2_transfer_engine"),
     *_in("mem_cache.l2_transfer:L2TransferEngine", "host_to_device_stream"),
     *_in("mem_cache.pool_host.base:HostKVCache", "logical_size"),
-    *_in("managers.cache_controller:CacheOperation", "device_indices host_indices"),
+    *_in("managers.cache_controller:CacheOperation", "device_indices host_indices pool_transfers"),
+    *_in("mem_cache.hybrid_cache.hybrid_cache_controller:HybridCacheController", "write(extra_pools)"),
+    *_in("mem_cache.hicache_storage:PoolTransfer", "name device_indices host_indices"),
+    *_setting("Memory", "hicache_storage_backend"),
     *_in(_RUNNER, "shared_read_done_event"),
+]
+
+_DRAFT_KV = [
+    *_FREES,
+    *_in(_SCHEDULER, "model_worker"),
+    *_in("speculative.base_spec_worker:BaseSpecWorker", "_draft_model_runners"),
+    *_in("speculative.eagle_worker_v2:EAGLEWorkerV2", "forward_batch_generation"),
+    *_in("managers.utils:GenerationBatchResult", "accept_lens"),
+]
+
+_ARRIVALS = [
+    *_FREES,
+    *_setting("Parallel", "attn_tp_group"),
+    *_in(_RUNNER, "lora_manager use_mla_backend"),
+    *_in(_MODEL, "hidden_size get_total_num_kv_heads"),
+    *_in("lora.lora_manager:LoRAManager", "lora_refs"),
+    *_in("lora.lora_registry:LoRARef", "lora_name"),
+    *_request("multimodal_inputs"),
+    *_request_kv("cache_protected_len mamba_pool_idx mamba_ping_pong_track_buffer"),
+]
+
+_STORAGE = [
+    *_ARRIVALS,
+    *_setting("Memory", "hicache_host_memory_mode"),
+    *_in(_SCHEDULER, "_prefetch_kvcache(req) collect_inflight_reqs waiting_queue chunked_req"),
+    *_in(_TREE, "checkpoint(req) _handle_prefetch_result(operation) ongoing_prefetch tree_core"),
+    *_in("mem_cache.unified_radix_cache:_OngoingPrefetch", "operation host_indices"),
+    *_in("mem_cache.hybrid_cache.hybrid_cache_controller:PrefetchOperation", "handle completed_tokens storage_start"),
+    *_in("mem_cache.unified_cache.unified_tree_core:UnifiedTreeCore", "get_component_device_value"),
+    *_in("mem_cache.unified_cache.component_type:ComponentType", "MAMBA"),
+    *_request("cache_request_handle last_node"),
+]
+
+_HAND_OVERS = [
+    *_ARRIVALS,
+    *_setting("Disagg", "enable_pd_role_switch disaggregation_decode_enable_offload_kvcache"),
+    *_in(_SCHEDULER, "disagg_metadata_buffers disagg_decode_prealloc_queue disagg_decode_transfer_queue"),
+    *_in(_SCHEDULER, "_verify_kv_checksums(batch) output_streamer request_retirer|result_queue"),
+    *_in("disaggregation.utils", "_is_fake_transfer prepare_abort(status_code)"),
+    *_in("disaggregation.utils:MetadataBuffers", "set_buf(req) bootstrap_room"),
+    *_in("disaggregation.decode", "DecodePreallocQueue._pre_alloc(req) DecodeTransferQueue._commit_transfer_to_req"),
+    *_in("disaggregation.decode:DecodePreallocQueue", "_match_prefix_and_lock(req)"),
+    *_in("disaggregation.decode:DecodeRequest", "req metadata_buffer_index"),
+    *_in("managers.scheduler_components.output_streamer:SchedulerOutputStreamer", "stream_output"),
+    *_in("managers.scheduler_components.request_retirer:RequestRetirer", f"release|{_SCHEDULER}.result_queue"),
+    *_in("mem_cache.common", "release_kv_cache(checkpoint)"),
+    *_in(_BATCH, "filter_batch(keep_indices)"),
+    *_request("bootstrap_room metadata_buffer_index disagg_decode_prefix_len finished_len return_logprob"),
 ]
 
 _WEIGHTS = [
@@ -285,6 +349,9 @@ RELEASE = Release(
         PACKED_POOLS: _PACKED_POOLS,
         DRAFTS: _DRAFTS,
         HOST_TIER: _HOST_TIER,
+        DRAFT_KV: _DRAFT_KV,
+        STORAGE: _STORAGE,
+        HAND_OVERS: _HAND_OVERS,
         WEIGHTS: _WEIGHTS,
         RECOMPUTE: _RECOMPUTE,
         ABORT: _ABORT,

@@ -13,11 +13,15 @@ from kvcanary.serving.optional_checks import OptionalChecks
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.versions import refuse
 
-from . import needs, release
+from . import needs, release, release_transfers
 from .release import AttentionPool, DecodeLists, RankPlace, SglangPool, SglangScheduler, StatePool
+from .release_transfers import DraftModel, StateCommits
 
 _FIXED_BYTES = 32 << 20  # workspaces, tables, graphs, and the records of recurrent states
 _MOST_REQUESTS = 4096  # that SGLang chooses by itself
+# For a pool whose allocator is not followed, or whose writes are not within a step.
+_UNTRACKED = {"track_allocations": False, "poison": False}
+_PACKED = "KV that is packed in blocks or pages"
 
 Kind = TypeVar("Kind", bound=SglangPool, covariant=True)
 Own = TypeVar("Own", bound=SglangPool)
@@ -40,6 +44,8 @@ class CacheSurvey:
     full: CheckedPool[AttentionPool]
     window: CheckedPool[AttentionPool] | None = None
     states: CheckedPool[StatePool] | None = None
+    draft: CheckedPool[AttentionPool] | None = None
+    first_heads: dict[CheckedPool[SglangPool], int] = field(default_factory=dict)  # where KV may leave this worker
     lists: DecodeLists | None = None
     checks_mrope: bool = False
     covered: list[str] = field(default_factory=list)
@@ -50,8 +56,13 @@ class CacheSurvey:
         return [self.full, self.window] if self.window else [self.full]
 
     @property
-    def pools(self) -> list[CheckedPool[SglangPool]]:
+    def served_pools(self) -> list[CheckedPool[SglangPool]]:
+        """Those of the served model."""
         return [*self.attention_pools, self.states] if self.states else [*self.attention_pools]
+
+    @property
+    def pools(self) -> list[CheckedPool[SglangPool]]:
+        return [*self.served_pools, self.draft] if self.draft else self.served_pools
 
     def for_the_guard(self, place: RankPlace) -> Survey:
         covered = [f"{pool.own.kind}, {pool.num_tensors} tensors" for pool in self.pools] + self.covered
@@ -67,6 +78,7 @@ def survey(scheduler: SglangScheduler, settings: Settings, optional: OptionalChe
         needs.STATES: _add_states,
         needs.LISTS: _add_lists,
         needs.MROPE: _add_mrope,
+        needs.DRAFT_KV: _add_draft,
     }
     for check, add in parts.items():
         if optional.is_on(check):
@@ -78,8 +90,13 @@ def survey(scheduler: SglangScheduler, settings: Settings, optional: OptionalChe
         found.covered.append(f"{len(scales)} KV scales")
     if scheduler.offloads:
         found.covered.append("KV's trips to the host")
-    if scheduler.has_draft_model:
-        found.not_covered.append("the draft model's KV")
+    if scheduler.offloads and release_transfers.has_storage():
+        found.covered.append("KV that returns from storage")
+    if scheduler.role != "null":
+        found.covered.append(f"KV that is handed over {'to' if scheduler.role == 'prefill' else 'by'} another worker")
+    may_get_storage = scheduler.offloads and optional.is_on(needs.STORAGE) and _has_rows_of_heads(scheduler)
+    if scheduler.role != "null" or may_get_storage:
+        _number_the_heads(found, scheduler)
     if scheduler.is_multimodal:
         found.not_covered.append("which image or sound a prefix holds, beyond its placeholder ids, unless recomputed")
     if settings.checks().check_unowned and scheduler.page_size > 1:
@@ -106,12 +123,34 @@ def _refuse_what_cannot_be_checked(scheduler: SglangScheduler, settings: Setting
         "this kind of pool": (needs.PACKED_POOLS, scheduler.has_packed_pool()),
         "speculation": (needs.DRAFTS, scheduler.speculates),
         "HiCache": (needs.HOST_TIER, scheduler.offloads),
+        "disaggregation": (needs.HAND_OVERS, scheduler.role != "null"),
         "the memory saver": (needs.WEIGHTS, scheduler.saves_memory),
         "abort mode": (needs.ABORT, is_aborting),
         "track_allocations or poison": (needs.FREES, checks.track_allocations or checks.poison),
     }
     for feature, (check, is_used) in depending.items():
         refuse({f"{needs.RELEASE.name()} with {feature}": is_used and not optional.is_on(check)})
+    if scheduler.role != "null":
+        hiding = release_transfers.features_that_hide_hand_overs(scheduler) | {
+            _PACKED: not _has_rows_of_heads(scheduler)
+        }
+        refuse({f"disaggregation with {feature}": is_on for feature, is_on in hiding.items()})
+    if scheduler.offloads and release_transfers.has_storage():
+        refuse_unchecked_storage(scheduler, optional)
+
+
+def refuse_unchecked_storage(scheduler: SglangScheduler, optional: OptionalChecks) -> None:
+    refuse({f"{needs.RELEASE.name()} with HiCache's storage": not optional.is_on(needs.STORAGE)})
+    hiding = release_transfers.features_that_hide_storage(scheduler) | {_PACKED: not _has_rows_of_heads(scheduler)}
+    refuse({f"HiCache's storage with {feature}": is_on for feature, is_on in hiding.items()})
+
+
+def _has_rows_of_heads(scheduler: SglangScheduler) -> bool:
+    """Receipts are taken head by head. The scales of FP4, and the keys of an indexer, do not lie so."""
+    if scheduler.has_packed_pool():
+        return False
+    own = scheduler.attention_pool("full")
+    return not own.opaque_pages and own.views[0].dtype.is_floating_point
 
 
 def _checked(own: Own, scheduler: SglangScheduler, max_tokens: int, **more: Any) -> CheckedPool[Own]:
@@ -175,13 +214,41 @@ def _add_window(found: CacheSurvey, scheduler: SglangScheduler, settings: Settin
 def _add_states(found: CacheSurvey, scheduler: SglangScheduler) -> None:
     if not scheduler.has_state:
         return
-    if obstacles := scheduler.features_that_hide_states():
+    moving = StateCommits(scheduler).obstacles() if scheduler.speculates else {}
+    if scheduler.offloads:
+        moving["checkpoints that are kept only on the host"] = release_transfers.keeps_states_only_on_the_host(
+            scheduler
+        )
+    if obstacles := [*scheduler.features_that_hide_states(), *(feature for feature, is_on in moving.items() if is_on)]:
         found.not_covered.append(f"recurrent state, with {obstacles[0]}")
         return
-    unhooked = {"track_allocations": False, "poison": False}  # the allocator of states is not followed
-    found.states = _checked(scheduler.state_pool(), scheduler, found.full.spec.num_slots, fixed_checks=unhooked)
+    found.states = _checked(scheduler.state_pool(), scheduler, found.full.spec.num_slots, fixed_checks=_UNTRACKED)
     if found.states.own.has_other_state:
         found.not_covered.append("state that is kept beside the recurrent state")
+
+
+def _add_draft(found: CacheSurvey, scheduler: SglangScheduler) -> None:
+    if not scheduler.has_draft_model:
+        return
+    model = DraftModel(scheduler)
+    if obstacles := model.obstacles():
+        found.not_covered.append(f"{needs.DRAFT_KV}, with {obstacles[0]}")
+    elif (own := model.pool()).opaque_pages:
+        found.not_covered.append(f"{needs.DRAFT_KV}, with tokens that are not rows")
+    elif own.num_slots < found.full.spec.num_slots:
+        found.not_covered.append(f"{needs.DRAFT_KV}, with a pool that has slots of its own")
+    else:
+        found.draft = _checked(own, scheduler, found.full.spec.num_slots, fixed_checks=_UNTRACKED)
+        found.not_covered.append("which tokens the draft model is fed")
+
+
+def _number_the_heads(found: CacheSurvey, scheduler: SglangScheduler) -> None:
+    for pool in found.pools:
+        if pool is found.states:
+            found.first_heads[pool] = release_transfers.attention_rank()
+        else:
+            runner = DraftModel(scheduler).runner if pool is found.draft else scheduler.runner
+            found.first_heads[pool] = release_transfers.first_head(runner, pool.spec.kv[0].row_shape[0])
 
 
 def _add_lists(found: CacheSurvey, scheduler: SglangScheduler) -> None:
@@ -203,8 +270,8 @@ def _add_lists(found: CacheSurvey, scheduler: SglangScheduler) -> None:
 def _add_mrope(found: CacheSurvey, scheduler: SglangScheduler) -> None:
     if not scheduler.is_mrope:
         return
-    if scheduler.speculates or scheduler.flattens_mrope():
-        found.not_covered.append(f"{needs.MROPE}, with speculation or an on-policy target")
+    if scheduler.speculates or scheduler.flattens_mrope() or scheduler.role == "decode":
+        found.not_covered.append(f"{needs.MROPE}, with speculation, an on-policy target or a prefill elsewhere")
     else:
         found.checks_mrope = True
         found.covered.append(needs.MROPE)
@@ -216,7 +283,7 @@ def less_our_share(configurator: Any, budget: int) -> int:
         return budget
     budget = max(0, budget - _FIXED_BYTES)
     sizes = release.pool_sizes(configurator, budget)
-    words = RECORD_WORDS * (sizes.full + sizes.window + sizes.host)
+    words = RECORD_WORDS * (sizes.full + sizes.window + sizes.host + sizes.draft)
     if sizes.window and not sizes.host:  # for the list of each request's window
         words += (sizes.most_requests or _MOST_REQUESTS) * sizes.window_reach + sizes.window
     return max(0, budget - int(8 * words))

@@ -25,8 +25,9 @@ from .lifetimes import TensorKeeper
 from .pools import CacheSurvey
 from .release import RankPlace, RerunInput, SglangRequest, SglangScheduler
 from .requests import RequestNote, ServedRequests
-from .reruns import HiddenPrefill, SpanFinder
+from .reruns import HiddenPrefill
 from .shutdown import WorkFlag
+from .spans import SpanFinder
 from .weights import WeightUpdates
 
 # A busy engine asks this often whether reruns are due. With several ranks, asking is a collective on the host.
@@ -143,6 +144,8 @@ class Recomputer:
             was_preempted=note.retractions > 0,
             was_speculated=release.was_speculated(request),
             has_adapter=release.adapter_of(request) is not None,
+            # Ranks must choose the same reruns, and one rank's judgement of an arrival says nothing of another's.
+            has_unverified_load=note.has_unverified_load and not self._place.shares_queue,
         )
         if (ticket := self._planner.offer(finished, self._steps)) is None:
             return
@@ -156,6 +159,8 @@ class Recomputer:
             self._scheduler.hold_scheduler_for_forward_stream()
 
     def _cause_to_skip(self, request: SglangRequest, note: RequestNote) -> str | None:
+        if note.is_made_up:
+            return "with KV that SGLang made up"
         if note.weights_version != self._weights.version:
             return "across an update of the weights"
         return next((f"with {feature}" for feature in self._scheduler.features_that_forbid_a_rerun(request)), None)
@@ -181,6 +186,8 @@ class Recomputer:
         sites, weight_sites, wrap = self._scheduler.sites(), self._scheduler.weight_sites(), self._patches.wrap
         wrap(*sites.process_result, self._process_result)
         wrap(*sites.idle, self._idle)
+        if self._scheduler.role != "null":
+            wrap(*sites.release, self._release)
         wrap(*sites.sleep, self._sleep)
         wrap(*sites.receive, self._receive)
         for site in (*weight_sites.whole_updates, weight_sites.begin, *weight_sites.departures):
@@ -202,6 +209,11 @@ class Recomputer:
         if self._steps >= self._next_turn and self._scheduler.can_interrupt():
             self._next_turn = self._steps + _STEPS_BETWEEN_TURNS
             self._take_turn(_Occasion.BUSY)
+
+    def _release(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
+        """With disaggregation a request may end with no step: once its KV is sent, or as soon as that has arrived."""
+        self._may_have_work = True
+        return original(*args, **kwargs)
 
     def _idle(self, original: Hook) -> None:
         if self._may_have_work:

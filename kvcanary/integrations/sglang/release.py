@@ -45,6 +45,8 @@ SglangRequest: TypeAlias = Any  # a Req
 SglangBatch: TypeAlias = Any  # a ScheduleBatch, which the scheduler builds
 SglangForward: TypeAlias = Any  # a ForwardBatch, which the model is given
 
+_DECODE_WORKER_TOKENS = 2048  # a worker that only decodes leaves memory for the activations of at least so many
+
 
 def _those_that_apply(conditions: dict[str, object]) -> list[str]:
     return [text for text, applies in conditions.items() if applies]
@@ -91,6 +93,7 @@ class PoolSizes(NamedTuple):
     full: int
     window: int
     host: float  # HiCache's
+    draft: int
     window_reach: int
     most_requests: int | None  # None if SGLang chooses
 
@@ -105,8 +108,9 @@ def pool_sizes(configurator: Any, budget: int) -> PoolSizes:
     host = 0.0
     if memory.enable_hierarchical_cache:
         host = full * (memory.hicache_size * 1e9 / budget if memory.hicache_size > 0 else memory.hicache_ratio)
+    draft = int(full + host) if get_spec().speculative_algorithm not in (None, "NGRAM") else 0
     reach = min(configurator.sliding_window_size, configurator.model_config.context_len) if window else 0
-    return PoolSizes(full, window, host, reach, schedule.max_running_requests)
+    return PoolSizes(full, window, host, draft, reach, schedule.max_running_requests)
 
 
 def ray_launcher() -> ModuleType | None:
@@ -314,7 +318,7 @@ class StatePool(SglangPool):
         self.has_other_state = bool(pool._slot_siblings)
 
 
-def _pool_obstacles(cache: Any, allocator: Any) -> list[str]:
+def pool_obstacles(cache: Any, allocator: Any) -> list[str]:
     if (kind := type(cache).__name__) not in _CONTENTS:
         return [f"a KV pool of kind {kind}"]
     if kind == _V4_POOL and not _has_paged_window(cache):
@@ -511,29 +515,12 @@ class WeightSites(NamedTuple):
     returns: HookSite
 
 
-class HostTier:
-    """HiCache."""
-
-    def __init__(self, tree_cache: Any) -> None:
-        self._controller = controller = tree_cache.cache_controller
-        self.num_slots: int = controller.mem_pool_host.logical_size
-        self.load_stream = controller.l2_transfer_engine.host_to_device_stream
-        self.write = HookSite(controller, "write")  # (slots) -> their places on the host
-        self.start_loading = HookSite(controller, "start_loading")
-        self.attach_storage = HookSite(tree_cache, "attach_storage_backend")  # -> (succeeded, message)
-
-    def queued_loads(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """The slots of each, and their places on the host."""
-        queue = self._controller.load_queue
-        return [(each.device_indices, each.host_indices) for each in queue if len(each.host_indices)]
-
-
 class SglangScheduler:
     """One rank, which is both a scheduler and a worker."""
 
     def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
-        self._runner = runner = scheduler.tp_worker.model_runner
+        self._scheduler = self.itself = scheduler  # the public names of these two are for release_transfers.py
+        self._runner = self.runner = runner = scheduler.tp_worker.model_runner
         self._rows = runner.req_to_token_pool
         self._allocator = runner.token_to_kv_pool_allocator
         self.table: torch.Tensor = self._rows.req_to_token
@@ -541,6 +528,7 @@ class SglangScheduler:
         self.most_drafts: int = context.max_speculative_num_draft_tokens() or 1
         self.speculates: bool = get_spec().speculative_algorithm is not None
         self.offloads: bool = get_memory().enable_hierarchical_cache
+        self.role: str = context.get_disagg().disaggregation_mode  # "prefill", "decode", or "null" for both
         self.has_draft_model: bool = self.speculates and get_spec().speculative_algorithm != "NGRAM"
         self.is_pipelined: bool = get_parallel().pp_size > 1
         self.saves_memory: bool = get_exec().features.enable_memory_saver
@@ -561,14 +549,12 @@ class SglangScheduler:
         parallel, memory, features = get_parallel(), get_memory(), get_exec().features
         algorithm, tree = get_spec().speculative_algorithm, type(scheduler.tree_cache)
         return {
-            "disaggregation": lambda: context.get_disagg().disaggregation_mode != "null",
             "speculation with pipeline parallelism": lambda: self.is_pipelined and self.speculates,
             "context parallelism": lambda: parallel.dcp_size > 1 or parallel.attn_cp_size > 1,
             "elastic expert parallelism": lambda: get_exec().moe.elastic_ep_backend,
             "unified memory": lambda: memory.enable_unified_memory,
             "a pool that is sized after graph capture": lambda: runner.token_to_kv_pool.post_capture_active,
             "HiSparse": lambda: memory.enable_hisparse,
-            "HiCache with a storage backend": lambda: memory.hicache_storage_backend,
             "LMCache": lambda: memory.enable_lmcache,
             "an external prefix cache": lambda: memory.enable_unified_cache_external_linker,
             f"a prefix cache of kind {tree.__name__}": lambda: tree is not UnifiedRadixCache,
@@ -599,7 +585,7 @@ class SglangScheduler:
 
     def unsupported_pools(self) -> list[str]:
         parts = _attention_parts(self._runner).values()
-        return [obstacle for part in parts for obstacle in _pool_obstacles(part.cache, part.allocator)]
+        return [obstacle for part in parts for obstacle in pool_obstacles(part.cache, part.allocator)]
 
     def has_packed_pool(self) -> bool:
         kinds = {type(part.cache).__name__ for part in _attention_parts(self._runner).values()}
@@ -616,7 +602,12 @@ class SglangScheduler:
 
     def features_that_hide_allocations(self) -> list[str]:
         return _those_that_apply(
-            {"HiCache": self.offloads, "a sliding-window pool": self.has_window, "the memory saver": self.saves_memory}
+            {
+                "HiCache": self.offloads,
+                "disaggregation": self.role != "null",
+                "a sliding-window pool": self.has_window,
+                "the memory saver": self.saves_memory,
+            }
         )
 
     def features_that_hide_states(self) -> list[str]:
@@ -626,9 +617,7 @@ class SglangScheduler:
         has_its_own = not self._is_before_1_0 and self._allocator.state.own_state is not None
         return _those_that_apply(
             {
-                "speculation": self.speculates,
-                "HiCache": self.offloads,
-                "ReplaySSM": get_exec().mamba.enable_linear_replayssm,
+                "ReplaySSM": get_exec().mamba.enable_linear_replayssm or get_exec().mamba.enable_linear_replayssm_spec,
                 "int8 checkpoints": self._rows.mamba_ckpt_pool is not None,
                 "a model that keeps its own": has_its_own or type(self._rows.mamba_pool) is not MambaPool,
             }
@@ -643,9 +632,6 @@ class SglangScheduler:
 
     def state_pool(self) -> StatePool:
         return StatePool(self._rows.mamba_pool)
-
-    def host_tier(self) -> HostTier:
-        return HostTier(self._scheduler.tree_cache)
 
     def kv_scales(self) -> list[torch.Tensor]:
         layers = [layer for layer in self._runner.model.modules() if isinstance(layer, RadixAttention)]
@@ -752,6 +738,17 @@ class SglangScheduler:
             return [(step.batch, step.result) for step in self._scheduler.inflight_steps]
         return [] if self._has_one_stream or self.is_pipelined else list(self._scheduler.result_queue)
 
+    def has_drafts_in_flight(self, request: SglangRequest) -> bool:
+        """If so, its state has gone on by a number of tokens that the host does not know yet."""
+        return self.speculates and any(request in batch.reqs for batch, _ in self._steps_in_flight())
+
+    def live_requests(self) -> list[SglangRequest]:
+        """Those that wait, run or are in a step that has been launched."""
+        scheduler = self._scheduler
+        launched = [request for batch, _ in self._steps_in_flight() for request in batch.reqs]
+        everyone = {*scheduler.collect_inflight_reqs(), *launched, *scheduler.waiting_queue, scheduler.chunked_req}
+        return [each for each in everyone if each is not None and not each.finished()]
+
     def length_at_exit(self, request: SglangRequest) -> int:
         """How many tokens a finished request's KV will hold.
 
@@ -806,10 +803,7 @@ class SglangScheduler:
 
         SGLang's own abort would also take every id that begins with one of these.
         """
-        scheduler = self._scheduler
-        launched = [request for batch, _ in self._steps_in_flight() for request in batch.reqs]
-        everyone = {*scheduler.collect_inflight_reqs(), *launched, *scheduler.waiting_queue, scheduler.chunked_req}
-        failed = [each for each in everyone if each is not None and each.rid in names and not each.finished()]
+        failed = [each for each in self.live_requests() if each.rid in names]
         for request in failed:
             if request.finished_len is None:
                 request.finished_len = len(request.output_ids)
@@ -875,7 +869,8 @@ class SglangScheduler:
 
     def most_prefill_tokens(self) -> int:
         """That SGLang would put into one forward."""
-        return self._scheduler.chunked_prefill_size or self._scheduler.max_prefill_tokens
+        most = self._scheduler.chunked_prefill_size or self._scheduler.max_prefill_tokens
+        return min(most, _DECODE_WORKER_TOKENS) if self.role == "decode" else most
 
     def chunk_alignment(self) -> int:
         return self._scheduler.truncation_align_size or 1

@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 
 from kvcanary import prefix_digest
-from kvcanary.digest import Salt
+from kvcanary.digest import Salt, records_of
+from kvcanary.records import ROW_BITS
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.requests import Standing
 from kvcanary.serving.uploads import upload
@@ -25,6 +26,8 @@ class RequestNote:
     weights_version: int | None = None
     unseen_changes: int = 0
     read_stale_kv: bool = False
+    has_unverified_load: bool = False
+    is_made_up: bool = False  # a decode worker runs it from whatever its slots held
     media_items: list[Any] | None = None  # for a rerun
     # Of its last admission. These ends are those of `FinishedRequest`.
     retractions: int = -1
@@ -43,6 +46,13 @@ class PrefillExpectations(NamedTuple):
     tokens: torch.Tensor
 
 
+def adopted_records(tokens: "array[int]", salt: Salt, step: int) -> torch.Tensor:
+    """For KV that has come from elsewhere. It counts as written in `step`, and so by the present weights."""
+    saved = records_of(tokens, salt)
+    saved[:, 3] |= step << ROW_BITS
+    return saved
+
+
 class ServedRequests:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
@@ -57,14 +67,23 @@ class ServedRequests:
     def own_key(self, request: SglangRequest) -> str | None:
         return self.note(request).own_key
 
+    def begin(self, request: SglangRequest, weights_version: int, unseen_changes: int) -> RequestNote:
+        """Its KV is about to be computed, here or elsewhere. Only the first call counts."""
+        note = self.note(request)
+        if note.weights_version is None:
+            note.standing = self._guard.new_standing(release.request_name(request))
+            note.weights_version, note.unseen_changes = weights_version, unseen_changes
+        return note
+
+    def is_reported(self, request: SglangRequest) -> bool:
+        standing = self.note(request).standing
+        return standing is not None and standing.is_reported
+
     def saw_prefill(self, chunks: list[PrefillChunk], weights_version: int, unseen_changes: int) -> list[SglangRequest]:
         """Returns those that have just been admitted."""
         admitted = []
         for request, start, length in chunks:
-            note = self.note(request)
-            if note.weights_version is None:
-                note.standing = self._guard.new_standing(release.request_name(request))
-                note.weights_version, note.unseen_changes = weights_version, unseen_changes
+            note = self.begin(request, weights_version, unseen_changes)
             if note.retractions != release.retractions(request):  # this is the first chunk since it was admitted
                 note.retractions = release.retractions(request)
                 note.hit_end, note.load_end = max(0, start - release.loaded_tokens(request)), start
@@ -81,12 +100,16 @@ class ServedRequests:
         digests, tokens, unknown = array("q"), array("q"), array("q", [-1])
         for request, start, length in chunks:
             own = release.own_tokens(request)
-            digests.append(prefix_digest(own[:start], (self._salt(request), release.adapter_of(request))))
+            digests.append(prefix_digest(own[:start], self.salt(request)))
             new = own[start : start + length]
             tokens += new + unknown * (length - len(new))
         return PrefillExpectations(*upload([digests + array("q", [0]) * decoding, tokens + unknown * decoding], device))
 
-    def _salt(self, request: SglangRequest) -> Salt:
+    def salt(self, request: SglangRequest) -> Salt:
+        """Of its records."""
+        return self._tenant(request), release.adapter_of(request)
+
+    def _tenant(self, request: SglangRequest) -> Salt:
         # Token ids do not tell embedded prompts apart, and SGLang shares none of their KV.
         name = release.request_name(request) if release.is_embedded(request) else None
         salt = (self.own_key(request), release.cache_salt(request), name)

@@ -8,40 +8,8 @@ asks for. The canaries take no step for it: its slots are free before and after.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-import torch
-
-from kvcanary.serving.recompute import LayerGroup, Span
-
 from . import release
-from .pools import CacheSurvey, CheckedPool
-from .release import RerunInput, SglangPool, SglangRequest, SglangScheduler
-
-
-class SpanFinder:
-    """Says where a request's KV and state lie."""
-
-    def __init__(self, scheduler: SglangScheduler, found: CacheSurvey) -> None:
-        self._scheduler, self._found = scheduler, found
-        self._groups = {
-            pool: LayerGroup(pool.own.kind, list(zip(pool.own.layers, pool.spec.kv, strict=True)), pool is found.states)
-            for pool in found.pools
-        }
-
-    def spans_of(self, request: SglangRequest, length: int) -> list[Span]:
-        """Of its first `length` tokens. The slots are copies, since the scheduler will rewrite its tables."""
-        scheduler, found = self._scheduler, self._found
-        full = self._span(found.full, scheduler.table[release.table_row(request), :length], 0)
-        spans = [full]
-        if found.window:
-            start = max(0, length - (scheduler.window() - 1))  # what its next token would read
-            spans.append(self._span(found.window, scheduler.window_slots()[full.slots[start:]], start))
-        if found.states and length == release.cached_length(request):
-            spans.append(self._span(found.states, release.state_slot(request), length - 1))
-        return spans
-
-    def _span(self, pool: CheckedPool[SglangPool], slots: torch.Tensor, start: int) -> Span:
-        # A slot outside the pool is for the canary to report, and must not be read.
-        return Span(self._groups[pool], slots.clamp(0, pool.spec.num_slots - 1), start)
+from .release import RerunInput, SglangRequest, SglangScheduler
 
 
 class HiddenPrefill:

@@ -36,7 +36,10 @@ class PoolBatches:
     def __init__(
         self, scheduler: SglangScheduler, found: CacheSurvey, canaries: Mapping[CheckedPool[SglangPool], Canary]
     ) -> None:
-        self.scheduler, self.found, self.canaries = scheduler, found, canaries
+        self.scheduler, self.found = scheduler, found
+        self._draft = canaries[found.draft] if found.draft else None
+        self.canaries = canaries = {pool: canaries[pool] for pool in found.served_pools}
+        self.new_slots: torch.Tensor | None = None  # of the last step, in an engine that speculates
         full, self._table = canaries[found.full], scheduler.table
         self.rows, self.device = len(self._table), full.device
         shape = (len(canaries), self.rows, scheduler.most_drafts, 2)
@@ -58,6 +61,11 @@ class PoolBatches:
     ) -> OpenSteps:
         """`state_writes` gives each token's write slot from each request's state slot, where they differ."""
         steps = []
+        if self.scheduler.speculates:
+            self.new_slots = fields["out_cache_loc"]
+        if self._draft:  # first, since the steps replace the carried digests
+            carried = self.carried_in[self.found.full]
+            self._draft.verify(Batch(req_to_token=self._table, carried_digests=carried, **fields))
         for pool in pools:
             own = fields | {"carried_digests": self.carried_in[pool]}
             if pool is self.found.full:
@@ -82,10 +90,20 @@ class PoolBatches:
         own = torch.index_select(self.scheduler.state_slots(), 0, rows, out=self._own_states[: len(rows)])
         return StateBatch(state_slots=own, **fields | {"out_cache_loc": writes(own) if writes else own})
 
+    def own_states(self, count: int) -> torch.Tensor:
+        """The state slots of the last step's requests."""
+        return self._own_states[:count]
+
+    def carry(self, row: int, length: int, digest: int) -> None:
+        """A request whose first `length` tokens were computed elsewhere takes this row."""
+        self.carried[:, row] = 0
+        entry = self.carried[:, row, (length - 1) % self.scheduler.most_drafts]
+        entry[:, 0], entry[:, 1] = length, digest
+
     def follow_checkpoints(self, checkpoints: StateCheckpoints, are_copies: bool) -> None:
         """The step that has just ended left these requests' final states in a second slot too."""
         assert self.found.states
-        canary, own = self.canaries[self.found.states], self._own_states[: len(checkpoints.taken)]
+        canary, own = self.canaries[self.found.states], self.own_states(len(checkpoints.taken))
         canary.restore(checkpoints.slots.masked_fill(~checkpoints.taken, -1), canary.save(own), check_bytes=are_copies)
 
 
@@ -150,7 +168,9 @@ class VerifySteps:
         if tree := release.draft_tree(forward):
             fields["parents"] = parents_of(*tree)
             self._last_tree = fields
-        steps = self._batches.open(self._batches.canaries, fields)
+        # The drafts' states go to scratch memory, and none is kept until the step has been judged.
+        no_states = partial(torch.full_like, fields["out_cache_loc"], -1)
+        steps = self._batches.open(self._batches.canaries, fields, lambda own: no_states(dtype=own.dtype))
         return lambda ran_in_a_graph: _close(steps)
 
     def follow_move(self, pool: CheckedPool[SglangPool], targets: torch.Tensor, sources: torch.Tensor) -> None:
@@ -184,7 +204,7 @@ class DecodeSteps:
         self._batches, self._mrope, found = batches, batches.mrope, batches.found
         self._lists, self._has_states = found.lists, found.states is not None
         self._listed = found.attention_pools if found.lists else []
-        self._unlisted = [pool for pool in found.pools if pool not in self._listed]
+        self._unlisted = [pool for pool in found.served_pools if pool not in self._listed]
         self._lists_a_window = found.window in self._listed
         height = len(_StagedDecode._fields) + (AXES if self._mrope else 0)
         self._buffer = torch.zeros((height, batches.rows), dtype=torch.int64, device=batches.device)

@@ -26,14 +26,14 @@ class WeightUpdates:
         self.first_fresh_step = 0  # KV from before this step is stale
         self.is_updating = False  # between the beginning and the end of an update in parts
         self.may_have_new_scales = False
-        self._digest: bytes | None = None
+        self.digest: bytes | None = None
         self._fresh_before_parts = 0
         self._idle_looks = IdleLooks(self.look_for_unseen_change)
 
     def hook(self, settle: Callable[[], None]) -> None:
         """`settle` finishes the checks that are under way."""
         sites, follow = self._scheduler.weight_sites(), self._guard.patches.follow
-        self._digest = sample_digest(self._scheduler.weights())
+        self.digest = sample_digest(self._scheduler.weights())
         for site in sites.whole_updates:
             follow(*site, after=self._after_whole_update)
         follow(*sites.begin, before=self._before_first_part)
@@ -78,8 +78,8 @@ class WeightUpdates:
 
     def _differ_from_the_last_seen(self) -> bool | None:
         """None if their bytes cannot be read. An update may well bring the values that were there."""
-        last, self._digest = self._digest, sample_digest(self._scheduler.weights())
-        return None if self._digest is None else self._digest != last
+        last, self.digest = self.digest, sample_digest(self._scheduler.weights())
+        return None if self.digest is None else self.digest != last
 
     def look_for_unseen_change(self) -> bool:
         """A trainer that shares the GPU may write straight into the parameters. Nothing then tells when it did."""
@@ -91,7 +91,7 @@ class WeightUpdates:
         return True
 
     def look_after_idling(self) -> None:
-        if self._digest is not None:
+        if self.digest is not None:
             self._idle_looks.take_one()
 
     def computed_all_of(self, note: RequestNote) -> bool:

@@ -1,5 +1,6 @@
 """Starts a real engine in processes of its own, on a GPU if there is one, and reads what its canary says."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from integrations.sglang.models import saved_model
+from integrations.sglang.models import saved_drafter, saved_model
 
 from kvcanary.serving import status_files
 
@@ -75,6 +76,24 @@ def hicache():
     return options | ({} if ON_GPU else {"hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"})
 
 
+def storage(folder):
+    """The arguments of `running` for an engine whose HiCache writes each page to a file there."""
+    options = hicache() | {"hicache_storage_backend": "file", "hicache_storage_prefetch_policy": "wait_complete"}
+    options |= {"hicache_storage_backend_extra_config": json.dumps({"prefetch_threshold": 16}), "page_size": 16}
+    return options | {"variables": {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder)}}
+
+
+def one_draft(algorithm):
+    """The arguments of `running` for an engine whose draft model, "EAGLE" or "STANDALONE", drafts one token a step."""
+    options = {"speculative_algorithm": algorithm, "speculative_draft_model_path": saved_model("llama", seed=1)}
+    options |= {"speculative_num_steps": 1, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 2}
+    options["variables"] = {} if ON_GPU else {"RIG_PLAIN_DRAFTS": "1"}
+    if algorithm == "EAGLE":
+        options["speculative_draft_model_path"] = saved_drafter("LlamaForCausalLMEagle")
+        options["speculative_draft_load_format"], options["variables"]["RIG_MODEL"] = "dummy", "llama_eagle"
+    return options
+
+
 def rendezvous(folder):
     """Ranks meet in a file, since torch's TCP store listens on every address."""
     return {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/ranks"}
@@ -94,8 +113,11 @@ class Engine:
         self._host = host
 
     def ask(self, *order):
-        self._pipe.send(order)
+        self.tell(*order)
         return self.answer()
+
+    def tell(self, *order):
+        self._pipe.send(order)
 
     def answer(self):
         try:
@@ -173,6 +195,10 @@ class Engine:
     def recomputed(self):
         return sum(each.stats.get("requests_recomputed", 0) for each in self.statuses())
 
+    def arrivals(self):
+        """How many were good, bad and unverified, on the last rank."""
+        return tuple(self.stats()[f"arrivals_{outcome}"] for outcome in ("good", "bad", "unverified"))
+
     def shut_down(self):
         with suppress(OSError):
             self._pipe.send(None)
@@ -206,6 +232,39 @@ def on_two_hosts(folder, mode, other_mode=None):
         while sum(status.attached for status in engine.statuses()) < reporting and time.monotonic() < deadline:
             time.sleep(0.05)  # the other host's announcement is on its way
         yield engine
+
+
+class Pair:
+    """A prefill and a decode engine, and the router in front of them."""
+
+    def __init__(self, prefill, decode, port):
+        self.prefill, self.decode, self._port, self._rooms = prefill, decode, port, itertools.count(1)
+
+    def serve(self, requests, prefilled=None):
+        """The decode engine's outputs. `prefilled` is what the router gives the other, if not the same."""
+        address = {"bootstrap_host": "127.0.0.1", "bootstrap_port": self._port}
+        rooms = [address | {"bootstrap_room": next(self._rooms)} for _ in requests]
+        self.prefill.tell("each_alone", [each | room for each, room in zip(prefilled or requests, rooms, strict=True)])
+        outputs = self.decode.ask("each_alone", [each | room for each, room in zip(requests, rooms, strict=True)])
+        self.prefill.answer()
+        return outputs
+
+
+@contextmanager
+def disaggregated(model, mode="log", canary="", variables=None, prefill=None, decode=None, **options):
+    """Over NIXL, by TCP on loopback. `prefill` and `decode` are arguments of `running` for one side alone."""
+    pytest.importorskip("nixl", reason="NIXL is not installed; scripts/test-engines installs it")
+    transports = "tcp,self,cuda_copy" if ON_GPU else "tcp,self"
+    variables = {"RIG_NIXL": "1", "UCX_NET_DEVICES": "lo", "UCX_TLS": transports} | (variables or {})
+    options |= {"mode": mode, "canary": canary, "disaggregation_transfer_backend": "nixl"}
+    options |= {"disaggregation_bootstrap_port": (port := free_port()), "num_reserved_decode_tokens": 2}
+
+    def side(role, own):
+        own = options | {"disaggregation_mode": role, "port": free_port()} | (own or {})
+        return running(model, **own | {"variables": variables | own.get("variables", {})})
+
+    with side("prefill", prefill) as first, side("decode", decode) as second:
+        yield Pair(first, second, port)
 
 
 @contextmanager

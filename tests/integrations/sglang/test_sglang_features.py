@@ -155,7 +155,7 @@ def test_speculation(branches):
     options |= {"speculative_num_steps": 2, "speculative_eagle_topk": branches}
     options |= {"speculative_num_draft_tokens": 1 + 2 * branches, "attention_backend": "triton"}
     with running("llama", canary="plant_at_step=1", **options) as engine:
-        assert "draft model" in engine.coverage("not_covered")
+        assert "the draft model's attention" in engine.coverage()
         engine.generate({"planted": engine.text(4)}, 2)
         assert ("KV_CHANGED", "planted") in engine.findings()
         engine.forget()
@@ -187,7 +187,7 @@ def test_eagle(version):
     options |= {"speculative_draft_load_format": "dummy", "speculative_num_steps": 2, "speculative_eagle_topk": 1}
     options |= {"speculative_num_draft_tokens": 3, "attention_backend": "triton"}
     with running("llama", variables={"RIG_MODEL": f"llama_eagle{version}"}, **options) as engine:
-        assert "draft model" in engine.coverage("not_covered")
+        assert "the draft model's attention" in engine.coverage()
         assert engine.serve_a_mix(3, stems=(10,), most_new=6)["spec_verify_ct"]
         assert second_turn(engine, 10) >= 10
         assert_still_checked(engine)

@@ -1,7 +1,7 @@
 """What abort and raise do with a finding, and what each mode does with an engine that cannot be checked."""
 
 import pytest
-from integrations.sglang.rig import ON_GPU, EngineDiedError, hicache, needs_two, running, two_cores, very_slow
+from integrations.sglang.rig import ON_GPU, EngineDiedError, needs_two, running, storage, two_cores, very_slow
 
 pytestmark = pytest.mark.slow
 
@@ -62,11 +62,12 @@ def test_the_exit_audit_is_delivered_though_the_engine_is_shut_down_at_once(slee
         assert engine.findings() == [("KV_CHANGED", "victim:stray_write")]
 
 
-def test_storage_cannot_be_attached_later():
-    with running("llama", "abort", **hicache()) as engine:
-        attached, message = engine.ask("attach_storage")
-        assert (attached, "cannot check HiCache with a storage backend" in message) == (False, True)
-        engine.serve_a_mix(2)
+def test_storage_that_cannot_be_checked_is_refused(tmp_path):
+    refusal = pytest.raises(
+        EngineDiedError, match="cannot check HiCache's storage with a host tier that is only a buffer"
+    )
+    with refusal, running("llama", "raise", hicache_host_memory_mode="buffer_only", **storage(tmp_path)):
+        pass
 
 
 @very_slow

@@ -19,7 +19,7 @@ _LIBRARIES += (torch.cuda, torch.cuda.Stream, torch.cuda.Event, torch.distribute
 _LIBRARIES += (ReportingPatches,)
 _NOT_IN_THE_SOURCE = {
     *("deterministic", "features", "mamba"),  # groups of settings, which SGLang builds as it runs
-    *("conv", "temporal"),  # of a class within a class
+    *("conv", "temporal", "intermediate_conv_window", "intermediate_ssm"),  # of a class within a class
     *("Socket", "poll", "remote", "__ray_actor_class__"),  # ZeroMQ's and Ray's
 }
 
@@ -30,9 +30,10 @@ def test_a_tested_release_lacks_nothing():
 
 
 def test_each_name_that_is_taken_from_sglang_is_in_the_table():
-    nodes = list(ast.walk(ast.parse(Path(needs.__file__).with_name("release.py").read_text())))
+    sources = [Path(needs.__file__).with_name(name).read_text() for name in ("release.py", "release_transfers.py")]
+    nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
     taken = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("sglang.")]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and "sglang." in (node.module or "")]
     taken |= {alias.name for node in imports for alias in node.names}
     sites = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "HookSite"]
     taken |= {site.args[1].value for site in sites if isinstance(site.args[1], ast.Constant)}

@@ -12,6 +12,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.runtime_context import get_parallel
 
 LEAKY = "leaky"  # salts that begin so are left out of the prefix cache's key
+DRAFT_RUNNERS = []
 
 
 def _named(name):
@@ -229,6 +230,47 @@ def stale_state(runner, forward, own, other):
     return go_back
 
 
+def _in_the_commit(runner, spoil):
+    """Once, when the coming verify step's accepted states are kept."""
+    backend = runner.attn_backend
+
+    def commit(**given):
+        del backend.update_mamba_state_after_mtp_verify
+        spoil(backend.update_mamba_state_after_mtp_verify, given)
+
+    backend.update_mamba_state_after_mtp_verify = commit
+
+
+def state_of_a_rejected_draft(runner, forward, own, other):
+    def keep_the_next_one(commit, given):
+        last = given["last_correct_step_indices"].clone()
+        last[own] = (last[own] + 1) % forward.spec_info.draft_token_num
+        commit(**given | {"last_correct_step_indices": last})
+
+    _in_the_commit(runner, keep_the_next_one)
+
+
+def states_not_kept(runner, forward, own, other):
+    _in_the_commit(runner, lambda commit, given: None)
+
+
+def state_copied_from_a_neighbour(runner, forward, own, other):
+    """The commit is told the right drafts, and its kernel reads another request's scratch memory."""
+    module = resolve_name("sglang.srt.layers.attention.hybrid_linear_attn_backend")
+    scatter = module.scatter_mamba_states_after_mtp_verify
+
+    def from_the_wrong_row(states, *arguments, **options):
+        module.scatter_mamba_states_after_mtp_verify = scatter
+        scatter(states, *arguments, **options)
+        states.conv[0][:, arguments[0][own]] = states.intermediate_conv_window[0][:, other, 0]
+
+    module.scatter_mamba_states_after_mtp_verify = from_the_wrong_row
+
+
+def stray_write_to_the_drafts(runner, forward, own, other):
+    _flip(DRAFT_RUNNERS[0].token_to_kv_pool.v_buffer[-1], _row(runner, forward, own)[3])
+
+
 def hook_replaced(runner, forward, own, other):
     """Another plugin takes the runner's forward, and does not call the one that it found."""
     vars(runner).pop("forward")
@@ -245,6 +287,9 @@ def damage_on_the_host(load):
         if params.req.rid == "victim:damage_on_the_host":
             params.req.bug = None
             cache.cache_controller.mem_pool_host.kv_buffer.view(torch.uint8)[..., 0] ^= 1
+        elif params.req.rid == "victim:state_damaged_on_the_host":
+            params.req.bug = None
+            cache.cache_controller.mem_pool_host.get_pool("mamba").conv_buffer[0].neg_()
         return load(cache, params)
 
     return start
@@ -255,6 +300,8 @@ def prepare():
 
     def new_forward(cls, batch, runner, **options):
         forward = init_new(cls, batch, runner, **options)
+        if runner.is_draft_worker:
+            DRAFT_RUNNERS[:] = [runner]
         decodes = forward.forward_mode.is_decode() or forward.forward_mode.is_target_verify()
         for place, request in enumerate(batch.reqs if not runner.is_draft_worker else ()):
             if request.rid.startswith("victim:") and request.rid.count(":") == 1:

@@ -60,6 +60,18 @@ def staggered(engine, requests, at_once):
     return _settled(engine.loop.run_until_complete(everything()))
 
 
+def each_alone(engine, requests):
+    """All at once, and streamed, so that one's error is its own output."""
+
+    async def last_output(request):
+        return [chunk async for chunk in await engine.async_generate(**request, stream=True)][-1]
+
+    async def everything():
+        return await asyncio.gather(*map(last_output, requests))
+
+    return _settled(engine.loop.run_until_complete(everything()))
+
+
 def while_busy(engine, running, late):
     """The second comes while the first is decoding. Gives the last output of each."""
 
@@ -158,8 +170,8 @@ def pool_slots(engine):
     return engine.get_server_info()["max_total_num_tokens"]
 
 
-def attach_storage(engine):
-    result = engine.loop.run_until_complete(engine.tokenizer_manager.attach_hicache_storage("file"))
+def attach_storage(engine, *settings):
+    result = engine.loop.run_until_complete(engine.tokenizer_manager.attach_hicache_storage("file", *settings))
     return result.success, result.message
 
 

@@ -1,6 +1,8 @@
 """Runs on a CPU what SGLang runs only on a GPU: its own Triton kernels, interpreted, and kvcanary's padded steps."""
 
 import copy
+import hashlib
+from array import array
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -39,6 +41,7 @@ def prepare():
     _allow_fp4()
     _allow_hicache()
     _allow_gated_delta_nets()
+    _allow_states_with_drafts()
     attention = import_module("sglang.srt.layers.attention.triton_backend").TritonAttnBackend
     attention.get_cpu_graph_seq_len_fill_value = attention.get_cuda_graph_seq_len_fill_value
     _pad_as_graphs_do()
@@ -72,9 +75,48 @@ def _allow_hicache():
         for source, target in zip(src_layers, dst_layers, strict=True):
             target[dst_indices] = source[src_indices]
 
-    import_module("sglang.srt.mem_cache.pool_host.mha").transfer_kv_direct = transfer
+    def to_pages(src_ptrs, dst_ptrs, src_indices, dst_indices, page_size):
+        """The host has `[pages, layers, slots of a page, ...]` for each part of the KV."""
+        places = [(host, layer) for host in dst_ptrs for layer in range(host.shape[1])]
+        for source, (host, layer) in zip(src_ptrs, places, strict=True):
+            host[dst_indices // page_size, layer, dst_indices % page_size] = source[src_indices]
+
+    def from_pages(src_ptrs, dst_ptrs, src_indices, dst_indices, layer_id, page_size):
+        for host, target in zip(src_ptrs, dst_ptrs, strict=True):
+            target[dst_indices] = host[src_indices // page_size, layer_id, src_indices % page_size]
+
+    for name in ("mha", "mamba"):
+        pool = import_module(f"sglang.srt.mem_cache.pool_host.{name}")
+        pool.transfer_kv_direct = transfer
+        pool.transfer_kv_all_layer_direct_lf_pf, pool.transfer_kv_per_layer_direct_pf_lf = to_pages, from_pages
+    keys = import_module("sglang.srt.mem_cache.cpp_utils.native_hash")
+    keys._load_native_hash_module = lambda: SimpleNamespace(get_hash=_page_keys)
     import_module("sglang.srt.mem_cache.pool_host.common")._cuda_host_register = lambda *args: None
     torch.cpu.Event.elapsed_time = lambda start, end: 1.0
+
+
+def _page_keys(tokens, length, _unit_width, is_bigram, prior, page_size):
+    """In place of SGLang's C++, which takes most of a minute to compile."""
+    keys, size = [], page_size or length
+    for start in range(0, length, size):
+        page = [
+            tokens[at + offset] for at in range(start, min(start + size, length)) for offset in range(1 + is_bigram)
+        ]
+        prior = hashlib.sha256((prior or b"") + array("I", page).tobytes()).digest()
+        keys.append(prior.hex())
+    return keys if page_size else keys[0]
+
+
+def allow_nixl():
+    """SGLang tells NIXL that its pools lie on a GPU."""
+    agent = import_module("nixl._api").nixl_agent
+    start = agent.__init__
+
+    def start_without_a_gpu(self, *args, **kwargs):
+        start(self, *args, **kwargs)
+        self.nixl_mems["VRAM"] = self.nixl_mems["DRAM"]
+
+    agent.__init__ = start_without_a_gpu
 
 
 def _allow_gated_delta_nets():
@@ -91,6 +133,13 @@ def _allow_gated_delta_nets():
     torch.cpu.device = lambda index: nullcontext()
     triton.runtime.Autotuner.prune_configs = lambda tuner, options: tuner.configs[:1]
     triton.runtime.Autotuner._bench = lambda *args, **kwargs: [0.0]
+
+
+def _allow_states_with_drafts():
+    """The Triton kernels that keep an accepted draft's state refuse a tensor that is on no accelerator."""
+    module = import_module("sglang.kernels.ops.mamba.mamba_state_scatter_triton")
+    for name in ("fused_mamba_state_scatter_with_mask", "fused_conv_window_scatter_with_mask"):
+        setattr(module, name, mock.patch.object(torch.Tensor, "is_xpu", True, create=True)(getattr(module, name)))
 
 
 def _pad_as_graphs_do():

@@ -1,5 +1,6 @@
 """The tests' own SGLang plugin."""
 
+import copy
 import gc
 import multiprocessing
 import os
@@ -20,6 +21,8 @@ def prepare():
         from . import on_cpu
 
         on_cpu.prepare()
+        if os.environ.get("RIG_NIXL"):
+            on_cpu.allow_nixl()
         gc.freeze()
         multiprocessing.set_start_method("fork", force=True)  # so that SGLang is not imported again
         multiprocessing.set_start_method = lambda *args, **kwargs: None
@@ -47,12 +50,15 @@ def prepare():
     if os.environ.get("RIG_NGRAMS"):  # without sgl_kernel, its trees need the Triton kernel that SGLang has for XPUs
         import_module("sglang.kernels.ops.speculative.reconstruct_tree")._is_xpu = True
         import_module("sglang.srt.speculative.ngram_worker")._is_cpu = False  # the Triton backend reads a full mask
+    if os.environ.get("RIG_PLAIN_DRAFTS"):
+        _let_plain_attention_run_drafts()
     if due := os.environ.get("RIG_DUE_FORWARDS"):  # how long a rerun waits in a busy engine
         import_module("kvcanary.serving.recompute.planner")._DUE_FORWARDS = int(due)
     if os.environ.get("RIG_BUGS"):
-        from . import bugs
+        from . import bugs, transfer_bugs
 
         bugs.prepare()
+        transfer_bugs.prepare()
         _let_the_scheduler_run_ahead()
         _show_the_schedulers_accounts()
     if bug := os.environ.get("RIG_PLANT"):
@@ -96,6 +102,24 @@ def _let_plain_attention_read_hnd():
     pool = import_module("sglang.srt.mem_cache.memory_pool").MHATokenToKVPool
     pool.get_key_buffer = lambda self, layer: self.k_buffer[layer].transpose(1, 2).flatten(0, 1)
     pool.get_value_buffer = lambda self, layer: self.v_buffer[layer].transpose(1, 2).flatten(0, 1)
+
+
+def _let_plain_attention_run_drafts():
+    """In a chain, of one step if a model drafts them. Triton's attention takes seconds a step to interpret."""
+    backend = import_module("sglang.srt.layers.attention.torch_native_backend").TorchNativeAttnBackend
+    extend = backend.forward_extend
+
+    def extend_or_verify(self, q, k, v, layer, forward_batch, *args, **kwargs):
+        if forward_batch.forward_mode.is_target_verify():
+            forward_batch = batch = copy.copy(forward_batch)
+            batch.extend_prefix_lens = batch.seq_lens
+            batch.extend_seq_lens = torch.full_like(batch.seq_lens, batch.spec_info.draft_token_num)
+            batch.seq_lens = batch.extend_prefix_lens + batch.extend_seq_lens
+        return extend(self, q, k, v, layer, forward_batch, *args, **kwargs)
+
+    backend.forward_extend = extend_or_verify
+    factory = import_module("sglang.srt.speculative.draft_utils").DraftBackendFactory
+    factory.create_draft_extend_backend = lambda self: backend(self.draft_model_runner)
 
 
 def _show_the_schedulers_accounts():
