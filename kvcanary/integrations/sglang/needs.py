@@ -9,6 +9,7 @@ FEATURES = "whether a feature is on that it does not support"
 FREES = "reads of freed slots"
 WINDOWS = "the sliding-window layers"
 STATES = "recurrent state"
+MOVED_STATES = "recurrent state, with speculation or HiCache"
 LISTS = "the lists that the decode kernel reads"
 MROPE = "M-RoPE's axes"
 PACKED_POOLS = "an engine with a sparse, DeepSeek-V4, MXFP8 or FP4 latent pool"
@@ -161,13 +162,14 @@ _STATES = [
     *_in(_RUNNER, "_maybe_execute_deferred_mamba_cow_and_clear"),
     *_in(_BATCH, "mamba_track_mask_cpu"),
     *_in(_FORWARD, "mamba_track_mask mamba_track_indices mamba_prefill_track_mask_cpu mamba_track_aligned_lens"),
-    # With speculation
+]
+
+_MOVED_STATES = [
     *_in(_LINEAR, "linear_attn_backend update_mamba_state_after_mtp_verify(last_correct_step_indices)"),
     *_in(_LINEAR, "update_mamba_state_after_mtp_verify(mamba_track_indices,mamba_steps_to_track)"),
     *_in("layers.attention.hybrid_linear_attn_backend:MambaAttnBackendBase", "accept_count|accept_lens_pool"),
     *_in("environ", "envs"),
     *_in("kernel_plugins.nvidia.binding", f"built_megakernel|{_SCHEDULER}.result_queue"),
-    # With HiCache
     *_in(_TREE, f"_mamba_host_only_checkpoint|{_SCHEDULER}.result_queue"),
     *_in("mem_cache.pool_host.group:HostPoolGroup", "get_pool"),
 ]
@@ -344,6 +346,7 @@ RELEASE = Release(
         FREES: _FREES,
         WINDOWS: _WINDOWS,
         STATES: _STATES,
+        MOVED_STATES: _MOVED_STATES,
         LISTS: _LISTS,
         MROPE: _MROPE,
         PACKED_POOLS: _PACKED_POOLS,

@@ -80,6 +80,8 @@ def survey(scheduler: SglangScheduler, settings: Settings, optional: OptionalChe
         needs.MROPE: _add_mrope,
         needs.DRAFT_KV: _add_draft,
     }
+    if (scheduler.speculates or scheduler.offloads) and not optional.is_on(needs.MOVED_STATES):
+        del parts[needs.STATES]
     for check, add in parts.items():
         if optional.is_on(check):
             with optional.trying(check):

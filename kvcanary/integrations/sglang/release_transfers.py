@@ -274,7 +274,7 @@ class StateCommits:
         from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
 
         self._runner = scheduler.runner
-        self._states = self._runner.req_to_token_pool.mamba_pool.mamba_cache
+        self._states, self._views = self._runner.req_to_token_pool.mamba_pool.mamba_cache, scheduler.state_pool().views
         # On the class, since adaptive speculation has a backend for each length of draft.
         self.site = HookSite(HybridLinearAttnBackend, "update_mamba_state_after_mtp_verify")
 
@@ -287,9 +287,10 @@ class StateCommits:
             return {f"speculation in {type(backend).__name__}": True}
         linear, graphs = backend.linear_attn_backend, "SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH"
         counts = linear.accept_count if hasattr(linear, "accept_count") else linear.accept_lens_pool
-        is_replayed = self._states.temporal.numel() and self._states.intermediate_ssm is None
+        kept = [(view.dtype, view.row_shape) for view in self._views]
+        drafted = [(view.dtype, view.row_shape) for view in self.draft_views()]
         return {
-            "speculation that keeps no state for each draft": is_replayed,
+            "speculation that does not keep a whole state for each draft": kept != drafted,
             "speculation that leaves the accepted state among the drafts'": counts is not None,
             "graphs that run after a verify step": hasattr(envs, graphs) and getattr(envs, graphs).get(),
             "speculation in a megakernel": _has_megakernel(self._runner.model),

@@ -97,7 +97,7 @@ class StoredPages:
         return result
 
     def _finish_prefetch(self, prefetch: object) -> None:
-        fetch, (start, places, state_place) = self._fetches.pop(prefetch), self._tier.fetched_places(prefetch)
+        fetch, (start, places, state_place) = self._fetches[prefetch], self._tier.fetched_places(prefetch)
         if not len(places):
             return
         saved = adopted_records(fetch.identity["tokens"][: start + len(places)], fetch.salt, self._guard.steps)

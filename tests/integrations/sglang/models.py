@@ -88,6 +88,16 @@ def saved_adapter():
     return folder
 
 
+def with_other_norms(model):
+    """A copy of a saved model. Random ones differ in all but their norms, which training changes too."""
+    from safetensors.torch import load_file, save_file
+
+    folder = shutil.copytree(model, _folder("trained"), dirs_exist_ok=True)
+    weights = load_file(f"{model}/model.safetensors")
+    save_file({name: each + 0.01 * ("norm" in name) for name, each in weights.items()}, f"{folder}/model.safetensors")
+    return folder
+
+
 def saved_drafter(architecture):
     """The configuration alone, of one layer that drafts for the Llama."""
     folder, config = _folder("drafter"), json.loads(Path(saved_model("llama"), "config.json").read_text())

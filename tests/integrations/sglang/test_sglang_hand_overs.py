@@ -1,6 +1,7 @@
 """A prefill and a decode engine over real NIXL: what arrives is held to the seal that came with it."""
 
 import pytest
+from integrations.sglang.models import saved_adapter, saved_model, with_other_norms
 from integrations.sglang.rig import (
     ON_GPU,
     EngineDiedError,
@@ -9,10 +10,11 @@ from integrations.sglang.rig import (
     needs_two,
     one_draft,
     running,
+    storage,
     two_cores,
     very_slow,
 )
-from receipt_server import receipt_server
+from receipt_server import eventually, receipt_server
 
 pytestmark = pytest.mark.slow
 
@@ -152,6 +154,37 @@ def test_between_shardings(tmp_path_factory, shares_receipts):
             assert pair.decode.arrivals() == ((2, 0, 0) if shares_receipts else (0, 0, 2))
             assert strike(pair, "flipped_bit") == ({"ARRIVAL_CHANGED"} if shares_receipts else set())
             assert cross(pair, cache_salt="b") == ["FOREIGN_ARRIVAL"]
+
+
+@very_slow
+def test_another_adapter_and_another_checkpoint():
+    """Each engine gives an adapter that is loaded while it runs an id of its own."""
+    options = {"enable_lora": True, "max_lora_rank": 16, "lora_target_modules": ["q_proj", "k_proj", "v_proj"]}
+    options["lora_backend"] = "triton" if ON_GPU else "torch_native"
+    with disaggregated("llama", canary=EXACTLY, **options) as pair:
+        decode, adapter = pair.decode, saved_adapter()
+        for engine in (pair.prefill, decode):
+            assert engine.ask("succeeds", "load_lora_adapter", "first", adapter)
+        pair.serve([decode.request("adapted", decode.text(9), 2) | {"lora_path": "first"}])
+        assert (decode.findings(), decode.arrivals()) == ([], (1, 0, 0))
+        assert cross(pair, lora_path="first") == ["FOREIGN_ARRIVAL"]
+
+        assert pair.prefill.ask("new_weights", with_other_norms(saved_model("llama")), True)
+        assert cross(pair) == ["STALE_WEIGHTS"]
+
+
+@very_slow
+def test_a_bad_page_in_the_prefill_engines_store_reaches_no_client(tmp_path):
+    with disaggregated("llama", "abort", EXACTLY, page_size=16, prefill=storage(tmp_path)) as pair:
+        request = pair.decode.request("first", pair.decode.text(40), 3)
+        (right,) = pair.serve([request])
+        eventually(lambda: pair.prefill.ask("succeeds", "flush_cache"))
+        file = next(tmp_path.rglob("*.bin"))
+        file.write_bytes(bytes(file.stat().st_size))
+        (failed,) = pair.serve([request | {"rid": "second"}])
+        assert (failed["meta_info"]["finish_reason"]["type"], failed["output_ids"]) == ("abort", [])
+        assert pair.prefill.findings() == [("ARRIVAL_CHANGED", "second")]
+        assert pair.serve([request | {"rid": "retry"}])[0]["output_ids"] == right["output_ids"]
 
 
 @very_slow

@@ -1,11 +1,9 @@
 """KV that returns from HiCache's storage, here SGLang's own files, is held to its writer's receipts."""
 
-import time
-
 import pytest
 from integrations.sglang.models import saved_model
 from integrations.sglang.rig import ON_GPU, hicache, needs_two, one_draft, running, storage, two_cores, very_slow
-from receipt_server import receipt_server
+from receipt_server import eventually, receipt_server
 
 pytestmark = pytest.mark.slow
 
@@ -24,10 +22,7 @@ def store(engine, folder, prompt, new_tokens=3, **arguments):
 
 def flush(engine):
     """SGLang refuses until its writes have ended."""
-    deadline = time.monotonic() + 30
-    while not engine.ask("succeeds", "flush_cache"):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    eventually(lambda: engine.ask("succeeds", "flush_cache"))
 
 
 def load(engine, prompt, **arguments):
@@ -122,6 +117,7 @@ def test_engines_that_share_a_store_and_their_receipts(tmp_path, tmp_path_factor
             assert (load(reader, prompts[2]), reader.arrivals()) == (set(), (1, 1, 1))
 
 
+@very_slow
 def test_a_busy_engine_that_evicts_to_the_store_is_clean(tmp_path):
     with running("llama", **storage(tmp_path) | {"hicache_ratio": 1.5}) as engine:
         for _ in range(2):
@@ -151,6 +147,7 @@ def test_recurrent_states_on_the_host_and_in_the_store(tmp_path):
         assert ("KV_CHANGED", "victim:state_damaged_on_the_host") in engine.findings()
 
 
+@very_slow
 def test_a_draft_models_pages(tmp_path):
     options = with_variables(storage(tmp_path) | one_draft("EAGLE"), **storage(tmp_path)["variables"])
     with running("llama", canary=EXACTLY, **options) as engine:
