@@ -20,6 +20,7 @@ _LIBRARIES += (ReportingPatches,)
 _NOT_IN_THE_SOURCE = {
     *("deterministic", "features", "mamba"),  # groups of settings, which SGLang builds as it runs
     *("conv", "temporal", "intermediate_conv_window", "intermediate_ssm"),  # of a class within a class
+    "row_shape",  # of kvcanary's own views
     *("Socket", "poll", "remote", "__ray_actor_class__"),  # ZeroMQ's and Ray's
 }
 

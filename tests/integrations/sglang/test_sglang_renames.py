@@ -17,9 +17,25 @@ from kvcanary.integrations.sglang import needs
 LOSSES = {
     "_profile_available_bytes": {needs.MEMORY},
     "_set_envs_and_config": {needs.METRICS, needs.RAY},
-    "_release_page_ids": {needs.FREES, needs.HOST_TIER, needs.RECOMPUTE},
+    "_release_page_ids": {
+        needs.FREES,
+        needs.HOST_TIER,
+        needs.RECOMPUTE,
+        needs.DRAFT_KV,
+        needs.STORAGE,
+        needs.HAND_OVERS,
+    },
     "_slot_siblings": {needs.STATES},
     "_maybe_execute_deferred_mamba_cow_and_clear": {needs.STATES},
+    "_mamba_host_only_checkpoint": {needs.MOVED_STATES},
+    "_draft_model_runners": {needs.DRAFT_KV},
+    "_prefetch_kvcache": {needs.STORAGE},
+    "_handle_prefetch_result": {needs.STORAGE},
+    "_match_prefix_and_lock": {needs.HAND_OVERS},
+    "_pre_alloc": {needs.HAND_OVERS},
+    "_commit_transfer_to_req": {needs.HAND_OVERS},
+    "_verify_kv_checksums": {needs.HAND_OVERS},
+    "_is_fake_transfer": {needs.HAND_OVERS},
     "_user_cache_salt": set(),
 }
 

@@ -117,6 +117,7 @@ def allow_nixl():
         self.nixl_mems["VRAM"] = self.nixl_mems["DRAM"]
 
     agent.__init__ = start_without_a_gpu
+    torch.cuda.Event = torch.cpu.Event  # 0.5.23 makes one before it sends a cached prefix
 
 
 def _allow_gated_delta_nets():
