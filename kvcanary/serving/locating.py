@@ -32,7 +32,7 @@ def locate(pool: PoolSpec | None, violation: Violation) -> DamageSite:
     elif violation.reason in (Reason.NON_FINITE, Reason.KV_NOT_WRITTEN):
         is_spoiled = _has_non_finite if violation.reason is Reason.NON_FINITE else _has_poison
         spoiled = [number for number, each in enumerate(pool.kv) if is_spoiled(each, violation.slot)]
-        view = min(spoiled, key=lambda number: pool.layers[number] if pool.layers else (), default=None)
+        view = min(spoiled, key=lambda number: [*pool.layers[number]] if pool.layers else [], default=None)
     return DamageSite(tuple(pool.layers[view]) if view is not None and pool.layers else (), change)
 
 
