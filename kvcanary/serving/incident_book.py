@@ -126,8 +126,8 @@ class IncidentBook:
         found = HistoryItem(violation.step, "found", reader)
         incident.history = [*written, found]
         if requests:
-            recorded_reader = self._recorder.find(violation.request_id)
-            incident.traffic = shape_of(requests, self.page_size, self._recent.steps, recorded_reader)
+            places = [(facts or {}).get("id_in_case") for facts in (incident.reader, incident.writer)]
+            incident.traffic = shape_of(requests, self.page_size, self._recent.steps, *places)
         incident.layers, incident.change = locate(pool, violation)
         if pool is not None:
             holders = self._recent.holders(pool, violation, _HOLDERS)

@@ -72,9 +72,10 @@ def _length(passages: Sequence[Passage]) -> int:
 
 
 class _PromptShapes:
-    """Give it the requests in order."""
+    """Give it the requests in order. `writer` is the place among them of the incident's writer."""
 
-    def __init__(self, page_size: int) -> None:
+    def __init__(self, page_size: int, writer: int | None) -> None:
+        self._writer = writer
         self._page_size = page_size * -(-_LEAST_PAGE // page_size)
         self._of_anyone, self._by_salt = _EarlierPrompts(), defaultdict[Hashable, _EarlierPrompts](_EarlierPrompts)
         self._earlier: list[_ShapedPrompt] = []
@@ -95,7 +96,8 @@ class _PromptShapes:
         number = len(self._earlier)
         own, anyones = self._by_salt[request.salt].add(tokens, number), self._of_anyone.add(tokens, number)
         if min(hit, anyones.length) > own.length:  # the engine has mixed tenants up
-            length, source = min(hit, anyones.length), anyones.source
+            length = min(hit, anyones.length)
+            source = self._writer_if_it_has(tokens, length, otherwise=anyones.source)
         else:
             length, source = max(own.length - own.length % self._page_size, min(hit, own.length)), own.source
         if not length:
@@ -106,6 +108,12 @@ class _PromptShapes:
         if length == earlier.request.prompt_length < hit and earlier.request.new_tokens:
             passages.append(Passage(source, 0, min(hit - length, earlier.request.new_tokens), is_answer=True))
         return passages
+
+    def _writer_if_it_has(self, tokens: bytes, length: int, otherwise: int) -> int:
+        """Several tenants may have sent these tokens, and the fault may need the one whose KV was hit."""
+        if self._writer is None or self._writer >= len(self._earlier):
+            return otherwise
+        return self._writer if _shared_tokens(tokens, self._earlier[self._writer].tokens) >= length else otherwise
 
     def _pages_from_elsewhere(self, request: RecordedRequest, tokens: bytes, start: int, hit: int) -> list[Passage]:
         """A key that leaves out what came before a page gives a hit on equal tokens after another prefix."""
@@ -157,11 +165,11 @@ def latest_that_fit(requests: Sequence[RecordedRequest]) -> list[RecordedRequest
 
 
 def shape_of(
-    requests: Sequence[RecordedRequest], page_size: int, step: int, reader: RecordedRequest | None = None
+    requests: Sequence[RecordedRequest], page_size: int, step: int, reader: int | None = None, writer: int | None = None
 ) -> ServerTraffic:
-    """Each request's id is its place among `requests`. `step` is the present one, and `reader` is the incident's."""
-    shapes = _PromptShapes(page_size)
-    prompts = [shapes.add(request, request is reader) for request in requests]
+    """Each request's id is its place among `requests`. `step` is the present one, and the last two are such places."""
+    shapes = _PromptShapes(page_size, writer)
+    prompts = [shapes.add(request, number == reader) for number, request in enumerate(requests)]
     # SGLang keeps room for the whole of a request that ignores the end of text, and so would preempt none.
     heeds_eos = any(request.preemptions for request in requests)
     salts, adapters = _numbered([each.salt for each in requests]), _numbered([each.adapter for each in requests])

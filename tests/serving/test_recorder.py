@@ -22,12 +22,12 @@ def request(name, prompt, hit=0, most_new_tokens=100, **more):
     return RecordedRequest(id=name, prompt=prompt, most_new_tokens=most_new_tokens, hit_end=hit, load_end=hit, **more)
 
 
-def case_of(*requests, page_size=PAGE):
+def case_of(*requests, page_size=PAGE, writer=None):
     recorder = TrafficRecorder()
     for each in requests:
         recorder.admit(each, 0)
         recorder.end(each.id, 3)
-    return shape_of(recorder.requests(), page_size, 0, reader=requests[-1])
+    return shape_of(recorder.requests(), page_size, 0, reader=len(requests) - 1, writer=writer)
 
 
 def made_up(case):
@@ -87,6 +87,14 @@ def test_the_readers_wrong_hit_on_pages_after_another_prefix_is_kept(hit, salt, 
     first, second = request(0, [1] * 16 + pages + [3], salt=salt), request(1, [2] * 16 + [4] * 5)
     one, two, reader = made_up(case_of(first, second, request(2, [2] * 16 + pages + [3], hit=hit)))
     assert (len(reader), shared(reader, two), shared(reader[16:], one[16:])) == (49, 16, 32 * is_kept)
+
+
+@pytest.mark.parametrize("writer", [0, 1])
+def test_of_several_tenants_with_one_text_a_wrong_hit_is_on_the_writers(writer):
+    text = list(range(20))
+    requests = [request(0, text), request(1, text, salt="a"), request(2, text, hit=19, salt="b")]
+    prompts = made_up(case_of(*requests, writer=writer))
+    assert (shared(prompts[2], prompts[writer]), shared(prompts[2], prompts[1 - writer])) == (19, 0)
 
 
 def test_the_next_turn_of_a_chat_quotes_the_answer():

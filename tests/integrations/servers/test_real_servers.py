@@ -25,7 +25,7 @@ def run(tmp_path, capsys, monkeypatch):
         port = unclaimed_port()
         own = [*arguments, "--json", "--patience", 240, "--server", f"http://127.0.0.1:{port}"]
         status = cli.main(list(map(str, [*own, "--", sys.executable, SERVE, engine, port, *flags])))
-        print(output := capsys.readouterr().out)
+        print(output := capsys.readouterr().out, file=sys.stderr)  # so that a second run does not read it too
         return status, json.loads(output)
 
     monkeypatch.chdir(tmp_path)
