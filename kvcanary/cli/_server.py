@@ -33,7 +33,8 @@ _PROGRESS_SECONDS = 5
 class _ServerRun:
     """From the server's start to the verdict. `fuzz` and `replay` differ only in what they send."""
 
-    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+    def __init__(self, options: argparse.Namespace, scratch: Path, output: Path | None = None) -> None:
+        """A finding is saved in `output`, if that is given."""
         self._options, client, self._process = options, ServerClient(options.server), None
         if options.server_command:
             self._process = ServerProcess(options.server_command, options.option, scratch / "server.log")
@@ -42,7 +43,7 @@ class _ServerRun:
         self.verdict = ServerVerdict(self.server, self._process, self.results)
         self.search = ServerSearch(self.server, self.results, self._on_change)
         self._saved: ServerTraffic | None = None
-        self._files_from_before = set(options.output.glob("*.json")) if "output" in options else set()
+        self._output, self._files_from_before = output, set(output.glob("*.json") if output else ())
         self._shown_at = time.monotonic()
 
     def say(self, text: str) -> None:
@@ -94,28 +95,31 @@ class _ServerRun:
                 self.verdict.why_none = "the server did not report the control fault, so its checks may not work"
 
     def _on_change(self) -> None:
-        if "output" in self._options and self.results.findings:
-            self._save()
+        if self._output and self.results.findings:
+            self._save(self._output)
         elif (now := time.monotonic()) >= self._shown_at + _PROGRESS_SECONDS:
             self._shown_at = now
             self.say(
                 f"{counted(self.results.cases.total(), 'case')}, {counted(self.server.tally.requests_sent, 'request')}"
             )
 
-    def _save(self) -> None:
+    def _save(self, folder: Path) -> None:
         """From the moment that it is found. Each simpler case replaces the file before it."""
         (finding,) = self.results.findings
         if finding.traffic == self._saved:
             return
+        is_news = self._saved is None or len(self._saved.requests) != len(finding.traffic.requests)
         self._saved, before = finding.traffic, finding.file
         try:
-            finding.file = save_finding(self._options.output, finding.traffic, PROPERTY)
+            finding.file = save_finding(folder, finding.traffic, PROPERTY)
         except OSError:  # the folder has gone, or its disk is full
             finding.file = save_finding(Path(tempfile.mkdtemp(prefix="kvcanary-")), finding.traffic, PROPERTY)
         if before and before != finding.file and before not in self._files_from_before:
             before.unlink(missing_ok=True)
-        causes, size = ", ".join(finding.failure.causes), counted(len(finding.traffic.requests), "request")
-        self.say(f"Found {causes} with {size}.")
+        if is_news:
+            self.say(
+                f"Found {', '.join(finding.failure.causes)} with {counted(len(finding.traffic.requests), 'request')}."
+            )
 
     def _keep_the_log(self) -> None:
         if not (self._process and self._saved and (file := self.results.findings[0].file)):
@@ -143,7 +147,7 @@ def fuzz(options: argparse.Namespace, seed: int, seconds: float | None) -> int:
             run.search.investigate(run.results.findings[0], options.shrink)
 
     with tempfile.TemporaryDirectory(prefix="kvcanary-") as scratch:
-        run = _ServerRun(options, Path(scratch))
+        run = _ServerRun(options, Path(scratch), options.output)
         run.verdict.seed = seed
         return run.run(send, allows_refusals=True)
 

@@ -96,6 +96,8 @@ class ServerVerdict:
             )
         if process and process.refused_tracking:
             gaps.append(f"allocations and frees, since {process.refused_tracking}")
+        if process and (off := [name for name in ("poison", "check_unowned") if not process.options.get(name)]):
+            gaps.append(f"what {' or '.join(off)} would find, unless --option turns it on")
         if not process:
             gaps.append("that the server's checks find a fault: a control is planted only if kvcanary starts it")
             if earlier := server.first_counts.total("violations_total"):

@@ -17,6 +17,7 @@ MAX_TOKENS = 1 << 25  # of all prompts together
 UNTIL_IDLE = 1 << 20  # the longest wait
 _MAX_NUMBER = (1 << 32) - 1
 _MAX_SAMPLES = 128
+_LINE = 256  # tokens of a text that are made at once, so that a late passage costs no more than an early one
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,9 @@ class Passage:
     def made_up(self, seed: int) -> list[int]:
         """Texts whose numbers are neighbours differ at every position. Saved cases rely on this arithmetic."""
         family, shift = divmod(self.text, VOCAB_SIZE)
-        letters = hashlib.shake_128(f"{seed} {family}".encode()).digest(self.start + self.length)
-        return [(letter + shift) % VOCAB_SIZE for letter in letters[self.start :]]
+        lines = range(self.start // _LINE, (self.start + self.length - 1) // _LINE + 1)
+        letters = b"".join(hashlib.shake_128(f"{seed} {family} {line}".encode()).digest(_LINE) for line in lines)
+        return [(letter + shift) % VOCAB_SIZE for letter in letters[self.start % _LINE :][: self.length]]
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class TimedRequest:
         adapter: Which of the server's adapters it uses, counting from 0. None is the base model.
         samples: How many times over to continue it.
         may_stop: Whether a quarter of the made-up texts' tokens end it early, at a step that no scheduler can foresee.
-        heeds_eos: Whether the model's own last token ends it. If not, SGLang reserves room for all its new tokens.
+        steers_from_eos: Whether SGLang gets a logit bias that keeps it from ending early, in place of `ignore_eos`.
+            With that, it reserves room for all its new tokens, and so never has to preempt it.
         hang_up_tokens: The client hangs up once this many tokens have come. None is never.
         hang_up_steps: It first lets this many more steps pass. So with 0 tokens, it can hang up during the prefill.
     """
@@ -71,7 +74,7 @@ class TimedRequest:
     adapter: int | None = None
     samples: int = 1
     may_stop: bool = False
-    heeds_eos: bool = False
+    steers_from_eos: bool = False
     hang_up_tokens: int | None = None
     hang_up_steps: int = 0
 
@@ -86,7 +89,7 @@ class TimedRequest:
         bounded_field("new_tokens", self.new_tokens, 1, MAX_LENGTH)
         bounded_field("samples", self.samples, 1, _MAX_SAMPLES)
         flag("may_stop", self.may_stop)
-        flag("heeds_eos", self.heeds_eos)
+        flag("steers_from_eos", self.steers_from_eos)
         for name in ("wait", "hang_up_steps"):
             bounded_field(name, getattr(self, name), 0, UNTIL_IDLE)
         for name in ("salt", "adapter", "hang_up_tokens"):

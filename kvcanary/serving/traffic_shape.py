@@ -171,7 +171,7 @@ def shape_of(
     shapes = _PromptShapes(page_size, writer)
     prompts = [shapes.add(request, number == reader) for number, request in enumerate(requests)]
     # SGLang keeps room for the whole of a request that ignores the end of text, and so would preempt none.
-    heeds_eos = any(request.preemptions for request in requests)
+    steers_from_eos = any(request.preemptions for request in requests)
     salts, adapters = _numbered([each.salt for each in requests]), _numbered([each.adapter for each in requests])
     timed = (
         TimedRequest(
@@ -181,7 +181,7 @@ def shape_of(
             wait=_wait(requests[number - 1], request) if number else 0,
             salt=salts[number],
             adapter=adapters[number],
-            heeds_eos=heeds_eos,
+            steers_from_eos=steers_from_eos,
             hang_up_tokens=request.new_tokens if request.was_cancelled else None,
             # With no token to wait for, the client must at least let it begin.
             hang_up_steps=max(1, request.prefill_steps) if request.was_cancelled and not request.new_tokens else 0,

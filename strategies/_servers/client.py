@@ -19,7 +19,8 @@ from kvcanary import validation
 from kvcanary.serving.traffic import VOCAB_SIZE, ServerTraffic, TimedRequest
 
 API_KEY = "KVCANARY_API_KEY"
-STOP_TOKENS = list(range(2, VOCAB_SIZE, 4))
+_STOP_TOKENS = list(range(2, VOCAB_SIZE, 4))
+_FAVOURED_TOKENS = {str(token): 100 for token in range(192, 224)}  # tokenizers put their special tokens at either end
 _MOST_BYTES = 64 << 20  # of a page, or of one line of a stream
 _BUSY = (429, 503)
 # What a server that has died, or is not a server of this kind, makes the client raise.
@@ -55,7 +56,12 @@ class ServedModel:
         if request.adapter is not None and self.adapters:
             adapter = self.adapters[request.adapter % len(self.adapters)]
         sampling: dict[str, Any] = {"n": request.samples, "temperature": float(request.samples > 1)}
-        sampling |= {"stop_token_ids": STOP_TOKENS} if request.may_stop else {"ignore_eos": not request.heeds_eos}
+        if request.may_stop:
+            sampling["stop_token_ids"] = _STOP_TOKENS
+        elif request.steers_from_eos and self.engine == "sglang":
+            sampling["logit_bias"] = _FAVOURED_TOKENS
+        else:
+            sampling["ignore_eos"] = True
         body: dict[str, Any] = {"stream": True, "rid" if self.engine == "sglang" else "request_id": name}
         if request.salt is not None:
             body["cache_salt"] = salt_named(request.salt)

@@ -227,26 +227,27 @@ def _long_answers(draft: _TrafficDraft) -> None:
 def _crowd(draft: _TrafficDraft) -> None:
     """Requests that only just fit together, and then grow, so that some are preempted."""
     size, source = draft.size, draft.source
-    count = source.integer(size.fewest_to_fill, min(size.max_running, size.fewest_to_fill + 2))
+    fewest = max(size.fewest_to_fill, min(size.max_running, 5) if size.reserves_new_tokens else 0)
+    count = source.integer(fewest, min(size.max_running, fewest + 2))
     shared = draft.fresh(size.page_size) if source.integer(0, 1) else ()
-    pages = size.pool_tokens // size.page_size - len(shared)
-    each_gets = pages // count * size.page_size
-    if size.reserves_new_tokens:  # though not quite all of them
-        new_tokens = max(2, min(each_gets // 2, source.integer(24, 40) + 8 * size.page_size))
-        room = new_tokens * source.choice((17, 16, 18)) // 20
+    each_gets = (size.pool_tokens // size.page_size - len(shared)) // count * size.page_size
+    prefill_steps = size.pool_tokens // size.chunk_size
+    if size.reserves_new_tokens:
+        # SGLang reserves all the new tokens of the requests that it is admitting, and 0.7 of those of running ones.
+        new_tokens = max(2, min(each_gets * 3 // 5, size.longest // 4, source.integer(48, 64) + 16 * size.page_size))
+        room = round(new_tokens * (0.7 + 0.6 / count)) + size.page_size + 1
     else:  # the first must still be running when the last has been prefilled
         room = source.integer(1, 3)
-        new_tokens = min(size.longest // 4, room + size.pool_tokens // size.chunk_size + source.integer(4, 8))
-    for number in range(count + 1):
-        request = TimedRequest(
-            0, shared + draft.fresh(each_gets - room), new_tokens, heeds_eos=size.reserves_new_tokens
-        )
-        if number == count:  # it waits for room, and takes the pages that a preempted one has left
-            request = replace(request, prompt=draft.fresh(each_gets // 2), new_tokens=2, wait=1)
-        elif number and not source.integer(0, 2 * count):
-            request = replace(request, hang_up_tokens=room, hang_up_steps=source.integer(0, 4))
-        draft.add(request)
-    for request in draft.requests[count - 2 : count]:  # the last to come are the first to be preempted
+        new_tokens = min(size.longest // 4, room + prefill_steps + source.integer(4, 8))
+    for _ in range(count):
+        prompt = shared + draft.fresh(each_gets - room)
+        draft.add(TimedRequest(0, prompt, new_tokens, steers_from_eos=size.reserves_new_tokens))
+    last = replace(draft.requests.pop(), wait=prefill_steps + 2 if size.reserves_new_tokens else 0)
+    if not source.integer(0, 3):  # it is the first to be preempted, and leaves while it waits
+        last = replace(last, hang_up_tokens=room, hang_up_steps=source.integer(1, 5))
+    draft.add(last)
+    draft.add(TimedRequest(0, draft.fresh(each_gets // 2), 2, wait=1))  # it takes the pages that a preempted one left
+    for request in draft.requests[count - 2 : count]:
         _add_relative(draft, request, _next_turn, 0)
 
 

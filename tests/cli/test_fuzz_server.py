@@ -258,7 +258,7 @@ def test_a_signal_stops_all_that_was_started(fake, monkeypatch, caplog, number, 
 
 
 def test_the_script_sends_the_same_requests_with_no_kvcanary(fake):
-    leaves = TimedRequest(2, (Passage(300, 2, 6),), 100, UNTIL_IDLE, hang_up_tokens=1)
+    leaves = TimedRequest(2, (Passage(300, 253, 6),), 100, UNTIL_IDLE, steers_from_eos=True, hang_up_tokens=1)
     turn = TimedRequest(3, (*TEXT, Passage(0, 1, 2, is_answer=True)), 2, UNTIL_IDLE, 0, 0, samples=2, may_stop=True)
     traffic, script = ServerTraffic((*TWO_TENANTS.requests, leaves, turn), seed=7), fake.folder / "repro.py"
     save_case(traffic, fake.folder / "case.json")

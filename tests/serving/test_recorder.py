@@ -120,7 +120,7 @@ def test_timing_cancels_preemptions_and_adapters():
         (5, 3, 10, 2, 1),
         (5, UNTIL_IDLE, 13, None, 0),
     ]
-    assert all(each.heeds_eos for each in timed)
+    assert all(each.steers_from_eos for each in timed)
     reached = {"request": 2, "batch": 1, "cancel": 1, "preemption": 1, "prefix_hit": 1, "chunked_prefill": 1}
     assert (+recorder.situations, recorder.running) == (reached | {"adapter": 3}, 1)
 

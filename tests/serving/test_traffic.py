@@ -15,8 +15,8 @@ def test_what_a_worker_writes_is_a_saved_case(tmp_path):
 
 
 def test_made_up_texts_stay_the_same():
-    assert Passage(3, 0, 6).made_up(0) == [175, 39, 227, 16, 26, 89]
-    assert Passage(3, 2, 3).made_up(0) == Passage(3, 0, 600).made_up(0)[2:5]
+    assert Passage(3, 0, 6).made_up(0) == [176, 13, 149, 185, 105, 59]
+    assert Passage(3, 250, 300).made_up(0) == Passage(3, 0, 600).made_up(0)[250:550]
     assert all(map(int.__ne__, Passage(3, 0, 600).made_up(0), Passage(4, 0, 600).made_up(0)))
     assert Passage(3, 0, 6).made_up(0) not in (Passage(3, 0, 6).made_up(1), Passage(259, 0, 6).made_up(0))
 
