@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from . import validation
-from .records import FORMAT_VERSION, RECORD_WORDS, TOKEN_MASK, VERSION_SHIFT, State, blank_head
+from .records import FORMAT_VERSION, RECORD_WORDS, SAMPLED, TOKEN_MASK, VERSION_SHIFT, State, blank_head
 from .splitmix import WORD_MASK, mix_in_place, mix_int, signed
 
 Salt: TypeAlias = "int | str | bytes | tuple[Salt, ...] | None"
@@ -171,3 +171,10 @@ def records_of(tokens: Iterable[int], salt: Salt) -> torch.Tensor:
     saved[:, 1] = _links(positions, values).cumsum() + (anchor(salt) & WORD_MASK)
     saved[:, 3] = FORMAT_VERSION << VERSION_SHIFT
     return torch.from_numpy(saved.view(np.int64))
+
+
+def record_of_state(tokens: Iterable[int], salt: Salt) -> torch.Tensor:
+    """The same for a recurrent state that has seen `tokens`."""
+    saved = records_of(tokens, salt)[-1:].clone()
+    saved[:, 3] |= SAMPLED
+    return saved

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvcanary import Canary, Reason, Violation
+from kvcanary.digest import record_of_state
 from kvcanary.serving.captured_checks import CapturedChecks
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.pages import PageQueue
@@ -13,7 +14,7 @@ from kvcanary.serving.requests import Standing
 from kvcanary.serving.uploads import upload
 
 from .digests import FirstDigests
-from .notes import ConnectorLoad, StepNotes
+from .notes import RequestKV, StepNotes
 from .pools import PoolPlan
 from .recording import record
 from .release import NULL_BLOCK, CacheGroup, Checkpoints, ForwardBatch, ScheduledStep, VllmWorker, adapter_of
@@ -80,6 +81,9 @@ class PoolChecker:
                 self._checks.axes.admit(request)
         if notes.arrived or notes.pages:
             self.follow_blocks(notes)
+        if notes.arriving:  # the forward's states are checked ahead of it, and so of these loads
+            with self._guard.lock:
+                self._adopt(notes.arriving, attention=False)
         if notes.starts_a_load:  # no stream orders it after an audit of what its blocks held
             with self._guard.lock:
                 next(iter(self._canaries)).wait()
@@ -124,7 +128,8 @@ class PoolChecker:
             elif forward.extras is None:
                 self._captured.after(forward.tokens)
             else:
-                self._adopt(notes.arriving)
+                for load in notes.arriving:
+                    self._adopt([load], states=self._leaves_its_state(load))
                 self._checks.after(forward.tokens, forward.extras)
             if step.scheduled_new_reqs or self.weights.changes:
                 self._follow_weights(step, notes)
@@ -198,13 +203,24 @@ class PoolChecker:
                     queue.allocate(block for blocks in block_ids for block in blocks if block != NULL_BLOCK)
                     queue.flush()
 
-    def _adopt(self, loads: list[ConnectorLoad]) -> None:
+    def _adopt(self, loads: list[RequestKV], attention: bool = True, states: bool = True) -> None:
+        """From now on their KV is checked as any is. Whether it arrived right is for the receipts to say."""
         for load in loads:
             for canary, groups in self._canaries.items():
                 for group in groups:
-                    (pages,) = upload([load.block_ids[group.index]], self._worker.device)
-                    salt = (*load.salt, group.index)
-                    canary.adopt(pages, load.tokens, salt=salt, start=load.start, page_size=group.page_size)
+                    blocks, salt = load.block_ids[group.index], (*load.salt, group.index)
+                    if group.is_state and states:
+                        column = self._worker.state_column(group, len(load.tokens))
+                        (slot,) = upload([blocks[column : column + 1]], self._worker.device)
+                        canary.restore(slot, record_of_state(load.tokens, salt), check_bytes=False)
+                    elif attention and not group.is_state:
+                        (pages,) = upload([blocks], self._worker.device)
+                        canary.adopt(pages, load.tokens, salt=salt, start=load.start, page_size=group.page_size)
+
+    def _leaves_its_state(self, load: RequestKV) -> bool:
+        """Whether the forward goes on in another block than the one that the load has filled."""
+        length = len(load.tokens)
+        return self._worker.caches_prefixes and all(length % group.block_size == 0 for group in self._state_groups)
 
     def _follow_copies(self, copies: list[tuple[int, int]]) -> None:
         self._copies = None

@@ -88,6 +88,7 @@ class CoreReruns:
             was_preempted=admission.preemptions > 0,
             was_speculated=self._core.speculates,
             has_adapter=request.adapter is not None,
+            has_unverified_load=self._hooks.transfers is not None and request.name in self._hooks.transfers.unverified,
         )
         if ticket := self._planner.offer(offered, self._core.forwards):
             # An abort can leave two steps in flight. The second feeds the state a token that nobody will be told of.

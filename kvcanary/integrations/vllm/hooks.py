@@ -18,11 +18,12 @@ from . import needs
 from .checker import PoolChecker
 from .hosts import NEWS, is_on_another_host
 from .needs import RELEASE
-from .notes import ATTRIBUTE, CANCEL, REFUSALS, RUN, SCREEN, RerunChunk, StepNotes
+from .notes import ANSWER, ATTRIBUTE, CANCEL, REFUSALS, RUN, SCREEN, RerunChunk, StepNotes, TransferAnswer, portable
 from .pools import PoolPlan, less_our_share, plan_pools, refuse_what_cannot_be_checked
 from .release import ScheduledStep, VllmWorker, allowing_gpu_waits, calling_on_arrival, keep_on_worker
 from .scheduler import local_workers
 from .worker_reruns import WorkerReruns, announce_reruns
+from .worker_transfers import TransferPlan, WorkerTransfers
 
 
 class WorkerPhase(Enum):
@@ -46,6 +47,8 @@ class WorkerHooks:
         self.guard = guard = Guard(settings, RELEASE.name(), name, scheduler=self._deployment.key, relay=self._relay)
         keep_on_worker(wrapper, NEWS, self._news)
         self._phase = WorkerPhase.STARTING
+        self._transfer_plan: TransferPlan | None = None
+        self._transfers: WorkerTransfers | None = None
         with guard.attaching(), RELEASE.expecting_internals():
             self._worker = worker = VllmWorker(wrapper)
             refuse_what_cannot_be_checked(worker, self._deployment, settings)
@@ -95,6 +98,9 @@ class WorkerHooks:
         )
         if plan.checked and needs.is_on(needs.RERUNS):
             announce_reruns(survey, self._worker, plan, self._deployment, self.guard.settings)
+        if plan.checked and self._worker.has_connector and needs.is_on(needs.RECEIPTS):
+            self._transfer_plan = TransferPlan(self._worker, plan)
+            self._transfer_plan.announce(survey)
         return survey
 
     def connect(self, canaries: Sequence[Canary]) -> None:
@@ -103,6 +109,8 @@ class WorkerHooks:
             self._checker = PoolChecker(self._worker, self.guard, self._plan, groups)
             if needs.is_on(needs.RERUNS):
                 self._offer_reruns()
+            if self._transfer_plan:
+                self._hook_transfers(self._transfer_plan)
             self._hook_steps(self._plan)
             self._phase = WorkerPhase.SERVING
         atexit.register(self._close)
@@ -111,6 +119,16 @@ class WorkerHooks:
         self._reruns = WorkerReruns(self._worker, self.guard, self._checker, self._plan.known, self._rank)
         for name, method in {SCREEN: self._screen, RUN: self._run, CANCEL: self._worker.remove_hidden_request}.items():
             keep_on_worker(self._wrapper, name, method)
+
+    def _hook_transfers(self, plan: TransferPlan) -> None:
+        worker, patches = self._worker, self.guard.patches
+        self._transfers = transfers = WorkerTransfers(worker, self.guard, self._checker, plan)
+        keep_on_worker(self._wrapper, ANSWER, self._answer)
+        patches.follow(*worker.list_failed_loads, after=transfers.note_failures)
+        if any(share.group.is_state for share in plan.shares):
+            patches.follow(*worker.before_forward, after=transfers.note_checkpoints)
+        for site in (worker.sample, worker.embed):
+            patches.follow(*site, after=allowing_gpu_waits(transfers.after_step))
 
     def _hook_steps(self, plan: PoolPlan) -> None:
         worker, patches = self._worker, self.guard.patches
@@ -143,9 +161,11 @@ class WorkerHooks:
         notes: StepNotes | None = getattr(step, ATTRIBUTE)
         if notes is None:
             return
-        if notes.chosen or notes.dropped or notes.progress or self._phase is WorkerPhase.WOKEN:
+        if notes.chosen or notes.dropped or notes.progress or notes.decoded or self._phase is WorkerPhase.WOKEN:
             self._take_in(notes)
         self._checker.before_step(step, notes)
+        if self._transfers:
+            self._transfers.before_step(notes, step.finished_req_ids)
 
     def _take_in(self, notes: StepNotes) -> None:
         """Before any block is used again."""
@@ -154,12 +174,17 @@ class WorkerHooks:
             # Emptying the pool has already freed what was freed before it, and finished requests' KV has gone.
             del notes.pages[: notes.emptied_at]
             notes.chosen.clear()
+            notes.decoded.clear()
+        if self._transfers:
+            self._transfers.take_in(notes)
         if notes.chosen or notes.dropped or notes.progress:
             self._reruns.take_in(notes)
 
     def _executed(self, _: Any, step: ScheduledStep, *args: Any, dummy_run: bool = False, **kwargs: Any) -> None:
         if not dummy_run and self._phase is WorkerPhase.SERVING and (notes := getattr(step, ATTRIBUTE)):
             self._checker.after_step(step, notes)
+            if self._transfers and not step.total_num_scheduled_tokens:
+                self._transfers.after_step()
 
     def _look_before_handing_out(self, original: Hook, *args: Any, **kwargs: Any) -> Any:
         """By the time that a step's tokens reach the host, so has all that its checks found."""
@@ -172,6 +197,8 @@ class WorkerHooks:
         if self._phase in (WorkerPhase.SERVING, WorkerPhase.WOKEN):
             if not is_paused:
                 self.guard.patches.run(self._checker.audit_the_rest)
+            if self._transfers:
+                self.guard.patches.run(self._transfers.idle)
             self.guard.patches.run(self.guard.idle)
 
     # What the core calls between steps. The ranks must stay in step even if this one is no longer guarded.
@@ -194,6 +221,9 @@ class WorkerHooks:
         self.guard.patches.run(lambda: self._take_in(notes))
         setattr(step, ATTRIBUTE, None)  # so that the hooks of real steps pass it by
         return self._reruns.run(notes, step, chunks)
+
+    def _answer(self) -> Any:
+        return self._transfers.answer() if self._transfers else portable(TransferAnswer())
 
     def _news(self, is_closing: bool) -> Message | None:
         """Nobody can ask a worker anything once it has been shut down, so it closes at the last question."""
@@ -234,6 +264,9 @@ class WorkerHooks:
         if self._phase in (WorkerPhase.SERVING, WorkerPhase.WOKEN):
             with suppress(Exception):  # the engine may be going down with its device; the guard has said so
                 self.guard.patches.run(self._checker.audit_the_rest)
+                if self._transfers:
+                    self.guard.patches.run(self._transfers.close)
+        self._transfers = self._transfer_plan = None
         self.guard.close()
         self._phase = WorkerPhase.CLOSED
         for holder_of_memory in ("_plan", "_checker", "_reruns"):

@@ -16,6 +16,7 @@ AXES = "M-RoPE's axes"
 WEIGHTS = "hits on KV from old weights"
 ADAPTERS = "hits on KV from an adapter that was reloaded"
 RERUNS = "finished requests by recomputing them"
+RECEIPTS = "the KV that a connector brings, which is taken on trust"
 LISTS = "whether a backend derives page lists of its own"
 RAY = "engines on a Ray cluster that is already up"
 OTHER_HOSTS = "workers on other hosts"
@@ -51,7 +52,8 @@ _MANAGER, _POOL = "v1.core.kv_cache_manager:KVCacheManager", "v1.core.block_pool
 _STEP, _NEW = "v1.core.sched.output:SchedulerOutput", "v1.core.sched.output:NewRequestData"
 _WORKER, _RUNNER = "v1.worker.gpu_worker:Worker", "v1.worker.gpu.model_runner:GPUModelRunner"
 _SPECS, _MEDIA = "v1.kv_cache_interface", "multimodal.inputs:MultiModalFeatureSpec"
-_CONNECTOR = "distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1"
+_CONNECTORS = "distributed.kv_transfer.kv_connector.v1"
+_CONNECTOR = f"{_CONNECTORS}.base:KVConnectorBase_V1"
 _TRANSFERRED_DELTA = "vllm.distributed.kv_transfer.kv_connector.utils:get_transferred_mrope_position_delta"
 
 _TWINS = [f"vllm.distributed.parallel_state:{name}" for name in ("get_tp_group", "GroupCoordinator.cpu_group")]
@@ -211,6 +213,26 @@ RELEASE = Release(
             *_of("lora.lora_weights:LoRALayerWeights", "lora_a lora_b scaling"),
         ],
         RERUNS: _RERUNS,
+        RECEIPTS: [
+            *_WEIGHTS,
+            *_of(_CORE, "add_request scheduler model_executor"),
+            *_of("v1.executor.abstract:Executor", "collective_rpc(non_block)"),
+            *_of(_SCHEDULER, "_connector_finished _preempt_request"),
+            *_of(_MANAGER, "coordinator"),
+            *_of("v1.core.kv_cache_coordinator:KVCacheCoordinator", "cache_blocks"),
+            *_of(_REQUEST, "kv_transfer_params status num_in_flight_tokens"),
+            *_of("v1.request:RequestStatus", "FINISHED_ERROR"),
+            *_of(_STEP, "num_scheduled_tokens"),
+            *_of(_CONNECTOR, "get_block_ids_with_load_errors"),
+            *_of(f"{_CONNECTORS}.multi_connector:MultiConnector", "_requests_to_connector _connectors"),
+            *_of(_RUNNER, "kv_connector"),
+            *_of("v1.worker.gpu.kv_connector:ActiveKVConnector", "kv_connector"),
+            *_of("config.kv_transfer:KVTransferConfig", "kv_connector"),
+            *_of("config.speculative:SpeculativeConfig", "use_multi_module_mtp"),
+            *_of(_CACHE, "use_replayssm"),
+            *_of(_MODEL, "use_mla get_total_num_kv_heads get_hidden_size"),
+            *_of(f"{_SPECS}:AttentionSpec", "num_kv_heads head_size"),
+        ],
         LISTS: [
             *_of(_RUNNER, "attn_groups"),
             *_of("v1.worker.utils:AttentionGroup", "backend kernel_block_size"),
@@ -231,7 +253,7 @@ RELEASE = Release(
         ],
         REPLICAS: _of("v1.engine.core_client:DPAsyncMPClient", "get_output_async call_utility_all_async client_index"),
         CONNECTORS: [
-            *_of(_SCHEDULER, "_update_waiting_for_remote_kv"),
+            *_of(_SCHEDULER, "_update_waiting_for_remote_kv _free_request"),
             *_of(_MANAGER, "allocate_slots(num_new_computed_tokens,num_external_computed_tokens,delay_cache_blocks)"),
         ],
         ABORTS: [

@@ -15,6 +15,8 @@ _Record = TypeVar("_Record")
 ATTRIBUTE = "kvcanary"  # of each `SchedulerOutput`
 # What the core calls on each worker. See `WorkerReruns`.
 SCREEN, RUN, CANCEL = "kvcanary_screen", "kvcanary_run", "kvcanary_cancel"
+ANSWER = "kvcanary_answer"  # see `WorkerTransfers`
+NOTE = "kvcanary"  # the key of a hand-over's note in `kv_transfer_params`
 
 # Why a worker may refuse a rerun. It answers with an index, so that the ranks' answers can be merged.
 REFUSALS = (
@@ -48,18 +50,47 @@ class RequestIdentity:
 
 
 @dataclass
-class ConnectorLoad:
-    """KV that a connector brings: that of `tokens`, from `start` on."""
+class RequestKV:
+    """The KV of `tokens` from `start` on, which a connector brings or may take away."""
 
+    name: str
     tokens: np.ndarray
     start: int
     salt: tuple[Any, ...]
+    owner: tuple[Any, ...]  # the same without the adapter's path, which may differ from host to host
+    adapter: tuple[Any, ...] | None  # the fields of `Lora`
+    has_media: bool
+    was_preempted: bool
     block_ids: tuple[list[int], ...]  # by layer group
+    is_loaded: bool = False
+    has_drafts: bool = False  # whether a recurrent state may have seen any
+    hands_over: bool = False
+    note: object = None  # from the engine that prefilled it
 
     @classmethod
-    def of(cls, request: VllmRequest, positions: range, block_ids: tuple[list[int], ...]) -> "ConnectorLoad":
-        tokens = own_tokens(request.tokens, positions.stop, _stand_ins(request))
-        return portable(cls(np.asarray(tokens), positions.start, _salt(request), block_ids))
+    def of(cls, request: VllmRequest, positions: range, block_ids: tuple[list[int], ...], **more: Any) -> "RequestKV":
+        stand_ins, adapter = _stand_ins(request), request.adapter
+        kv = cls(
+            name=request.name,
+            tokens=np.asarray(own_tokens(request.tokens, positions.stop, stand_ins), dtype=np.int32),
+            start=positions.start,
+            salt=_salt(request),
+            owner=(adapter and adapter.name, request.cache_salt),
+            adapter=adapter and tuple(adapter),
+            has_media=stand_ins is not None,
+            was_preempted=request.preemptions > 0,
+            block_ids=block_ids,
+            **more,
+        )
+        return portable(kv)
+
+
+@dataclass
+class TransferAnswer:
+    """What a worker has made of loads and hand-overs since it was last asked. Each goes with its request's name."""
+
+    outcomes: list[tuple[str, int]] = field(default_factory=list)  # each an `ArrivalOutcome`
+    notes: list[tuple[str, list[str]]] = field(default_factory=list)
 
 
 @dataclass
@@ -106,8 +137,10 @@ class StepNotes:
     pages: list[tuple[bool, list[int]]] = field(default_factory=list)  # whether they were allocated or freed, in order
     emptied_at: int = 0  # how many of those came before the prefix cache was last reset
     identities: dict[str, RequestIdentity] = field(default_factory=dict)  # of the new requests
-    arrived: list[ConnectorLoad] = field(default_factory=list)  # since the last step
-    arriving: list[ConnectorLoad] = field(default_factory=list)  # during this step's forward
+    arrived: list[RequestKV] = field(default_factory=list)  # since the last step
+    arriving: list[RequestKV] = field(default_factory=list)  # during this step's forward
+    writing: list[RequestKV] = field(default_factory=list)  # what this step prefills, if it is to get receipts
+    decoded: list[RequestKV] = field(default_factory=list)  # by requests that have left since the last step, likewise
     starts_a_load: bool = False  # that runs beside the forward
     chosen: list[ChosenHolding] = field(default_factory=list)  # since the last step
     dropped: list[int] = field(default_factory=list)  # the tickets of those that will not be recomputed after all

@@ -59,6 +59,8 @@ def _hook_classes() -> None:
         carrier = hosts.NewsCarrier(core, hooks, settings) if has_remote_workers else None
         if needs.is_on(needs.RERUNS):
             CoreReruns(core, hooks, settings)
+        if hooks.transfers:
+            hooks.transfers.ask_through(core)
         if carrier:
             carrier.follow_steps()
 
@@ -90,7 +92,7 @@ def _hook_classes() -> None:
     if needs.is_on(needs.RAY):
         release.pass_on_to_ray(MODE)  # every variable of kvcanary's begins so
     _patches.wrap(*release.SCHEDULER_BUILT, build_scheduler)
-    if needs.is_on(needs.RERUNS) or needs.is_on(needs.OTHER_HOSTS):
+    if any(map(needs.is_on, (needs.RERUNS, needs.OTHER_HOSTS, needs.RECEIPTS))):
         _patches.wrap(*release.core_takes_request(), take_request)
     if needs.is_on(needs.RERUNS):
         _patches.wrap(*release.ending_processes(), end_processes)

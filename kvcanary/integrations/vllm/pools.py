@@ -111,10 +111,6 @@ def _layers_of_views(group: CacheGroup, others: list[CacheGroup], numbers: dict[
     return [sorted(layers[view.tensor.data_ptr()]) for view in group.kv]
 
 
-def _moves_states_unseen(worker: VllmWorker) -> str | None:
-    return worker.scatters_states() or ("a KV connector" if worker.has_connector else None)
-
-
 def plan_pools(worker: VllmWorker, settings: Settings) -> PoolPlan:
     """A model with no KV cache, such as an encoder, gets a plan with no groups."""
     plan = PoolPlan(reads_opaque_pages=not settings.checks().poison)
@@ -125,7 +121,7 @@ def plan_pools(worker: VllmWorker, settings: Settings) -> PoolPlan:
             plan.not_covered.append(f"layer group {group.number} ({group.layers} layers): {group.what}")
             continue
         plan.known.append(group)
-        if group.is_state and (moves_unseen := _moves_states_unseen(worker)):
+        if group.is_state and (moves_unseen := worker.scatters_states()):
             layers = len(group.layers)
             plan.not_covered.append(f"layer group {group.index} ({layers} layers): recurrent state with {moves_unseen}")
             continue
@@ -151,6 +147,4 @@ def plan_pools(worker: VllmWorker, settings: Settings) -> PoolPlan:
             plan.checks_axes = True
     if needs.is_on(needs.LISTS) and worker.derives_tables():
         plan.not_covered.append("the page lists that the attention backend derives from the block table")
-    if worker.has_connector:
-        plan.not_covered.append("the transfer of KV that a connector brings; it is checked from its arrival on")
     return plan

@@ -70,6 +70,7 @@ class ScheduledStep(Protocol):
 
     scheduled_new_reqs: list[NewRequest]
     scheduled_cached_reqs: ContinuingRequests
+    num_scheduled_tokens: dict[str, int]
     total_num_scheduled_tokens: int
     scheduled_spec_decode_tokens: dict[str, list[int]]
     finished_req_ids: set[str]
@@ -195,6 +196,23 @@ class _WatchedOutput(AsyncModelRunnerOutput):
         return getattr(self._output, name)
 
 
+def answering_later(answer: Any, fill_in: Callable[[], None]) -> Any:
+    """What a worker returns from a call, if `fill_in` may wait. vLLM runs that where it waits for a step's output."""
+    return _LaterAnswer(answer, fill_in)
+
+
+class _LaterAnswer(AsyncModelRunnerOutput):
+    def __init__(self, answer: Any, fill_in: Callable[[], None]) -> None:
+        self._answer, self._fill_in = answer, fill_in
+
+    def get_output(self) -> Any:
+        self._fill_in()
+        return self._answer
+
+    def get_kv_connector_output(self) -> None:
+        return None
+
+
 # The engine's configuration
 
 
@@ -261,6 +279,11 @@ def _obstacle_to_reruns(config: Any) -> str | None:
     return next((name for name, is_on in obstacles.items() if is_on), None)
 
 
+def _hands_over(connector_name: str | None) -> bool:
+    """Whether it brings the very bytes that the prefill engine holds, and keeps no store."""
+    return (connector_name or "").startswith("Nixl")
+
+
 def largest_among_twins(values: torch.Tensor) -> torch.Tensor:
     """Every one of the twin schedulers must call this at the same point, with integers of the same shape."""
     from vllm.distributed.parallel_state import get_tp_group
@@ -320,6 +343,14 @@ class VllmRequest:
         return params is not None and "remote_engine_id" in params
 
     @property
+    def is_decoded_elsewhere(self) -> bool:
+        return bool(self.transfer_parameter("do_remote_decode"))
+
+    def transfer_parameter(self, key: str) -> object:
+        parameters = self.raw.kv_transfer_params
+        return parameters.get(key) if isinstance(parameters, dict) else None
+
+    @property
     def preemptions(self) -> int:
         return self.raw.num_preemptions
 
@@ -375,6 +406,8 @@ class VllmScheduler:
         self.schedule = HookSite(scheduler, "schedule")
         self.take_output = HookSite(scheduler, "update_from_output")
         self.finish = HookSite(scheduler, "_free_request")
+        self.finish_for_connector = HookSite(scheduler, "_connector_finished")
+        self.preempt = HookSite(scheduler, "_preempt_request")
         self.add_request = HookSite(scheduler, "add_request")
         self.load_arrived = HookSite(scheduler, "_update_waiting_for_remote_kv")
         self.allocate_slots = HookSite(self._manager, "allocate_slots")
@@ -385,6 +418,24 @@ class VllmScheduler:
     @property
     def reset_store(self) -> HookSite:
         return HookSite(self._scheduler.connector, "reset_cache")
+
+    @property
+    def cache_blocks(self) -> HookSite:
+        return HookSite(self._manager.coordinator, "cache_blocks")
+
+    @property
+    def only_hands_over(self) -> bool:
+        return _hands_over(self._scheduler.vllm_config.kv_transfer_config.kv_connector)
+
+    def loads_from_its_sender(self, name: str) -> bool:
+        """Among several connectors, a store may have been the first to offer the KV."""
+        from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+
+        if not isinstance(connector := self._scheduler.connector, MultiConnector):
+            return self.only_hands_over
+        chosen = connector._requests_to_connector.get(name)
+        is_split = bool(vars(connector).get("_range_load"))  # since 0.35.0, each may bring a part
+        return chosen is not None and not is_split and _hands_over(type(connector._connectors[chosen]).__name__)
 
     @property
     def smallest_hit(self) -> int:
@@ -893,6 +944,7 @@ class VllmWorker:
         self._worker = worker = wrapper.worker
         self._runner = runner = worker.model_runner
         self._config = config = worker.vllm_config
+        self._deployment = Deployment(config)
         self.device: torch.device = runner.device
         self.most_requests: int = runner.max_num_reqs
         self.most_tokens: int = runner.max_num_tokens
@@ -1027,6 +1079,10 @@ class VllmWorker:
             layers = [read_attention_layer(name, modules[name], spec, caches[name]) for name, spec in specs.items()]
         return CacheGroup(index, group.kind, tuple(layers), group.block_size, group.window, group.chunk)
 
+    def state_column(self, group: CacheGroup, length: int) -> int:
+        """Which of a request's blocks holds its recurrent state, once it has prefilled or loaded so many tokens."""
+        return (length - 1) // group.block_size if self.caches_prefixes else 0
+
     def scatters_states(self) -> str | None:
         """The feature under which a request's state is not simply what its last block holds."""
         if self._config.speculative_config is not None:
@@ -1097,6 +1153,66 @@ class VllmWorker:
                 table = self._runner.block_tables.input_block_tables[group.index]
                 blocks = table[plan.request_rows, plan.block_cols].long()
                 yield Checkpoints(group.index, plan.request_rows, plan.checkpoint_offsets, blocks)
+
+    # Transfers
+
+    @property
+    def only_hands_over(self) -> bool:
+        return _hands_over(self._config.kv_transfer_config.kv_connector)
+
+    @property
+    def is_a_twin(self) -> bool:
+        return self._deployment.has_twin_schedulers
+
+    @property
+    def list_failed_loads(self) -> HookSite:
+        """It returns their blocks, once the forward has run."""
+        return HookSite(self._runner.kv_connector.kv_connector, "get_block_ids_with_load_errors")
+
+    @property
+    def replays_states(self) -> bool:
+        return self._config.cache_config.use_replayssm
+
+    @property
+    def tensor_ranks(self) -> int:
+        return self._config.parallel_config.tensor_parallel_size
+
+    @property
+    def tensor_rank(self) -> int:
+        return self._worker.rank % self.tensor_ranks
+
+    @property
+    def stage(self) -> str:
+        number = self._worker.rank % self._deployment.ranks // self.tensor_ranks
+        return f"stage {number} of {self._config.parallel_config.pipeline_parallel_size}"
+
+    def first_head(self, heads: int) -> int | None:
+        """Of a layer of which this rank has `heads` KV heads. None, if a lone one may or may not be repeated."""
+        if heads > 1 or self.tensor_ranks == 1:
+            return self.tensor_rank * heads
+        if self._config.model_config.use_mla:
+            return 0
+        specs = [spec for group in self._group_facts() for spec in group.specs.values()]
+        if len({(spec.num_kv_heads, spec.head_size) for spec in specs if not isinstance(spec, MambaSpec)}) > 1:
+            return None
+        return self.tensor_rank // max(1, self.tensor_ranks // self._config.model_config.get_total_num_kv_heads())
+
+    def own_layers(self) -> int:
+        """How many have a cache, besides a drafter's."""
+        return len({name for group in self._group_facts() for name in group.specs} - self.drafter_layers())
+
+    def settled_draft_groups(self) -> Iterator[CacheGroup]:
+        """A drafter's attention layers, unless it goes back to positions that an earlier step has filled."""
+        drafter = self.drafter_layers()
+        if drafter and not self._config.speculative_config.use_multi_module_mtp():
+            for index, group in enumerate(self._group_facts()):
+                specs = {name: spec for name, spec in group.specs.items() if name in drafter}
+                if specs and isinstance(layers := self._attention_group(index, group, specs), CacheGroup):
+                    yield layers
+
+    def named_parameters(self) -> tuple[Iterable[tuple[str, torch.Tensor]], int]:
+        """With the model's hidden size."""
+        return self._runner.get_model().named_parameters(), self._config.model_config.get_hidden_size()
 
     # M-RoPE
 

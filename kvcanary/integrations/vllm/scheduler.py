@@ -10,9 +10,10 @@ from kvcanary.violations import CanaryViolation
 
 from . import needs
 from .needs import RELEASE
-from .notes import ATTRIBUTE, ConnectorLoad, RequestIdentity, StepNotes, portable
+from .notes import ATTRIBUTE, RequestIdentity, StepNotes, portable
 from .recording import TrafficWatch
 from .release import NewRequest, PoolBlock, ScheduledStep, VllmRequest, VllmScheduler
+from .transfers import SchedulerTransfers
 from .victims import Aborter
 
 # Those of most decode steps. Nothing is ever added to them.
@@ -41,10 +42,9 @@ class SchedulerHooks:
     def __init__(self, scheduler: VllmScheduler, settings: Settings) -> None:
         self.scheduler, self._settings = scheduler, settings
         self.admissions: dict[str, RequestAdmission] = {}  # until the step after a request has finished
-        self._arrived: dict[str, range] = {}  # the positions that a connector has brought, until the request runs
         self._noted: StepNotes | None = None
         self._held: set[int] = set()  # the blocks that workers take for allocated
-        self._loading: dict[str, range] = {}  # the positions that a connector is to bring, by request
+        self.transfers: SchedulerTransfers | None = None
         self._tells_frees = settings.checks().track_allocations or settings.checks().poison
         self.patches = patches = ReportingPatches(self._break_down, harmless=settings.mode == "log")
         try:
@@ -60,7 +60,7 @@ class SchedulerHooks:
         self._traffic = None
         if needs.is_on(needs.TRAFFIC):
             self._traffic = TrafficWatch(scheduler, patches, lambda name: self.admissions[name].hit_end)
-        before = self._before_taking_output if self.aborter else None
+        before = self._before_taking_output if self.aborter or scheduler.has_connector else None
         patches.follow(*scheduler.take_output, after=self._took_output, before=before)
         # In a plain pool the next write replaces a block's old records, so no worker needs to hear of it.
         is_plain = scheduler.num_groups == 1 and not scheduler.zeroes_blocks and not scheduler.has_connector
@@ -70,9 +70,7 @@ class SchedulerHooks:
             patches.wrap(*scheduler.free_blocks, self._free)
             patches.follow(*scheduler.reset_blocks, after=self._was_reset)
         if scheduler.has_connector:
-            needs.require(needs.CONNECTORS)
-            patches.follow(*scheduler.allocate_slots, after=self._allocated_slots)
-            patches.follow(*scheduler.load_arrived, before=self._load_arrived)
+            self.transfers = SchedulerTransfers(scheduler, patches, self._settings, lambda: self.notes)
 
     def _break_down(self, error: Exception) -> None:
         if not isinstance(error, CanaryViolation):
@@ -101,22 +99,19 @@ class SchedulerHooks:
     def _scheduled(self, step: ScheduledStep, *args: Any, **kwargs: Any) -> None:
         for name in step.finished_req_ids:
             self.admissions.pop(name, None)
-            self._loading.pop(name, None)
-            self._arrived.pop(name, None)
         for new in step.scheduled_new_reqs:
             request = self.scheduler.request(new.req_id)
             assert request is not None
             self._admit(request, new)
         if self._traffic and (news := self._traffic.news_of(step)):
             self.notes.traffic = news
+        if self.transfers:
+            self.transfers.scheduled(step)
         setattr(step, ATTRIBUTE, self.take_notes())
 
     def _admit(self, request: VllmRequest, new: NewRequest) -> None:
         identity = self.notes.identities[request.name] = RequestIdentity.of(request)
-        arrived = self._arrived.pop(request.name, range(0))
-        if arriving := self._take_loaded(request.name, new.num_computed_tokens):
-            self.notes.arriving.append(ConnectorLoad.of(request, arriving, new.block_ids))
-        loaded = arriving or arrived
+        loaded = self.transfers.admit(request, new) if self.transfers else None
         self.admissions[request.name] = RequestAdmission(
             identity,
             hit_end=min(loaded.start, new.num_computed_tokens) if loaded else new.num_computed_tokens,
@@ -125,7 +120,9 @@ class SchedulerHooks:
             preemptions=request.preemptions,
         )
 
-    def _before_taking_output(self, *args: Any, **kwargs: Any) -> None:
+    def _before_taking_output(self, step: ScheduledStep, *args: Any, **kwargs: Any) -> None:
+        if self.transfers:
+            self.transfers.take_answers(step)
         self.fail_victims()
 
     def fail_victims(self) -> None:
@@ -165,33 +162,3 @@ class SchedulerHooks:
         if is_empty:
             self.notes.pages.append((False, list(self._held)))
             self.notes.emptied_at, self._held = len(self.notes.pages), set()
-
-    # A connector's loads
-
-    def _allocated_slots(
-        self,
-        blocks: Any,
-        raw: Any,
-        *args: Any,
-        num_new_computed_tokens: int = 0,
-        num_external_computed_tokens: int = 0,
-        delay_cache_blocks: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        if blocks is not None and num_external_computed_tokens:
-            request = VllmRequest(raw)
-            start = request.computed + num_new_computed_tokens
-            self._loading[request.name] = range(start, start + num_external_computed_tokens)
-            self.notes.starts_a_load |= delay_cache_blocks
-
-    def _load_arrived(self, raw: Any) -> None:
-        """These blocks now enter the prefix cache, so others may read them although this request never runs."""
-        request = VllmRequest(raw)
-        if loaded := self._take_loaded(request.name, request.computed):
-            self._arrived[request.name] = loaded
-            self.notes.arrived.append(ConnectorLoad.of(request, loaded, self.scheduler.blocks_of(request.name)))
-
-    def _take_loaded(self, name: str, computed: int) -> range:
-        """If a load has failed in part, `computed` ends before that part."""
-        planned = self._loading.pop(name, range(0))
-        return range(planned.start, min(planned.stop, computed))

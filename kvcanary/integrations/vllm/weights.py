@@ -84,6 +84,13 @@ class Weights:
     def version(self, adapter: Lora | None) -> WeightsVersion:
         return WeightsVersion(adapter, self._version, self._reloads[adapter.number] if adapter else 0)
 
+    @property
+    def digest(self) -> bytes | None:
+        return self._digest
+
+    def adapter_digest(self, adapter: Lora) -> bytes | None:
+        return self._loaded.get(adapter.number)
+
     def _loaded_adapter(self, loaded: Any, *args: Any, **kwargs: Any) -> None:
         number, tensors = self._worker.read_adapter(loaded)
         digest = sample_digest(tensors)

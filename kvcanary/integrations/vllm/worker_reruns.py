@@ -125,7 +125,7 @@ class WorkerReruns:
         """The first position that it still holds, and the slots from there on."""
         blocks, last = np.array(holding.block_ids[group.index], dtype=np.int64), holding.length - 1
         if group.is_state:
-            column = last // group.block_size if self._worker.caches_prefixes else 0
+            column = self._worker.state_column(group, holding.length)
             slots = blocks[column : column + 1] if holding.has_state else blocks[:0]
             return last, slots[slots != NULL_BLOCK]
         start = 0

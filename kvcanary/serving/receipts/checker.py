@@ -4,7 +4,7 @@ import functools
 import hashlib
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -34,6 +34,7 @@ _GAPS = {  # each completes "does not check:"
     RunFinding.ROUNDED: "arrivals that are only close to their receipts, as after other rounding or compression",
     RunFinding.TWIN: "arrivals with the bytes of another tenant's or adapter's KV, since not every writer is known",
     RunFinding.PARTIAL: f"the edges of arrivals that begin or end inside a run of {RUN} positions",
+    RunFinding.UNREAD: "parts of arrivals that cannot be read: a state that came with its forward, a layer or a page",
     RunFinding.UNANSWERED: "arrivals for which the server of receipts did not answer in time",
 }
 
@@ -78,6 +79,7 @@ class _OpenArrival:
     shared: Found = field(default_factory=dict)  # what the server has answered
     lookup: "Future[Found | None] | None" = None
     deadline: float = 0.0
+    written: list[tuple[HeldKV, Writer, Runs]] = field(default_factory=list)  # from it, and so in the same doubt
     is_unanswered: bool = False
     is_waiting: bool = False  # whether it has been judged as far as it can be without `lookup`
 
@@ -112,7 +114,7 @@ class ArrivalChecker:
         """Issue receipts for what this worker has computed, from each `start` on."""
         with self._guard.lock:
             for held, own in zip(written, self._read(written), strict=True):
-                self._unfiled.extend((held, self._writer(held), runs) for runs in own)
+                self._issue(held, own)
 
     def hand_over(self, held: HeldKV, issues_receipts: bool = False) -> Callable[[], list[str]]:
         """The note for all that the spans hold. Any thread may call the result, which waits for the device.
@@ -122,7 +124,7 @@ class ArrivalChecker:
         with self._guard.lock:
             (own,), writer = self._read([held], from_start=False), self._writer(held)
             if issues_receipts:
-                self._unfiled.extend((held, writer, runs) for runs in own)
+                self._issue(held, own)
         return lambda: [_note_part(held, writer, runs, runs.fingerprints()).pack() for runs in own]
 
     def _read(self, helds: Sequence[HeldKV], from_start: bool = True) -> list[list[Runs]]:
@@ -146,6 +148,12 @@ class ArrivalChecker:
         if held.weights:
             self._weights_had.add(weights)
         return Writer(0, _shortened(self.model), weights)
+
+    def _issue(self, held: HeldKV, read: list[Runs]) -> None:
+        """What was computed from an arrival gets its receipts only once that has not proved bad."""
+        doubted = (case.written for case in self._open if case.arrival.request_id == held.request_id)
+        waiting: MutableSequence[tuple[HeldKV, Writer, Runs]] = next(doubted, self._unfiled)
+        waiting.extend((held, self._writer(held), runs) for runs in read)
 
     def _file(self, held: HeldKV, writer: Writer, runs: Runs) -> None:
         form, heading = runs.reader.form, writer._replace(first_head=runs.reader.group.first_head).pack()
@@ -179,14 +187,22 @@ class ArrivalChecker:
             ready = [case for case in self._open if wait or all(runs.is_ready for runs in case.runs)]
             if ready and ready[-1].runs:
                 ready[-1].runs[-1].wait()  # and so for every receipt that was issued before it
-            while self._unfiled and self._unfiled[0][2].is_ready:
-                self._file(*self._unfiled.popleft())
+            self._file_what_is_ready()
             outcomes = []
             for case in ready:
                 if (judged := self._judge(case)) is not None:
                     self._open.remove(case)
-                    outcomes.append((case.arrival.request_id, self._conclude(case, judged)))
+                    outcomes.append((case.arrival.request_id, outcome := self._conclude(case, judged)))
+                    if outcome is ArrivalOutcome.GOOD and case.arrival.note and case.arrival.issues_receipts:
+                        self._issue(case.arrival, case.runs)
+                    if outcome is not ArrivalOutcome.BAD:
+                        self._unfiled.extend(case.written)
+                    self._file_what_is_ready()
             return outcomes
+
+    def _file_what_is_ready(self) -> None:
+        while self._unfiled and self._unfiled[0][2].is_ready:
+            self._file(*self._unfiled.popleft())
 
     def drain(self) -> list[tuple[RequestId, ArrivalOutcome]]:
         """For an engine with nothing to serve: file every receipt, and judge what needs no more from the server."""
@@ -285,13 +301,16 @@ class ArrivalChecker:
         # Two tenants' KV may have the same bytes. So it is a leak only if nobody else could have written it.
         if not (self._has_unknown_writers or self._local.has_forgotten):
             meanings[RunFinding.TWIN] = RunFinding.FOREIGN
-        if guard.settings.allow_stale_weights:
+        if guard.settings.allow_stale_weights or arrival.may_be_stale:
             meanings[RunFinding.STALE] = RunFinding.EXACT
         judged = [each._replace(finding=meanings.get(each.finding, each.finding)) for each in judged]
 
         end = max((span.start + len(span.slots) for span in arrival.spans), default=arrival.start)
         is_unverified = _unread_positions(arrival, end)
         gaps = {RunFinding.PARTIAL} if is_unverified.any() else set()
+        if not arrival.is_whole:
+            is_unverified[arrival.start :] = True
+            gaps.add(RunFinding.UNREAD)
         for finding, runs, number in judged:
             if finding in _GAPS:
                 is_unverified[max(arrival.start, runs.starts[number]) : runs.ends[number]] = True

@@ -57,12 +57,18 @@ class ArrivedKV(HeldKV):
         other_readers: Names the other requests that have read it by the time that it is found bad. Each is reported.
         may_mix_writers: Whether the store's pages are not whole runs. One run may then have a few positions of one
             writer and the rest of another, who rounded differently.
+        is_whole: False if the spans leave out some of what arrived. It is then unverified at best.
+        may_be_stale: Whether the request is resuming, and so may go on with its KV from before new weights.
+        issues_receipts: Whether to issue receipts for it if its note proves it good, since this engine may store it.
     """
 
     note: object = field(default=None, repr=False)
     pages: Iterable[int] = ()
     other_readers: Callable[[], Iterable[RequestId]] = tuple
     may_mix_writers: bool = False
+    is_whole: bool = True
+    may_be_stale: bool = False
+    issues_receipts: bool = False
 
 
 def model_digest(parameters: Iterable[tuple[str, torch.Tensor]], hidden_size: int) -> bytes | None:

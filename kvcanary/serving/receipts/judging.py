@@ -32,6 +32,7 @@ class RunFinding(Enum):
     ROUNDED = auto()
     TWIN = auto()  # it has the bytes of another request's KV, as an unknown writer's might
     PARTIAL = auto()  # only a part of the run arrived
+    UNREAD = auto()
     UNANSWERED = auto()
 
 
@@ -60,7 +61,8 @@ def judge_by_receipts(
     if (is_exact | is_old).all():
         return RunFinding.STALE
     if not (is_known & ~is_exact).any():
-        return RunFinding.NO_RECEIPT
+        # It needs no receipt to tell that no model wrote nothing but zeros, in every layer.
+        return RunFinding.NO_RECEIPT if is_exact.any() or found["whole"].any() else RunFinding.CHANGED
     pairs = [(found[ours], written) for ours, written in present if not is_exact[ours].all()]
     is_confined = any(
         _in_few_cells(*pair) or (not may_mix_writers and _in_few_positions(*pair, length)) for pair in pairs
@@ -120,18 +122,20 @@ def judge_by_note(
     is_stale: Callable[[Writer], bool],
 ) -> Iterator[RunFinding]:
     """One finding for each run. `found` is `[runs, heads]`, and `expected` the note that this worker would send."""
-    is_known, is_wrong = np.zeros((2, *found.shape), dtype=bool)
+    is_known, is_right = np.zeros((2, *found.shape), dtype=bool)
     is_foreign, is_old = np.zeros((2, len(found)), dtype=bool)
     for part in parts:
         ours, theirs = _shared_heads(reader, part.writer, part.runs["whole"].shape[1])
         _, here, there = np.intersect1d(expected.runs["end"], part.runs["end"], return_indices=True)
         is_known[here, ours] = True
-        is_wrong[here, ours] |= found["whole"][here, ours] != part.runs["whole"][there, theirs]
+        # Several ranks may hold the same head, and its bytes come from any one of them.
+        is_right[here, ours] |= found["whole"][here, ours] == part.runs["whole"][there, theirs]
         is_foreign |= part.owner != expected.owner
         if not (part.has_media or expected.has_media):
             is_foreign[here] |= expected.runs["chain"][here] != part.runs["chain"][there]
         is_old |= is_stale(part.writer)
-    for foreign, old, wrong, known in zip(is_foreign, is_old, is_wrong.any(1), is_known.all(1), strict=True):
+    is_wrong = (is_known & ~is_right).any(1)
+    for foreign, old, wrong, known in zip(is_foreign, is_old, is_wrong, is_known.all(1), strict=True):
         if foreign:
             yield RunFinding.FOREIGN
         elif old or wrong:

@@ -9,11 +9,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 SITE = Path(__file__).with_name("site")
 ON_GPU = torch.cuda.is_available()
 BLOCK = 16
+on_request = pytest.mark.skipif(
+    not (ON_GPU or os.environ.get("KVCANARY_SLOW_TESTS")), reason="takes long on a CPU; KVCANARY_SLOW_TESTS=1 runs it"
+)
 
 
 def environment():
@@ -73,13 +77,15 @@ class Engine:
     def text(self, length):
         return [self._random.randrange(8, 200) for _ in range(length)]
 
-    def add(self, name, prompt, new_tokens, salt=None, samples=1, **arguments):
+    def add(self, name, prompt, new_tokens, salt=None, samples=1, transfer=None, **arguments):
         from vllm import SamplingParams
 
         prompt = prompt if isinstance(prompt, dict) else {"prompt_token_ids": prompt}
         sampling = SamplingParams(
             n=samples, temperature=float(samples > 1), max_tokens=new_tokens, ignore_eos=True, detokenize=False
         )
+        if transfer:
+            sampling.extra_args = {"kv_transfer_params": transfer}
         self.llm.llm_engine.add_request(name, prompt | {"cache_salt": salt} if salt else prompt, sampling, **arguments)
 
     def drain(self):

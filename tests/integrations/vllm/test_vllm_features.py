@@ -120,20 +120,6 @@ def test_lora(tmp_path):
         assert [engine.statuses()[-1].situations[name] for name in ("adapter", "salt")] == [2, 0]
 
 
-def test_a_kv_connector(tmp_path):
-    transfer = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
-    transfer["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path)}
-    with running(tiny_model("llama"), kv_transfer_config=transfer) as engine:
-        computed = engine.generate({"first": (prompt := engine.text(2 * BLOCK + 4))}, 3)["first"]
-        engine.forget()
-        assert engine.generate({"second": prompt}, 3)["second"] == computed
-        assert engine.metric("external_prefix_cache_hits")
-        assert [engine.statuses()[-1].situations[name] for name in ("load", "prefix_hit")] == [1, 0]
-        assert engine.findings() == []
-        assert "connector" in coverage(engine, "not_covered")
-        assert_still_checked(engine)
-
-
 def test_kv_that_was_loaded_for_a_request_that_never_ran():
     import slow_connector
 

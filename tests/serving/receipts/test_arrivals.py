@@ -246,3 +246,37 @@ def test_each_request_that_has_read_a_bad_arrival_is_named():
     assert worker.load(tokens, kv, other_readers=lambda: ["second"]) == "GOOD"
     worker.load(tokens, flipped(kv, 5), other_readers=lambda: ["second"])
     assert [each.request_id for each in worker.violations] == ["reader", "second"]
+
+
+def test_zeros_are_bad_with_no_receipt_unless_the_model_wrote_them():
+    worker = Worker()
+    assert worker.load(TOKENS, ZEROS) == "ARRIVAL_CHANGED"
+    worker.write(TOKENS, ZEROS)
+    assert worker.load(TOKENS, ZEROS) == "GOOD"
+
+
+@pytest.mark.parametrize(("loaded", "later"), [(KV, "GOOD"), (ZEROS, "UNVERIFIED")], ids=["good", "bad"])
+def test_what_was_computed_from_a_bad_arrival_gets_no_receipt(loaded, later):
+    worker = Worker()
+    worker.write(TOKENS, KV[:, :32])
+    worker.begin_to_load(TOKENS, loaded[:, :32])
+    worker.checker.wrote([HeldKV(request_id="reader", tokens=TOKENS, spans=worker.hold(KV), start=32)])
+    worker.settle()
+    assert worker.load(TOKENS, KV) == later
+
+
+def test_a_good_hand_over_can_be_stored_and_loaded_again():
+    worker = Worker()
+    assert worker.load(TOKENS, KV, note=Worker().send(TOKENS, KV), issues_receipts=True) == "GOOD"
+    assert (worker.load(TOKENS, KV), worker.load(TOKENS, flipped(KV, 0))) == ("GOOD", "ARRIVAL_CHANGED")
+
+
+def test_an_arrival_that_was_read_only_in_part_is_never_good(worker):
+    assert worker.load(TOKENS, KV, is_whole=False) == "UNVERIFIED"
+    assert worker.load(TOKENS, ZEROS, is_whole=False) == "ARRIVAL_CHANGED"
+
+
+def test_a_request_that_resumes_may_load_its_kv_from_before_new_weights():
+    worker = Worker()
+    worker.write(TOKENS, KV, weights=b"old")
+    assert worker.load(TOKENS, KV, weights=b"new", may_be_stale=True) == "GOOD"
