@@ -115,7 +115,7 @@ def plan_pools(worker: VllmWorker, settings: Settings) -> PoolPlan:
     """A model with no KV cache, such as an encoder, gets a plan with no groups."""
     plan = PoolPlan(reads_opaque_pages=not settings.checks().poison)
     if worker.drafter_layers():
-        plan.not_covered.append("the draft model's KV, which is written after the check")
+        plan.not_covered.append("the draft model's KV from step to step, since it is written after the check")
     for group in worker.layer_groups():
         if isinstance(group, StrangeGroup):
             plan.not_covered.append(f"layer group {group.number} ({group.layers} layers): {group.what}")

@@ -1250,6 +1250,28 @@ class VllmWorker:
         picks_keys = any(_role_of(spec) is kv_cache_interface.SparseCacheRole.INDEXER for spec in specs)
         return Numerics(model.dtype, model.is_moe or picks_keys, model.quantization is not None)
 
+    @property
+    def depth(self) -> int:
+        """The whole model's, in layers."""
+        return self._config.model_config.get_total_num_hidden_layers()
+
+    @property
+    def drafts_from_hidden_states(self) -> bool:
+        """Such a drafter's KV at each position depends on the next token too."""
+        return self._config.speculative_config.method != "draft_model"
+
+    def can_rerun_drafter(self) -> bool:
+        """Whether a rerun gives the drafter's KV again, to within the limits that suit the model itself."""
+        config, own = self._config.speculative_config, self.numerics()
+        if config.method not in ("draft_model", "eagle", "eagle3", "mtp") or config.parallel_drafting:
+            return False
+        # A store may give a block's last position as it was for another next token.
+        if self.has_connector and self.drafts_from_hidden_states:
+            return False
+        drafter = config.draft_model_config
+        is_coarser = drafter.is_moe > own.has_experts or (drafter.quantization is not None) > own.is_quantised
+        return drafter.dtype == self._config.model_config.dtype and not is_coarser
+
     def layer_numbers(self, names: Iterable[str]) -> dict[str, int]:
         """From their names. Only the one that was built first can be 0, since a model may have two stacks of layers."""
         wanted = set(names)

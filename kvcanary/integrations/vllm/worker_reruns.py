@@ -24,6 +24,11 @@ def comparable(worker: VllmWorker, groups: list[CacheGroup]) -> list[CacheGroup]
     return [group for group in readable if not (group.is_state and worker.scatters_states())]
 
 
+def comparable_drafts(worker: VllmWorker) -> list[CacheGroup]:
+    drafts = comparable(worker, list(worker.settled_draft_groups()))
+    return drafts if drafts and worker.can_rerun_drafter() else []
+
+
 def announce_reruns(
     survey: Survey, worker: VllmWorker, plan: PoolPlan, deployment: Deployment, settings: Settings
 ) -> None:
@@ -36,7 +41,10 @@ def announce_reruns(
         survey.not_covered.append("finished requests by recomputing them, since no layer's values can be read")
     else:
         numbers = ", ".join(str(group.index) for group in groups)
-        survey.covered.append(f"finished requests by recomputing them, in layer groups {numbers}")
+        drafts = " and in the draft model" if comparable_drafts(worker) else ""
+        survey.covered.append(f"finished requests by recomputing them, in layer groups {numbers}{drafts}")
+        if worker.drafter_layers() and not drafts:
+            survey.not_covered.append("this kind of draft model's KV, by recomputing it")
 
 
 class WorkerReruns:
@@ -50,6 +58,14 @@ class WorkerReruns:
         for group in comparable(worker, groups):
             views = [(numbers[layer.name], view) for layer in group.layers for view in layer.views]
             self._groups[group] = LayerGroup(f"layer group {group.index}", views, group.is_state)
+        self._drafts = comparable_drafts(worker)
+        # The drafter's layers are numbered on from the model's last.
+        drafters = dict.fromkeys(layer.name for group in self._drafts for layer in group.layers)
+        numbers = {name: number for number, name in enumerate(drafters, worker.depth if drafters else 0)}
+        for group in self._drafts:
+            views = [(numbers[layer.name], view) for layer in group.layers for view in layer.views]
+            name = f"the drafter's part of layer group {group.index}"
+            self._groups[group] = LayerGroup(name, views, is_deep=worker.drafts_from_hidden_states)
         self._kept: dict[int, tuple[WeightsVersion | None, Standing | None]] = {}
 
     def take_in(self, notes: StepNotes) -> None:
@@ -133,7 +149,8 @@ class WorkerReruns:
             start = max(0, holding.length - group.window + 1)
         elif group.chunk:
             start = last // group.chunk * group.chunk
-        positions = np.arange(start, holding.length)
+        # A drafter may have seen the token that comes next, which a rerun does not know.
+        positions = np.arange(start, holding.length - (group in self._drafts))
         pages = blocks[positions // group.block_size]
         released = np.flatnonzero(pages == NULL_BLOCK)
         first = int(released[-1]) + 1 if len(released) else 0

@@ -110,7 +110,7 @@ class Judge:
 
     def __init__(self, parts: Sequence[Part], numerics: Numerics, is_state: bool, has_media: bool) -> None:
         self._layers = np.array([part.layer for part in parts])
-        self._is_state = is_state
+        self._is_state, self._is_deep = is_state, np.array([part.is_deep for part in parts])
         self._rounding = max(numerics.precision, _QUANTISED_PRECISION if numerics.is_quantised else 0)
         self._storage = np.array([torch.finfo(part.dtype).eps for part in parts])
         # Only an embedding comes before the first layer. An encoder of images comes first, and is as deep as a model.
@@ -124,7 +124,7 @@ class Judge:
         token = np.minimum(_TOKEN_MARGIN * noise.token, np.maximum(_GROSS, _GROSS_TOKEN_MARGIN * noise.token))
         if not is_own:
             run, token = np.minimum(run, _MOST_EXCUSED), np.minimum(token, _MOST_EXCUSED)
-        is_shallow = (self._layers < _SHALLOW_LAYERS) | (self._layers == self._layers.min())
+        is_shallow = ((self._layers < _SHALLOW_LAYERS) | (self._layers == self._layers.min())) & ~self._is_deep
         never = np.full(len(self._layers), np.inf)
         if self._is_state:
             least = np.where(is_shallow, _LEAST_FOR_A_STATE, _LEAST_FOR_A_DEEP_STATE)

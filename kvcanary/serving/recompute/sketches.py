@@ -27,6 +27,7 @@ class Part(NamedTuple):
 
     layer: int
     dtype: torch.dtype
+    is_deep: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,7 @@ class LayerGroup:
         name: The same for a served request and for its reruns.
         views: Each with the number of its layer in the whole model, from 0. A view that is not of floats is left out.
         is_state: Whether a request has one slot, which holds the state after its last token.
+        is_deep: Whether even its first layer has a whole model's rounding behind it, as a drafter's may.
         first_head: For receipts, the number of this rank's first KV head in the whole model. For a state, its rank.
     """
 
@@ -44,6 +46,7 @@ class LayerGroup:
     views: Sequence[tuple[int, KVView]]
     is_state: bool = False
     first_head: int = 0
+    is_deep: bool = False
 
     @functools.cached_property
     def float_views(self) -> list[tuple[int, KVView]]:
@@ -51,7 +54,9 @@ class LayerGroup:
 
     @functools.cached_property
     def parts(self) -> tuple[Part, ...]:
-        return tuple(Part(layer, view.dtype) for layer, view in self.float_views for _ in range(_halves(view)))
+        return tuple(
+            Part(layer, view.dtype, self.is_deep) for layer, view in self.float_views for _ in range(_halves(view))
+        )
 
 
 class Span(NamedTuple):

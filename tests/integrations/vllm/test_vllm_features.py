@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from integrations.vllm import bugs
-from integrations.vllm.rig import BLOCK, ON_GPU, running, saved_adapter
+from integrations.vllm.rig import BLOCK, ON_GPU, on_request, running, saved_adapter
 from tiny_models import tiny_model, tiny_vision_model
 
 from kvcanary import Canary
@@ -87,7 +87,42 @@ def test_speculation(method):
         assert engine.metric("spec_decode_num_draft_tokens")
         assert engine.statuses()[-1].situations["speculation"] > 0
         assert ("draft model's KV" in coverage(engine, "not_covered")) == (method == "draft_model")
+        if method == "draft_model":
+            assert_the_drafter_is_recomputed(engine)
         assert_still_checked(engine)
+
+
+def assert_the_drafter_is_recomputed(engine):
+    """Wrong KV in a drafter changes no answer, so nothing else would show it."""
+    assert "in the draft model" in coverage(engine)
+    engine.add("victim", engine.text(BLOCK + 4), 4)
+    engine.llm.llm_engine.step()
+    scheduler, layer = engine.core.scheduler, min(engine.runner.speculator.draft_attn_layer_names)
+    first_blocks = [own[0] for own in scheduler.kv_cache_manager.get_block_ids(next(iter(scheduler.requests)))]
+    with torch.inference_mode():
+        engine.runner.kv_caches_by_layer[layer][first_blocks] *= -1
+    engine.drain()
+    assert engine.findings() == [("RECOMPUTE_MISMATCH", "victim")]
+    assert engine.events("violation")[-1]["layer"] == 2
+
+
+@on_request
+def test_a_state_that_keeps_a_rejected_draft_shows_in_the_layers_after_it():
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
+    with running(tiny_model("lfm2"), speculative_config=drafts, enable_prefix_caching=False) as engine:
+        prompt, state = list(range(8, 256, 5)), engine.runner.model_state
+        engine.generate({"healthy": prompt}, 16)
+        assert engine.metric("spec_decode_num_draft_tokens") > engine.metric("spec_decode_num_accepted_tokens")
+        assert (engine.findings(), engine.stats()["requests_recomputed"]) == ([], 1)
+        accept, rows = state.postprocess_state, engine.runner.input_buffers.query_start_loc
+
+        def accept_all(idx_mapping, num_sampled, *args):
+            fed = rows[: len(idx_mapping) + 1].diff()
+            accept(idx_mapping, torch.where(fed <= 3, fed, num_sampled).to(num_sampled.dtype), *args)
+
+        with mock.patch.object(state, "postprocess_state", accept_all):
+            engine.generate({"victim": prompt}, 16)
+        assert engine.findings() == [("RECOMPUTE_MISMATCH", "victim")]
 
 
 def test_eagle3(tmp_path):
@@ -100,6 +135,7 @@ def test_eagle3(tmp_path):
         serve_a_mix(engine, 6)
         assert engine.metric("spec_decode_num_draft_tokens")
         assert "draft model's KV" in coverage(engine, "not_covered")
+        assert_the_drafter_is_recomputed(engine)
         assert_still_checked(engine)
 
 

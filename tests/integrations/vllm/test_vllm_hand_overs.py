@@ -17,6 +17,8 @@ from tiny_models import tiny_model
 from kvcanary.serving import status_files
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("nixl"), reason="nixl is not installed")]
+FORKING = {} if ON_GPU else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # so that workers import nothing again
+needs_two_devices = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
 
 
 @contextmanager
@@ -57,7 +59,7 @@ def prefilling(model, **options):
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     # It keeps its status apart, and may send its workers a function.
-    with mock.patch.dict(os.environ, {status_files.VARIABLE: "", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}):
+    with mock.patch.dict(os.environ, {status_files.VARIABLE: "", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"} | FORKING):
         (child := context.Process(target=prefill, args=(model, options, theirs))).start()
     theirs.close()
 
@@ -73,18 +75,12 @@ def prefilling(model, **options):
         child.kill()
 
 
-@pytest.mark.parametrize(
-    ("kind", "sender"),
-    [
-        ("llama", {}),
-        pytest.param("llama", {"tensor_parallel_size": 2}, marks=on_request),
-        pytest.param("lfm2", {}, marks=on_request),
-    ],
-    ids=["llama", "from two ranks", "lfm2"],
-)
-def test_a_hand_over(kind, sender, monkeypatch):
-    monkeypatch.setenv("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
-    model = tiny_model(kind)
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[on_request, needs_two_devices])])
+def test_a_hand_over_to_one_rank(ranks):
+    model, sender = (
+        tiny_model("llama"),
+        {"tensor_parallel_size": ranks} | ({"distributed_executor_backend": "mp"} if ranks > 1 else {}),
+    )
     with prefilling(model, **sender) as hand_over, over_nixl(model, "kv_consumer", "abort") as engine:
         prompt, other = engine.text(4 * BLOCK + 5), engine.text(4 * BLOCK + 5)  # of two chunks
         assert load(engine, prompt, transfer=hand_over(prompt)) == "good"

@@ -40,13 +40,26 @@ def use_the_gpus_convolution():
     from vllm.model_executor.layers.mamba import short_conv
     from vllm.model_executor.layers.mamba.ops.cpu.causal_conv1d import causal_conv1d_update_torch
 
-    def update(inputs, states, weights, bias, activation, conv_state_indices):
+    def update(inputs, states, weights, bias, activation, conv_state_indices, **drafts):
+        if drafts:
+            return update_with_drafts(inputs, states, weights, bias, conv_state_indices[:, 0], **drafts)
         own = states[slots := conv_state_indices.flatten()].contiguous()
         outputs = causal_conv1d_update_torch(inputs[..., None], own, weights, bias, activation=activation)
         states[slots] = own
         return outputs[..., 0]
 
     short_conv.current_platform, short_conv.causal_conv1d_update = SimpleNamespace(is_cpu=lambda: False), update
+
+
+def update_with_drafts(inputs, states, weights, bias, slots, num_accepted_tokens, query_start_loc, max_query_len):
+    """A state keeps the inputs of the last step's drafts too, and how many were accepted says which of them count."""
+    width, starts, outputs = weights.shape[1], query_start_loc.tolist(), torch.zeros_like(inputs)
+    for slot, accepted, start, end in zip(slots, num_accepted_tokens.tolist(), starts, starts[1:], strict=False):
+        if start < end:
+            seen = torch.cat([states[slot].narrow(1, accepted - 1, width - 1), inputs[start:end].T], 1)
+            outputs[start:end] = (seen.unfold(1, width, 1) * weights[:, None]).sum(2).T + (0 if bias is None else bias)
+            states[slot, :, : seen.shape[1] - 1] = seen[:, 1:]
+    return outputs
 
 
 def store(keys, values, key_cache, value_cache, slots, *others):
