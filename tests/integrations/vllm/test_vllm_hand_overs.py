@@ -1,78 +1,16 @@
 """A prefill engine hands KV to a decode engine over real NIXL, on loopback. Nothing is recomputed."""
 
-import json
-import multiprocessing
-import os
-import socket
-from contextlib import contextmanager
 from importlib.util import find_spec
-from unittest import mock
 
 import pytest
 import torch
-from integrations.vllm.rig import BLOCK, ON_GPU, on_request, running
-from integrations.vllm.test_vllm_stores import load
+from integrations.vllm.loading import load
+from integrations.vllm.nixl_pair import over_nixl, prefilling
+from integrations.vllm.rig import BLOCK, on_request
 from tiny_models import tiny_model
 
-from kvcanary.serving import status_files
-
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("nixl"), reason="nixl is not installed")]
-FORKING = {} if ON_GPU else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # so that workers import nothing again
 needs_two_devices = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
-
-
-@contextmanager
-def over_nixl(model, role, mode="log", **options):
-    from vllm.platforms import current_platform
-
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    variables = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": str(port)}
-    variables |= {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,self,cuda" if ON_GPU else "tcp,self"}
-    transfer = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cuda" if ON_GPU else "cpu"}
-    transfer["kv_connector_extra_config"] = {"num_threads": 0, "kv_lease_duration": 600}
-    with (
-        mock.patch.dict(os.environ, variables),
-        mock.patch.object(type(current_platform), "discover_numa_topology", list, create=True),  # or it gives up cores
-        running(model, mode, "recompute=0", kv_transfer_config=transfer, **options) as engine,
-    ):
-        yield engine
-
-
-def overwrite(worker, block):
-    with torch.inference_mode():
-        worker.model_runner.kv_caches[-1][block].normal_()
-
-
-def prefill(model, options, pipe):
-    with over_nixl(model, "kv_producer", **options) as engine:
-        for prompt, salt, is_reused in iter(pipe.recv, None):
-            engine.add("sender", prompt, 1, salt=salt, transfer={"do_remote_decode": True, "do_remote_prefill": False})
-            parameters = engine.drain()["sender"].kv_transfer_params
-            if is_reused:  # as if its lease had ended, and another request had got a block of it
-                engine.llm.collective_rpc(overwrite, args=(parameters["remote_block_ids"][-1][-1],))
-            pipe.send(json.dumps(parameters))  # as a router passes them on
-
-
-@contextmanager
-def prefilling(model, **options):
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    # It keeps its status apart, and may send its workers a function.
-    with mock.patch.dict(os.environ, {status_files.VARIABLE: "", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"} | FORKING):
-        (child := context.Process(target=prefill, args=(model, options, theirs))).start()
-    theirs.close()
-
-    def hand_over(prompt, salt=None, is_reused=False):
-        ours.send((prompt, salt, is_reused))
-        return json.loads(ours.recv())
-
-    try:
-        yield hand_over
-        ours.send(None)
-        child.join(60)
-    finally:
-        child.kill()
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[on_request, needs_two_devices])])

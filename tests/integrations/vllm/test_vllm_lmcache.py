@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from integrations.vllm.loading import load
 from integrations.vllm.rig import BLOCK, running
-from integrations.vllm.test_vllm_stores import load
 from tiny_models import tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("lmcache"), reason="LMCache is not installed")]

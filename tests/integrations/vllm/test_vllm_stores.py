@@ -1,12 +1,12 @@
 """KV that comes back from a store is held to its receipts. Nothing is recomputed."""
 
 import dataclasses
-from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
+from integrations.vllm.loading import load
 from integrations.vllm.rig import BLOCK, ON_GPU, on_request, running
 from tiny_models import tiny_model
 
@@ -18,27 +18,6 @@ OFFLOAD = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
 OFFLOAD["kv_connector_extra_config"] = {"cpu_bytes_to_use": 16 << 20, "offload_prompt_only": False}
 if not ON_GPU:
     OFFLOAD["kv_connector_extra_config"] |= {"spec_name": "CopyingSpec", "spec_module_path": "offload_on_cpu"}
-
-
-def arrivals(engine):
-    stats = engine.stats()
-    return Counter({outcome: stats.get(f"arrivals_{outcome}", 0) for outcome in ("good", "bad", "unverified")})
-
-
-def load(engine, prompt, keep_cache=False, **arguments):
-    """What became of the one arrival of a request that is named "reader": an outcome, or the reason if it was bad."""
-    if not keep_cache:
-        engine.forget()
-    before = arrivals(engine)
-    engine.add("reader", prompt, 2, **arguments)
-    engine.last = engine.drain()["reader"]
-    outcomes, findings = list((arrivals(engine) - before).elements()), engine.findings()
-    if outcomes == ["bad"]:
-        ((reason, name),) = set(findings)
-        assert name == "reader"
-        return reason
-    assert findings == []
-    return "/".join(outcomes) or None
 
 
 def flip_a_bit(tensor):

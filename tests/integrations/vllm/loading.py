@@ -1,0 +1,24 @@
+"""Has an engine load KV through its connector, and says what was made of it."""
+
+from collections import Counter
+
+
+def arrivals(engine):
+    stats = engine.stats()
+    return Counter({outcome: stats.get(f"arrivals_{outcome}", 0) for outcome in ("good", "bad", "unverified")})
+
+
+def load(engine, prompt, keep_cache=False, **arguments):
+    """What became of the one arrival of a request that is named "reader": an outcome, or the reason if it was bad."""
+    if not keep_cache:
+        engine.forget()
+    before = arrivals(engine)
+    engine.add("reader", prompt, 2, **arguments)
+    engine.last = engine.drain()["reader"]
+    outcomes, findings = list((arrivals(engine) - before).elements()), engine.findings()
+    if outcomes == ["bad"]:
+        ((reason, name),) = set(findings)
+        assert name == "reader"
+        return reason
+    assert findings == []
+    return "/".join(outcomes) or None
