@@ -119,6 +119,7 @@ class WorkerTransfers:
         arrivals = self._held(ArrivedKV, loads, self._last_state if has_states else lambda *_: [])
         for arrival, load in zip(arrivals, loads, strict=True):
             arrival.note, arrival.issues_receipts = load.note, self._issues_receipts
+            arrival.may_mix_writers = any(share.group.block_size % RUN for share in self._plan.shares)
             arrival.may_be_stale = load.was_preempted
             arrival.pages = [
                 block

@@ -102,7 +102,8 @@ def _is_far(found: np.ndarray, written: np.ndarray, dtype: torch.dtype) -> bool:
         return False
     now, then = torch.from_numpy(np.stack([found, written])).view(dtype).double().numpy()
     with np.errstate(all="ignore"):  # NaN is far from any number
-        is_near = np.linalg.norm(now - then) / max(np.linalg.norm(now), np.linalg.norm(then), 1e-30) <= _FAR
+        distance, *sizes = np.linalg.norm([now - then, now, then], axis=1)
+        is_near = distance / max(*sizes, 1e-30) <= _FAR
     return not is_near and bool(np.isfinite(then).all())
 
 
