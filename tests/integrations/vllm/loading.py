@@ -10,6 +10,8 @@ def arrivals(engine):
 
 def load(engine, prompt, keep_cache=False, **arguments):
     """What became of the one arrival of a request that is named "reader": an outcome, or the reason if it was bad."""
+    while engine.core.scheduler.has_requests():  # a step or a store is in flight, and holds its blocks
+        engine.core.step_fn()
     if not keep_cache:
         engine.forget()
     before = arrivals(engine)

@@ -47,8 +47,6 @@ def test_lmcache(server, monkeypatch):
     with running(tiny_model("llama"), "abort", "recompute=0", kv_transfer_config=transfer) as engine:
         prompt = engine.text(3 * BLOCK + 3)
         answer = engine.generate({"writer": prompt}, 2)["writer"]
-        while engine.core.scheduler.requests:  # until its blocks have been stored
-            engine.core.step_fn()
         assert load(engine, prompt) == "good"
         assert (engine.last.num_cached_tokens, list(engine.last.outputs[0].token_ids)) == (3 * BLOCK, answer)
 
