@@ -29,7 +29,7 @@ class _Share(NamedTuple):
     is_by_page: bool = False  # its tokens are not rows, so each full page is taken whole, as a state is
 
 
-class _Place(NamedTuple):
+class _HostSpan(NamedTuple):
     """A `Span` whose slots are still on the host."""
 
     layers: LayerGroup
@@ -230,7 +230,7 @@ class WorkerTransfers:
 
     def _places(
         self, kv: RequestKV, states: Callable[[RequestKV, CacheGroup], list[tuple[int, int]]]
-    ) -> Iterator[_Place]:
+    ) -> Iterator[_HostSpan]:
         for group, layers, is_by_page in self._plan.shares:
             if group.is_state:
                 wholes = states(kv, group)
@@ -241,10 +241,10 @@ class WorkerTransfers:
                     start = max(start, (int(released[-1]) + 1) * size)
                 if not is_by_page:
                     positions = np.arange(start, end)
-                    yield _Place(layers, (blocks[positions // size] * size + positions % size).tolist(), start)
+                    yield _HostSpan(layers, (blocks[positions // size] * size + positions % size).tolist(), start)
                     continue
                 wholes = [((column + 1) * size, int(blocks[column])) for column in range(start // size, end // size)]
-            yield from (_Place(layers, [block], seen - 1) for seen, block in wholes if block != NULL_BLOCK)
+            yield from (_HostSpan(layers, [block], seen - 1) for seen, block in wholes if block != NULL_BLOCK)
 
     def _first_position(self, kv: RequestKV, group: CacheGroup) -> int:
         """A connector need not have filled what no later token reads."""

@@ -1,5 +1,6 @@
 """Has an engine load KV through its connector, and says what was made of it."""
 
+import time
 from collections import Counter
 
 
@@ -10,7 +11,9 @@ def arrivals(engine):
 
 def load(engine, prompt, keep_cache=False, **arguments):
     """What became of the one arrival of a request that is named "reader": an outcome, or the reason if it was bad."""
-    while engine.core.scheduler.has_requests():  # a step or a store is in flight, and holds its blocks
+    deadline = time.monotonic() + 60
+    while engine.core.scheduler.has_requests() or engine.core.batch_queue:  # a step or a store still holds blocks
+        assert time.monotonic() < deadline
         engine.core.step_fn()
     if not keep_cache:
         engine.forget()
