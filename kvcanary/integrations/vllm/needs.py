@@ -218,7 +218,7 @@ RELEASE = Release(
             *_WEIGHTS,
             *_of(_CORE, "add_request scheduler model_executor"),
             *_of("v1.executor.abstract:Executor", "collective_rpc(non_block)"),
-            *_of(_SCHEDULER, "_connector_finished _preempt_request"),
+            *_of(_SCHEDULER, "_connector_finished _free_request _preempt_request"),
             *_of(_MANAGER, "coordinator"),
             *_of("v1.core.kv_cache_coordinator:KVCacheCoordinator", "cache_blocks"),
             *_of(_REQUEST, "kv_transfer_params status num_in_flight_tokens"),
@@ -254,7 +254,7 @@ RELEASE = Release(
         ],
         REPLICAS: _of("v1.engine.core_client:DPAsyncMPClient", "get_output_async call_utility_all_async client_index"),
         CONNECTORS: [
-            *_of(_SCHEDULER, "_update_waiting_for_remote_kv _free_request"),
+            *_of(_SCHEDULER, "_update_waiting_for_remote_kv"),
             *_of(_MANAGER, "allocate_slots(num_new_computed_tokens,num_external_computed_tokens,delay_cache_blocks)"),
         ],
         ABORTS: [

@@ -35,8 +35,8 @@ class SchedulerTransfers:
         self.unverified: set[str] = set()  # requests with a load that no receipt vouched for
         patches.follow(*scheduler.allocate_slots, after=self._allocated_slots)
         patches.follow(*scheduler.load_arrived, before=self._load_arrived)
-        patches.follow(*scheduler.finish, before=self._leaving, after=self._finished)
         if self._is_checking:
+            patches.follow(*scheduler.finish, before=self._leaving)
             patches.follow(*scheduler.preempt, before=self._leaving)
             patches.follow(*scheduler.finish_for_connector, after=self._attach_note)
 
@@ -61,6 +61,10 @@ class SchedulerTransfers:
         return arriving or arrived
 
     def scheduled(self, step: ScheduledStep) -> None:
+        for name in step.finished_req_ids:
+            self._loading.pop(name, None)
+            self._arrived.pop(name, None)
+            self.unverified.discard(name)
         has_question = bool(self._unjudged)
         for name in self._prefilling & step.num_scheduled_tokens.keys():
             request = self._scheduler.request(name)
@@ -145,12 +149,6 @@ class SchedulerTransfers:
             speculates = self._scheduler.speculates
             if start < (end := request.certain_length(speculates) // RUN * RUN):
                 self._notes().decoded.append(self._kv_of(request, start, end, has_drafts=speculates))
-
-    def _finished(self, _: Any, raw: Any, *args: Any, **kwargs: Any) -> None:
-        name = VllmRequest(raw).name
-        self._loading.pop(name, None)
-        self._arrived.pop(name, None)
-        self.unverified.discard(name)
 
     def _attach_note(self, result: tuple[bool, dict[str, Any] | None], raw: Any) -> None:
         """A router passes these parameters on to the engine that decodes."""

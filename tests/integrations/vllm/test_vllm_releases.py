@@ -21,13 +21,17 @@ from tiny_models import tiny_model
 import kvcanary
 from kvcanary.integrations.vllm import needs
 
-# Each private name, with the check that must be announced as off without it. Only a layer of fp8 KV has scales.
+# Each private name, with the checks that must be announced as off without it. Only a layer of fp8 KV has scales.
 LOSSES = {
-    "_free_request": needs.RERUNS,
-    "_k_scale": None,
-    "_load_adapter": needs.ADAPTERS,
-    "_update_waiting_for_remote_kv": needs.CONNECTORS,
-    "_v_scale": None,
+    "_connector_finished": {needs.RECEIPTS},
+    "_connectors": {needs.RECEIPTS},
+    "_free_request": {needs.RERUNS, needs.RECEIPTS},
+    "_k_scale": set(),
+    "_load_adapter": {needs.ADAPTERS},
+    "_preempt_request": {needs.RECEIPTS},
+    "_requests_to_connector": {needs.RECEIPTS},
+    "_update_waiting_for_remote_kv": {needs.CONNECTORS},
+    "_v_scale": set(),
 }
 PRIVATE = list(LOSSES)
 one_by_one = pytest.mark.skipif(
@@ -94,4 +98,4 @@ def test_a_release_that_renames_private_names_is_still_guarded(tmp_path, names):
     assert (done.returncode, "KV_CHANGED" in done.stderr.splitlines()[-1]) == (1, True), done.stderr[-3000:]
     (attached,) = (each for each in read_events(tmp_path / "events") if each["event"] == "attached")
     lost = {gap.partition(", since")[0] for gap in attached["not_covered"] if ", since" in gap}
-    assert lost == {LOSSES[name] for name in names} - {None}
+    assert lost == {check for name in names for check in LOSSES[name]}
