@@ -191,7 +191,7 @@ class SglangPool:
     page_size: int = 1
 
 
-class _Contents(NamedTuple):
+class _PoolContents(NamedTuple):
     """All the tensors of a cache."""
 
     rows: Sequence[tuple[int, KVView]] = ()  # those in which a token is a row, each with its layer
@@ -205,47 +205,47 @@ def _rows(layers: Sequence[int], *parts: Sequence[torch.Tensor], **view: Any) ->
     return [(layer, KVView(tensor, **view)) for layer, tensor in each if len(tensor)]
 
 
-def _plain_contents(cache: Any, layers: Sequence[int]) -> _Contents:
+def _plain_contents(cache: Any, layers: Sequence[int]) -> _PoolContents:
     """fp8 is stored as bytes, so a view is told its type."""
     values = (cache.k_buffer, cache.v_buffer)
     if cache.is_quantized_kv_cache:
         scales = (cache.k_scale_buffer, cache.v_scale_buffer)
         if cache.quant_method.name == "fp4_mx_block16":
-            return _Contents(_rows(layers, *values, *scales, dtype=torch.uint8))
+            return _PoolContents(_rows(layers, *values, *scales, dtype=torch.uint8))
         return _opaque_contents(cache, *values, *scales, cache.native_k_scale_buffer, cache.native_v_scale_buffer)
     if cache.kv_cache_layout == "nhd":
-        return _Contents(_rows(layers, *values, dtype=cache.dtype))
+        return _PoolContents(_rows(layers, *values, dtype=cache.dtype))
     if cache.kv_cache_layout == "hnd":  # [pages, heads, tokens, dimensions]
-        return _Contents(_rows(layers, *values, token_dim=2, dtype=cache.dtype))
+        return _PoolContents(_rows(layers, *values, token_dim=2, dtype=cache.dtype))
     return _opaque_contents(cache, *values)
 
 
-def _opaque_contents(cache: Any, *parts: Sequence[torch.Tensor] | None) -> _Contents:
+def _opaque_contents(cache: Any, *parts: Sequence[torch.Tensor] | None) -> _PoolContents:
     """Whether a tensor is counted in slots or in pages, a kernel may arrange each page as it likes."""
     tensors = [tensor for part in parts for tensor in part or ()]
-    return _Contents(opaque=[(tensor, 1 if len(tensor) >= cache.size else cache.page_size) for tensor in tensors])
+    return _PoolContents(opaque=[(tensor, 1 if len(tensor) >= cache.size else cache.page_size) for tensor in tensors])
 
 
-def _mxfp8_contents(cache: Any, layers: Sequence[int]) -> _Contents:
+def _mxfp8_contents(cache: Any, layers: Sequence[int]) -> _PoolContents:
     return _opaque_contents(cache, cache.k_buffer, cache.v_buffer, cache.k_scale_buffer, cache.v_scale_buffer)
 
 
-def _latent_contents(cache: Any, layers: Sequence[int]) -> _Contents:
-    return _Contents(_rows(layers, cache.kv_buffer, dtype=cache.dtype))
+def _latent_contents(cache: Any, layers: Sequence[int]) -> _PoolContents:
+    return _PoolContents(_rows(layers, cache.kv_buffer, dtype=cache.dtype))
 
 
-def _fp4_latent_contents(cache: Any, layers: Sequence[int]) -> _Contents:
-    return _Contents(_rows(layers, cache.kv_buffer, cache.kv_scale_buffer, dtype=torch.uint8))
+def _fp4_latent_contents(cache: Any, layers: Sequence[int]) -> _PoolContents:
+    return _PoolContents(_rows(layers, cache.kv_buffer, cache.kv_scale_buffer, dtype=torch.uint8))
 
 
-def _dsa_contents(cache: Any, layers: Sequence[int]) -> _Contents:
+def _dsa_contents(cache: Any, layers: Sequence[int]) -> _PoolContents:
     """An fp8 latent has its scales within its row. A page of the indexer has all its keys, and then their scales."""
     rows = _rows(layers, cache.kv_buffer, dtype=torch.uint8 if cache.dsa_kv_cache_store_fp8 else cache.dtype)
     keys = [(tensor, cache.page_size) for tensor in cache.index_k_with_scale_buffer]
-    return _Contents(rows, keys, is_compressed=cache.index_kpool > 1)
+    return _PoolContents(rows, keys, is_compressed=cache.index_kpool > 1)
 
 
-def _minimax_contents(cache: Any, layers: Sequence[int]) -> _Contents:
+def _minimax_contents(cache: Any, layers: Sequence[int]) -> _PoolContents:
     main = _plain_contents(cache.main_pool, layers)
     rows, opaque = list(main.rows), list(main.opaque)
     if cache.index_kv_pool is not None:
@@ -253,19 +253,19 @@ def _minimax_contents(cache: Any, layers: Sequence[int]) -> _Contents:
         rows, opaque = [*rows, *index.rows], [*opaque, *index.opaque]
     if (keys := cache.index_k_pool) is not None:
         rows += _rows(list(cache.index_k_layer_id_mapping), keys.k_buffer, dtype=keys.dtype)
-    return _Contents(rows, opaque)
+    return _PoolContents(rows, opaque)
 
 
-def _v4_compressed_contents(cache: Any, layers: Sequence[int]) -> _Contents:
+def _v4_compressed_contents(cache: Any, layers: Sequence[int]) -> _PoolContents:
     """The entry for slot `n` is number `n // ratio` of its pool, so the pages of all the pools line up."""
     by_ratio = [(ratio, pool, pool.kv_buffer) for ratio, pool in cache.kv_pools.items()]
     by_ratio += [(ratio, pool, pool.contiguous_page_row_buffers()) for ratio, pool in cache.index_pools.items()]
     opaque = [(tensor, ratio * pool.page_size) for ratio, pool, tensors in by_ratio for tensor in tensors]
-    return _Contents(opaque=opaque, is_compressed=True)
+    return _PoolContents(opaque=opaque, is_compressed=True)
 
 
-def _v4_window_contents(cache: Any, layers: Sequence[int]) -> _Contents:
-    return _Contents(opaque=[(tensor, cache.page_size) for tensor in cache.kv_buffer])
+def _v4_window_contents(cache: Any, layers: Sequence[int]) -> _PoolContents:
+    return _PoolContents(opaque=[(tensor, cache.page_size) for tensor in cache.kv_buffer])
 
 
 _V4_POOL = "DeepSeekV4TokenToKVPool"

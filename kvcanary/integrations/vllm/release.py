@@ -667,7 +667,8 @@ class VllmCore:
             continuing.num_output_tokens.append(raw.num_output_tokens)
         step.num_scheduled_tokens[request.name] = tokens
         step.total_num_scheduled_tokens += tokens
-        if (to_zero := self._manager.take_new_block_ids()) and scheduler.kv_cache_config.needs_kv_cache_zeroing:
+        # By the scheduler's own rule. A rerun that cleaned what the engine leaves dirty would hide that bug.
+        if to_zero := scheduler._get_new_block_ids_to_zero():
             step.new_block_ids_to_zero = [*(step.new_block_ids_to_zero or ()), *to_zero]
         raw.num_computed_tokens += tokens
         return True
