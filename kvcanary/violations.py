@@ -63,6 +63,7 @@ class Reason(IntEnum):
     STALE_WEIGHTS = 65
     ARRIVAL_CHANGED = 66
     FOREIGN_ARRIVAL = 67
+    NOT_ZEROED = 68
 
 
 # What is wrong with something that a request read. Within a step these are effects, and other reasons causes.
@@ -199,6 +200,10 @@ _WORDING = {
         "the cache in layer {layer}, which came from {origin}, is {error:.1%} off what the same tokens give with no "
         "cache, where the limit is {limit:.1%}",
         "a kernel that read or wrote the wrong place, a wrong position or scale, a wrong checkpoint, or a bad transfer",
+    ),
+    Reason.NOT_ZEROED: (
+        "expected zeros in the unwritten rest of a new page, found leftover bytes",
+        "a pool that also holds another type, whose pages the engine did not clear; a kernel may read those as NaN",
     ),
     Reason.STALE_WEIGHTS: (
         "expected KV from the present weights, found a prefix that was computed before they, or the adapter, changed",

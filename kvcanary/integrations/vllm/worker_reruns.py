@@ -17,6 +17,7 @@ from .notes import Holding, RerunChunk, StepNotes
 from .pools import PoolPlan
 from .release import NULL_BLOCK, CacheGroup, Deployment, ScheduledStep, VllmWorker
 from .weights import WeightsVersion
+from .zeroing import ZeroingCheck
 
 
 def comparable(worker: VllmWorker, groups: list[CacheGroup]) -> list[CacheGroup]:
@@ -66,6 +67,7 @@ class WorkerReruns:
             views = [(numbers[layer.name], view) for layer in group.layers for view in layer.views]
             name = f"the drafter's part of layer group {group.index}"
             self._groups[group] = LayerGroup(name, views, is_deep=worker.drafts_from_hidden_states)
+        self._zeroing = ZeroingCheck(guard, groups if worker.zeroes_blocks else ())
         self._kept: dict[int, tuple[WeightsVersion | None, Standing | None]] = {}
 
     def take_in(self, notes: StepNotes) -> None:
@@ -117,6 +119,8 @@ class WorkerReruns:
                 self._auditor.coarsen(spans)
             held = zip(ending, self._spans([chunk.holding for chunk in ending]), strict=True)
             verdicts[:] = self._auditor.compare([(chunk.number, chunk.stage, spans) for chunk, spans in held])
+            if ending:
+                self._zeroing.look_at(ending[0].holding)
             with suppress(CanaryViolation):  # the scheduler hears of it, and raises it itself
                 self._guard.poll()
 

@@ -90,19 +90,22 @@ def test_a_block_that_vllm_should_have_zeroed_is_found_and_nan_in_the_null_block
 
         assert serve_over_nan("healthy") == []
         with mock.patch.object(engine.runner.kv_block_zeroer, "zero_block_ids"):
-            assert {reason for reason, _ in serve_over_nan("victim")} == {"NON_FINITE"}
+            assert {reason for reason, _ in serve_over_nan("victim")} == {"NON_FINITE", "NOT_ZEROED"}
 
 
-def test_a_rerun_does_not_zero_the_blocks_that_a_faulty_scheduler_leaves_dirty():
+def test_a_scheduler_that_leaves_blocks_dirty_is_found_though_they_hold_no_nan():
     with running(tiny_model("lfm2"), enable_prefix_caching=False) as engine:
+
+        def serve_over_ones(name):
+            with torch.inference_mode():
+                next(cache for cache in engine.runner.kv_caches if cache.is_floating_point()).fill_(1)
+            engine.generate({name: engine.text(3)}, 2)
+            return engine.findings()
+
+        assert serve_over_ones("healthy") == []
         scheduler, listed = engine.core.scheduler, engine.core.scheduler._get_new_block_ids_to_zero
-        with (
-            mock.patch.object(scheduler, "_get_new_block_ids_to_zero", side_effect=lambda: listed() and None),
-            mock.patch.object(engine.runner.kv_block_zeroer, "zero_block_ids") as zero,
-        ):
-            engine.generate({"served": engine.text(3)}, 2)
-        assert engine.stats()["requests_recomputed"] == 1
-        zero.assert_not_called()
+        with mock.patch.object(scheduler, "_get_new_block_ids_to_zero", side_effect=lambda: listed() and None):
+            assert serve_over_ones("victim") == [("NOT_ZEROED", None)]
 
 
 def test_the_allocators_cap_rises_by_the_memory_that_is_set_aside():
