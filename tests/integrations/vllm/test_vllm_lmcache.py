@@ -21,6 +21,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("lmcache"), rea
 @pytest.fixture
 def server():
     """Its port, and the name of its memory."""
+    from vllm.v1 import kv_cache_interface
+
+    if not hasattr(kv_cache_interface, "get_kv_cache_spec_kind"):
+        pytest.skip("LMCache 0.5.7 imports a name that vLLM has not had since 0.34")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port, name = free.getsockname()[1], f"kvcanary_{secrets.token_hex(4)}"
     command = [sys.executable, "-m", "lmcache.v1.multiprocess.server", "--host", "127.0.0.1", "--port", str(port)]
@@ -42,6 +46,8 @@ def server():
 def test_lmcache(server, monkeypatch):
     port, name = server
     monkeypatch.setenv("LMCACHE_MP_TRANSFER_MODE", "engine_driven")
+    # LMCache still reads this field. In vLLM 0.34 a request that resumes comes as a new one.
+    monkeypatch.setattr("vllm.v1.core.sched.output.CachedRequestData.resumed_req_ids", frozenset(), raising=False)
     transfer = {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"}
     transfer["kv_connector_extra_config"] = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port}
     with running(tiny_model("llama"), "abort", "recompute=0", kv_transfer_config=transfer) as engine:
@@ -52,7 +58,7 @@ def test_lmcache(server, monkeypatch):
 
         (path,) = Path("/dev/shm").glob(f"*{name}")
         with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
-            memory[int(np.flatnonzero(np.frombuffer(memory[:], np.uint32))[100]) * 4] ^= 1
+            memory[int(np.flatnonzero(np.frombuffer(memory[: len(memory) // 4 * 4], np.uint32))[100]) * 4] ^= 1
         assert load(engine, prompt) == "ARRIVAL_CHANGED"
         assert load(engine, prompt) is None
         assert list(engine.last.outputs[0].token_ids) == answer
