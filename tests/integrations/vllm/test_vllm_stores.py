@@ -203,3 +203,16 @@ def test_offload(model):
         for piece in (0, -1):
             with a_load_that_ends_late(engine, piece):
                 assert load(engine, prompt) in ("ARRIVAL_CHANGED", "FOREIGN_ARRIVAL")
+
+
+@on_request
+def test_pages_of_an_unknown_layout_are_held_to_receipts_whole(shelf):
+    with (
+        mock.patch("kvcanary.integrations.vllm.release._ROW_BACKENDS", set()),
+        running(tiny_model("llama"), canary="recompute=0", kv_transfer_config=SHELF) as engine,
+    ):
+        assert "laid out by" in " ".join(engine.events("attached")[0]["not_covered"])
+        prompt, blocks = stored(engine, shelf)
+        assert load(engine, prompt) == "good"
+        flip_a_bit(next(iter(blocks[1].values())))
+        assert load(engine, prompt) == "ARRIVAL_CHANGED"
