@@ -256,10 +256,11 @@ def test_fp8_and_its_scales():
 def test_images_under_mrope():
     from PIL import Image
 
-    def ask(sizes):
+    def ask(sizes, colours=("red", "red")):
         prompt = "w9 <|vision_start|><|image_pad|><|vision_end|>" + " w10" * 5
         requests = [
-            {"rid": name, "prompt": prompt, "image_data": Image.new("RGB", size, "red")} for name, size in sizes.items()
+            {"rid": name, "prompt": prompt, "image_data": Image.new("RGB", size, colour)}
+            for (name, size), colour in zip(sizes.items(), colours, strict=False)
         ]
         new_tokens = 100 if ON_GPU else 4  # so that the first is still running when the next one's image is ready
         sampling = {"sampling_params": {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}}
@@ -277,6 +278,9 @@ def test_images_under_mrope():
             engine.forget()
             others = {"neighbour": (84, 56)} if bug == "foreign_delta" else {}
             assert ask(others | {f"victim:{bug}": size}) == {("WRONG_POSITION", f"victim:{bug}")}
+        engine.forget()  # these two prompts differ in nothing but their images
+        found = ask(dict.fromkeys(["neighbour", "victim:foreign_row"], (84, 56)), colours=("red", "blue"))
+        assert ("WRONG_PREFIX", "victim:foreign_row") in found
 
 
 def test_lora_adapters_do_not_share_a_prefix():
