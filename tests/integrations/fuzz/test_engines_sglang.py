@@ -143,7 +143,8 @@ def test_a_campaign_is_clean_and_names_the_line_of_a_planted_bug(tmp_path, capsy
     allocator_frees_twice(monkeypatch)
     status, output = fuzz("sglang", tmp_path, capsys, cases=20)
     assert status == 1
-    assert re.search(r"DOUBLE_FREE(.*\n)+  freed .*\n(      .*\n)*      sglang/srt/mem_cache/\S+\.py:\d+ in ", output)
+    frame = r"\S*sglang/srt/mem_cache/\S+\.py:\d+ in "  # a release outside site-packages has its whole path
+    assert re.search(rf"DOUBLE_FREE(.*\n)+  freed .*\n(      .*\n)*      {frame}", output)
 
 
 def test_no_network_call_is_made_and_no_settings_are_published():

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from functools import partial
 from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -82,10 +83,10 @@ def abort_keeps_its_blocks(patch):
 
 
 def window_released_a_token_early(patch):
-    patch.setattr(
-        "vllm.v1.core.single_type_kv_cache_manager.SlidingWindowManager.get_num_skipped_tokens",
-        lambda manager, computed: max(0, computed - manager.num_retained_tokens + 1),
-    )
+    from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
+
+    skipped = SlidingWindowManager.get_num_skipped_tokens
+    patch.setattr(SlidingWindowManager, "get_num_skipped_tokens", lambda self, computed: skipped(self, computed + 1))
 
 
 @pytest.mark.parametrize(
@@ -144,6 +145,8 @@ def test_the_report_of_the_preempted_chunk_names_the_preemption(tmp_path, capsys
 
 
 def test_the_vllm_bugs_show_without_kvcanary():
+    if version("vllm") == "0.34.0":
+        pytest.skip("the script builds its layer groups as vLLM does from 0.35.0 on")
     result = subprocess.run([sys.executable, Path(__file__).with_name("vllm_bugs.py")], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "a resumes at token 96, but only 80 were ever computed" in result.stdout
