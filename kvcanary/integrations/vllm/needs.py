@@ -40,6 +40,11 @@ def _since_0_35(names: list[str]) -> list[str]:
     return [f"{name} | vllm.v1.kv_cache_interface:KVCacheGroupSpec" for name in names]
 
 
+def _since_0_36(names: list[str]) -> list[str]:
+    earlier = "vllm.model_executor.layers.mamba.checkpoint:MambaPrefillCheckpointMetadata.block_cols"
+    return [f"{name} | {earlier}" for name in names]
+
+
 def _before_0_35(names: list[str]) -> list[str]:
     return [f"{name} | vllm.v1.kv_cache_interface:KVCacheGroup" for name in names]
 
@@ -226,6 +231,7 @@ RELEASE = Release(
             *_of(_STEP, "num_scheduled_tokens"),
             *_of(_CONNECTOR, "get_block_ids_with_load_errors"),
             *_of(f"{_CONNECTORS}.multi_connector:MultiConnector", "_requests_to_connector _connectors"),
+            *_since_0_36(_of(f"{_CONNECTORS}.multi_connector:MultiConnector", "_range_load")),
             *_of(_RUNNER, "kv_connector"),
             *_of("v1.worker.gpu.kv_connector:ActiveKVConnector", "kv_connector"),
             *_of("config.kv_transfer:KVTransferConfig", "kv_connector"),

@@ -434,7 +434,7 @@ class VllmScheduler:
         if not isinstance(connector := self._scheduler.connector, MultiConnector):
             return self.only_hands_over
         chosen = connector._requests_to_connector.get(name)
-        is_split = bool(vars(connector).get("_range_load"))  # since 0.35.0, each may bring a part
+        is_split = bool(vars(connector).get("_range_load"))  # since 0.36.0, each may bring a part
         return chosen is not None and not is_split and _hands_over(type(connector._connectors[chosen]).__name__)
 
     @property
