@@ -100,7 +100,7 @@ def _is_large(found: np.ndarray, written: np.ndarray, reader: GroupReader) -> bo
 def _is_far(found: np.ndarray, written: np.ndarray, dtype: torch.dtype) -> bool:
     if not dtype.is_floating_point:
         return False
-    now, then = torch.from_numpy(np.stack([found, written])).view(dtype).double().numpy()
+    now, then = (torch.from_numpy(words.copy()).view(dtype).double().numpy() for words in (found, written))
     with np.errstate(all="ignore"):  # NaN is far from any number
         distance, *sizes = np.linalg.norm([now - then, now, then], axis=1)
         is_near = distance / max(*sizes, 1e-30) <= _FAR
