@@ -108,6 +108,7 @@ def test_kv_that_sglang_makes_up_is_no_arrival():
 def test_a_retracted_request_is_held_to_its_own_kv(backup):
     options = {"disaggregation_decode_retraction_backup": backup, "max_total_tokens": 48}
     options |= {} if ON_GPU else {"hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"}
+    options["variables"] = {"RIG_SLOWNESS": "10"}  # or on a GPU the first request may end before the last has arrived
     with disaggregated("llama", decode=options) as pair:
         decode = pair.decode
         outputs = serve_healthy(pair, [9, 10, 11], new_tokens=12)

@@ -91,15 +91,17 @@ def test_pages_of_an_unguarded_writer_are_unverified_and_recomputed(tmp_path):
     """The store is attached while the engine runs, and pages are of one token."""
     options = storage(tmp_path) | {"page_size": 1}
     with running("llama", "off", **options) as writer:
-        files = [store(writer, tmp_path, prompt)[0] for prompt in [writer.text(LENGTH) for _ in range(2)]]
+        files = [store(writer, tmp_path, prompt)[0] for prompt in [writer.text(LENGTH) for _ in range(3)]]
     with running("llama", variables=options["variables"], **hicache()) as engine:
         assert engine.ask("attach_storage", options["hicache_storage_backend_extra_config"], "wait_complete")[0]
-        good, bad, own = (engine.text(LENGTH) for _ in range(3))
+        good, swapped, zeroed, own = (engine.text(LENGTH) for _ in range(4))
         assert (load(engine, good), engine.arrivals(), engine.recomputed()) == (set(), (0, 0, 1), 1)
-        for file in files[1]:
-            zero(file)
-        assert load(engine, bad) == {"RECOMPUTE_MISMATCH"}
-        flip_a_bit(store(engine, tmp_path, own)[0][20])
+        for first, second in zip(files[1], files[2], strict=False):
+            swap(first, second), zero(second)
+        assert load(engine, swapped) == {"RECOMPUTE_MISMATCH"}
+        assert load(engine, zeroed) == {"ARRIVAL_CHANGED"}  # it takes no receipt to tell that no model wrote zeros
+        # Only whole runs are stored, since files that were written in one tick of the clock come in any order.
+        flip_a_bit(store(engine, tmp_path, own[: 16 * PAGES], 1)[0][20])
         assert load(engine, own) == {"ARRIVAL_CHANGED"}
 
 
@@ -129,7 +131,8 @@ def test_a_busy_engine_that_evicts_to_the_store_is_clean(tmp_path):
 def test_recurrent_states_on_the_host_and_in_the_store(tmp_path):
     options = storage(tmp_path) | {"max_mamba_cache_size": 24, "disable_overlap_schedule": True, "page_size": 1}
     options |= {"attention_backend": "torch_native"} | ({} if ON_GPU else {"hicache_mem_layout": "page_first_direct"})
-    with running("lfm2", canary=EXACTLY, **with_variables(options, SGLANG_MAMBA_CONV_DTYPE="float32")) as engine:
+    variables = {} if ON_GPU else {"SGLANG_MAMBA_CONV_DTYPE": "float32"}
+    with running("lfm2", canary=EXACTLY, **with_variables(options, **variables)) as engine:
         assert "recurrent state" in engine.coverage()
         prompts, states = [engine.text(32) for _ in range(4)], []
         for prompt in prompts:

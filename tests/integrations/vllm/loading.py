@@ -3,6 +3,10 @@
 import time
 from collections import Counter
 
+from integrations.vllm.rig import ON_GPU
+
+_PATIENCE = 60 if ON_GPU else 600
+
 
 def arrivals(engine):
     stats = engine.stats()
@@ -11,7 +15,7 @@ def arrivals(engine):
 
 def load(engine, prompt, keep_cache=False, **arguments):
     """What became of the one arrival of a request that is named "reader": an outcome, or the reason if it was bad."""
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + _PATIENCE
     while engine.core.scheduler.has_requests() or engine.core.batch_queue:  # a step or a store still holds blocks
         assert time.monotonic() < deadline
         engine.core.step_fn()
@@ -19,7 +23,10 @@ def load(engine, prompt, keep_cache=False, **arguments):
         engine.forget()
     before = arrivals(engine)
     engine.add("reader", prompt, 2, **arguments)
-    engine.last = engine.drain()["reader"]
+    while engine.llm.llm_engine.has_unfinished_requests():
+        assert time.monotonic() < deadline, "the load never ends"
+        for output in engine.llm.llm_engine.step():
+            engine.last = output
     outcomes, findings = list((arrivals(engine) - before).elements()), engine.findings()
     if outcomes == ["bad"]:
         ((reason, name),) = set(findings)

@@ -13,6 +13,7 @@ from integrations.vllm.rig import ON_GPU, running
 from kvcanary.serving import status_files
 
 FORKING = {} if ON_GPU else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # so that workers import nothing again
+_PATIENCE = 120 if ON_GPU else 600
 
 
 @contextmanager
@@ -36,6 +37,8 @@ def over_nixl(model, role, mode="log", **options):
 def overwrite(worker, block):
     with torch.inference_mode():
         worker.model_runner.kv_caches[-1][block].normal_()
+    if ON_GPU:  # no stream orders the other engine's read after this
+        torch.cuda.synchronize()
 
 
 def prefill(model, options, pipe):
@@ -59,6 +62,7 @@ def prefilling(model, **options):
 
     def hand_over(prompt, salt=None, is_reused=False):
         ours.send((prompt, salt, is_reused))
+        assert ours.poll(_PATIENCE), "the engine that prefills hangs"
         return json.loads(ours.recv())
 
     try:

@@ -96,7 +96,8 @@ class TestInAbortMode:
 
     def test_a_good_arrival_is_cached_and_so_is_one_that_follows_a_local_hit(self, engine, shelf):
         prompt, _ = stored(engine, shelf)
-        assert load(engine, prompt[: BLOCK + 1]) == "good"
+        # With one token left, a GPU would replay a decode graph, in which no layer asks for its load.
+        assert load(engine, prompt[: BLOCK + 2]) == "good"
         assert load(engine, prompt, keep_cache=True) == "good"
         assert load(engine, prompt, keep_cache=True) is None
         assert engine.last.num_cached_tokens == 3 * BLOCK

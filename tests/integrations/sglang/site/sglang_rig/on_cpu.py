@@ -1,8 +1,6 @@
 """Runs on a CPU what SGLang runs only on a GPU: its own Triton kernels, interpreted, and kvcanary's padded steps."""
 
 import copy
-import hashlib
-from array import array
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -89,22 +87,8 @@ def _allow_hicache():
         pool = import_module(f"sglang.srt.mem_cache.pool_host.{name}")
         pool.transfer_kv_direct = transfer
         pool.transfer_kv_all_layer_direct_lf_pf, pool.transfer_kv_per_layer_direct_pf_lf = to_pages, from_pages
-    keys = import_module("sglang.srt.mem_cache.cpp_utils.native_hash")
-    keys._load_native_hash_module = lambda: SimpleNamespace(get_hash=_page_keys)
     import_module("sglang.srt.mem_cache.pool_host.common")._cuda_host_register = lambda *args: None
     torch.cpu.Event.elapsed_time = lambda start, end: 1.0
-
-
-def _page_keys(tokens, length, _unit_width, is_bigram, prior, page_size):
-    """In place of SGLang's C++, which takes most of a minute to compile."""
-    keys, size = [], page_size or length
-    for start in range(0, length, size):
-        page = [
-            tokens[at + offset] for at in range(start, min(start + size, length)) for offset in range(1 + is_bigram)
-        ]
-        prior = hashlib.sha256((prior or b"") + array("I", page).tobytes()).digest()
-        keys.append(prior.hex())
-    return keys if page_size else keys[0]
 
 
 def allow_nixl():

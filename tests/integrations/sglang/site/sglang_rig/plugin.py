@@ -2,11 +2,14 @@
 
 import copy
 import gc
+import hashlib
 import multiprocessing
 import os
+from array import array
 from importlib import import_module
 from importlib.metadata import version
 from pkgutil import resolve_name
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -28,6 +31,8 @@ def prepare():
         multiprocessing.set_start_method = lambda *args, **kwargs: None
     else:  # the fused MLP needs CuTe DSL
         mock.patch("sglang.srt.layers.dual_gemm.DualGemm._select_mode", return_value=None).start()
+    keys = import_module("sglang.srt.mem_cache.cpp_utils.native_hash")
+    keys._load_native_hash_module = lambda: SimpleNamespace(get_hash=_page_keys)
     entries = import_module(f"sglang.srt.models.{os.environ.get('RIG_MODEL', 'llama')}").EntryClass
     models = import_module("sglang.srt.models.registry").ModelRegistry.models
     models.update({each.__name__: each for each in (entries if isinstance(entries, list) else [entries])})
@@ -63,6 +68,18 @@ def prepare():
         _show_the_schedulers_accounts()
     if bug := os.environ.get("RIG_PLANT"):
         resolve_name(bug)()
+
+
+def _page_keys(tokens, length, _unit_width, is_bigram, prior, page_size):
+    """In place of SGLang's C++, which needs OpenSSL's headers and takes most of a minute to compile."""
+    keys, size = [], page_size or length
+    for start in range(0, length, size):
+        page = [
+            tokens[at + offset] for at in range(start, min(start + size, length)) for offset in range(1 + is_bigram)
+        ]
+        prior = hashlib.sha256((prior or b"") + array("I", page).tobytes()).digest()
+        keys.append(prior.hex())
+    return keys if page_size else keys[0]
 
 
 def _give_gemma_a_window_pool():
@@ -148,7 +165,7 @@ def _let_the_scheduler_run_ahead():
     def slow_forward(self, *args, **kwargs):
         output = forward(self, *args, **kwargs)
         if self.device == "cuda":
-            torch.cuda._sleep(_CYCLES)
+            torch.cuda._sleep(_CYCLES * int(os.environ.get("RIG_SLOWNESS", "1")))
         return output
 
     runner._forward_raw = slow_forward
