@@ -256,7 +256,9 @@ class ArrivalChecker:
     def _by_note(self, arrival: ArrivedKV, runs: Runs, parts: list[NotePart]) -> Iterator[RunFinding]:
         found, writer = runs.fingerprints(), self._writer(arrival)
         expected = _note_part(arrival, writer, runs, found)
-        return judge_by_note(runs.reader, found, expected, parts, functools.partial(self._is_stale, writer))
+        # Old weights that are allowed must not hide what became of the bytes.
+        minds_age = not self._allows_stale(arrival)
+        return judge_by_note(runs.reader, found, expected, parts, lambda old: minds_age and self._is_stale(writer, old))
 
     def _by_ledgers(self, case: _OpenArrival, runs: Runs, unasked: list[bytes]) -> Iterator[RunFinding]:
         """`unasked` gets the keys that the server may know more of."""
@@ -293,6 +295,9 @@ class ArrivalChecker:
             own.weights not in (UNKNOWN, writer.weights) and writer.weights in self._weights_had
         )
 
+    def _allows_stale(self, arrival: ArrivedKV) -> bool:
+        return self._guard.settings.allow_stale_weights or arrival.may_be_stale
+
     def _conclude(self, case: _OpenArrival, judged: list[_JudgedRun]) -> ArrivalOutcome:
         arrival, guard = case.arrival, self._guard
         findings = {each.finding for each in judged}
@@ -301,7 +306,7 @@ class ArrivalChecker:
         # Two tenants' KV may have the same bytes. So it is a leak only if nobody else could have written it.
         if not (self._has_unknown_writers or self._local.has_forgotten):
             meanings[RunFinding.TWIN] = RunFinding.FOREIGN
-        if guard.settings.allow_stale_weights or arrival.may_be_stale:
+        if self._allows_stale(arrival):
             meanings[RunFinding.STALE] = RunFinding.EXACT
         judged = [each._replace(finding=meanings.get(each.finding, each.finding)) for each in judged]
 

@@ -210,6 +210,13 @@ def test_a_hand_over_must_be_exact_and_the_requests_own():
     assert Worker(dtype=torch.float16).load(TOKENS, KV.half(), note=note, salt="a") == "UNVERIFIED"
 
 
+def test_a_hand_over_from_weights_that_are_allowed_to_be_old_must_still_be_exact():
+    note, receiver = Worker(model=b"old").send(TOKENS, KV), Worker(allow_stale_weights=True)
+    assert receiver.load(TOKENS, KV, note=note) == "GOOD"
+    assert receiver.load(TOKENS, flipped(KV, 0), note=note) == "ARRIVAL_CHANGED"
+    assert receiver.load(TOKENS, KV, note=Worker(ranks=2, model=b"old").send(TOKENS, KV)) == "UNVERIFIED"
+
+
 @quickly
 @given(st.recursive(st.none() | st.text() | st.integers(), st.lists) | st.integers(0, 200))
 def test_a_note_that_cannot_be_read_leaves_its_arrival_unverified(note):
