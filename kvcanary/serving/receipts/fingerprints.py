@@ -62,7 +62,8 @@ class GroupReader:
         form: Equal for the groups whose fingerprints can be compared.
         record: One head's fingerprint of one run. `whole` changes with any word. The others say how it has changed:
             `tokens` and `cells` in which positions and half layers, and `samples`, a word of each position, how much.
-        sampled_types: What each of the samples holds.
+        cell_layers: The layer of each cell.
+        sampled_layers, sampled_types: The layer of each sample, and what it holds.
     """
 
     def __init__(self, group: LayerGroup) -> None:
@@ -79,6 +80,8 @@ class GroupReader:
         )
         # Spread over the layers. Where K and V are views of their own, both get a turn.
         sampled = [min(at * len(self._views) // RUN | at % 2, len(self._views) - 1) for at in range(RUN)]
+        self.cell_layers = np.repeat([layer for layer, _ in group.views], _HALVES)
+        self.sampled_layers = [group.views[index][0] for index in sampled]
         self.sampled_types = [self._views[index].dtype for index in sampled]
         self._sampled, self._offsets = upload([sampled, range(RUN)], self._views[0].tensor.device)
         self._cell_keys = _keys(cells * RUN, 1 << 32, self._offsets.device).view(-1, 1, RUN, 1, _HALVES)

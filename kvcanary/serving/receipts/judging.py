@@ -65,7 +65,9 @@ def judge_by_receipts(
         return RunFinding.NO_RECEIPT if is_exact.any() or found["whole"].any() else RunFinding.CHANGED
     pairs = [(found[ours], written) for ours, written in present if not is_exact[ours].all()]
     is_confined = any(
-        _in_few_cells(*pair) or (not may_mix_writers and _in_few_positions(*pair, length)) for pair in pairs
+        (_in_few_cells(*pair) and not _is_late_rounding(*pair, reader, length))
+        or (not may_mix_writers and _in_few_positions(*pair, length))
+        for pair in pairs
     )
     is_damaged = is_confined or all(_is_large(*pair, reader) for pair in pairs)
     return RunFinding.CHANGED if is_damaged else RunFinding.ROUNDED
@@ -81,6 +83,23 @@ def _shared_heads(reader: GroupReader, writer: Writer, count: int) -> tuple[slic
 
 def _in_few_cells(found: np.ndarray, written: np.ndarray) -> bool:
     return bool((found["cells"] != written["cells"]).mean() <= _CONFINED_SHARE)
+
+
+def _is_late_rounding(found: np.ndarray, written: np.ndarray, reader: GroupReader, length: int) -> bool:
+    """Other rounding may begin in a late layer. It then reaches most of the last one, and the last position.
+
+    So does a last layer that was never loaded. Only a sample from the changed layers can tell the two apart.
+    """
+    cells, positions = found["cells"] != written["cells"], (found["tokens"] != written["tokens"]).any(0)
+    if cells[:, reader.cell_layers == reader.cell_layers.max()].mean() <= 0.5 or not positions[length - 1]:
+        return False
+    first_layer = reader.cell_layers[cells.any(0)].min()
+    are_far = [
+        _is_far(found["samples"][:, at], written["samples"][:, at], reader.sampled_types[at])
+        for at in np.flatnonzero(positions)
+        if reader.sampled_layers[at] >= first_layer and reader.sampled_types[at].is_floating_point
+    ]
+    return bool(are_far) and not any(are_far)
 
 
 def _in_few_positions(found: np.ndarray, written: np.ndarray, length: int) -> bool:

@@ -58,6 +58,9 @@ DAMAGE = {
     "NaN": torch.full_like(KV, torch.nan),
     "negated": -KV,
     "a layer that came late": replaced(2, OTHER),
+    "the last layer came late": replaced(LAYERS - 1, OTHER),
+    "the last layer, zeroed": replaced(LAYERS - 1, ZEROS),
+    "half a page of the last layer": replaced((LAYERS - 1, slice(32, 40)), OTHER),
     "half the layers came late": replaced(slice(2, None), OTHER),
     "half a page": replaced((ALL, slice(40, None)), OTHER),
     "one token": replaced((ALL, 20), OTHER),
@@ -85,6 +88,7 @@ def quantised(bits):
 HARMLESS = {
     "another batch": rounded_otherwise(KV),
     "another last chunk": rounded_otherwise(KV, first_token=46),
+    "rounding that begins in the last layer": replaced(LAYERS - 1, rounded_otherwise(KV)),
     "fp8": KV.to(torch.float8_e4m3fn).bfloat16(),
     "4 bits": quantised(4),
     "3 bits": quantised(3),
