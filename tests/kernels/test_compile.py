@@ -13,12 +13,14 @@ import sys
 from triton.backends.compiler import GPUTarget
 from kvcanary.kernels.plan import plan_offsets_kernel
 from kvcanary.kernels.catalogue import variants
+from kvcanary.kernels.run_sums import run_sums_kernel
 from kvcanary.kernels.tuning import Tuning
 from kvcanary.kernels.window_list import window_list_kernel
 
 name, width = sys.argv[1], int(sys.argv[2])
 target = GPUTarget("cuda", int(name[3:]), 32) if name.startswith("sm_") else GPUTarget("hip", name, 64)
 others = {"plan": plan_offsets_kernel.variant(BLOCK=128), "window": window_list_kernel.variant(TILE=1024)}
+others["runs"] = run_sums_kernel.variant(RUN=16, TILE=32)
 for label, variant in (variants(Tuning(), width) | others).items():
     compiled = variant.compile(target)
     assert compiled.asm["cubin" if target.backend == "cuda" else "hsaco"]
@@ -48,7 +50,7 @@ def test_every_kernel_compiles(target, kv_width):
 def test_a_process_that_compiles_imports_no_interpreter():
     script = """
 import sys
-from kvcanary.kernels import token_table, triton_backend, window_list
+from kvcanary.kernels import run_sums, token_table, triton_backend, window_list
 print([name for name in sys.modules if name.startswith(("kvcanary.kernels.cpu", "triton.runtime.interpreter"))])
 """
     assert compiling(script).strip() == "[]"

@@ -94,7 +94,7 @@ class ArrivalChecker:
         self.model, self._guard, settings = model, guard, guard.settings
         self._local = LocalLedger(settings.receipt_bytes)
         self._shared = SharedLedger(settings.receipts) if settings.receipts else None
-        self._reader_of = functools.cache(GroupReader)
+        self._reader_of = functools.cache(functools.partial(GroupReader, backend=settings.checks().backend))
         self._unfiled: deque[tuple[HeldKV, Writer, Runs]] = deque()
         self._open: list[_OpenArrival] = []
         self._weights_had: set[bytes] = set()
@@ -125,7 +125,7 @@ class ArrivalChecker:
             (own,), writer = self._read([held], from_start=False), self._writer(held)
             if issues_receipts:
                 self._issue(held, own)
-        return lambda: [_note_part(held, writer, runs, runs.fingerprints()).pack() for runs in own]
+        return lambda: [_note_part(held, writer, runs).pack() for runs in own]
 
     def _read(self, helds: Sequence[HeldKV], from_start: bool = True) -> list[list[Runs]]:
         """The runs of each. Those of one layer group share their launches."""
@@ -232,7 +232,7 @@ class ArrivalChecker:
             case.lookup, case.is_unanswered, case.is_waiting = None, answer is None, False
 
     def _judge(self, case: _OpenArrival) -> list[_JudgedRun] | None:
-        """None, if the server has yet to answer."""
+        """The runs that are not exact. None, if the server has yet to answer."""
         self._take_answer(case)
         if case.is_waiting:
             return None
@@ -244,8 +244,9 @@ class ArrivalChecker:
             else:
                 findings = self._by_ledgers(case, runs, unasked)
             for number, finding in enumerate(findings):
-                judged.append(_JudgedRun(_allowing_for_edges(finding, case.arrival, runs, number), runs, number))
-        if any(each.finding is not RunFinding.EXACT for each in judged):
+                if finding is not RunFinding.EXACT:
+                    judged.append(_JudgedRun(_allowing_for_edges(finding, case.arrival, runs, number), runs, number))
+        if judged:
             if case.lookup is None and not case.is_unanswered:
                 self._ask(case, unasked)
             if case.lookup:
@@ -254,11 +255,11 @@ class ArrivalChecker:
         return judged
 
     def _by_note(self, arrival: ArrivedKV, runs: Runs, parts: list[NotePart]) -> Iterator[RunFinding]:
-        found, writer = runs.fingerprints(), self._writer(arrival)
-        expected = _note_part(arrival, writer, runs, found)
+        writer = self._writer(arrival)
+        expected = _note_part(arrival, writer, runs)
         # Old weights that are allowed must not hide what became of the bytes.
         minds_age = not self._allows_stale(arrival)
-        return judge_by_note(runs.reader, found, expected, parts, lambda old: minds_age and self._is_stale(writer, old))
+        return judge_by_note(runs.reader, expected, parts, lambda old: minds_age and self._is_stale(writer, old))
 
     def _by_ledgers(self, case: _OpenArrival, runs: Runs, unasked: list[bytes]) -> Iterator[RunFinding]:
         """`unasked` gets the keys that the server may know more of."""
@@ -323,7 +324,7 @@ class ArrivalChecker:
         if violation := _violation(case, judged):
             outcome = ArrivalOutcome.BAD
         else:
-            outcome = ArrivalOutcome.UNVERIFIED if gaps or not judged else ArrivalOutcome.GOOD
+            outcome = ArrivalOutcome.UNVERIFIED if gaps or not case.runs else ArrivalOutcome.GOOD
         guard.add_to_totals(
             tokens_arrived=max(0, end - arrival.start),
             tokens_unverified=0 if violation else int(is_unverified.sum()),
@@ -359,16 +360,16 @@ def _keys_of_sources(held: HeldKV, runs: Runs) -> list[bytes]:
     return [formats.key_of_source(runs.reader.form, source) for source in _sources(held, runs)]
 
 
-def _note_part(held: HeldKV, writer: Writer, runs: Runs, fingerprints: np.ndarray) -> NotePart:
-    listed = np.empty(len(fingerprints), formats.note_record(runs.reader.heads))
-    listed["end"], listed["chain"], listed["whole"] = runs.ends, held.chains[runs.ends - 1], fingerprints["whole"]
+def _note_part(held: HeldKV, writer: Writer, runs: Runs) -> NotePart:
+    listed = np.empty(len(runs.ends), formats.note_record(runs.reader.heads))
+    listed["end"], listed["chain"], listed["whole"] = runs.ends, held.chains[runs.ends - 1], runs.wholes()
     writer = writer._replace(first_head=runs.reader.group.first_head)
     return NotePart(runs.reader.form, held.owner, held.has_media, writer, listed)
 
 
 def _allowing_for_edges(finding: RunFinding, arrival: ArrivedKV, runs: Runs, number: int) -> RunFinding:
     """A first run may hold this engine's own KV too, and nobody may have stopped writing where a last run ends."""
-    if finding is RunFinding.EXACT or runs.reader.group.is_state:
+    if runs.reader.group.is_state:
         return finding
     start, end = runs.starts[number], runs.ends[number]
     is_mixed = start < arrival.start and (arrival.note is None or finding is RunFinding.CHANGED)

@@ -9,13 +9,15 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from ...configure import choose_backend
 from ...kv_view import KVView
+from ...reference import ReferenceBackend
 from ...splitmix import mix
 from ..recompute import LayerGroup, Span
 from ..uploads import upload
@@ -45,18 +47,26 @@ class Runs(NamedTuple):
         if self.is_copied is not None:
             self.is_copied.synchronize()
 
+    def wholes(self) -> np.ndarray:
+        """Only the field `whole` of `fingerprints`, in a fraction of the time. This waits for the device."""
+        self.wait()
+        return self.words.numpy()[:, :, :RUN].sum(2)
+
     def fingerprints(self) -> np.ndarray:
         """`[runs, heads]` of `reader.record`. This waits for the device."""
         self.wait()
         tokens, samples, cells = np.split(self.words.numpy(), [RUN, 2 * RUN], axis=2)
         records = np.empty(tokens.shape[:2], self.reader.record)
-        records["whole"], records["samples"] = tokens.sum(2), samples
+        records["whole"], records["samples"] = self.wholes(), samples
         records["tokens"], records["cells"] = tokens >> 32, cells >> 48
         return records
 
 
 class GroupReader:
     """Fingerprints one layer group. The first dimension of each row counts heads, unless it is the only one.
+
+    With the Triton `backend`, one kernel reads the usual pools: those whose views are all alike, and in which a head's
+    row is whole words with no gap. Plain PyTorch reads the others, and gives the same fingerprints.
 
     Attributes:
         form: Equal for the groups whose fingerprints can be compared.
@@ -66,7 +76,7 @@ class GroupReader:
         sampled_layers, sampled_types: The layer of each sample, and what it holds.
     """
 
-    def __init__(self, group: LayerGroup) -> None:
+    def __init__(self, group: LayerGroup, backend: str = "reference") -> None:
         self.group, self._views = group, [view for _, view in group.views]
         counts = {1 if group.is_state or len(view.row_shape) < 2 else view.row_shape[0] for view in self._views}
         if len(counts) != 1:
@@ -86,6 +96,19 @@ class GroupReader:
         self._sampled, self._offsets = upload([sampled, range(RUN)], self._views[0].tensor.device)
         self._cell_keys = _keys(cells * RUN, 1 << 32, self._offsets.device).view(-1, 1, RUN, 1, _HALVES)
         self._rows: dict[KVView, tuple[int, torch.Tensor]] = {}  # each with the address that its tensor had
+        self._addresses: tuple[list[int], torch.Tensor] | None = None  # on the host and on the device
+        has_triton = choose_backend(backend, self._offsets.device) is not ReferenceBackend
+        self._kernel = self._load_kernel() if has_triton else None
+
+    def _load_kernel(self) -> Callable[..., torch.Tensor] | None:
+        first = self._views[0]
+        is_usual = len({*map(_kind_of, self._views)}) == 1 and len(first.row_shape) <= 2 and _holds_whole_words(first)
+        if self.group.is_state or not is_usual or first.row_bytes // self.heads % (_HALVES * _WORD_BYTES):
+            return None
+        from ...kernels.run_sums import summer
+
+        rows = self._rows_of(first) if len(first.row_shape) == 2 else self._rows_of(first).unsqueeze(3)
+        return summer(rows, _keys(rows.shape[-1] // _HALVES, 0, rows.device), self._cell_keys, self._sampled)
 
     @torch.inference_mode()
     def read(self, spans: Sequence[Span]) -> list[Runs]:
@@ -98,7 +121,7 @@ class GroupReader:
         shape = (len(all_slots), self.heads, 2 * RUN + _HALVES * len(self._views))
         words = torch.empty(shape, dtype=torch.int64, device="cpu", pin_memory=all_slots.is_cuda)
         widest = all_slots.shape[1] * max(view.row_bytes for view in self._views)
-        chunk = max(1, min(_MOST_RUNS, _BATCH_BYTES // widest))
+        chunk = _MOST_RUNS if self._kernel else max(1, min(_MOST_RUNS, _BATCH_BYTES // widest))
         for some, counts, target in zip(all_slots.split(chunk), filled.split(chunk), words.split(chunk), strict=True):
             target.copy_(self._sum_up(some, counts), non_blocking=True)
         is_copied = torch.cuda.current_stream(all_slots.device).record_event() if all_slots.is_cuda else None
@@ -114,6 +137,8 @@ class GroupReader:
 
     def _sum_up(self, slots: torch.Tensor, filled: torch.Tensor) -> torch.Tensor:
         """`[runs, heads, words]`: a sum for each position, a sample of each, and a sum for each half of each view."""
+        if self._kernel:
+            return self._kernel(self._addresses_now(), slots, filled)
         sums, samples = [], []
         for words in self._batches(slots):
             samples.append(words[..., 1, words.shape[-1] // 2].clone())
@@ -126,6 +151,13 @@ class GroupReader:
         sampled = torch.cat(samples)[self._sampled, :, self._offsets].transpose(0, 1) * is_filled
         by_cell = parts.sum(2).permute(1, 2, 0, 3).flatten(2)
         return torch.cat([parts.sum((0, 4)).transpose(1, 2), sampled.transpose(1, 2), by_cell], 2)
+
+    def _addresses_now(self) -> torch.Tensor:
+        """An engine may move a pool's storage, as when it wakes from sleep."""
+        addresses = [view.tensor.data_ptr() for view in self._views]
+        if self._addresses is None or addresses != self._addresses[0]:
+            self._addresses = addresses, upload([addresses], self._offsets.device)[0]
+        return self._addresses[1]
 
     def _batches(self, slots: torch.Tensor) -> Iterator[torch.Tensor]:
         """Copies of the rows, as `[views, runs, RUN, heads, halves, words]`. Views that are alike share launches."""

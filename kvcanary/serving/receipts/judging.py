@@ -136,12 +136,12 @@ def judge_by_sources(own: RunSource, sources: Sequence[RunSource], may_be_alike:
 
 def judge_by_note(
     reader: GroupReader,
-    found: np.ndarray,
     expected: NotePart,
     parts: Sequence[NotePart],
     is_stale: Callable[[Writer], bool],
 ) -> Iterator[RunFinding]:
-    """One finding for each run. `found` is `[runs, heads]`, and `expected` the note that this worker would send."""
+    """One finding for each run. `expected` is the note that this worker would send for what has arrived."""
+    found = expected.runs["whole"]  # [runs, heads]
     is_known, is_right = np.zeros((2, *found.shape), dtype=bool)
     is_foreign, is_old = np.zeros((2, len(found)), dtype=bool)
     for part in parts:
@@ -149,7 +149,7 @@ def judge_by_note(
         _, here, there = np.intersect1d(expected.runs["end"], part.runs["end"], return_indices=True)
         is_known[here, ours] = True
         # Several ranks may hold the same head, and its bytes come from any one of them.
-        is_right[here, ours] |= found["whole"][here, ours] == part.runs["whole"][there, theirs]
+        is_right[here, ours] |= found[here, ours] == part.runs["whole"][there, theirs]
         is_foreign |= part.owner != expected.owner
         if not (part.has_media or expected.has_media):
             is_foreign[here] |= expected.runs["chain"][here] != part.runs["chain"][there]
