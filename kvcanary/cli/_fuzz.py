@@ -68,7 +68,7 @@ def _known_causes(options: argparse.Namespace, seats: list[int | None]) -> tuple
     from ._saved import read_all, replay
 
     causes: list[Cause] = []
-    for saved in read_all(options.known, _targets.chosen(options)[0]):
+    for saved in read_all(options.known, list(_targets.given(options))):
         failures = replay(saved, options, seats, options.tx).failures
         causes += [failure.cause for failure in failures]
         verdict = "; ".join(", ".join(failure.cause) for failure in failures) or "it passes now, and sets nothing aside"

@@ -24,7 +24,6 @@ def run(options: argparse.Namespace) -> int:
         from . import _server
 
         return _server.write_script(options) if options.script else _server.replay(options)
-    option, _ = _targets.chosen(options)
     # A worker outlives a case that crashes or hangs. A caller that has torch already, such as a test or a debugger,
     # wants the case in its own process.
     seats = _targets.local_seats(options.device, 0 if "torch" in sys.modules else 1)
@@ -32,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     from ._findings import show
     from ._saved import read_all, replay
 
-    files, verdicts = read_all(options.paths, option), Counter[str]()
+    files, verdicts = read_all(options.paths, list(_targets.given(options))), Counter[str]()
     for saved in files:
         if len(files) > 1:
             print(printable(f"\n== {saved.path}"))

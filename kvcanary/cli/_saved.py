@@ -23,30 +23,30 @@ def _files(path: Path) -> list[Path]:
     return files
 
 
-def _trial(path: Path, case: Any, property_name: str | None, option: str | None) -> Trial:
+def _trial(path: Path, case: Any, property_name: str | None, options: Sequence[str]) -> Trial:
     names = [property_name] if property_name else CASE_TYPES[type(case)]
     if not names:
         kind = type(case).__name__
         raise ValueError(f"kv-canary: {path}: a {kind} runs in your own test: read it there with load_case")
     for name in names:
-        if _targets.option_for(name) == option:
+        if _targets.option_for(name) in (options or [None]):
             return Trial.of(case, name)
     needed = _targets.option_for(names[0])
     advice = (
         f"name the {'server' if needed == '--server' else 'code'} to run it on with {needed}"
         if needed
-        else f"it takes no {option}"
+        else f"it takes no {' or '.join(options)}"
     )
     raise ValueError(f"kv-canary: {path}: this is a case of {names[0]!r}: {advice}")
 
 
-def read_all(paths: Sequence[Path], option: str | None) -> list[SavedTrials]:
-    """Every file, and each folder's files. Raises ValueError if one is no case for the target that `option` names."""
+def read_all(paths: Sequence[Path], options: Sequence[str]) -> list[SavedTrials]:
+    """Every file, and each folder's files. Raises ValueError if one is no case for any target that `options` name."""
     found = []
     for path in dict.fromkeys(file for each in paths for file in _files(each)):
         saved = read_file(path)
         cases = [*saved.earlier, (saved.case, saved.property_name)]
-        found.append(SavedTrials(path, tuple(_trial(path, case, name, option) for case, name in cases)))
+        found.append(SavedTrials(path, tuple(_trial(path, case, name, options) for case, name in cases)))
     return found
 
 
@@ -54,7 +54,8 @@ def replay(
     saved: SavedTrials, options: argparse.Namespace, seats: list[int | None], gateways: Sequence[str] = ()
 ) -> Results:
     """Run it in one new worker, or with no place for one in this process. Raises ValueError for no verdict."""
-    option, target = _targets.chosen(options)
+    option = _targets.option_for(saved.trials[-1].property_name)
+    target = getattr(options, option) if option else None
     config = WorkerConfig(None, 0, _targets.worker_device(options.device, seats), target, cases=1, given=saved.trials)
     campaign = Campaign(_targets.suite_maker(option), config)
     campaign.run(seats, gateways)

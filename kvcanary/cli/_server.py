@@ -154,7 +154,7 @@ def fuzz(options: argparse.Namespace, seed: int, seconds: float | None) -> int:
 
 def _read_cases(options: argparse.Namespace) -> dict[Path, ServerTraffic]:
     cases = {}
-    for saved in read_all(options.paths, "--server"):
+    for saved in read_all(options.paths, ["--server"]):
         if len(saved.trials) > 1:
             raise ValueError(f"kv-canary: {saved.path}: a server's traffic has no earlier cases")
         cases[saved.path] = saved.trials[0].case()

@@ -13,7 +13,7 @@ from ._server_process import ServerProcess
 
 FORMAT, VERSION = "kvcanary-server-verdict", 1
 _REQUESTS_SHOWN = 12
-_MORE_TIME = "give it more --seconds"
+_MORE_TIME = "give it more --seconds or --cases"
 # Each situation, and what a server of each engine needs for it. Those with no entry need only time.
 _NEEDS: dict[str, dict[str, str]] = {
     "prefix_hit": {"vllm": "add --enable-prefix-caching", "sglang": "leave out --disable-radix-cache"},
@@ -73,7 +73,9 @@ class ServerVerdict:
         if not can_fill:
             return f"no traffic can fill a pool of {server.size.pool_tokens:,} tokens: {flag}"
         if not cases["crowd" if situation == "preemption" else "flood"]:
-            return f"there was no time to fill a pool of {server.size.pool_tokens:,} tokens: {_MORE_TIME}, or {flag}"
+            return (
+                f"the run ended before it filled a pool of {server.size.pool_tokens:,} tokens: {_MORE_TIME}, or {flag}"
+            )
         return f"{_MORE_TIME}, or {flag}"
 
     @property

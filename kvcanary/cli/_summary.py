@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..serving.sinks import describe
 from ..serving.status_files import UNSETTLED_SUSPECTS, WorkerStatus
+from ._numbers import counted
 
 _SHOWN = 10  # violations
 
@@ -25,7 +26,7 @@ class Summary:
 
     def lines(self) -> Iterator[str]:
         attached = [each for each in self.workers if each.attached]
-        yield f"kv-canary: {len(attached)} worker{'' if len(attached) == 1 else 's'} attached: {describe(self._totals)}"
+        yield f"kv-canary: {counted(len(attached), 'worker')} attached: {describe(self._totals)}"
         yield from [f"  {each.worker}: {text}" for each in self.workers for text in each.violations][:_SHOWN]
         cases = [incident["case"] for each in self.workers for incident in each.incidents if incident["case"]]
         yield from (f"  an incident's traffic is saved in {case}" for case in cases[:_SHOWN])
@@ -59,12 +60,13 @@ class Summary:
     def _recomputation(self) -> Iterator[str]:
         totals = self._totals
         if totals["requests_recomputed"]:
-            yield f"  recomputed: {totals['requests_recomputed']:,} requests, {totals['tokens_recomputed']:,} tokens"
+            requests, tokens = totals["requests_recomputed"], totals["tokens_recomputed"]
+            yield f"  recomputed: {counted(requests, 'request')}, {counted(tokens, 'token')}"
         causes = sum((Counter(each.not_recomputed) for each in self.workers), Counter[str]())
         if causes:
             tokens = totals["tokens_not_recomputed"]
             why = ", ".join(f"{count:,} {cause}" for cause, count in causes.most_common())
-            yield f"  not recomputed: {causes.total():,} requests, {tokens:,} tokens ({why})"
+            yield f"  not recomputed: {counted(causes.total(), 'request')}, {counted(tokens, 'token')} ({why})"
 
     def _verdict(self) -> str:
         if found := self._totals["violations_found"]:

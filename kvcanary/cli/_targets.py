@@ -46,12 +46,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(option, metavar="TARGET", dest=option, help=target.help)
 
 
+def given(options: argparse.Namespace) -> dict[str, str]:
+    """Each target, by the option that names it."""
+    return {option: target for option in _TARGETS if (target := getattr(options, option)) is not None}
+
+
 def chosen(options: argparse.Namespace) -> tuple[str | None, str | None]:
-    """The option that names a target, and the target."""
-    given = [(option, target) for option in _TARGETS if (target := getattr(options, option)) is not None]
-    if len(given) > 1:
-        raise ValueError(f"kv-canary: give only one of {' and '.join(option for option, _ in given)}")
-    return given[0] if given else (None, None)
+    """The one option that names a target, and the target."""
+    if len(targets := given(options)) > 1:
+        raise ValueError(f"kv-canary: give only one of {' and '.join(targets)}")
+    return targets.popitem() if targets else (None, None)
 
 
 def suite_maker(option: str | None) -> SuiteMaker:

@@ -5,7 +5,7 @@ A release that lacks a name loses the checks that list it, and says so. `a|b` is
 
 from kvcanary.serving.versions import ESSENTIAL, Release
 
-FEATURES = "whether a feature is on that it does not support"
+FEATURES = "that no unsupported feature is on"
 FREES = "reads of freed slots"
 WINDOWS = "the sliding-window layers"
 STATES = "recurrent state"

@@ -42,7 +42,7 @@ def test_each_rank_is_guarded_and_the_last_request_is_audited_and_recomputed(tmp
     assert done.returncode == 0, done.stderr[-3000:]
     assert f"attached: {2 * ranks} steps, {21 * ranks} new tokens" in done.stderr
     assert f"{ranks} exit audits, " in done.stderr
-    assert done.stderr.endswith("  recomputed: 1 requests, 21 tokens\nkv-canary: clean.\n"), done.stderr[-3000:]
+    assert done.stderr.endswith("  recomputed: 1 request, 21 tokens\nkv-canary: clean.\n"), done.stderr[-3000:]
 
 
 def test_raise_stops_an_engine_that_only_logs_what_a_worker_raises(tmp_path):

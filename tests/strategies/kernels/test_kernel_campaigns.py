@@ -114,6 +114,14 @@ def test_a_finding_is_shrunk_saved_and_replayed(fuzz, command, option, name, men
     assert f"name the code to run it on with {option}" in command("replay", path)[1]
 
 
+def test_a_folder_with_findings_of_two_kinds_replays_each_on_its_own_target(fuzz, command):
+    assert fuzz("wrong_store", "--kv-write")[0] == fuzz("wrong_copy", "--kv-copy")[0] == 1
+    replay = ["replay", "kvcanary-findings", "--kv-write", "my_kernels:right_store"]
+    assert "name the code to run it on with --kv-copy" in command(*replay)[1]
+    assert "Of 2 files, 1 failed, 1 passed." in command(*replay, "--kv-copy", "my_kernels:wrong_copy")[1]
+    assert command(*replay, "--kv-copy", "my_kernels:right_copy")[0] == 0
+
+
 def test_each_bug_is_a_finding_with_only_the_settings_that_it_needs(fuzz):
     cases = map(load_case, fuzz("three_bugs", cases=8)[2])
     assert {(*case.probes, *case.extras, case.head_dim, case.dtype, case.batch.sliding_window) for case in cases} == {
