@@ -40,6 +40,7 @@ from .plan.calls import (
     planned_windows,
 )
 from .random_steps import random_step
+from .receipts import check_receipts, planned_receipts, receipt_cases
 from .recomputation import check_recomputation, recompute_cases
 from .situations import SITUATIONS, lifetime_situations, log_situations, long_situations, step_situations
 from .steps import fault_steps, garbage_steps, healthy_steps, range_steps, state_steps
@@ -79,6 +80,7 @@ _OF_THE_KERNELS = [
     Property("large plans", plan_cases, check_large_plan, 3, planned=planned_plans),
     Property("token tables", token_cases, check_tokens, 2, planned=planned_tokens),
     Property("window lists", window_cases, check_windows, 2, planned=planned_windows),
+    Property("receipts", receipt_cases, check_receipts, 1, planned=planned_receipts),
     Property("violation log", log_cases, check_log, 2, log_situations, planned_logs),
 ]
 _LINUX_ONLY = [

@@ -2,14 +2,11 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from kvcanary import KVView
 from kvcanary.opaque import ShareView
 from kvcanary.serving.receipts import RUN, GroupReader
 from kvcanary.serving.recompute import LayerGroup, Span
-from kvcanary.strategies import kv_layouts
 
 pytest.importorskip("triton", reason="Triton is not available on this platform")
 
@@ -55,21 +52,6 @@ def test_the_kernel_reads_the_usual_pools(pool, kvcanary_device):
     kernel, plain = readers(USUAL[pool](device=kvcanary_device))
     assert (kernel._kernel is not None, plain._kernel) == (True, None)
     assert_they_agree(kernel, plain, [RUN + 1, 1, RUN, RUN - 1])
-
-
-def test_any_pool_gives_the_same_fingerprints_on_both_backends(kvcanary_device):
-    uses_the_kernel = set()
-
-    @settings(max_examples=120, deadline=None, derandomize=True)
-    @given(kv_layouts(max_layers=3, max_heads=2, max_head_dim=160), st.integers(1, 2 * RUN + 1))
-    def check(layout, length):
-        for view in layout.build(3 * RUN, kvcanary_device):
-            kernel, plain = readers([view, view])
-            uses_the_kernel.add(kernel._kernel is not None)
-            assert_they_agree(kernel, plain, [length])
-
-    check()
-    assert uses_the_kernel == {False, True}
 
 
 def test_the_kernel_follows_a_pool_that_moves(kvcanary_device):
