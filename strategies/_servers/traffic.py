@@ -162,6 +162,24 @@ def _next_turn(draft: _TrafficDraft, request: TimedRequest) -> TimedRequest:
     return replace(request, prompt=(*request.prompt, answer, *draft.fresh(draft.source.integer(1, 3))))
 
 
+def _turns_at_an_edge(draft: _TrafficDraft, request: TimedRequest) -> TimedRequest:
+    """Answers that end one token before a page's edge, on it and one token past it, each with a next turn.
+
+    An answer's last token has no KV, so an engine that miscounts here caches a page that it has not filled.
+    """
+    page = draft.size.page_size
+    edge = max(4, request.prompt_len // page * page, page)
+    turns = []
+    for end in (edge - 1, edge, edge + 1):
+        prompt = cut(request.prompt, 0, max(0, end - 4)) + draft.fresh(1)
+        first = replace(request, prompt=prompt)
+        turns.append(draft.add(replace(first, new_tokens=max(1, end - first.prompt_len))))
+    *earlier, last = (_next_turn(draft, replace(turn, new_tokens=1, wait=0)) for turn in turns)
+    for turn in earlier:
+        draft.add(turn)
+    return last
+
+
 def _sampled(draft: _TrafficDraft, request: TimedRequest) -> TimedRequest:
     return replace(request, samples=draft.source.integer(2, 3), new_tokens=request.new_tokens + 1)
 
@@ -169,7 +187,7 @@ def _sampled(draft: _TrafficDraft, request: TimedRequest) -> TimedRequest:
 _Relative = Callable[[_TrafficDraft, TimedRequest], TimedRequest]
 _RELATIVES: tuple[_Relative, ...] = (
     *(_repeat, _other_salt, _other_adapter, _cut_short, _branch, _one_token_changed, _one_token_changed),
-    *(_page_twice, _sampled, _next_turn, _other_first_page),
+    *(_page_twice, _sampled, _next_turn, _turns_at_an_edge, _other_first_page),
 )
 
 
@@ -224,29 +242,52 @@ def _long_answers(draft: _TrafficDraft) -> None:
         _add_relative(draft, request, _next_turn, 0)
 
 
+def _crowd_that_fills(draft: _TrafficDraft, count: int, shared: Prompt) -> int:
+    """Prompts that take every page of the pool between them. Returns how many tokens the last one has room for.
+
+    The earlier ones need a new page soon after the last has been prefilled. The last has more or less room than they
+    have, so it is preempted sometimes at a page's edge and sometimes in mid-page.
+    """
+    size, source = draft.size, draft.source
+    pages = max(0, size.pool_tokens // size.page_size - len(shared))
+    for number in range(count):
+        share, later = (pages + number) // count * size.page_size, count - 1 - number
+        room = later * share // size.chunk_size + source.integer(2, 4) if later else source.integer(1, 12)
+        room = min(room, share // 2, size.longest // 8)
+        new_tokens = min(size.longest // 4, room + size.pool_tokens // size.chunk_size + source.integer(4, 8))
+        draft.add(TimedRequest(0, shared + draft.fresh(share - room), new_tokens))
+    return room
+
+
+def _crowd_that_reserves(draft: _TrafficDraft, count: int, shared: Prompt) -> int:
+    """As `_crowd_that_fills`, for a scheduler that admits a request only with room for most of its output.
+
+    SGLang reserves all the new tokens of the requests that it is admitting, and 0.7 of those of running ones. So the
+    last request comes once the others are running.
+    """
+    size = draft.size
+    share = (size.pool_tokens // size.page_size - len(shared)) // count * size.page_size
+    new_tokens = max(2, min(share * 3 // 5, size.longest // 4, draft.source.integer(48, 64) + 16 * size.page_size))
+    room = round(new_tokens * (0.7 + 0.6 / count)) + size.page_size + 1
+    for number in range(count):
+        wait = size.pool_tokens // size.chunk_size + 2 if number == count - 1 else 0
+        draft.add(TimedRequest(0, shared + draft.fresh(share - room), new_tokens, wait, steers_from_eos=True))
+    return room
+
+
 def _crowd(draft: _TrafficDraft) -> None:
     """Requests that only just fit together, and then grow, so that some are preempted."""
     size, source = draft.size, draft.source
     fewest = max(size.fewest_to_fill, min(size.max_running, 5) if size.reserves_new_tokens else 0)
     count = source.integer(fewest, min(size.max_running, fewest + 2))
     shared = draft.fresh(size.page_size) if source.integer(0, 1) else ()
-    each_gets = (size.pool_tokens // size.page_size - len(shared)) // count * size.page_size
-    prefill_steps = size.pool_tokens // size.chunk_size
-    if size.reserves_new_tokens:
-        # SGLang reserves all the new tokens of the requests that it is admitting, and 0.7 of those of running ones.
-        new_tokens = max(2, min(each_gets * 3 // 5, size.longest // 4, source.integer(48, 64) + 16 * size.page_size))
-        room = round(new_tokens * (0.7 + 0.6 / count)) + size.page_size + 1
-    else:  # the first must still be running when the last has been prefilled
-        room = source.integer(1, 3)
-        new_tokens = min(size.longest // 4, room + prefill_steps + source.integer(4, 8))
-    for _ in range(count):
-        prompt = shared + draft.fresh(each_gets - room)
-        draft.add(TimedRequest(0, prompt, new_tokens, steers_from_eos=size.reserves_new_tokens))
-    last = replace(draft.requests.pop(), wait=prefill_steps + 2 if size.reserves_new_tokens else 0)
+    room = (_crowd_that_reserves if size.reserves_new_tokens else _crowd_that_fills)(draft, count, shared)
+    last = draft.requests.pop()
     if not source.integer(0, 3):  # it is the first to be preempted, and leaves while it waits
         last = replace(last, hang_up_tokens=room, hang_up_steps=source.integer(1, 5))
     draft.add(last)
-    draft.add(TimedRequest(0, draft.fresh(each_gets // 2), 2, wait=1))  # it takes the pages that a preempted one left
+    latecomer = TimedRequest(0, draft.fresh(size.pool_tokens // count // 2), 2, wait=1)
+    draft.add(latecomer)  # it takes the pages that a preempted one left
     for request in draft.requests[count - 2 : count]:
         _add_relative(draft, request, _next_turn, 0)
 

@@ -71,6 +71,9 @@ def test_one_round_of_themes_has_every_kind_of_traffic():
             seen["samples"] += request.samples > 1
             seen["early stop"] += request.may_stop
             seen["next turn"] += any(passage.is_answer for passage in request.prompt)
+            for passage in (each for each in request.prompt if each.is_answer):
+                turn = traffic.requests[passage.text]
+                seen[f"a turn that ended {(turn.prompt_len + turn.new_tokens + 1) % 16 - 1} past a page"] += 1
             seen["early hang-up"] += request.hang_up_tokens == 0
             seen["late hang-up"] += bool(request.hang_up_tokens)
         for one, other in combinations(traffic.requests, 2):
@@ -83,6 +86,7 @@ def test_one_round_of_themes_has_every_kind_of_traffic():
             seen["same page later"] += shared < 16 and len(first) > 32 and first[16:32] == second[16:32]
     wanted = {"samples", "early stop", "next turn", "early hang-up", "late hang-up", "repeat", "other salt"}
     wanted |= {"other adapter", "one token off", "same page later", *(f"{off} past a page" for off in (-1, 0, 1))}
+    wanted |= {f"a turn that ended {off} past a page" for off in (-1, 0, 1)}
     assert wanted - set(+seen) == set()
 
 
