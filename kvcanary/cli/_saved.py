@@ -29,7 +29,8 @@ def _trial(path: Path, case: Any, property_name: str | None, options: Sequence[s
         kind = type(case).__name__
         raise ValueError(f"kv-canary: {path}: a {kind} runs in your own test: read it there with load_case")
     for name in names:
-        if _targets.option_for(name) in (options or [None]):
+        option = _targets.option_for(name)
+        if option in options or (option is None and not options):
             return Trial.of(case, name)
     needed = _targets.option_for(names[0])
     advice = (
