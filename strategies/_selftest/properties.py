@@ -80,7 +80,7 @@ _OF_THE_KERNELS = [
     Property("large plans", plan_cases, check_large_plan, 3, planned=planned_plans),
     Property("token tables", token_cases, check_tokens, 2, planned=planned_tokens),
     Property("window lists", window_cases, check_windows, 2, planned=planned_windows),
-    Property("receipts", receipt_cases, check_receipts, 1, planned=planned_receipts),
+    Property("receipts", receipt_cases, check_receipts, 2, planned=planned_receipts),
     Property("violation log", log_cases, check_log, 2, log_situations, planned_logs),
 ]
 _LINUX_ONLY = [

@@ -124,7 +124,7 @@ def test_workers_behind_gateways_send_their_findings_back(tmp_path):
         command = [sys.executable, "-c", GATEWAY, str(listener.fileno())]
         with subprocess.Popen(command, pass_fds=[listener.fileno()], cwd=remote, env=environment) as server:
             gateway = f"socket=127.0.0.1:{listener.getsockname()[1]}"
-            command = [sys.executable, "-m", "kvcanary", "fuzz", "--seconds", "5", "--tx", gateway]
+            command = [sys.executable, "-m", "kvcanary", "fuzz", "--cases", "4000", "--seed", "0", "--tx", gateway]
             command += ["--tx", f"popen//python={sys.executable} -S"]
             try:
                 run = subprocess.run(

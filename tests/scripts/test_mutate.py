@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from kvcanary.strategies._selftest.properties import PROPERTIES
+
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 KERNEL = """
 @jit
@@ -69,7 +71,8 @@ def test_a_sample_runs_side_by_side(mutants, tmp_path):
     number, line = next((at, line) for at, line in enumerate(lines[start:], start + 1) if line.startswith("    return"))
     wrong = mutants.Mutant("general", "primitives.py", number, line, line.replace("return", "return 1 +"))
     mutants.Sample(1, [wrong]).write(sample := tmp_path / "sample.json")
-    command = [sys.executable, SCRIPTS / "mutate.py", "--sample", sample, "--jobs", "2", "--", "--cases", "30"]
+    cases = str(2 * len(PROPERTIES))  # so that each of the two workers gets to every property
+    command = [sys.executable, SCRIPTS / "mutate.py", "--sample", sample, "--jobs", "2", "--", "--cases", cases]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "With no mutant, the run is clean" in output
     assert "1 killed and 0 survived" in output
