@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from commands import run_engine_command
 from integrations.sglang.rig import very_slow
 
 from kvcanary.integrations.sglang import needs
@@ -80,7 +81,7 @@ def test_a_renamed_name_ends_only_the_checks_that_need_it(name, tmp_path):
     paths = [str(tmp_path), str(Path(__file__).parents[2]), os.environ["PYTHONPATH"]]
     command = [sys.executable, program, str(needs.STATES in LOSSES[name])]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    result = run_engine_command(command, variables)
     assert result.returncode == 0, result.stdout + result.stderr
     gaps = json.loads(result.stdout.splitlines()[-1])
     assert {gap.partition(", since sglang")[0] for gap in gaps if name in gap} == LOSSES[name]

@@ -10,6 +10,7 @@ import time
 from importlib.util import find_spec
 
 import pytest
+from commands import run_engine_command
 from integrations.vllm.rig import ON_GPU, read_events, small_engine
 from tiny_models import tiny_model
 
@@ -36,9 +37,7 @@ def test_each_rank_is_guarded_and_the_last_request_is_audited_and_recomputed(tmp
     (tmp_path / "program.py").write_text(PROGRAM)
     options = small_engine() | {"tensor_parallel_size": ranks, "distributed_executor_backend": "mp"}
     command = [sys.executable, tmp_path / "program.py", tiny_model("llama"), json.dumps(options)]
-    done = subprocess.run(
-        [*RUN, "--", *command], env=os.environ | SEPARATE, capture_output=True, text=True, timeout=500
-    )
+    done = run_engine_command([*RUN, "--", *command], os.environ | SEPARATE)
     assert done.returncode == 0, done.stderr[-3000:]
     assert f"attached: {2 * ranks} steps, {21 * ranks} new tokens" in done.stderr
     assert f"{ranks} exit audits, " in done.stderr
@@ -50,7 +49,7 @@ def test_raise_stops_an_engine_that_only_logs_what_a_worker_raises(tmp_path):
     options = small_engine() | {"distributed_executor_backend": "mp", "async_scheduling": True}
     command = [sys.executable, tmp_path / "program.py", tiny_model("llama"), json.dumps(options)]
     environment = os.environ | SEPARATE | {"RIG_DROPS_SALTS": "1"}
-    done = subprocess.run([*RUN, "--mode=raise", "--", *command], env=environment, capture_output=True, text=True)
+    done = run_engine_command([*RUN, "--mode=raise", "--", *command], environment)
     assert (done.returncode, "kv-canary: FOUND 1 WRONG_PREFIX.\n" in done.stderr) == (1, True), done.stderr[-3000:]
     assert "EngineDeadError" in done.stderr
     assert "answered" not in done.stdout
@@ -148,7 +147,7 @@ def test_damage_on_a_node_that_shares_no_folder_fails_the_request(tmp_path, para
         second = subprocess.Popen(command, env=elsewhere | forks, stdout=log, stderr=log, start_new_session=True)
     try:
         command = [*RUN, "--mode=abort", "--", sys.executable, tmp_path / "first.py", *arguments]
-        done = subprocess.run(command, env=os.environ | forks, capture_output=True, text=True, timeout=500)
+        done = run_engine_command(command, os.environ | forks)
     finally:
         os.killpg(second.pid, signal.SIGKILL)
         second.wait()

@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from commands import run_engine_command
 from integrations.vllm.rig import read_events, small_engine
 from tiny_models import tiny_model
 
@@ -91,11 +91,9 @@ def test_a_release_that_renames_private_names_is_still_guarded(tmp_path, names):
     shutil.copytree(Path(find_spec("vllm").origin).parent, tmp_path / "vllm", copy_function=link_or_rename)
     switch = ["--events", tmp_path / "events", "--option", "plant_at_step=2"]
     program = [sys.executable, "-c", PROGRAM, tiny_model("llama"), json.dumps(small_engine())]
-    done = subprocess.run(
+    done = run_engine_command(
         [sys.executable, "-m", "kvcanary", "run", *switch, "--", *program],
         env=os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}"},
-        capture_output=True,
-        text=True,
     )
     assert (done.returncode, "KV_CHANGED" in done.stderr.splitlines()[-1]) == (1, True), done.stderr[-3000:]
     (attached,) = (each for each in read_events(tmp_path / "events") if each["event"] == "attached")
