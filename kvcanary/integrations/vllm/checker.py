@@ -84,7 +84,9 @@ class PoolChecker:
         if notes.arriving:  # the forward's states are checked ahead of it, and so of these loads
             with self._guard.lock:
                 self._adopt(notes.arriving, attention=False)
-        if notes.starts_a_load:  # no stream orders it after an audit of what its blocks held
+        # Even a load that the forward waits for may use RDMA or a stream of its own, and so overtake the audits,
+        # sketches and receipts that have yet to read what its blocks held.
+        if notes.starts_a_load:
             with self._guard.lock:
                 next(iter(self._canaries)).wait()
         self._copies, self._forward, self._is_in_a_step = step.kv_cache_block_copies, None, True

@@ -261,7 +261,7 @@ RELEASE = Release(
         REPLICAS: _of("v1.engine.core_client:DPAsyncMPClient", "get_output_async call_utility_all_async client_index"),
         CONNECTORS: [
             *_of(_SCHEDULER, "_update_waiting_for_remote_kv"),
-            *_of(_MANAGER, "allocate_slots(num_new_computed_tokens,num_external_computed_tokens,delay_cache_blocks)"),
+            *_of(_MANAGER, "allocate_slots(num_new_computed_tokens,num_external_computed_tokens)"),
         ],
         ABORTS: [
             *_of(_SCHEDULER, "finish_requests"),

@@ -141,7 +141,7 @@ class StepNotes:
     arriving: list[RequestKV] = field(default_factory=list)  # during this step's forward
     writing: list[RequestKV] = field(default_factory=list)  # what this step prefills, if it is to get receipts
     decoded: list[RequestKV] = field(default_factory=list)  # by requests that have left since the last step, likewise
-    starts_a_load: bool = False  # that runs beside the forward
+    starts_a_load: bool = False  # for this step's forward, or for a later one
     chosen: list[ChosenHolding] = field(default_factory=list)  # since the last step
     dropped: list[int] = field(default_factory=list)  # the tickets of those that will not be recomputed after all
     progress: dict[str, dict[str, int]] | None = None  # `Planner.progress()`

@@ -100,14 +100,13 @@ class SchedulerTransfers:
         *args: Any,
         num_new_computed_tokens: int = 0,
         num_external_computed_tokens: int = 0,
-        delay_cache_blocks: bool = False,
         **kwargs: Any,
     ) -> None:
         if blocks is not None and num_external_computed_tokens:
             request = VllmRequest(raw)
             start = request.computed + num_new_computed_tokens
             self._loading[request.name] = range(start, start + num_external_computed_tokens)
-            self._notes().starts_a_load |= delay_cache_blocks
+            self._notes().starts_a_load = True
 
     def _load_arrived(self, raw: Any) -> None:
         """These blocks now enter the prefix cache, so others may read them although this request never runs."""

@@ -10,6 +10,8 @@ from integrations.vllm.loading import load
 from integrations.vllm.rig import BLOCK, ON_GPU, on_request, running
 from tiny_models import tiny_model
 
+from kvcanary import Canary
+
 pytestmark = pytest.mark.slow
 
 SHELF = {"kv_connector": "ShelfConnector", "kv_connector_module_path": "shelf_connector", "kv_role": "kv_both"}
@@ -120,6 +122,30 @@ class TestInAbortMode:
         assert engine.events("violation")[-1]["position"] == BLOCK
         assert load(engine, prompt, keep_cache=True) is None
         assert (engine.last.outputs[0].finish_reason, engine.last.num_cached_tokens) == ("length", 0)
+
+    def test_no_load_begins_while_a_check_may_still_read_its_blocks(self, engine, shelf):
+        from shelf_connector import ShelfConnector
+
+        prompt, _ = stored(engine, shelf)
+        calls, start = mock.Mock(), ShelfConnector.start_load_kv
+
+        def start_loads(connector, *args, **kwargs):
+            if connector._get_connector_metadata().loads:
+                calls.load()
+            start(connector, *args, **kwargs)
+
+        def noting(name):
+            method = getattr(Canary, name)
+
+            def noted(*args, **kwargs):
+                getattr(calls, name)()
+                return method(*args, **kwargs)
+
+            return mock.patch.object(Canary, name, noted)
+
+        with noting("allocate"), noting("wait"), mock.patch.object(ShelfConnector, "start_load_kv", start_loads):
+            assert load(engine, prompt) == "good"
+        assert "allocate wait load" in " ".join(name for name, *_ in calls.mock_calls)
 
     def test_a_load_that_says_it_failed_is_no_violation(self, engine, shelf, is_async):
         prompt, blocks = stored(engine, shelf)
