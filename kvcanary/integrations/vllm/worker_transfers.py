@@ -105,8 +105,9 @@ class WorkerTransfers:
 
     def take_in(self, notes: StepNotes) -> None:
         """These requests' blocks have been freed, and the next forward may write to them."""
-        if decoded := [each for each in notes.decoded if self._deserves_receipts(each)]:
-            self._checker.wrote(self._held(HeldKV, decoded, self._decoded_states))
+        with self._guard.lock:
+            if decoded := [each for each in notes.decoded if self._deserves_receipts(each)]:
+                self._checker.wrote(self._held(HeldKV, decoded, self._decoded_states))
 
     def before_step(self, notes: StepNotes, finished: set[str]) -> None:
         self._spoiled -= finished
@@ -155,7 +156,8 @@ class WorkerTransfers:
                     (each.name, int(ArrivalOutcome.BAD)) for each in notes.arriving if self._has_failed(each)
                 ]
         if notes.writing:
-            self._vouch_for([each for each in notes.writing if not self._has_failed(each)])
+            with self._guard.lock:
+                self._vouch_for([each for each in notes.writing if not self._has_failed(each)])
         if self._checker.is_busy:
             self._take(self._checker.settle(wait=self._worker.is_a_twin))
 
@@ -170,7 +172,10 @@ class WorkerTransfers:
             self._hand_overs.append((kv.name, self._checker.hand_over(held, self._deserves_receipts(kv))))
 
     def _deserves_receipts(self, kv: RequestKV) -> bool:
-        """Not if the weights changed while it ran: its KV is then a mixture."""
+        """Not if the weights changed while it ran: its KV is then a mixture.
+
+        Hold the lock until they are issued. The thread that sends answers may find its arrival bad at any time.
+        """
         version = self._pool.versions.get(kv.name)
         is_unmixed = version is not None and version == self._pool.weights.version(version.adapter)
         return self._issues_receipts and is_unmixed and kv.name not in self._spoiled

@@ -1,6 +1,7 @@
 """KV that comes back from a store is held to its receipts. Nothing is recomputed."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from unittest import mock
 
@@ -164,6 +165,33 @@ class TestInAbortMode:
         assert load(engine, prompt) == "unverified"
         assert engine.last.outputs[0].finish_reason == "length"
         assert load(engine, prompt, keep_cache=True) is None
+
+
+def test_what_follows_a_bad_arrival_gets_no_receipt_though_another_thread_judges_it(shelf):
+    """With several ranks, vLLM sends answers from a thread of its own, while the worker launches the next step."""
+    from kvcanary.integrations.vllm.worker_transfers import WorkerTransfers
+    from kvcanary.serving.receipts import HeldKV
+    from kvcanary.serving.receipts.ledgers import LocalLedger
+
+    find_places, answers = WorkerTransfers._held, []
+
+    def answer_meanwhile(transfers, kind, requests, states):
+        if kind is HeldKV and requests:
+            answers.append(thread.submit(transfers.answer().get_output))
+            wait(answers, timeout=1)
+        return find_places(transfers, kind, requests, states)
+
+    with running(tiny_model("llama"), canary="recompute=0", kv_transfer_config=SHELF) as engine:
+        prompt, blocks = stored(engine, shelf)
+        flip_a_bit(next(iter(blocks[1].values())))
+        with (
+            ThreadPoolExecutor(1) as thread,
+            mock.patch.object(WorkerTransfers, "_held", answer_meanwhile),
+            mock.patch.object(LocalLedger, "add") as filing,
+        ):
+            assert load(engine, prompt) == "ARRIVAL_CHANGED"
+            wait(answers)
+        assert (len(answers), filing.call_count) == (1, 0)
 
 
 def test_recurrent_state_through_a_store_and_an_unverified_load_is_recomputed_first(shelf):
