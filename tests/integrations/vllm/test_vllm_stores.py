@@ -1,6 +1,7 @@
 """KV that comes back from a store is held to its receipts. Nothing is recomputed."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from unittest import mock
 
@@ -9,6 +10,8 @@ import torch
 from integrations.vllm.loading import load
 from integrations.vllm.rig import BLOCK, ON_GPU, on_request, running
 from tiny_models import tiny_model
+
+from kvcanary import Canary
 
 pytestmark = pytest.mark.slow
 
@@ -121,6 +124,30 @@ class TestInAbortMode:
         assert load(engine, prompt, keep_cache=True) is None
         assert (engine.last.outputs[0].finish_reason, engine.last.num_cached_tokens) == ("length", 0)
 
+    def test_no_load_begins_while_a_check_may_still_read_its_blocks(self, engine, shelf):
+        from shelf_connector import ShelfConnector
+
+        prompt, _ = stored(engine, shelf)
+        calls, start = mock.Mock(), ShelfConnector.start_load_kv
+
+        def start_loads(connector, *args, **kwargs):
+            if connector._get_connector_metadata().loads:
+                calls.load()
+            start(connector, *args, **kwargs)
+
+        def noting(name):
+            method = getattr(Canary, name)
+
+            def noted(*args, **kwargs):
+                getattr(calls, name)()
+                return method(*args, **kwargs)
+
+            return mock.patch.object(Canary, name, noted)
+
+        with noting("allocate"), noting("wait"), mock.patch.object(ShelfConnector, "start_load_kv", start_loads):
+            assert load(engine, prompt) == "good"
+        assert "allocate wait load" in " ".join(name for name, *_ in calls.mock_calls)
+
     def test_a_load_that_says_it_failed_is_no_violation(self, engine, shelf, is_async):
         prompt, blocks = stored(engine, shelf)
         shelf.fails_from = 1
@@ -138,6 +165,33 @@ class TestInAbortMode:
         assert load(engine, prompt) == "unverified"
         assert engine.last.outputs[0].finish_reason == "length"
         assert load(engine, prompt, keep_cache=True) is None
+
+
+def test_what_follows_a_bad_arrival_gets_no_receipt_though_another_thread_judges_it(shelf):
+    """With several ranks, vLLM sends answers from a thread of its own, while the worker launches the next step."""
+    from kvcanary.integrations.vllm.worker_transfers import WorkerTransfers
+    from kvcanary.serving.receipts import HeldKV
+    from kvcanary.serving.receipts.ledgers import LocalLedger
+
+    find_places, answers = WorkerTransfers._held, []
+
+    def answer_meanwhile(transfers, kind, requests, states):
+        if kind is HeldKV and requests:
+            answers.append(thread.submit(transfers.answer().get_output))
+            wait(answers, timeout=1)
+        return find_places(transfers, kind, requests, states)
+
+    with running(tiny_model("llama"), canary="recompute=0", kv_transfer_config=SHELF) as engine:
+        prompt, blocks = stored(engine, shelf)
+        flip_a_bit(next(iter(blocks[1].values())))
+        with (
+            ThreadPoolExecutor(1) as thread,
+            mock.patch.object(WorkerTransfers, "_held", answer_meanwhile),
+            mock.patch.object(LocalLedger, "add") as filing,
+        ):
+            assert load(engine, prompt) == "ARRIVAL_CHANGED"
+            wait(answers)
+        assert (len(answers), filing.call_count) == (1, 0)
 
 
 def test_recurrent_state_through_a_store_and_an_unverified_load_is_recomputed_first(shelf):
