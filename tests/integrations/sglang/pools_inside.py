@@ -96,7 +96,7 @@ def damage_each_tensor(engine, kind):
     cache = _build(kind)
     runner = SimpleNamespace(token_to_kv_pool=cache, token_to_kv_pool_allocator=_allocator_for(cache))
     parts = release._attention_parts(runner)
-    assert [release._pool_obstacles(part.cache, part.allocator) for part in parts.values()] == [[]] * len(parts)
+    assert [release.pool_obstacles(part.cache, part.allocator) for part in parts.values()] == [[]] * len(parts)
     pools = [release.AttentionPool(reach, *part) for reach, part in parts.items()]
     found, missed = [], []
     for name, tensor in _tensors_in(cache, {id(cache)}):
