@@ -125,6 +125,8 @@ def _allow_states_with_drafts():
     module = import_module("sglang.kernels.ops.mamba.mamba_state_scatter_triton")
     for name in ("fused_mamba_state_scatter_with_mask", "fused_conv_window_scatter_with_mask"):
         setattr(module, name, mock.patch.object(torch.Tensor, "is_xpu", True, create=True)(getattr(module, name)))
+    # As on a GPU, the convolution states of a chain's drafts are then overlapping views of one buffer.
+    import_module("sglang.srt.mem_cache.memory_pool")._is_cpu = False
 
 
 def _pad_as_graphs_do():
