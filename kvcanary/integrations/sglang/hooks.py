@@ -192,6 +192,8 @@ class SglangAdapter:
             self._weights.accept_scales()
         if guard.wants_a_fault() and kind is not ForwardKind.PREFILL:
             guard.plant(self._full, int(self._scheduler.table[release.last_prefix_entry(forward)]))
+        if self._scheduler.speculates:
+            self._batches.new_slots = release.new_slots(forward)
         if kind is _DECODE:
             guard.begin_step(release.request_namer(batch, forward))
             self._end_step = self._decodes.begin(batch, forward)

@@ -1245,6 +1245,10 @@ def last_prefix_entry(forward: SglangForward) -> tuple[torch.Tensor, torch.Tenso
     return forward.req_pool_indices[0], forward.seq_lens[0] - new_tokens - 1
 
 
+def new_slots(forward: SglangForward) -> torch.Tensor:
+    return forward.out_cache_loc
+
+
 def decode_inputs(forward: SglangForward) -> list[torch.Tensor]:
     """Write slots, rows, lengths with the new token, tokens and positions."""
     return [forward.out_cache_loc, forward.req_pool_indices, forward.seq_lens, forward.input_ids, forward.positions]

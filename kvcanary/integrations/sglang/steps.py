@@ -39,7 +39,8 @@ class PoolBatches:
         self.scheduler, self.found = scheduler, found
         self._draft = canaries[found.draft] if found.draft else None
         self.canaries = canaries = {pool: canaries[pool] for pool in found.served_pools}
-        self.new_slots: torch.Tensor | None = None  # of the last step, in an engine that speculates
+        # Of the last forward, in an engine that speculates. `open` must not set this, since a capture calls it too.
+        self.new_slots: torch.Tensor | None = None
         full, self._table = canaries[found.full], scheduler.table
         self.rows, self.device = len(self._table), full.device
         shape = (len(canaries), self.rows, scheduler.most_drafts, 2)
@@ -61,8 +62,6 @@ class PoolBatches:
     ) -> OpenSteps:
         """`state_writes` gives each token's write slot from each request's state slot, where they differ."""
         steps = []
-        if self.scheduler.speculates:
-            self.new_slots = fields["out_cache_loc"]
         if self._draft:  # first, since the steps replace the carried digests
             carried = self.carried_in[self.found.full]
             self._draft.verify(Batch(req_to_token=self._table, carried_digests=carried, **fields))
