@@ -116,7 +116,7 @@ class SglangAdapter:
         self._batches = batches = PoolBatches(scheduler, found, by_pool)
         self._prefills, self._decodes = PrefillSteps(batches, self._served), DecodeSteps(batches)
         self._verifies = VerifySteps(batches)
-        self._lifetimes, self._read_backs = SlotLifetimes(found, by_pool, guard), ReadBacks(self._full)
+        self._lifetimes, self._read_backs = SlotLifetimes(scheduler, found, by_pool, guard), ReadBacks(self._full)
         self._weights = WeightUpdates(scheduler, self._served, guard, self._full)
         self._exits = ExitChecks(scheduler, found, by_pool, guard, self._weights, self._read_backs)
         self.recomputer = Recomputer(

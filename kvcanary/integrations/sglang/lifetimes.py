@@ -18,7 +18,7 @@ from kvcanary import Canary
 from kvcanary.serving.guard import Guard
 
 from .pools import CacheSurvey, CheckedPool
-from .release import AttentionPool, SglangPool
+from .release import AttentionPool, SglangPool, SglangScheduler
 
 
 class TensorKeeper:
@@ -52,16 +52,26 @@ class _SlotEvent(NamedTuple):
 
 
 class SlotLifetimes:
-    def __init__(self, found: CacheSurvey, canaries: Mapping[CheckedPool[SglangPool], Canary], guard: Guard) -> None:
+    def __init__(
+        self,
+        scheduler: SglangScheduler,
+        found: CacheSurvey,
+        canaries: Mapping[CheckedPool[SglangPool], Canary],
+        guard: Guard,
+    ) -> None:
         self._guard, self._keeper = guard, TensorKeeper(canaries[found.full].device)
         self.noted: list[_SlotEvent] = []
         if found.states:
             copy = canaries[found.states].copy
 
+            def copying(sources: torch.Tensor, targets: torch.Tensor) -> None:
+                """A pipeline's stage copies states before it has waited for its last launch, which may sweep them."""
+                scheduler.hold_scheduler_for_forward_stream()
+
             def copied(result: None, sources: torch.Tensor, targets: torch.Tensor) -> None:
                 self.note(copy, sources.clone(), targets.clone())
 
-            guard.patches.follow(*found.states.own.copy, copied)
+            guard.patches.follow(*found.states.own.copy, before=copying, after=copied)
 
     def note(self, tell: Callable[..., None], *arguments: torch.Tensor) -> None:
         self.noted.append(_SlotEvent(tell, arguments))
