@@ -174,8 +174,14 @@ _MOVED_STATES = [
     *_in("mem_cache.pool_host.group:HostPoolGroup", "get_pool"),
 ]
 
-_LISTS = [
+_BACKENDS = [
     *_in(_RUNNER, "attn_backend"),
+    *_in("layers.attention.hybrid_attn_backend:HybridAttnBackend", "decode_backend prefill_backend"),
+    *_in(_LINEAR, "full_attn_backend"),
+]
+
+_LISTS = [
+    *_BACKENDS,
     *_in(_TRITON, "kv_indptr cuda_graph_kv_indices forward_metadata window_kv_indptr cuda_graph_window_kv_indices"),
     *_in(_TRITON, "window_lengths|sliding_window_size window_write_sub_pools|sliding_window_size"),
     *_in("layers.attention.triton_backend:ForwardMetadata", "kv_indices kv_indptr windows|window_kv_indices"),
@@ -183,8 +189,6 @@ _LISTS = [
     *_in(
         _FLASHINFER, "FlashInferAttnBackend.indices_updater_decode FlashInferIndicesUpdaterDecode.sliding_window_size"
     ),
-    *_in("layers.attention.hybrid_attn_backend:HybridAttnBackend", "decode_backend"),
-    *_in("layers.attention.hybrid_linear_attn_backend:HybridLinearAttnBackend", "full_attn_backend"),
 ]
 
 _MROPE = [
@@ -276,6 +280,7 @@ _RECOMPUTE = [
     # Without these two, a rerun would overwrite slots that count as live, or run with other weights.
     *_FREES,
     *_WEIGHTS,
+    *_BACKENDS,
     *_in("runtime_context", "get_lora"),
     *_setting("Lora", "enable_lora_overlap_loading"),
     *_in(_SCHEDULER, "process_input_requests maybe_sleep_on_idle is_generation future_map request_receiver"),

@@ -46,6 +46,8 @@ SglangBatch: TypeAlias = Any  # a ScheduleBatch, which the scheduler builds
 SglangForward: TypeAlias = Any  # a ForwardBatch, which the model is given
 
 _DECODE_WORKER_TOKENS = 2048  # a worker that only decodes leaves memory for the activations of at least so many
+# In such a worker these backends leave out the part that attends to a long prefix, and a prefill that has one raises.
+_UNFIT_TO_PREFILL = ("FlashInferMLAAttnBackend", "FlashMLABackend")
 
 
 def _those_that_apply(conditions: dict[str, object]) -> list[str]:
@@ -650,22 +652,24 @@ class SglangScheduler:
         """The slot of the recurrent state for each row of the table."""
         return self._rows.req_index_to_mamba_index_mapping
 
-    def _decode_backend(self) -> Any:
-        """The one that runs the attention layers of a decode step, within any that only choose between others."""
+    def _attention_backend(self, decodes: bool) -> Any:
+        """The one that runs the attention layers of such a step, within any that only choose between others."""
         from sglang.srt.layers.attention.hybrid_attn_backend import HybridAttnBackend
         from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
 
         backend = self._runner.attn_backend
         if isinstance(backend, HybridLinearAttnBackend):
             backend = backend.full_attn_backend
-        return backend.decode_backend if isinstance(backend, HybridAttnBackend) else backend
+        if isinstance(backend, HybridAttnBackend):
+            backend = backend.decode_backend if decodes else backend.prefill_backend
+        return backend
 
     def decode_backend_name(self) -> str:
-        return type(self._decode_backend()).__name__
+        return type(self._attention_backend(decodes=True)).__name__
 
     def features_that_hide_lists(self, with_window: bool) -> list[str] | None:
         """None if the backend is not one whose lists are known. Two-batch overlap has a backend of its own."""
-        if type(backend := self._decode_backend()).__name__ not in _LISTS_OF_BACKEND:
+        if type(backend := self._attention_backend(decodes=True)).__name__ not in _LISTS_OF_BACKEND:
             return None
         has_several_windows = hasattr(backend, "window_lengths") and len(backend.window_write_sub_pools) != 1
         return _those_that_apply(
@@ -677,7 +681,7 @@ class SglangScheduler:
         )
 
     def decode_lists(self, with_window: bool) -> DecodeLists:
-        return _LISTS_OF_BACKEND[self.decode_backend_name()](self._decode_backend(), with_window)
+        return _LISTS_OF_BACKEND[self.decode_backend_name()](self._attention_backend(decodes=True), with_window)
 
     # Where it is hooked
 
@@ -825,10 +829,12 @@ class SglangScheduler:
         longest = self._runner.model_config.context_len
         # This one changes every request's rotation as soon as any position in the batch passes its threshold.
         long_ropes = [each for each in self._runner.model.modules() if type(each) is Phi3LongRoPEScaledRotaryEmbedding]
+        backend = type(self._attention_backend(decodes=False)).__name__
         return _those_that_apply(
             {
                 "pipeline parallelism": self.is_pipelined,
                 "batches that are padded to other ranks'": require_mlp_sync(),
+                f"{backend} in a decode worker": self.role == "decode" and backend in _UNFIT_TO_PREFILL,
                 "a model that does not generate": not self._scheduler.is_generation,
                 "LongRoPE": any(longest > each.original_max_position_embeddings for each in long_ropes),
                 "adapters that are loaded in the background": context.get_lora().enable_lora_overlap_loading,
