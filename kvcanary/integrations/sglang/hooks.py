@@ -116,7 +116,7 @@ class SglangAdapter:
         self._batches = batches = PoolBatches(scheduler, found, by_pool)
         self._prefills, self._decodes = PrefillSteps(batches, self._served), DecodeSteps(batches)
         self._verifies = VerifySteps(batches)
-        self._lifetimes, self._read_backs = SlotLifetimes(found, by_pool, guard), ReadBacks(self._full)
+        self._lifetimes, self._read_backs = SlotLifetimes(scheduler, found, by_pool, guard), ReadBacks(self._full)
         self._weights = WeightUpdates(scheduler, self._served, guard, self._full)
         self._exits = ExitChecks(scheduler, found, by_pool, guard, self._weights, self._read_backs)
         self.recomputer = Recomputer(
@@ -192,6 +192,8 @@ class SglangAdapter:
             self._weights.accept_scales()
         if guard.wants_a_fault() and kind is not ForwardKind.PREFILL:
             guard.plant(self._full, int(self._scheduler.table[release.last_prefix_entry(forward)]))
+        if self._scheduler.speculates:
+            self._batches.new_slots = release.new_slots(forward)
         if kind is _DECODE:
             guard.begin_step(release.request_namer(batch, forward))
             self._end_step = self._decodes.begin(batch, forward)
