@@ -94,6 +94,7 @@ class Guard:
         self._not_recomputed: Mapping[str, int] = {}
         self._before_reset: Counter[str] = Counter()
         self._closing_report, self._is_closed = Report(), False
+        self.after_breakdown: Callable[[], None] = lambda: None  # the adapter's hooks may never run again
 
     # Starting
 
@@ -303,6 +304,7 @@ class Guard:
         if not isinstance(error, CanaryViolation):
             self._reporter.failed(error)
             self._response.stop_engine(f"kv-canary: {cause_of(error)}")
+            self.after_breakdown()
 
     def _deliver(
         self, pool: PoolSpec | None, violation: Violation, pages_in_doubt: Callable[[], Iterable[int]]

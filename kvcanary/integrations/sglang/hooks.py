@@ -78,6 +78,7 @@ class SglangAdapter:
         self._scheduler, self._place, self._guard, self._optional = scheduler, place, guard, optional
         self._listener, self._ranks_are_alike = listener, ranks_are_alike
         self._served, self._busy = ServedRequests(guard), WorkFlag("busy")
+        guard.after_breakdown = self._busy.clear  # or the launcher would wait for checks that have ended
         self._lull_seconds = 0 if scheduler.sleeps_when_idle else _LULL_SECONDS
         if listener:
             self._lull_seconds = _LULL_FOR_OTHER_HOSTS_SECONDS
