@@ -123,6 +123,9 @@ _ESSENTIAL = [
 _WEIGHTS = [
     *_of(_RUNNER, "get_model reload_weights"),
     *_of(_WORKER, "start_weight_update finish_weight_update"),
+    *_of(_CONFIG, "offload_config"),
+    *_of("config.offload:OffloadConfig", "prefetch"),
+    *_of("config.offload:PrefetchOffloadConfig", "offload_group_size"),
     *_of(_STEP, "scheduled_cached_reqs"),
     *_of("v1.core.sched.output:CachedRequestData", "new_block_ids"),
 ]

@@ -1316,6 +1316,11 @@ class VllmWorker:
 
     # Weights
 
+    @property
+    def rotates_weights(self) -> bool:
+        """Offloaded layers then take turns in a few buffers, so a parameter may hold another layer's values."""
+        return bool(self._config.offload_config.prefetch.offload_group_size)
+
     def parameters(self) -> list[torch.Tensor]:
         return [parameter.data for parameter in self._runner.get_model().parameters()]
 

@@ -39,7 +39,7 @@ class Weights:
         self, worker: VllmWorker, groups: list[CacheGroup], patches: ReportingPatches, allows_stale: bool
     ) -> None:
         self._worker, self._groups, self._allows_stale = worker, groups, allows_stale
-        self._digest = sample_digest(worker.parameters()) if needs.is_on(needs.WEIGHTS) else None
+        self._digest = self._sample() if needs.is_on(needs.WEIGHTS) else None
         self.may_have_changed = False
         self.changes = 0
         self._changed_at = 0  # the count of changes when the model's own weights last changed
@@ -55,12 +55,16 @@ class Weights:
         if worker.has_adapters and needs.is_on(needs.ADAPTERS):
             patches.follow(*worker.load_adapter, after=self._loaded_adapter)
 
+    def _sample(self) -> bytes | None:
+        """None if the weights cannot be read. Every update that a hook sees then counts as a change."""
+        return None if self._worker.rotates_weights else sample_digest(self._worker.parameters())
+
     def _doubt(self, *args: Any, **kwargs: Any) -> None:
         self.may_have_changed = True
 
     def look_for_change(self) -> None:
         """Call it before a forward if `may_have_changed`. An update may come in hundreds of parts, and is whole now."""
-        before, self._digest = self._digest, sample_digest(self._worker.parameters())
+        before, self._digest = self._digest, self._sample()
         self.may_have_changed = False
         if self._digest is None or self._digest != before:
             self.changes += 1
@@ -69,7 +73,7 @@ class Weights:
 
     def look_for_unseen_change(self) -> bool:
         """A trainer may write straight into the parameters. Nothing then tells which blocks came before it did."""
-        if (digest := sample_digest(self._worker.parameters())) == self._digest:
+        if (digest := self._sample()) == self._digest:
             return False
         if self._allows_stale:
             self.look_for_change()

@@ -283,6 +283,7 @@ class WorkerTransfers:
         weights = self._pool.weights
         if self._changes != weights.changes:
             self._changes, self._weights = weights.changes, weights.digest
-            self._checker.model = model_digest(*self._worker.named_parameters())
+            worker = self._worker
+            self._checker.model = None if worker.rotates_weights else model_digest(*worker.named_parameters())
         adapter = weights.adapter_digest(Lora(*kv.adapter)) if kv.adapter else b""
         return None if self._weights is None or adapter is None else self._weights + adapter

@@ -62,6 +62,20 @@ def test_abort_drops_the_old_kv_of_a_hybrid_model():
         assert engine.findings() == [("STALE_WEIGHTS", "stale")]
 
 
+def test_every_update_counts_while_weights_take_turns_in_a_buffer():
+    """vLLM offloads weights on a GPU only, so this gives the setting to an engine that is already running."""
+    with running(tiny_model("llama")) as engine:
+        engine.runner.vllm_config.offload_config.prefetch.offload_group_size = 2
+        engine.llm.collective_rpc("reload_weights")
+        engine.generate({"first": (prompt := engine.text(2 * BLOCK + 1))}, 1)
+        engine.generate({"hit": prompt}, 1)
+        assert engine.findings() == []
+
+        engine.llm.collective_rpc("reload_weights")  # which no sample of the parameters would notice
+        engine.generate({"stale": prompt}, 1)
+        assert engine.findings() == [("STALE_WEIGHTS", "stale")]
+
+
 def test_a_trainer_may_allow_old_kv():
     with running(tiny_model("llama"), canary="allow_stale_weights=1") as engine:
         engine.generate({"first": (prompt := engine.text(BLOCK + 1))}, 1)
