@@ -88,9 +88,12 @@ class Reply:
         """One event of its stream. Raises ValueError for what no healthy server sends."""
         if "error" in event or event.get("object") == "error":
             raise ValueError(f"it sent the error {json.dumps(event.get('error', event))[:500]}")
-        if "output_ids" in event:  # SGLang's own API sends all the tokens so far, unless it is told otherwise
+        if "output_ids" in event:
+            # SGLang's own API sends all the tokens so far, unless it is told to send only the new ones. The whole
+            # list may have grown since its tokens were counted.
             sample, facts = event.get("index") or 0, event["meta_info"]
-            self.tokens[sample][facts["completion_tokens"] - len(event["output_ids"]) :] = event["output_ids"]
+            start = max(0, facts["completion_tokens"] - len(event["output_ids"]))
+            self.tokens[sample][start:] = event["output_ids"]
             ends = {sample: facts["finish_reason"] and facts["finish_reason"]["type"]}
         else:
             for choice in event["choices"]:
@@ -218,9 +221,9 @@ class _Playback:
         return tokens
 
     async def _send(self, session: aiohttp.ClientSession, request: TimedRequest) -> None:
-        path, body = self._model.ask(
-            request, await self._prompt_of(request), f"kvcanary-{self._tag}-request{request.id}"
-        )
+        # When a client hangs up, SGLang aborts every request whose id begins with that client's. So the tag comes last.
+        name = f"kvcanary-request{request.id}-{self._tag}"
+        path, body = self._model.ask(request, await self._prompt_of(request), name)
         reply = self._replies[request.id] = Reply()
         hang_up = asyncio.timeout(None)
         try:

@@ -283,6 +283,14 @@ def test_the_script_sends_the_same_requests_with_no_kvcanary(fake):
     assert (leaky.returncode, "request 0: DIFFERS" in leaky.stdout) == (1, True)
 
 
+def test_no_id_begins_with_another(fake):
+    """When a client hangs up, SGLang would abort the other too."""
+    fake.start()
+    check_server(ServerTraffic((TimedRequest(1, TEXT), TimedRequest(10, TEXT))), fake.url)
+    shorter, longer = sorted((json.loads(line)["request_id"] for line in fake.notes("requests")[2:4]), key=len)
+    assert ("request1" in shorter, "request10" in longer, longer.startswith(shorter)) == (True, True, False)
+
+
 def test_check_server(fake):
     fake.start("bug=leak")
     with pytest.raises(AssertionError, match="WRONG_PREFIX"):
