@@ -266,9 +266,10 @@ def _crowd_that_reserves(draft: _TrafficDraft, count: int, shared: Prompt) -> in
     last request comes once the others are running.
     """
     size = draft.size
-    share = (size.pool_tokens // size.page_size - len(shared)) // count * size.page_size
+    share = (size.pool_tokens - len(shared) * size.page_size) // count
     new_tokens = max(2, min(share * 3 // 5, size.longest // 4, draft.source.integer(48, 64) + 16 * size.page_size))
-    room = round(new_tokens * (0.7 + 0.6 / count)) + size.page_size + 1
+    # With a whole page to spare for each, they would all fit. With none, the last may not be admitted.
+    room = round(new_tokens * (0.7 + 0.6 / count)) + 1 + draft.source.integer(1, size.page_size)
     for number in range(count):
         wait = size.pool_tokens // size.chunk_size + 2 if number == count - 1 else 0
         draft.add(TimedRequest(0, shared + draft.fresh(share - room), new_tokens, wait, steers_from_eos=True))

@@ -50,6 +50,12 @@ def test_three_cases_reach_all_that_a_plain_server_has(run, engine):
 
 
 @very_slow
+def test_sglang_with_larger_pages_is_made_to_preempt(run):
+    status, verdict = run("sglang", "fuzz", "--seed", 1, "--cases", 40, flags=["--page-size", 8])
+    assert (status, "preemption" in verdict["reached"]) == (0, True)
+
+
+@very_slow
 def test_vllm_with_adapters_is_clean(run):
     status, verdict = run("vllm", "fuzz", "--seed", 1, "--cases", 2, flags=["--enable-lora", "--max-loras", 2])
     assert (status, verdict["server"]["adapters"], "adapter" in verdict["reached"]) == (0, 2, True)
