@@ -1,5 +1,6 @@
 """Keeps a command going, and its exit status true, whatever happens to its terminal, its pipe or itself."""
 
+import asyncio
 import io
 import os
 import re
@@ -61,12 +62,23 @@ class Interrupted(KeyboardInterrupt):
         return 128 + (interrupt.args[0] if isinstance(interrupt, Interrupted) else signal.SIGINT)
 
 
+def _running_task() -> asyncio.Task[object] | None:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:  # no event loop is running
+        return None
+
+
 @contextmanager
 def signals_interrupt() -> Iterator[None]:
     """Treat SIGTERM and SIGHUP as Ctrl-C, unless they are being ignored, as under nohup."""
 
     def interrupt(number: int, frame: object) -> None:
-        raise Interrupted(number)
+        if task := _running_task():
+            # Raised here, it would be left in a task that nobody awaits, and asyncio would log it as an error.
+            task.get_loop().call_soon_threadsafe(interrupt, number, None)
+        else:
+            raise Interrupted(number)
 
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     if threading.current_thread() is not threading.main_thread():  # the only one that may set a handler

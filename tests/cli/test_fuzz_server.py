@@ -1,5 +1,7 @@
 """`fuzz --server` and `replay --server`, against a fake server on loopback."""
 
+import asyncio
+import gc
 import json
 import os
 import signal
@@ -16,7 +18,7 @@ import pytest
 from ports import unclaimed_port
 
 from kvcanary import cli
-from kvcanary.cli import _server_process
+from kvcanary.cli import _process, _server_process
 from kvcanary.serving.traffic import UNTIL_IDLE, Passage, ServerTraffic, TimedRequest
 from kvcanary.strategies import check_server, load_case, save_case
 
@@ -255,6 +257,21 @@ def test_a_signal_stops_all_that_was_started(fake, monkeypatch, caplog, number, 
     signal.signal(signal.SIGINT, before)
     assert (status, output.splitlines()[-1]) == (128 + number, "No verdict: it was interrupted.")
     assert (fake.survivors(), len(fake.notes("pids")), caplog.text) == ([], 1 + (quirk == "stubborn"), "")
+
+
+def test_a_signal_inside_a_task_that_nobody_awaits_ends_the_run_quietly(caplog):
+    async def gets_the_signal():
+        signal.raise_signal(signal.SIGTERM)
+
+    async def main():
+        task = asyncio.create_task(gets_the_signal())
+        await asyncio.sleep(60)
+        return task
+
+    with pytest.raises(_process.Interrupted), _process.signals_interrupt():
+        asyncio.run(main())
+    gc.collect()
+    assert caplog.text == ""
 
 
 def test_the_script_sends_the_same_requests_with_no_kvcanary(fake):
