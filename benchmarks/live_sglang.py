@@ -1,8 +1,9 @@
 """What the switch costs a live SGLang, beside SGLang's own canary: python benchmarks/live_sglang.py. It needs a GPU.
 
-Four engines of Llama 1B's shape, with dummy weights, share the GPU and take turns at the same prompts. Those whose
-turn it is not are stopped. Each timing ends with one more short request, which must wait for the exit audits. The
-warm-up spends recomputation's opening allowance. With recompute=1, a timing also waits for every rerun.
+Engines of Llama 1B's shape, with dummy weights, share the GPU and take turns at the same prompts. Those whose turn it
+is not are stopped. Start-ups differ more than rounds do, so each side has several engines, of about 7 GB each. Each
+timing ends with one more short request, which must wait for the exit audits. The warm-up spends recomputation's
+opening allowance. With recompute=1, which has one engine, a timing also waits for every rerun.
 """
 
 import argparse
@@ -13,21 +14,23 @@ import random
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import psutil
+from intervals import loss_between_start_ups
 from live_vllm import FIRST_REQUESTS, MODELS
 
 from kvcanary.serving import status_files
 
 Load = tuple[int, int, int]  # requests, prompt tokens, new tokens
 LOADS = [(1, 1024, 128), (64, 1024, 128), (256, 128, 128), (8, 4096, 1)]
-THEIRS, OURS, EVERY_REQUEST = "--kv-canary raise", "KVCANARY=raise", "recompute=1"
-SIDES: dict[str, dict[str, Any]] = {"No canary": {}, THEIRS: {"kv_canary": "raise"}, OURS: {}, EVERY_REQUEST: {}}
+PLAIN, THEIRS, OURS, EVERY_REQUEST = "No canary", "--kv-canary raise", "KVCANARY=raise", "recompute=1"
+SIDES: dict[str, dict[str, Any]] = {PLAIN: {}, THEIRS: {"kv_canary": "raise"}, OURS: {}, EVERY_REQUEST: {}}
 _OPTIONS = {"load_format": "dummy", "skip_tokenizer_init": True, "host": "127.0.0.1", "random_seed": 0}
-_OPTIONS |= {"context_length": 4200, "max_total_tokens": 100_000, "max_running_requests": 256}
+_OPTIONS |= {"context_length": 4200, "max_total_tokens": 80_000, "max_running_requests": 256}
 _OPTIONS |= {"chunked_prefill_size": 8192, "cuda_graph_bs_decode": [1, 64, 256], "cuda_graph_bs_prefill": [1024]}
 
 
@@ -67,68 +70,63 @@ def serve(pipe: Connection, variables: dict[str, str], options: dict[str, Any]) 
             pipe.send(requests * (new_tokens if new_tokens > 1 else prompt_tokens) / seconds)
 
 
-class Side:
-    def __init__(self, name: str, options: dict[str, Any]) -> None:
-        variables = {"KVCANARY": "raise" if name in (OURS, EVERY_REQUEST) else ""}
-        variables["KVCANARY_OPTIONS"] = name if name == EVERY_REQUEST else ""
+class StartUp:
+    def __init__(self, side: str, options: dict[str, Any]) -> None:
+        self.side, self.rates = side, defaultdict[Load, list[float]](list)
+        variables = {"KVCANARY": "raise" if side in (OURS, EVERY_REQUEST) else ""}
+        variables["KVCANARY_OPTIONS"] = side if side == EVERY_REQUEST else ""
         variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{options['model_path']}/{id(self)}"
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, variables, options | SIDES[name]))
+        self.process = context.Process(target=serve, args=(theirs, variables, options | SIDES[side]))
         self.process.start()
 
     def let_run(self, runs: bool) -> None:
         for child in psutil.Process(self.process.pid).children() if self.process.is_alive() else ():
             child.resume() if runs else child.suspend()
 
-    def tokens_a_second(self, load: Load, seed: int) -> float:
+    def serve_timed(self, load: Load, seed: int) -> None:
         self.let_run(True)
         self.pipe.send((load, seed))
-        rate = self.pipe.recv()
+        self.rates[load].append(self.pipe.recv())
         self.let_run(False)
-        return rate
 
 
-def warm_up(sides: dict[str, Side], loads: list[Load]) -> None:
+def warm_up(engines: list[StartUp], loads: list[Load]) -> None:
     for seed, (requests, prompt_tokens, new_tokens) in enumerate(loads, 1 << 30):
-        for side in sides.values():
-            side.pipe.send(((requests, prompt_tokens, min(new_tokens, 4)), seed))
-    for side in sides.values():
+        for engine in engines:
+            engine.pipe.send(((requests, prompt_tokens, min(new_tokens, 4)), seed))
+    for engine in engines:
         for _ in loads:
-            side.pipe.recv()
-        side.let_run(False)
+            engine.pipe.recv()
+        engine.let_run(False)
 
 
-def measure(sides: dict[str, Side], loads: list[Load], seconds: float) -> dict[str, list[list[float]]]:
-    """Each side's rates, by load and by round. It runs as many rounds as fit, and at least one."""
-    rates: dict[str, list[list[float]]] = {name: [[] for _ in loads] for name in sides}
-    names, began, rounds = list(sides), time.monotonic(), 0
-    while not rounds or (time.monotonic() - began) / rounds * (rounds + 1) <= seconds:
+def measure(engines: list[StartUp], loads: list[Load], rounds: int) -> None:
+    for turn in range(rounds):
         for column, load in enumerate(loads):
-            for name in names[rounds % len(names) :] + names[: rounds % len(names)]:
-                rates[name][column].append(sides[name].tokens_a_second(load, rounds * len(loads) + column))
-        rounds += 1
-        print(f"Round {rounds}:", {name: [round(each[-1]) for each in rates[name]] for name in names}, flush=True)
-    return rates
+            for engine in engines[:: -1 if turn % 2 else 1]:
+                engine.serve_timed(load, seed=turn * len(loads) + column)
+        for engine in engines:
+            print(f"Round {turn + 1}, {engine.side}:", [round(engine.rates[load][-1]) for load in loads], flush=True)
 
 
-def table(rates: dict[str, list[list[float]]], loads: list[Load]) -> str:
-    def cell(values: list[float], form: str) -> str:
-        return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+def table(engines: list[StartUp], loads: list[Load]) -> str:
+    def rates(side: str, load: Load) -> list[float]:
+        return [statistics.harmonic_mean(each.rates[load]) for each in engines if each.side == side]
 
-    rows = [["Tokens a second: median (range)", *("{} x {} + {}".format(*load) for load in loads)]]
-    rows += [["---"] * len(rows[0])]
-    rows += [[name, *(cell(column, ",.0f") for column in columns)] for name, columns in rates.items()]
-    for other in (name for name in rates if name not in (OURS, EVERY_REQUEST)):
-        pairs = zip(rates[OURS], rates[other], strict=True)
-        gains = [[ours / theirs - 1 for ours, theirs in zip(*columns, strict=True)] for columns in pairs]
-        rows += [[f"{OURS} against {other}, round by round", *(cell(column, "+.1%") for column in gains)]]
+    rows = [["Tokens a second", *("{} x {} + {}".format(*load) for load in loads)], ["---"] * (1 + len(loads))]
+    rows += [[side, *(f"{statistics.mean(rates(side, load)):,.0f}" for load in loads)] for side in SIDES]
+    for side, other in ((THEIRS, PLAIN), (OURS, PLAIN), (OURS, THEIRS)):
+        losses = [loss_between_start_ups(rates(side, load), rates(other, load)) for load in loads]
+        rows += [[f"What {side} loses against {other}", *losses]]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=65, help="how long to measure")
+    parser.add_argument("--start-ups", type=int, default=3, help="of each side")
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--wait-for", type=Path, metavar="FILE", help="measure only once this exists")
     parser.add_argument("--options", type=json.loads, default={}, metavar="JSON", help="more of SGLang's options")
     parser.add_argument("--tiny", action="store_true", help="one layer and a few tokens, to try the script out")
@@ -138,26 +136,28 @@ def main() -> None:
     workers = status_files.folder()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        sides = {name: Side(name, _OPTIONS | {"model_path": folder} | arguments.options) for name in SIDES}
+        sides = [PLAIN, THEIRS, OURS] * arguments.start_ups + [EVERY_REQUEST]
+        engines = [StartUp(side, _OPTIONS | {"model_path": folder} | arguments.options) for side in sides]
         try:
-            warm_up(sides, loads)
+            warm_up(engines, loads)
             print("Warm.", flush=True)
             while arguments.wait_for and not arguments.wait_for.exists():
                 time.sleep(0.1)
-            rates = measure(sides, loads, arguments.seconds)
-            print(table(rates, loads), flush=True)
+            measure(engines, loads, arguments.rounds)
+            print(table(engines, loads), flush=True)
             guarded = status_files.statuses(workers)
-            assert [(each.failure, each.violations) for each in guarded] == [(None, [])] * 2, guarded
+            assert len(guarded) == arguments.start_ups + 1, guarded
             for status in guarded:
-                assert status.stats["steps"] >= len(rates[OURS][0]) * sum(load[2] for load in loads), status
+                assert (status.failure, status.violations) == (None, []), status
+                assert status.stats["steps"] >= arguments.rounds * sum(load[2] for load in loads), status
                 print(status.stats, status.not_recomputed, flush=True)
         finally:
-            for side in sides.values():
-                side.let_run(True)
-                if side.process.is_alive():
-                    side.pipe.send(None)
-            for side in sides.values():
-                side.process.join()
+            for engine in engines:
+                engine.let_run(True)
+                if engine.process.is_alive():
+                    engine.pipe.send(None)
+            for engine in engines:
+                engine.process.join()
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 One engine, with dummy weights, takes turns with kvcanary's hooks on and off. Two engines would
 differ by more than the canary costs. A hook that is off only passes its call through. Recomputation's opening
-allowance is left out, since a server spends it in its first minute.
+allowance is left out, since a server spends it in its first minute. Each timing waits for the reruns that it earns.
 """
 
 import argparse
@@ -18,6 +18,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+
+from intervals import loss_in_pairs
 
 from kvcanary.serving import status_files
 
@@ -37,6 +39,8 @@ _OPTIONS = {
 }
 LOADS = [(1, 128, 128), (64, 512, 128), (256, 128, 128)]  # requests, prompt tokens, new tokens
 FIRST_REQUESTS = 20  # before which an idle engine's weights are sampled every time. A server is soon past those
+OFF, DEFAULT, NO_RERUNS, EVERY_REQUEST = "unguarded", "by default", "with recompute=0", "with recompute=1"
+_SHARES = {OFF: None, DEFAULT: None, NO_RERUNS: 0, EVERY_REQUEST: 1}
 
 
 class Controls:
@@ -44,7 +48,7 @@ class Controls:
 
     kvcanary: Any
 
-    def turn_canary(self, on: bool) -> None:
+    def take_side(self, side: str) -> None:
         from kvcanary.serving.patches import ReportingPatches
         from kvcanary.serving.recompute import Planner
 
@@ -52,14 +56,16 @@ class Controls:
             gc.unfreeze()  # vLLM's start-up hides its objects from the collector
             self.hooks = [each for each in gc.get_objects() if type(each) is ReportingPatches]
             (self.planner,) = [each for each in gc.get_objects() if type(each) is Planner]
-            self.planner._opening_left = 0
+            self.planner._opening_left, self.side, self.credits = 0, DEFAULT, {}
             gc.freeze()
         self.kvcanary.guard.reset()
         for patches in self.hooks:
-            patches.active = on
+            patches.active = side != OFF
+        self.credits[self.side], self.side = self.planner._credit, side
+        self.planner._share, self.planner._credit = _SHARES[side], self.credits.get(side, 0)
 
-    def set_share(self, share: float) -> None:
-        self.planner._share = share
+    def waiting_reruns(self) -> int:
+        return len(self.planner)
 
     def time_hooks(self, on: bool) -> None:
         """From now on, note each step's time in hooks, less that in the engine's calls. If not `on`, leave them out."""
@@ -106,75 +112,63 @@ def last_status() -> status_files.WorkerStatus:
     return status_files.statuses(status_files.folder())[-1]
 
 
-def tokens_a_second(
-    llm: Any, on: bool, requests: int, prompt_tokens: int, new_tokens: int, waits: bool = False
-) -> float:
-    """If it `waits`, the time includes the reruns that the engine does once it is idle."""
+def tokens_a_second(llm: Any, side: str, requests: int, prompt_tokens: int, new_tokens: int) -> float:
     from vllm import SamplingParams
 
     rng = random.Random(0)
     prompts = [{"prompt_token_ids": rng.choices(range(1000), k=prompt_tokens)} for _ in range(requests)]
     sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
     assert llm.reset_prefix_cache()
-    llm.collective_rpc("turn_canary", args=(on,))
+    llm.collective_rpc("take_side", args=(side,))
     before = last_status().stats
     began = time.perf_counter()
     llm.generate(prompts, sampling, use_tqdm=False)
-    while waits and last_status().stats["requests_recomputed"] < before["requests_recomputed"] + requests:
+    while llm.collective_rpc("waiting_reruns")[0]:
         time.sleep(0.001)
     seconds = time.perf_counter() - began
 
-    llm.collective_rpc("turn_canary", args=(on,))  # which brings the statistics up to date
+    llm.collective_rpc("take_side", args=(side,))  # which brings the statistics up to date
     status = last_status()
     checked = status.stats["steps"] - before["steps"]
-    assert (status.failure, status.violations, checked >= new_tokens) == (None, [], on), status
+    assert (status.failure, status.violations, checked >= new_tokens) == (None, [], side != OFF), status
     return requests * new_tokens / seconds
 
 
-def host_microseconds(llm: Any, on: bool, load: tuple[int, int, int]) -> float:
-    llm.collective_rpc("turn_canary", args=(on,))
-    llm.collective_rpc("time_hooks", args=(on,))
-    tokens_a_second(llm, on, *load)
+def host_microseconds(llm: Any, side: str, load: tuple[int, int, int]) -> float:
+    llm.collective_rpc("take_side", args=(side,))
+    llm.collective_rpc("time_hooks", args=(side != OFF,))
+    tokens_a_second(llm, side, *load)
     return llm.collective_rpc("stop_timing")[0]
 
 
 def measure(llm: Any, load: tuple[int, int, int], rounds: int) -> str:
-    rates: dict[bool, list[float]] = {True: [], False: []}
-    host, timers = (host_microseconds(llm, on, load) for on in (True, False))
-    recomputed = last_status().stats["requests_recomputed"]
+    host, timers = (host_microseconds(llm, side, load) for side in (NO_RERUNS, OFF))
+    sides, recomputed = [OFF, DEFAULT, NO_RERUNS], last_status().stats["requests_recomputed"]
+    rates = {side: list[float]() for side in sides}
     for turn in range(rounds):
-        for on in (turn % 2 == 0, turn % 2 == 1):
-            rates[on].append(tokens_a_second(llm, on, *load))
-    losses = sorted(100 * (1 - on / off) for on, off in zip(rates[True], rates[False], strict=True))
+        for side in sides[turn % len(sides) :] + sides[: turn % len(sides)]:
+            rates[side].append(tokens_a_second(llm, side, *load))
     recomputed = last_status().stats["requests_recomputed"] - recomputed
-    return (
-        f"{load[0]} x {load[1]} + {load[2]}: {statistics.median(rates[False]):,.1f} tokens a second unguarded, "
-        f"{statistics.median(losses):.2f}% lost ({losses[0]:.2f} to {losses[-1]:.2f}), "
-        f"{host - timers:.0f} host us a step, beside {timers:.0f} for the timers; "
-        f"{recomputed} of {rounds * load[0]} requests were recomputed"
-    )
-
-
-def measure_recomputing_all(llm: Any, load: tuple[int, int, int]) -> str:
-    llm.collective_rpc("set_share", args=(1,))
-    unguarded = tokens_a_second(llm, False, *load)
-    guarded = max(tokens_a_second(llm, True, *load, waits=True) for _ in range(2))
-    return f"{load[0]} x {load[1]} + {load[2]}: {100 * (1 - guarded / unguarded):.1f}% lost with recompute=1"
+    plain = statistics.mean(rates[OFF])
+    lines = [f"{load[0]} x {load[1]} + {load[2]}: {plain:,.1f} tokens a second {OFF}"]
+    lines += [f"{loss_in_pairs(rates[side], rates[OFF])} lost {side}" for side in (DEFAULT, NO_RERUNS)]
+    lines += [f"{1 - tokens_a_second(llm, EVERY_REQUEST, *load) / plain:.1%} lost {EVERY_REQUEST}, in one round"]
+    lines += [f"{host - timers:.0f} host us a step, beside {timers:.0f} for the timers"]
+    lines += [f"{recomputed} of {rounds * load[0]} requests were recomputed {DEFAULT}"]
+    return "\n  ".join(lines)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
-    parser.add_argument("--rounds", type=int, default=7, help="one request gets twice as many")
+    parser.add_argument("--rounds", type=int, default=6, help="one request gets twice as many")
     parser.add_argument("--wait-for", type=Path, metavar="FILE", help="measure only once this exists")
     arguments = parser.parse_args()
     engine = build(arguments.model)
     for requests, prompt_tokens, _ in LOADS:
-        tokens_a_second(engine, True, requests, prompt_tokens, 4)
+        tokens_a_second(engine, EVERY_REQUEST, requests, prompt_tokens, 4)
     print("Warm.", flush=True)
     while arguments.wait_for and not arguments.wait_for.exists():
         time.sleep(0.1)
     for each in LOADS:
         print(measure(engine, each, arguments.rounds * (2 if each[0] == 1 else 1)), flush=True)
-    for each in LOADS:
-        print(measure_recomputing_all(engine, each), flush=True)
