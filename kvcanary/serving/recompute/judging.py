@@ -110,7 +110,9 @@ class Judge:
 
     def __init__(self, parts: Sequence[Part], numerics: Numerics, is_state: bool, has_media: bool) -> None:
         self._layers = np.array([part.layer for part in parts])
-        self._is_state, self._is_deep = is_state, np.array([part.is_deep for part in parts])
+        self._is_state = is_state
+        is_early = (self._layers < _SHALLOW_LAYERS) | (self._layers == self._layers.min())
+        self._is_shallow = is_early & ~np.array([part.is_deep for part in parts])
         self._rounding = max(numerics.precision, _QUANTISED_PRECISION if numerics.is_quantised else 0)
         self._storage = np.array([torch.finfo(part.dtype).eps for part in parts])
         # Only an embedding comes before the first layer. An encoder of images comes first, and is as deep as a model.
@@ -124,8 +126,7 @@ class Judge:
         token = np.minimum(_TOKEN_MARGIN * noise.token, np.maximum(_GROSS, _GROSS_TOKEN_MARGIN * noise.token))
         if not is_own:
             run, token = np.minimum(run, _MOST_EXCUSED), np.minimum(token, _MOST_EXCUSED)
-        is_shallow = ((self._layers < _SHALLOW_LAYERS) | (self._layers == self._layers.min())) & ~self._is_deep
-        never = np.full(len(self._layers), np.inf)
+        is_shallow, never = self._is_shallow, np.full(len(self._layers), np.inf)
         if self._is_state:
             least = np.where(is_shallow, _LEAST_FOR_A_STATE, _LEAST_FOR_A_DEEP_STATE)
             return Levels(np.maximum(np.where(self._may_jump, _GROSS, least), token), never)
@@ -141,7 +142,9 @@ class Judge:
         """In the lowest layer that has one. `bounds` part the tokens by where their KV came from."""
         runs = runs_within(bounds, _SHORTEST_RUN)
         is_short = np.array([len(run) < RUN for run in runs], dtype=bool)[:, None]
-        run_limits = np.where(is_short & self._may_jump, np.maximum(limits.run, _GROSS), limits.run)
+        # One token that jumps can take the next few with it, and those are most of a short run.
+        needs_gross_error = is_short & (self._may_jump | ~self._is_shallow)
+        run_limits = np.where(needs_gross_error, np.maximum(limits.run, _GROSS), limits.run)
         bad_runs = run_medians(errors, runs) > run_limits
         bad_tokens = errors > limits.token
         if self._is_state and 2 * bad_tokens[:, self._may_jump].sum() <= self._may_jump.sum():

@@ -121,6 +121,15 @@ def test_one_noisy_request_does_not_excuse_the_next(model):
     assert [each.layer for each in toy.audit(served)] == [5]
 
 
+@pytest.mark.parametrize(("layer", "factor", "is_found"), [(6, 1.2, False), (6, 0, True), (2, 1.2, True)])
+def test_a_short_answer_may_jump_whole_in_a_deep_layer(model, layer, factor, is_found):
+    """A healthy SmolLM2 in SGLang was 21% off in four tokens of a short answer, from layer 17 on."""
+    toy = model()
+    served = toy.compute()
+    served[layer:, 92:] *= factor
+    assert bool(toy.audit(served, prefill_end=91)) == is_found
+
+
 def test_a_short_answer_is_judged_in_a_mixture_of_experts(model):
     toy = model(has_experts=True)
     served = toy.compute()
