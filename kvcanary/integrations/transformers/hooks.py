@@ -10,7 +10,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -208,10 +208,13 @@ class Hooks:
         return outputs
 
     def _stopping(self, original: Hook, manager: Any, *args: Any, **kwargs: Any) -> None:
-        engine = self._engines.get(release.engine_key(manager))
-        with engine.adapter.being_joined() if engine and engine.adapter else nullcontext():
+        with self._being_joined(manager):
             original(manager, *args, **kwargs)
         self._let_go(manager, even_if_kept=False)
+
+    def _being_joined(self, manager: Any) -> AbstractContextManager[None]:
+        engine = self._engines.get(release.engine_key(manager))
+        return engine.adapter.being_joined() if engine and engine.adapter else nullcontext()
 
     def _destroying(self, original: Hook, manager: Any) -> None:
         original(manager)
@@ -229,9 +232,10 @@ class Hooks:
                 engine.adapter.settle()
                 return
             self._retire(key, find_leaks=status.has_served_all)
+        # The engine collects garbage to hand its pool back, but the adapter still held the pool then.
+        del engine
+        gc.collect()
         if status.device.type == "cuda":
-            # The engine does this to hand its pool back, but the canary still held it then.
-            gc.collect()
             torch.cuda.empty_cache()
 
     def _retire_the_gone(self) -> None:

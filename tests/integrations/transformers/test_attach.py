@@ -201,9 +201,9 @@ def test_a_stopped_engines_pool_is_let_go(model):
         storages.extend(StorageWeakRef(each.untyped_storage()) for each in large_tensors(runner.cache))
         original(runner, model, inputs)
 
-    with faults.wrapped(model_runner.ModelRunner, "compute_batch", remember), attach():
+    watching = faults.wrapped(model_runner.ModelRunner, "compute_batch", remember)
+    with watching, patch.object(gc, "collect", collect_garbage), attach():
         run(model)
-        collect_garbage()
         assert pools[0]() is None
         assert {each.expired() for each in storages} == {True}
 
