@@ -6,10 +6,12 @@ import torch
 from integrations.contract.driver import BREAKDOWN, FACTORS_OF_V, scale_the_next_v
 
 from kvcanary import Canary
+from kvcanary.serving.captured_checks import CapturedChecks
 
 
 def broken_canary(runner, forward, own, other):
-    mock.patch.object(Canary, "step", side_effect=MemoryError(BREAKDOWN)).start()
+    for owner, name in ((Canary, "step"), (CapturedChecks, "after")):  # on a GPU, a decode step calls only the second
+        mock.patch.object(owner, name, side_effect=MemoryError(BREAKDOWN)).start()
 
 
 def nan_written(runner, forward, own, other):

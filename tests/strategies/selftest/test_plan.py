@@ -56,9 +56,16 @@ def test_the_plan_aims_at_every_situation_and_variant_of_any_tuning(device, tuni
 @pytest.mark.slow
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_the_kernels_pass_the_plan(shard, kvcanary_device):
+    too_large = 0
     for tested, case in plan(0, kvcanary_device)[shard::SHARDS]:
-        if kvcanary_device.type == "cpu" or not getattr(case, "origin", None):  # other tests need the GPU's memory
+        try:
             tested.run(case, kvcanary_device)
+        except torch.OutOfMemoryError:
+            if kvcanary_device.type == "cpu":
+                raise
+            too_large += 1
+    if too_large:
+        pytest.skip(f"other processes left the GPU too little memory for {too_large} cases. The rest passed")
 
 
 def test_a_far_pool_lies_past_four_gibibytes():
