@@ -1,9 +1,9 @@
 """What the switch costs a live SGLang, beside SGLang's own canary: python benchmarks/live_sglang.py. It needs a GPU.
 
 Engines of Llama 1B's shape, with dummy weights, share the GPU and take turns at the same prompts. Those whose turn it
-is not are stopped. Start-ups differ more than rounds do, so each side has several engines, of about 7 GB each. Each
+is not are stopped. Start-ups differ more than rounds do, so each side has two engines in each of several waves. Each
 timing ends with one more short request, which must wait for the exit audits. The warm-up spends recomputation's
-opening allowance. With recompute=1, which has one engine, a timing also waits for every rerun.
+opening allowance. With recompute=1, which has one engine in a wave, a timing also waits for every rerun.
 """
 
 import argparse
@@ -29,9 +29,11 @@ Load = tuple[int, int, int]  # requests, prompt tokens, new tokens
 LOADS = [(1, 1024, 128), (64, 1024, 128), (256, 128, 128), (8, 4096, 1)]
 PLAIN, THEIRS, OURS, EVERY_REQUEST = "No canary", "--kv-canary raise", "KVCANARY=raise", "recompute=1"
 SIDES: dict[str, dict[str, Any]] = {PLAIN: {}, THEIRS: {"kv_canary": "raise"}, OURS: {}, EVERY_REQUEST: {}}
+_WAVE = [PLAIN, THEIRS, OURS, PLAIN, THEIRS, OURS, EVERY_REQUEST]  # an engine takes about 8 GB
 _OPTIONS = {"load_format": "dummy", "skip_tokenizer_init": True, "host": "127.0.0.1", "random_seed": 0}
 _OPTIONS |= {"context_length": 4200, "max_total_tokens": 80_000, "max_running_requests": 256}
 _OPTIONS |= {"chunked_prefill_size": 8192, "cuda_graph_bs_decode": [1, 64, 256], "cuda_graph_bs_prefill": [1024]}
+_TINY = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
 
 
 def wait_for_reruns(served: int) -> None:
@@ -123,41 +125,47 @@ def table(engines: list[StartUp], loads: list[Load]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+def one_wave(options: dict[str, Any], loads: list[Load], rounds: int, wait_for: Path | None) -> list[StartUp]:
+    engines = [StartUp(side, options) for side in _WAVE]
+    try:
+        warm_up(engines, loads)
+        print("Warm.", flush=True)
+        while wait_for and not wait_for.exists():
+            time.sleep(0.1)
+        measure(engines, loads, rounds)
+    finally:
+        for engine in engines:
+            engine.let_run(True)
+            if engine.process.is_alive():
+                engine.pipe.send(None)
+        for engine in engines:
+            engine.process.join()
+    return engines
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--start-ups", type=int, default=3, help="of each side")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--waves", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="in each wave")
     parser.add_argument("--wait-for", type=Path, metavar="FILE", help="measure only once this exists")
     parser.add_argument("--options", type=json.loads, default={}, metavar="JSON", help="more of SGLang's options")
-    parser.add_argument("--tiny", action="store_true", help="one layer and a few tokens, to try the script out")
+    parser.add_argument("--tiny", action="store_true", help="one small layer and a few tokens, to try the script out")
     arguments = parser.parse_args()
     loads = [(1, 16, 4), (4, 16, 1)] if arguments.tiny else LOADS
-    config = MODELS["1b"] | {"max_position_embeddings": 8192} | ({"num_hidden_layers": 1} if arguments.tiny else {})
-    workers = status_files.folder()
+    config = MODELS["1b"] | {"max_position_embeddings": 8192} | (_TINY if arguments.tiny else {})
+    workers, engines = status_files.folder(), list[StartUp]()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        sides = [PLAIN, THEIRS, OURS] * arguments.start_ups + [EVERY_REQUEST]
-        engines = [StartUp(side, _OPTIONS | {"model_path": folder} | arguments.options) for side in sides]
-        try:
-            warm_up(engines, loads)
-            print("Warm.", flush=True)
-            while arguments.wait_for and not arguments.wait_for.exists():
-                time.sleep(0.1)
-            measure(engines, loads, arguments.rounds)
-            print(table(engines, loads), flush=True)
-            guarded = status_files.statuses(workers)
-            assert len(guarded) == arguments.start_ups + 1, guarded
-            for status in guarded:
-                assert (status.failure, status.violations) == (None, []), status
-                assert status.stats["steps"] >= arguments.rounds * sum(load[2] for load in loads), status
-                print(status.stats, status.not_recomputed, flush=True)
-        finally:
-            for engine in engines:
-                engine.let_run(True)
-                if engine.process.is_alive():
-                    engine.pipe.send(None)
-            for engine in engines:
-                engine.process.join()
+        options = _OPTIONS | {"model_path": folder} | arguments.options
+        for _ in range(arguments.waves):
+            engines += one_wave(options, loads, arguments.rounds, arguments.wait_for)
+    print(table(engines, loads), flush=True)
+    guarded = status_files.statuses(workers)
+    assert len(guarded) == sum(each.side in (OURS, EVERY_REQUEST) for each in engines), guarded
+    for status in guarded:
+        assert (status.failure, status.violations) == (None, []), status
+        assert status.stats["steps"] >= arguments.rounds * sum(load[2] for load in loads), status
+        print(status.stats, status.not_recomputed, flush=True)
 
 
 if __name__ == "__main__":
