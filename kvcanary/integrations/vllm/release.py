@@ -638,7 +638,9 @@ class VllmCore:
             set(scheduler.finished_req_ids),
             set(scheduler.reset_preempted_req_ids),
         )
-        step.num_spec_tokens_to_schedule, step.skip_drafts = scheduler.num_spec_tokens, scheduler.can_skip_drafts
+        # It drafts, though nobody wants that. A step that skips its drafts leaves -1 in the drafter's buffer, and a
+        # later graph that is padded over those rows would look that token up.
+        step.num_spec_tokens_to_schedule = scheduler.num_spec_tokens
         return step
 
     def add_to_hidden_step(self, step: Any, request: "HiddenRequest", tokens: int) -> bool:

@@ -104,6 +104,8 @@ def assert_the_drafter_is_recomputed(engine):
     engine.drain()
     assert engine.findings() == [("RECOMPUTE_MISMATCH", "victim")]
     assert engine.events("violation")[-1]["layer"] == 2
+    # The rerun had row 0. On a GPU, a padding row of the drafter's next graph may look up whatever it left there.
+    assert engine.runner.speculator.draft_tokens[0, 0] >= 0
 
 
 @on_request
