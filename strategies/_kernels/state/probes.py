@@ -102,16 +102,24 @@ class StateProbes(Probes):
             raise WrongResult("output", "the kernel must update `states` in place, but it left them at zero")
         return results
 
-    def _errors(self, found: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    @cached_property
+    def _usual_output(self) -> float:
+        """Of other tokens. A token's whole output can be small by chance, as when its query misses every key."""
+        (result,) = self._in_pieces("neighbours", [StateRow(self._bench.tokens(_LATER_TOKENS, self.rng(5)))])
+        return float(result.out.float().nan_to_num(0, 0, 0).square().mean().sqrt())
+
+    def _errors(self, found: torch.Tensor, wanted: torch.Tensor, least_size: float = 0) -> torch.Tensor:
         """Each element's error, over the largest element of its row or the usual size of all, whichever is more."""
         found, wanted = found.float(), wanted.float()
-        scale = torch.maximum(wanted.abs().amax(-1, keepdim=True), wanted.square().mean().sqrt())
+        scale = torch.maximum(wanted.abs().amax(-1, keepdim=True), wanted.square().mean().sqrt().clamp(min=least_size))
         return torch.where(found == wanted, 0, (found - wanted).abs() / scale).nan_to_num(torch.inf)
 
     def _wrong_output(self, found: torch.Tensor, wanted: torch.Tensor) -> str | None:
         if found.shape != wanted.shape:
             return f"an output of {found.shape[1]} elements, and not {wanted.shape[1]}"
-        if not len(wrong := (self._errors(found, wanted) > self._tolerance).nonzero()):
+        if not (self._errors(found, wanted) > self._tolerance).any():  # which spares most cases one launch
+            return None
+        if not len(wrong := (self._errors(found, wanted, self._usual_output) > self._tolerance).nonzero()):
             return None
         token, element = wrong[0].tolist()
         values = f"{float(found[token, element]):.4g}, and not {float(wanted[token, element]):.4g}"

@@ -1,6 +1,7 @@
 """With nothing declared, the planned cases find each kind of bug, and leave right kernels alone."""
 
 import sys
+from contextlib import nullcontext
 from itertools import islice
 from random import Random
 
@@ -127,6 +128,19 @@ def test_each_check_runs_in_a_users_own_test(check, make, bug, case, options):
     check(make(), case, device=DEVICE, **options)
     with pytest.raises(AssertionError, match=r"^kv-canary: \["):
         check(make(bug), case, device=DEVICE, **options)
+
+
+@pytest.mark.parametrize(("rounding", "passes"), [(1e-6, True), (1, False)])
+def test_rounding_is_not_judged_by_an_output_that_is_small_by_chance(rounding, passes):
+    """vLLM's gated delta rule gives such an output when a query is nearly at right angles to every key."""
+
+    def gated(x, states, slots, starts, has_state):
+        states[slots[slots >= 0].long()] = 1
+        return x * x[:, :1] ** 5 + rounding * (len(x) > 30)
+
+    batch = BatchCase((RequestCase(prefix_len=1, extend_len=1),) * 30)
+    with nullcontext() if passes else pytest.raises(AssertionError, match=r"\[chunks\]"):
+        check_state(gated, batch, shape=(8, 8), dtype=torch.float32, device=DEVICE, probes=["chunks"])
 
 
 def test_a_state_kernel_must_give_its_sizes():
