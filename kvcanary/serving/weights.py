@@ -3,6 +3,8 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterable
+from itertools import groupby
+from operator import attrgetter
 
 import torch
 
@@ -15,14 +17,21 @@ _TIME_PER_LOOK = 500  # after those, a look takes no more than one part in so ma
 
 def sample_digest(tensors: Iterable[torch.Tensor]) -> bytes | None:
     """None if a tensor is of a quantiser's own class, whose bytes cannot be read. This waits for the device."""
-    digest = hashlib.blake2b(digest_size=16)
-    for tensor in tensors:
-        if type(tensor) is not torch.Tensor or tensor.is_meta:
-            return None
-        stride = tensor.numel() // _SAMPLES | 1  # an odd one does not stay in a few columns
-        places = torch.arange(0, tensor.numel(), stride, device=tensor.device)
-        digest.update(tensor.view(_INTEGERS[tensor.element_size()]).take(places).cpu().numpy().tobytes())
+    tensors = list(tensors)
+    if any(type(tensor) is not torch.Tensor or tensor.is_meta for tensor in tensors):
+        return None
+    digest = hashlib.sha256()
+    for _, alike in groupby(map(_sample_of, tensors), key=attrgetter("device", "dtype")):  # one wait serves them all
+        digest.update(torch.cat(list(alike)).cpu().numpy().data)
     return digest.digest()
+
+
+def _sample_of(tensor: torch.Tensor) -> torch.Tensor:
+    stride = tensor.numel() // _SAMPLES | 1  # an odd one does not stay in a few columns
+    bits = tensor.view(_INTEGERS[tensor.element_size()])
+    if bits.is_contiguous():
+        return bits.view(-1)[::stride]
+    return bits.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
 
 
 class IdleLooks:

@@ -72,11 +72,15 @@ class Excess(NamedTuple):
 def errors_between(found: np.ndarray, right: np.ndarray) -> np.ndarray:
     """`[tokens, parts]`, from two sketches. `right` must be finite."""
     with np.errstate(all="ignore"):
-        sizes = np.linalg.norm(right, axis=2)
+        sizes, distances = _lengths(right), _lengths(found - right)
         usual = np.maximum(sizes, np.median(sizes, axis=0))
-        distances = np.linalg.norm(found - right, axis=2)
         errors = np.where(distances == 0, 0, distances / usual)
     return np.minimum(np.nan_to_num(errors, nan=_LARGEST_ERROR), _LARGEST_ERROR)
+
+
+def _lengths(sketch: np.ndarray) -> np.ndarray:
+    """Over so short an axis, `np.linalg.norm` takes several times as long."""
+    return np.sqrt(np.einsum("tpw,tpw->tp", sketch, sketch))
 
 
 def runs_within(bounds: Sequence[int], shortest: int) -> list[range]:
@@ -149,8 +153,9 @@ class Judge:
         bad_tokens = errors > limits.token
         if self._is_state and 2 * bad_tokens[:, self._may_jump].sum() <= self._may_jump.sum():
             bad_tokens &= ~self._may_jump  # a jump spares the layers before it
-        excesses = []
-        for part in np.flatnonzero(bad_runs.any(0) | bad_tokens.any(0)):
+        excesses, is_bad = [], bad_runs.any(0) | bad_tokens.any(0)
+        lowest = self._layers[is_bad].min(initial=self._layers.max())
+        for part in np.flatnonzero(is_bad & (self._layers == lowest)):
             passed = np.where(bad_tokens[:, part], limits.token[part], np.inf)  # the limit that each token is held to
             for number in np.flatnonzero(bad_runs[:, part]):
                 passed[runs[number]] = np.minimum(passed[runs[number]], run_limits[number, part])
