@@ -109,8 +109,8 @@ def own_suite(config: WorkerConfig, device: torch.device) -> Suite:
     from kvcanary.kernels import launch
     from kvcanary.kernels.catalogue import all_variants
 
-    # Workers compile a share each, and then find the others' in Triton's cache.
-    launch.load(all_variants()[config.index :: config.count], device)
+    if not launch.INTERPRETED:
+        launch.compile_a_share(all_variants(), config.index, config.count, device)
     launch.load(all_variants(), device)
     where = "interpreted on the CPU" if launch.INTERPRETED else f"compiled for {torch.cuda.get_device_name(device)}"
     if device.type == "cuda":
