@@ -155,8 +155,8 @@ def test_command_prints_json(capsys):
 @pytest.mark.slow
 def test_command_fails_if_one_row_does(rows, monkeypatch, capsys):
     silent = replace(rows["leak"].outcome, report=replace(rows["leak"].outcome.report, violations=()))
-    spoiled = {**rows, "overflow/leak": replace(rows["overflow/leak"], outcome=silent)}
-    monkeypatch.setattr("kvcanary.simulator.run_row", lambda name, device: spoiled[name])
+    spoiled = {"overflow/leak": replace(rows["overflow/leak"], outcome=silent)}
+    monkeypatch.setattr("kvcanary.simulator.run_row", lambda name, device: spoiled.get(name) or rows[name])
     assert cli.main(["faults", "--device", "cpu"]) == 1
     text = capsys.readouterr().out
     assert "missed leak" in text

@@ -5,13 +5,10 @@ from unittest import mock
 import torch
 from integrations.contract.driver import BREAKDOWN, FACTORS_OF_V, scale_the_next_v
 
-from kvcanary import Canary
-from kvcanary.serving.captured_checks import CapturedChecks
-
 
 def broken_canary(runner, forward, own, other):
-    for owner, name in ((Canary, "step"), (CapturedChecks, "after")):  # on a GPU, a decode step calls only the second
-        mock.patch.object(owner, name, side_effect=MemoryError(BREAKDOWN)).start()
+    """On a GPU, a decode step replays a graph, and never calls `Canary.step`."""
+    mock.patch("kvcanary.integrations.sglang.steps.DecodeSteps.begin", side_effect=MemoryError(BREAKDOWN)).start()
 
 
 def nan_written(runner, forward, own, other):
