@@ -19,7 +19,8 @@ from .._forward.batch_fields import MAX_LENGTH, MAX_PAGE_SIZE, RequestCase
 # Picks one of some values, all alike in chance. The first is the simplest.
 Choose = Callable[[Any], Any]
 
-PAGE_SIZES = (16, 1, 64, 48, 256)
+# Hybrid models get sizes like 192: larger than most tiles, and no multiple of them.
+PAGE_SIZES = (16, 1, 64, 48, 256, 192)
 EDGES = (16, 32, 64, 128, 256, 512, 1024)
 # Few, because many kernels are compiled again for each.
 WINDOWS = (128, 7, 45, 1024)

@@ -53,6 +53,10 @@ def full_attention_with(bug=None):
             length = int(seq_lens[row])
             keys = torch.arange(length, device=q.device)
             offsets = keys & (size - 1) if bug == "page size taken as a power of two" else keys % size
+            if bug == "a page is whole tiles of 128" and size > 128:
+                offsets = offsets % (size // 128 * 128)
+            if bug == "a prefill's large pages end at 4,096 keys" and size > 128 and last - first > 1:
+                offsets = offsets * (keys < 4096)
             k, v = (each[table[row, keys // size].long(), offsets].float() for each in (k_cache, v_cache))
             positions = torch.arange(length - (last - first), length)[:, None]
             seen = visible(positions, length, window, causal, chunk_size, bug).to(q.device)

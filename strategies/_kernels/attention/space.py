@@ -41,6 +41,7 @@ _STRIDES: tuple[tuple[Stride, ...], ...] = (
     ("interleaved", "fused", "sliced table"),
 )
 _CHUNK_SIZES = (24, 128)
+_FEW_NEW_TOKENS = 9  # more than a decode with drafts has
 _MAX_LONGEST_CACHE = 1 << 26  # in elements
 
 
@@ -95,6 +96,9 @@ class AttentionSpace(BatchSpace):
         long_decode = self.support.long.request(self.support.long.total, 1)
         for shape in self.axes["shapes"][1:]:  # how a kernel splits a long decode depends on its heads
             yield self._quick(self._case(shape.applied_to(self.plainest), [long_decode], random))
+        long_prefill = self.support.long.request(self.support.long.total, _FEW_NEW_TOKENS)
+        for pages in self.axes["page_sizes"]:  # and which path a prefill takes, on its pages
+            yield self._quick(self._case(pages.applied_to(self.plainest), [long_prefill], random))
         case, length = self.plainest, self.support.longest_prefix
         if length > self.support.long.prefix and length * case.kv_heads * case.head_dim <= _MAX_LONGEST_CACHE:
             batch = replace(case.batch, requests=(RequestCase(length),))

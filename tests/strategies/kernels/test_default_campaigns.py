@@ -59,8 +59,12 @@ def test_a_right_kernel_passes(make, most):
     ("make", "bug", "said"),
     [
         (full_attention_with, "table taken as contiguous", "[values]"),
+        (full_attention_with, "a page is whole tiles of 128", "[values]"),
+        pytest.param(
+            full_attention_with, "a prefill's large pages end at 4,096 keys", "[values]", marks=pytest.mark.slow
+        ),
         (full_attention_with, "q taken as contiguous", "[poison]"),
-        (full_attention_with, "cache taken as NHD", "[values]"),
+        (full_attention_with, "cache taken as NHD", "[keys]"),
         (full_attention_with, "group rounded up", "of KV head 0"),
         (full_attention_with, "page size taken as a power of two", "skipped positions"),
         (full_attention_with, "given scale ignored", "check softmax_scale"),
