@@ -1,6 +1,5 @@
 """Keeps a command going, and its exit status true, whatever happens to its terminal, its pipe or itself."""
 
-import asyncio
 import io
 import os
 import re
@@ -62,19 +61,17 @@ class Interrupted(KeyboardInterrupt):
         return 128 + (interrupt.args[0] if isinstance(interrupt, Interrupted) else signal.SIGINT)
 
 
-def _running_task() -> asyncio.Task[object] | None:
-    try:
-        return asyncio.current_task()
-    except RuntimeError:  # no event loop is running
-        return None
-
-
 @contextmanager
 def signals_interrupt() -> Iterator[None]:
     """Treat SIGTERM and SIGHUP as Ctrl-C, unless they are being ignored, as under nohup."""
+    import asyncio  # here, so that the commands which need none start sooner
 
     def interrupt(number: int, frame: object) -> None:
-        if task := _running_task():
+        try:
+            task = asyncio.current_task()
+        except RuntimeError:  # no event loop is running
+            task = None
+        if task:
             # Raised here, it would be left in a task that nobody awaits, and asyncio would log it as an error.
             task.get_loop().call_soon_threadsafe(interrupt, number, None)
         else:
