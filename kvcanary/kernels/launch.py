@@ -13,13 +13,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, get_args
 
 import torch
 import triton
 import triton.language as tl
-from filelock import FileLock
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -139,20 +137,6 @@ def load(variants: Sequence[Variant], device: torch.device) -> list[Launcher]:
             for variant, compiled in zip(missing, threads.map(lambda each: each.compile(target), missing), strict=True):
                 _loaded[variant, device] = _launcher(compiled, tuple(variant.constants_for(target).values()), device)
     return [_loaded[variant, device] for variant in variants]
-
-
-def compile_a_share(variants: Sequence[Variant], index: int, count: int, device: torch.device) -> None:
-    """For one of `count` processes that start together. On return, Triton's cache has the others' shares too.
-
-    Without the wait, each process would start on the slowest kernels again as soon as its own share was done.
-    """
-    folder = Path(triton.knobs.cache.dir)
-    locks = [FileLock(folder / f"kvcanary-share-{number}-of-{count}.lock") for number in range(count)]
-    with locks[index]:
-        load(variants[index::count], device)
-    for lock in locks:
-        with lock:
-            pass
 
 
 def _launcher(compiled: Any, constants: tuple[int, ...], device: torch.device) -> Launcher:

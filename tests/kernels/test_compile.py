@@ -3,8 +3,6 @@
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor, wait
-from threading import Event
 
 import pytest
 
@@ -46,29 +44,6 @@ def compiling(script, *arguments):
 @pytest.mark.parametrize(("target", "kv_width"), [("sm_90", 512), ("sm_80", 32), ("sm_100", 128), ("gfx942", 256)])
 def test_every_kernel_compiles(target, kv_width):
     assert {"verify", "write", "fingerprint", "plan"} <= set(compiling(SCRIPT, target, kv_width).split())
-
-
-def test_a_process_waits_for_the_shares_that_others_are_compiling(monkeypatch, tmp_path):
-    from kvcanary.kernels import launch
-
-    has_begun, may_end, loaded = Event(), Event(), []
-
-    def load(share, device):
-        if "slow" in share:
-            has_begun.set()
-            may_end.wait(60)
-        loaded.append(share)
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "not yet made"))
-    monkeypatch.setattr(launch, "load", load)
-    with ThreadPoolExecutor() as threads:
-        threads.submit(launch.compile_a_share, ["slow", "b", "c"], 0, 2, None)
-        assert has_begun.wait(60)
-        other = threads.submit(launch.compile_a_share, ["slow", "b", "c"], 1, 2, None)
-        was_waiting = bool(wait([other], timeout=0.3).not_done)
-        may_end.set()
-        other.result()
-    assert (was_waiting, sorted(loaded)) == (True, [["b"], ["slow", "c"]])
 
 
 @pytest.mark.slow
