@@ -27,10 +27,10 @@ WINDOWS = (128, 7, 45, 1024)
 # Kernels search, or sum, a batch's rows in blocks of these sizes.
 ROW_EDGES = (32, 64, 128, 256)
 MAX_TOKENS = 1 << 23
+MAX_DRAFT = 8  # new tokens of a request in a speculative batch
 PADDING_ROW = RequestCase(0, 0, padding=True)
 
 _MAX_TREE = 65  # one more than a mask of 64 bits holds
-_MAX_DRAFT = 8
 _MULTIPLES = 8
 _SHORT_PREFIX, _SHORT_EXTEND = 20, 3  # of the requests that fill a large batch up
 
@@ -188,7 +188,7 @@ def draw_batch(
         for request in limits.short_requests(choose(limits.large_sizes) - len(requests), kind == "decode", random):
             requests.insert(random.randint(0, len(requests)), request)
     if kind == "equal drafts":
-        draft = min(limits.extend, random.randint(2, _MAX_DRAFT))
+        draft = min(limits.extend, random.randint(2, MAX_DRAFT))
         requests = [_with_extend(request, draft, limits, window) for request in requests]
     elif kind == "no prefixes":
         requests = [RequestCase(0, request.extend_len) for request in requests]

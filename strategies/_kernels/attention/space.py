@@ -12,7 +12,7 @@ from ..._forward.batch_case import BatchCase
 from ..._forward.batch_fields import RequestCase
 from ..._fuzz.suite import Suite, WorkerConfig
 from ..batch_space import BATCH_FEATURES, BatchSpace
-from ..batches import has_trees
+from ..batches import MAX_DRAFT, has_trees
 from ..cache_axes import cache_type_axis, head_size_in_words, page_axis, shape_fields
 from ..calling import requires, takes
 from ..case import EXTRAS, KernelCase
@@ -41,7 +41,6 @@ _STRIDES: tuple[tuple[Stride, ...], ...] = (
     ("interleaved", "fused", "sliced table"),
 )
 _CHUNK_SIZES = (24, 128)
-_FEW_NEW_TOKENS = 9  # more than a decode with drafts has
 _MAX_LONGEST_CACHE = 1 << 26  # in elements
 
 
@@ -96,7 +95,7 @@ class AttentionSpace(BatchSpace):
         long_decode = self.support.long.request(self.support.long.total, 1)
         for shape in self.axes["shapes"][1:]:  # how a kernel splits a long decode depends on its heads
             yield self._quick(self._case(shape.applied_to(self.plainest), [long_decode], random))
-        long_prefill = self.support.long.request(self.support.long.total, _FEW_NEW_TOKENS)
+        long_prefill = self.support.long.request(self.support.long.total, MAX_DRAFT + 1)
         for pages in self.axes["page_sizes"]:  # and which path a prefill takes, on its pages
             yield self._quick(self._case(pages.applied_to(self.plainest), [long_prefill], random))
         case, length = self.plainest, self.support.longest_prefix
