@@ -25,6 +25,10 @@ _KINDS = {
     "qwen3_5_text": _SIZE
     | {"layer_types": ["linear_attention", "full_attention"]}
     | {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    "granitemoehybrid": _SIZE
+    | {"hidden_size": 128, "layer_types": ["mamba", "attention"], "num_local_experts": 0, "num_experts_per_tok": 0}
+    | {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16, "mamba_chunk_size": 16}
+    | {"shared_intermediate_size": 128},
     "llama4_text": _SIZE
     | {"attention_chunk_size": 32, "no_rope_layers": [1, 0], "moe_layers": [], "interleave_moe_layer_step": 0}
     | {"intermediate_size_mlp": 128},

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..canary import Canary
+from ..records import RECORD_WORDS
 from .uploads import slots_of, upload
 
 
@@ -54,6 +55,16 @@ class PageQueue:
                 self._canary.free(freed)
             if pages.allocated:
                 self._canary.allocate(allocated)
+
+
+def forget_records(canary: Canary, slots: torch.Tensor) -> None:
+    """For states that are overwritten where no step sees it, as by a rerun.
+
+    Freeing them is not enough. A later forward may rightly leave the very bytes that are there, and a record of other
+    tokens would make it seem to have written nothing.
+    """
+    blank = torch.zeros((len(slots), RECORD_WORDS), dtype=torch.int64, device=slots.device)
+    canary.restore(slots, blank, check_bytes=False)
 
 
 def poison_pool(canary: Canary) -> None:

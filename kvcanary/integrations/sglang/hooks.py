@@ -14,6 +14,7 @@ from kvcanary import Canary
 from kvcanary.serving.adapter import Survey
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.optional_checks import OptionalChecks
+from kvcanary.serving.pages import forget_records
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.versions import refuse
 
@@ -320,11 +321,12 @@ class SglangAdapter:
     # For the hooks above, and as the recomputer's `CanaryChores`
 
     def catch_up(self, hidden: list[SglangRequest]) -> None:
-        if (
-            states := self._found.states
-        ):  # its allocator is not followed, so the records of these slots would outlive their bytes
+        # The allocator of states is not followed, so the records of these slots would outlive their bytes.
+        if states := self._found.states:
             for request in hidden:
-                self._lifetimes.note(self._canaries[states].free, release.all_state_slots(request))
+                slots = release.all_state_slots(request)
+                self._lifetimes.note(partial(forget_records, self._canaries[states]), slots)
+                self._lifetimes.note(self._canaries[states].free, slots)
         self._tell_canaries()
 
     def deliver(self) -> None:

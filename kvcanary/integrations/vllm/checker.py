@@ -9,15 +9,16 @@ from kvcanary import Canary, Reason, Violation
 from kvcanary.digest import record_of_state
 from kvcanary.serving.captured_checks import CapturedChecks
 from kvcanary.serving.guard import Guard
-from kvcanary.serving.pages import PageQueue
+from kvcanary.serving.pages import PageQueue, forget_records
 from kvcanary.serving.requests import Standing
-from kvcanary.serving.uploads import upload
+from kvcanary.serving.uploads import slots_of, upload
 
 from .digests import FirstDigests
 from .notes import RequestKV, StepNotes
 from .pools import PoolPlan
 from .recording import record
 from .release import NULL_BLOCK, CacheGroup, Checkpoints, ForwardBatch, ScheduledStep, VllmWorker, adapter_of
+from .states import DraftedStates
 from .steps import Extras, ForwardChecks
 from .weights import StaleHit, Weights, WeightsVersion
 
@@ -47,13 +48,21 @@ class PoolChecker:
         is_shared = len(canaries) > 1 or len(plan.checked) < worker.num_groups
         is_tracked = options.track_allocations or options.poison
         self._follows_pages = is_shared or is_tracked or worker.zeroes_blocks or worker.has_connector
+        self._follows_pages |= any(group.parts for group in plan.checked)  # a write may cover only some of a block
         captures = worker.device.type == "cuda" and next(iter(canaries)).backend == "triton"
         before = checks.before if self._state_groups else None
         self._captured = CapturedChecks(before, checks.after, worker.most_tokens, captures)
+        # With drafts and a prefix cache, states also move after sampling.
+        self._drafted = checks.states if isinstance(checks.states, DraftedStates) and worker.caches_prefixes else None
+        if self._drafted:
+            self._after_sampling = CapturedChecks(
+                None, self._drafted.follow_cached_states, worker.most_requests, captures
+            )
 
         self._forward: _Forward | None = None
         self._copies: list[tuple[int, int]] | None = None  # that the step has yet to make
         self._is_in_a_step = False  # and not in a hidden one
+        self._was_hidden = False  # whether the last forward was
         # Of each request that has had a forward and has not finished: what computed its KV, or None for a mixture.
         self.versions: dict[str, WeightsVersion | None] = {}
         self.standings: dict[str, Standing] = {}  # of the same requests
@@ -92,7 +101,8 @@ class PoolChecker:
         self._copies, self._forward, self._is_in_a_step = step.kv_cache_block_copies, None, True
 
     def before_forward(self, _: None, batch: ForwardBatch, *args: Any, **kwargs: Any) -> None:
-        if not self._is_in_a_step:
+        self._was_hidden = not self._is_in_a_step
+        if self._was_hidden:
             return
         digests, checks, guard, tokens = self._digests, self._checks, self._guard, batch.num_tokens
         with guard.lock:
@@ -104,6 +114,8 @@ class PoolChecker:
             if batch.has_prefill:
                 guard.prefilling({row: batch.req_ids[row] for row in batch.is_prefilling_np.nonzero()[0].tolist()})
             checks.note_rows(batch)
+            if self._drafted and batch.has_prefill:
+                self._drafted.note_prefills(batch)
             firsts = digests.take(batch) if digests.admitted else ()
             has_stand_ins = digests.stand_ins and batch.has_prefill
             ids = digests.own_ids(batch, checks.read_expected(tokens)) if has_stand_ins else None
@@ -138,6 +150,19 @@ class PoolChecker:
             if step.total_num_scheduled_tokens:
                 guard.saw_forward()
             guard.poll()
+
+    @property
+    def follows_sampling(self) -> bool:
+        return self._drafted is not None
+
+    def after_accepting(
+        self, _: None, rows: torch.Tensor, sampled: object, num_computed_tokens: torch.Tensor | None = None
+    ) -> None:
+        """With no lengths, vLLM has copied nothing."""
+        if self._drafted and num_computed_tokens is not None and len(rows) and not self._was_hidden:
+            with self._guard.lock:
+                self._drafted.note_sampled(rows)
+                self._after_sampling.after(len(rows))
 
     def _planned_checkpoints(self, batch: ForwardBatch) -> list[Checkpoints]:
         planned = []
@@ -199,11 +224,15 @@ class PoolChecker:
 
     def overwrite(self, block_ids: tuple[list[int], ...]) -> None:
         """A hidden step is about to write to these blocks, and no canary will follow it."""
-        if not self._follows_pages:  # else the notes have said that they were allocated
-            with self._guard.lock:
+        with self._guard.lock:
+            if not self._follows_pages:  # else the notes have said that they were allocated
                 for queue in self._pages:
                     queue.allocate(block for blocks in block_ids for block in blocks if block != NULL_BLOCK)
                     queue.flush()
+            written = [block for group in self._state_groups for block in block_ids[group.index]]
+            for canary, (group, *_) in self._canaries.items():
+                if group.is_state:
+                    forget_records(canary, *upload([slots_of(written, group.page_size)], self._worker.device))
 
     def _adopt(self, loads: list[RequestKV], attention: bool = True, states: bool = True) -> None:
         """From now on their KV is checked as any is. Whether it arrived right is for the receipts to say."""
@@ -213,7 +242,7 @@ class PoolChecker:
                     blocks, salt = load.block_ids[group.index], (*load.salt, group.index)
                     if group.is_state and states:
                         column = self._worker.state_column(group, len(load.tokens))
-                        (slot,) = upload([blocks[column : column + 1]], self._worker.device)
+                        (slot,) = upload([[blocks[column] * group.windows]], self._worker.device)
                         canary.restore(slot, record_of_state(load.tokens, salt), check_bytes=False)
                     elif attention and not group.is_state:
                         (pages,) = upload([blocks], self._worker.device)

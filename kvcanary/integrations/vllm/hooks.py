@@ -138,6 +138,8 @@ class WorkerHooks:
         patches.follow(*worker.before_forward, after=allowing_gpu_waits(self._checker.before_forward))
         if any(group.is_state for group in plan.checked) and (planner := worker.checkpoint_planner):
             patches.follow(*planner, after=self._checker.add_checkpoints)
+        if self._checker.follows_sampling:
+            patches.follow(*worker.accept_drafts, after=self._checker.after_accepting)
         if self.guard.settings.mode != "log":
             patches.wrap(*worker.sample, self._look_before_handing_out)
             patches.wrap(*worker.embed, self._look_before_handing_out)

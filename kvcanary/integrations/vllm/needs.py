@@ -12,6 +12,7 @@ from kvcanary.serving.versions import ESSENTIAL, Release, unsupported
 BYTES = "the bytes of attention layers"
 SCALES = "the scales of fp8 KV"
 STATES = "recurrent state"
+DRAFTED_STATES = "recurrent state under speculation"
 AXES = "M-RoPE's axes"
 WEIGHTS = "hits on KV from old weights"
 ADAPTERS = "hits on KV from an adapter that was reloaded"
@@ -59,6 +60,7 @@ _WORKER, _RUNNER = "v1.worker.gpu_worker:Worker", "v1.worker.gpu.model_runner:GP
 _SPECS, _MEDIA = "v1.kv_cache_interface", "multimodal.inputs:MultiModalFeatureSpec"
 _CONNECTORS = "distributed.kv_transfer.kv_connector.v1"
 _CONNECTOR = f"{_CONNECTORS}.base:KVConnectorBase_V1"
+_STATE_COPIES = "vllm.model_executor.layers.mamba.mamba_utils"
 _TRANSFERRED_DELTA = "vllm.distributed.kv_transfer.kv_connector.utils:get_transferred_mrope_position_delta"
 
 _TWINS = [f"vllm.distributed.parallel_state:{name}" for name in ("get_tp_group", "GroupCoordinator.cpu_group")]
@@ -201,6 +203,16 @@ RELEASE = Release(
             *_of("model_executor.layers.mamba.checkpoint:MambaPrefillCheckpointMetadata", "checkpoint_offsets"),
             "vllm.v1.worker.gpu.input_batch:InputBatch.mamba_prefill_checkpoints"
             " | vllm.model_executor.layers.mamba.checkpoint:MambaPrefillCheckpointMetadata.request_rows",
+        ],
+        DRAFTED_STATES: [
+            *_of("v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState", "num_accepted_tokens_gpu"),
+            *_of("v1.worker.gpu.model_states.interface:ModelState", "postprocess_state(num_computed_tokens)"),
+            *_of("v1.worker.gpu.states:RequestState", "num_computed_tokens"),
+            *_of("model_executor.models.interfaces:IsHybrid", "get_mamba_state_copy_funcs"),
+            *_of(f"{_SPECS}:MambaSpec", "mamba_type"),
+            *_of(_RUNNER, "get_model"),
+            *(f"{_STATE_COPIES}:{name}" for name in ("get_conv_copy_spec", "get_temporal_copy_spec")),
+            f"{_STATE_COPIES}:is_conv_state_dim_first",
         ],
         AXES: [
             *_of("v1.worker.gpu.model_states.default:DefaultModelState", "prepare_inputs rope_state model"),

@@ -73,7 +73,7 @@ class PoolPlan:
     def overlays(self) -> list[list[CacheGroup]]:
         """Groups that lie over the same bytes in the same way, and so can share a canary."""
         overlays: dict[Any, list[CacheGroup]] = defaultdict(list)
-        for group in self.checked:
+        for group in (part for whole in self.checked for part in whole.parts or [whole]):
             places = frozenset((view.tensor.data_ptr(), view.row_shape, view.byte_strides) for view in group.kv)
             opaque = frozenset((pages.data_ptr(), pages.shape, pages.stride()) for pages in group.opaque_kv)
             overlays[group.is_state, group.page_size, places, opaque].append(group)
@@ -97,6 +97,7 @@ class PoolPlan:
                 device=worker.device,
                 # Where vLLM clears each new block, NaN in the unwritten rest of one is a broken promise.
                 default_checks={"check_unowned": "tails"} if worker.zeroes_blocks and not group.is_state else {},
+                fixed_checks={"poison": False} if group.windows > 1 else {},  # it would land in the other windows
             )
             for number, (group, *others) in enumerate(self.overlays())
         ]
@@ -121,9 +122,9 @@ def plan_pools(worker: VllmWorker, settings: Settings) -> PoolPlan:
             plan.not_covered.append(f"layer group {group.number} ({group.layers} layers): {group.what}")
             continue
         plan.known.append(group)
-        if group.is_state and (moves_unseen := worker.scatters_states()):
-            layers = len(group.layers)
-            plan.not_covered.append(f"layer group {group.index} ({layers} layers): recurrent state with {moves_unseen}")
+        if group.moves_unseen:
+            what = f"recurrent state with {group.moves_unseen}"
+            plan.not_covered.append(f"layer group {group.index} ({len(group.layers)} layers): {what}")
             continue
         plan.checked.append(group)
         unknown = Counter(

@@ -793,6 +793,10 @@ class CacheGroup:
     block_size: int  # in tokens
     window: int | None = None  # counting the query
     chunk: int | None = None
+    # Of recurrent state:
+    moves_unseen: str | None = None  # the feature under which it cannot be followed from step to step
+    parts: tuple["CacheGroup", ...] = ()  # with drafts, its convolutions and its other tensors, which move differently
+    windows: int = 1  # how many states a block holds, which is more only in such a part
 
     @property
     def is_state(self) -> bool:
@@ -800,8 +804,8 @@ class CacheGroup:
 
     @property
     def page_size(self) -> int:
-        """The slots of a block. A block of recurrent state is one slot."""
-        return 1 if self.is_state else self.block_size
+        """The slots of a block. A recurrent state is one slot."""
+        return self.windows if self.is_state else self.block_size
 
     @property
     def kv(self) -> tuple[KVView, ...]:
@@ -835,6 +839,32 @@ def read_attention_layer(name: str, module: Any, spec: Any, cache: torch.Tensor)
     with needs.probe().checks.trying(needs.SCALES):
         scales = tuple(scale for scale in (module._k_scale, module._v_scale) if scale.device == cache.device)
     return CacheLayer(name, (KVView(cache, 0, 2, dtype),), scales=scales)
+
+
+def _with_drafts(states: CacheGroup, convolutions: dict[str, list[bool]], drafts: int) -> CacheGroup:
+    """A convolution's block has a row more for each draft. The state after draft n is the window from row n on.
+
+    The group itself keeps the first window alone, since that is all that a prefix hit or a load brings.
+    """
+    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+    rows = 2 if is_conv_state_dim_first() else 1
+    settled, of_windows, of_others = [], [], []
+    for layer in states.layers:
+        kinds = list(zip(layer.views, convolutions[layer.name], strict=True))
+        others = [view for view, is_convolution in kinds if not is_convolution]
+        inputs = [view.tensor for view, is_convolution in kinds if is_convolution]
+        windows = [
+            each.unfold(rows, each.shape[rows] - drafts, 1).movedim(rows, 1).movedim(-1, rows + 1) for each in inputs
+        ]
+        settled.append(CacheLayer(layer.name, (*(KVView(each[:, 0]) for each in windows), *others)))
+        of_windows.append(CacheLayer(layer.name, tuple(KVView(each, 0, 1) for each in windows)))
+        of_others.append(CacheLayer(layer.name, tuple(others)))
+    parts = (
+        dataclasses.replace(states, layers=tuple(of_windows), windows=drafts + 1),
+        dataclasses.replace(states, layers=tuple(of_others)),
+    )
+    return dataclasses.replace(states, layers=tuple(settled), parts=tuple(part for part in parts if part.kv))
 
 
 def _role_of(spec: Any) -> Any:
@@ -924,6 +954,15 @@ class ForwardBuffers:
     slot_mappings: torch.Tensor  # by layer group
     all_tokens: torch.Tensor  # with a row for each request
     known_lens: torch.Tensor  # how much of each of those rows is certain
+
+
+@dataclass(frozen=True, eq=False)
+class DraftBuffers:
+    """What says which draft's recurrent state counts. All go by a request's row, and stay where they are."""
+
+    accepted: torch.Tensor  # one more than the offset of the state that its next forward loads
+    computed: torch.Tensor  # its tokens that have been fed and accepted
+    tables_by_row: Sequence[torch.Tensor]  # by layer group
 
 
 class Checkpoints(NamedTuple):
@@ -1059,7 +1098,7 @@ class VllmWorker:
 
     def layer_groups(self) -> Iterator[CacheGroup | StrangeGroup]:
         """A stage of a pipeline may have no layer of some group."""
-        modules, drafter = self._config.compilation_config.static_forward_context, self.drafter_layers()
+        drafter = self.drafter_layers()
         for index, group in enumerate(self._group_facts()):
             specs = {name: spec for name, spec in group.specs.items() if name not in drafter}
             if not specs:
@@ -1067,10 +1106,35 @@ class VllmWorker:
             if not all(isinstance(spec, MambaSpec) for spec in specs.values()):
                 yield self._attention_group(index, group, specs)
             elif needs.is_on(needs.STATES):
-                states = tuple(CacheLayer(name, tuple(map(KVView, modules[name].kv_cache))) for name in specs)
-                yield CacheGroup(index, GroupKind.STATE, states, group.block_size)
+                yield self._state_group(index, group, specs)
             else:
                 yield StrangeGroup(index, len(specs), "recurrent state")
+
+    def _state_group(self, index: int, group: _GroupFacts, specs: dict[str, Any]) -> CacheGroup:
+        modules = self._config.compilation_config.static_forward_context
+        tensors = {name: tuple(modules[name].kv_cache) for name in specs}
+        whole = tuple(CacheLayer(name, tuple(map(KVView, own))) for name, own in tensors.items())
+        states = CacheGroup(index, GroupKind.STATE, whole, group.block_size)
+        if self.replays_states:
+            return dataclasses.replace(states, moves_unseen="ReplaySSM")
+        if not self.most_drafts:
+            return states
+        kinds = self._convolutions(specs) if needs.is_on(needs.DRAFTED_STATES) else None
+        if kinds is None or any(len(kinds[name]) != len(own) for name, own in tensors.items()):
+            return dataclasses.replace(states, moves_unseen="speculation, in this kind of layer")
+        return _with_drafts(states, kinds, self.most_drafts)
+
+    def _convolutions(self, specs: dict[str, Any]) -> dict[str, list[bool]] | None:
+        """For each layer, which of its tensors are a convolution's. None, if one is kept in a way of its own."""
+        from vllm.model_executor.layers.mamba.mamba_utils import get_conv_copy_spec, get_temporal_copy_spec
+
+        model = self._runner.get_model()
+        if not hasattr(model, "get_mamba_state_copy_funcs"):
+            return None
+        copiers = model.get_mamba_state_copy_funcs({spec.mamba_type for spec in specs.values()})
+        if not {each for own in copiers.values() for each in own} <= {get_conv_copy_spec, get_temporal_copy_spec}:
+            return None
+        return {name: [each is get_conv_copy_spec for each in copiers[spec.mamba_type]] for name, spec in specs.items()}
 
     def _attention_group(self, index: int, group: _GroupFacts, specs: dict[str, Any]) -> CacheGroup | StrangeGroup:
         if strangeness := _strangeness(group):
@@ -1085,12 +1149,6 @@ class VllmWorker:
     def state_column(self, group: CacheGroup, length: int) -> int:
         """Which of a request's blocks holds its recurrent state, once it has prefilled or loaded so many tokens."""
         return (length - 1) // group.block_size if self.caches_prefixes else 0
-
-    def scatters_states(self) -> str | None:
-        """The feature under which a request's state is not simply what its last block holds."""
-        if self._config.speculative_config is not None:
-            return "speculation"
-        return "ReplaySSM" if self._config.cache_config.use_replayssm else None
 
     def derives_tables(self) -> bool:
         """Whether a backend's kernels read tables of their own, which are worked out from the runner's."""
@@ -1125,6 +1183,18 @@ class VllmWorker:
             slot_mappings=tables.slot_mappings,
             all_tokens=requests.all_token_ids.gpu,
             known_lens=requests.total_len.gpu,
+        )
+
+    @property
+    def accept_drafts(self) -> HookSite:
+        """It gets the rows of a forward's requests after sampling, and copies states to the blocks that have filled."""
+        return HookSite(self._runner.model_state, "postprocess_state")
+
+    def draft_buffers(self) -> DraftBuffers:
+        return DraftBuffers(
+            accepted=self._runner.model_state.num_accepted_tokens_gpu,
+            computed=self._runner.req_states.num_computed_tokens.gpu,
+            tables_by_row=[table.gpu for table in self._runner.block_tables.block_tables],
         )
 
     @property

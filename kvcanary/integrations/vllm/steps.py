@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from kvcanary import Batch, Canary, StateBatch
+from kvcanary.serving.pages import forget_records
 from kvcanary.serving.tokens import TokenTable
 
 from .mrope import RotaryAxes
 from .release import CacheGroup, Checkpoints, ForwardBatch, VllmWorker
+from .states import DraftedStates, PlainStates, StateSlots
 
 
 class Extras(NamedTuple):
@@ -27,7 +29,7 @@ class ForwardChecks:
     """Past the real requests and tokens, vLLM keeps its buffers padded. So `tokens` may be any larger number."""
 
     def __init__(self, worker: VllmWorker, canaries: dict[Canary, list[CacheGroup]], checks_axes: bool) -> None:
-        self._most_requests, self._caches_states = worker.most_requests, worker.caches_prefixes
+        self._most_requests = worker.most_requests
         self._buffers = buffers = worker.buffers()
         self._of_states = {canary: groups for canary, groups in canaries.items() if groups[0].is_state}
         self._of_attention = {canary: groups for canary, groups in canaries.items() if not groups[0].is_state}
@@ -40,12 +42,14 @@ class ForwardChecks:
             compiled=next(iter(canaries)).backend == "triton",
         )
         self.axes = RotaryAxes(worker, self._table.rows) if checks_axes else None
+        kind = DraftedStates if worker.most_drafts else PlainStates
+        self.states = kind(worker, self._of_states, self._table.rows) if self._of_states else None
         shape = (worker.most_requests, worker.most_drafts + 2, 2)
         groups = [group for each in canaries.values() for group in each]
-        self._carried = {group.index: torch.zeros(shape, dtype=torch.int64, device=worker.device) for group in groups}
+        self._carried = {group: torch.zeros(shape, dtype=torch.int64, device=worker.device) for group in groups}
         self._open_steps: dict[int, list[AbstractContextManager[None]]] = {}  # by their tokens
         self._rows = b""
-        self._state_writes: dict[int, torch.Tensor] = {}  # by layer group, the slot that each new token writes
+        self._state_writes: dict[CacheGroup, torch.Tensor] = {}  # the slot that each new token writes
 
     def note_rows(self, batch: ForwardBatch) -> None:
         """Note each request's row in vLLM's tables. From one decode step to the next they seldom change."""
@@ -60,20 +64,29 @@ class ForwardChecks:
     def before(self, tokens: int, extras: Extras = NO_EXTRAS, checkpoints: Sequence[Checkpoints] = ()) -> None:
         """Check the states that the forward will load."""
         self._open_steps[tokens] = []
+        if self.states is None:
+            return
+        slots = self.states.before(self._requests(tokens, extras), tokens)
+        self._state_writes = {group: own.writes for group, own in slots.items()}
+        for each in checkpoints:
+            self.add_checkpoints(each)
         for canary, groups in self._of_states.items():
-            batches = [self._state_batch(canary, group, self._shared(group, tokens, extras)) for group in groups]
-            for each in checkpoints:
-                if any(each.group == group.index for group in groups):
-                    self.add_checkpoints(each)
-            step = canary.step(*batches)
+            step = canary.step(
+                *(self._state_batch(slots[group], self._shared(group, tokens, extras)) for group in groups)
+            )
             self._open_steps[tokens].append(step)
             step.__enter__()
+            for group in groups:
+                if (spoils := slots[group].spoils) is not None:
+                    forget_records(canary, spoils)
 
     def add_checkpoints(self, checkpoints: Checkpoints) -> None:
         """The forward that `before` has begun also leaves these states."""
-        slots = self._state_writes[checkpoints.group]
         tokens = self._buffers.query_start_loc[checkpoints.places].long() + checkpoints.offsets - 1
-        slots.scatter_(0, tokens.masked_fill(checkpoints.offsets == 0, len(slots) - 1), checkpoints.blocks)
+        for group, slots in self._state_writes.items():
+            if group.index == checkpoints.group:
+                own = tokens.masked_fill(checkpoints.offsets == 0, len(slots) - 1)
+                slots.scatter_(0, own, checkpoints.blocks * group.windows)
 
     def after(self, tokens: int, extras: Extras = NO_EXTRAS) -> None:
         """The forward is launched and sampling is not, so every buffer still describes it."""
@@ -87,10 +100,14 @@ class ForwardChecks:
             with canary.step(*batches):
                 pass  # the forward is already launched
 
+    def _requests(self, tokens: int, extras: Extras) -> int:
+        """How many places the batches have, padding included."""
+        return len(extras.digests[0]) if extras.digests else min(tokens, self._most_requests)
+
     def _shared(self, group: CacheGroup, tokens: int, extras: Extras) -> dict[str, Any]:
         """The arguments that both kinds of batch take."""
         buffers, digests = self._buffers, extras.digests[group.index] if extras.digests else None
-        requests = min(tokens, self._most_requests) if digests is None else len(digests)
+        requests = self._requests(tokens, extras)
         return {
             "query_start_loc": buffers.query_start_loc[: requests + 1],
             "seq_lens": buffers.seq_lens[:requests],
@@ -98,7 +115,7 @@ class ForwardChecks:
             "positions": buffers.positions[:tokens],
             "expected_tokens": self._table.expected[:tokens],
             "prefix_digests": digests,
-            "carried_digests": self._carried[group.index],
+            "carried_digests": self._carried[group],
             "carried_rows": self._table.rows[:requests],
         }
 
@@ -113,25 +130,9 @@ class ForwardChecks:
             **shared,
         )
 
-    def _state_batch(self, canary: Canary, group: CacheGroup, shared: dict[str, Any]) -> StateBatch:
-        """With prefix caching, the state lies in the block of its last token, and vLLM copies it on at each edge."""
-        lengths, prefixes, tokens = shared["seq_lens"], _prefix_lens(shared), len(shared["input_ids"])
-        table = self._buffers.block_tables[group.index][: len(lengths)]
-
-        def block_after(length: torch.Tensor) -> torch.Tensor:
-            if not self._caches_states:
-                return table[:, 0].long()
-            column = ((length.long() - 1) // group.block_size).clamp(0, table.shape[1] - 1)
-            return table.gather(1, column[:, None]).view(-1).long()
-
-        blocks, continues = block_after(lengths), prefixes > 0
-        if self._caches_states:
-            moved = continues & ((sources := block_after(prefixes)) != blocks)
-            canary.copy(sources.masked_fill(~moved, -1), blocks.masked_fill(~moved, -1))
-        # Only each request's last token leaves a state. Padding goes to a spare place past the end.
-        last = (shared["query_start_loc"][1:].long() - 1).masked_fill(lengths == 0, tokens).clamp(0, tokens)
-        slots = self._state_writes[group.index] = blocks.new_full((tokens + 1,), -1).scatter_(0, last, blocks)
-        return StateBatch(state_slots=blocks.masked_fill(~continues, -1), out_cache_loc=slots[:tokens], **shared)
+    @staticmethod
+    def _state_batch(slots: StateSlots, shared: dict[str, Any]) -> StateBatch:
+        return StateBatch(state_slots=slots.loads, out_cache_loc=slots.writes[:-1], **shared)
 
 
 def _prefix_lens(shared: dict[str, Any]) -> torch.Tensor:

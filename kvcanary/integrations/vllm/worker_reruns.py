@@ -22,7 +22,8 @@ from .zeroing import ZeroingCheck
 
 def comparable(worker: VllmWorker, groups: list[CacheGroup]) -> list[CacheGroup]:
     readable = [group for group in groups if any(view.dtype.is_floating_point for view in group.kv)]
-    return [group for group in readable if not (group.is_state and worker.scatters_states())]
+    # With drafts, only the device knows which state a request ended in.
+    return [group for group in readable if not (group.is_state and (worker.most_drafts or group.moves_unseen))]
 
 
 def comparable_drafts(worker: VllmWorker) -> list[CacheGroup]:

@@ -142,6 +142,15 @@ def test_a_state_is_compared_after_a_stop_that_the_next_step_has_already_passed(
         assert engine.stats()["tokens_recomputed"] == 2 * len(prompt) + 2 + answer.index(answer[-1]) + 1
 
 
+def test_a_request_may_leave_the_very_state_that_a_rerun_left_in_its_block():
+    with running(tiny_model("lfm2"), canary="recompute=1", enable_prefix_caching=False) as engine:
+        engine.generate({f"earlier {each}": engine.text(5) for each in range(4)}, 1)  # so that its blocks have records
+        prompt = engine.text(6)
+        for turn in range(3):
+            engine.generate({f"turn {turn}": prompt}, 1)
+        assert (engine.findings(), engine.stats()["requests_recomputed"]) == ([], 7)
+
+
 def test_a_request_is_left_out_if_its_weights_or_its_adapter_have_gone(tmp_path):
     from kvcanary.serving import status_files
 

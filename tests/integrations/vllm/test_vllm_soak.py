@@ -6,11 +6,13 @@ import random
 from collections import deque
 
 import pytest
-from integrations.vllm.rig import BLOCK, running
+from integrations.vllm.rig import BLOCK, ON_GPU, running
 from tiny_models import tiny_model
 
 STEPS = int(os.environ.get("KVCANARY_SOAK_STEPS", "0"))
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
+BY_CHANCE = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.85, 0.6, 0.35]}
+IN_TRITON = {"additional_config": {"gdn_prefill_backend": "triton"}}
 ENGINES = {
     "plain": ("llama", "", {}),
     "every-check": ("llama", "track_allocations=1,poison=1,check_finite=1", {}),
@@ -18,6 +20,9 @@ ENGINES = {
     "sliding": ("gemma3_text", "track_allocations=1", {}),
     "recurrent": ("lfm2", "", {}),
     "speculative": ("llama", "", {"speculative_config": NGRAM}),
+    "drafted-states": ("lfm2", "track_allocations=1", {"speculative_config": NGRAM | BY_CHANCE}),
+    "drafted-delta-rule": ("qwen3_5_text", "", {"speculative_config": NGRAM | BY_CHANCE} | IN_TRITON),
+    "drafted-mamba": ("granitemoehybrid", "", {"speculative_config": NGRAM | BY_CHANCE}),
 }
 
 
@@ -26,6 +31,8 @@ ENGINES = {
 @pytest.mark.parametrize("name", ENGINES)
 def test_healthy_traffic_raises_no_alarm(name):
     kind, canary, options = ENGINES[name]
+    if kind in ("qwen3_5_text", "granitemoehybrid") and not ON_GPU:
+        pytest.skip("vLLM has this layer's kernels on a GPU only")
     size = {"max_num_seqs": 12, "max_num_batched_tokens": 128, "num_gpu_blocks_override": 64}
     with running(tiny_model(kind), "raise", canary, **size, **options) as engine:
         rng, core, numbers = random.Random(name), engine.llm.llm_engine, itertools.count()

@@ -240,7 +240,11 @@ def a_load_that_ends_late(engine, piece=-1):
 
 
 @pytest.mark.parametrize(
-    "model", ["llama with a draft model", *(pytest.param(each, marks=on_request) for each in ("lfm2", "gemma3_text"))]
+    "model",
+    [
+        "llama with a draft model",
+        *(pytest.param(each, marks=on_request) for each in ("lfm2", "lfm2 with a draft model", "gemma3_text")),
+    ],
 )
 def test_offload(model):
     options = {"enable_prefix_caching": True, "max_num_batched_tokens": 2 * BLOCK, "kv_transfer_config": OFFLOAD}
@@ -253,7 +257,8 @@ def test_offload(model):
         answer = engine.generate({"writer": prompt}, 6)["writer"]
         assert load(engine, prompt) == "good"
         assert load(engine, prompt + answer) == "good"
-        if model != "gemma3_text":  # a window is offloaded only at the prompt's end
+        # A window is offloaded only at the prompt's end, and so is a state under speculation.
+        if model not in ("gemma3_text", "lfm2 with a draft model"):
             assert engine.last.num_cached_tokens == 3 * BLOCK  # with a block that was decoded
         for piece in (0, -1):
             with a_load_that_ends_late(engine, piece):

@@ -1,0 +1,98 @@
+"""Recurrent state under speculation: what is kept, and what is cached, must be the state of the accepted tokens."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from integrations.vllm.rig import ON_GPU, running
+from tiny_models import tiny_model
+
+pytestmark = pytest.mark.slow
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this layer's kernels on a GPU only")
+KINDS = ["lfm2", *(pytest.param(kind, marks=needs_gpu) for kind in ("qwen3_5_text", "granitemoehybrid"))]
+MOST_DRAFTS = 3
+
+
+def speculating(kind, canary="", **options):
+    """Drafts are accepted by chance, so that every number of them is."""
+    drafts = {"method": "draft_model", "model": tiny_model("llama", seed=1), "num_speculative_tokens": MOST_DRAFTS}
+    drafts |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.85, 0.6, 0.35]}
+    options |= {"additional_config": {"gdn_prefill_backend": "triton"}, "kv_cache_memory_bytes": 8 << 20}
+    return running(tiny_model(kind), canary=f"recompute=0,{canary}", speculative_config=drafts, **options)
+
+
+@contextmanager
+def after_sampling(engine, spoil):
+    """`spoil(original, rows, sampled, lengths)` takes the place of vLLM's handling of the accepted drafts."""
+    state = engine.runner.model_state
+    hooked = state.postprocess_state
+    with mock.patch.object(state, "postprocess_state", lambda *args: spoil(hooked, *args)):
+        yield
+
+
+def converse(engine, name, short_of_the_edge=(2, 5)):
+    """Two requests decode across the edge of a block. Their second turns hit the states that were cached there."""
+    block = engine.runner.cache_config.mamba_block_size if engine.runner.cache_config.enable_prefix_caching else 16
+    prompts = {f"{name} {each}": engine.text(block - each) for each in short_of_the_edge}
+    answers = engine.generate(prompts, 14)
+    engine.generate({f"{each} again": prompts[each] + answers[each] for each in prompts}, 3)
+
+
+def reasons(engine):
+    return {reason for reason, _ in engine.findings()}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_a_prefix_cache(kind):
+    with speculating(kind, "track_allocations=1", enable_prefix_caching=True) as engine:
+        (announced,) = engine.events("attached")
+        assert "recurrent state" in " ".join(announced["covered"])
+        assert "recurrent state with" not in " ".join(announced["not_covered"])
+        accepted = set()
+
+        def count(original, rows, sampled, lengths):
+            accepted.update(sampled.tolist())
+            original(rows, sampled, lengths)
+
+        with after_sampling(engine, count):
+            for turn in range(2):
+                converse(engine, f"healthy {turn}")
+        assert accepted >= set(range(1, MOST_DRAFTS + 2))
+        assert engine.findings() == []
+        assert engine.metric("prefix_cache_hits")
+        assert engine.stats()["identity_unchecked"] == 0
+
+        copies = type(engine.runner.model_state._mamba_ctx)
+        with mock.patch.object(copies, "run_fused_postprocess_align"):  # a full block keeps what the drafts left
+            converse(engine, "uncached")
+        assert "KV_CHANGED" in reasons(engine)
+
+        move = copies.run_fused_precopy
+
+        def move_the_first(self, count, targets, sources, offsets, rows):
+            move(self, count, targets, sources, torch.zeros_like(offsets), rows)
+
+        with mock.patch.object(copies, "run_fused_precopy", move_the_first):
+            converse(engine, "moved", short_of_the_edge=(5, 6, 7))  # so that drafts are accepted before the move
+        assert "KV_CHANGED" in reasons(engine)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_no_prefix_cache(kind):
+    with speculating(kind, "poison=1,track_allocations=1", enable_prefix_caching=False) as engine:
+        converse(engine, "healthy")
+        assert engine.metric("spec_decode_num_draft_tokens") > engine.metric("spec_decode_num_accepted_tokens") > 0
+        assert engine.findings() == []
+
+        def keep_a_rejected_draft(original, rows, sampled, lengths):
+            was_verified = engine.runner.input_buffers.query_start_loc[: len(rows) + 1].diff() == MOST_DRAFTS + 1
+            original(rows, (sampled + was_verified).clamp(max=MOST_DRAFTS + 1), lengths)
+
+        def lose_the_accepted_drafts(original, rows, sampled, lengths):
+            original(rows, sampled.clamp(max=1), lengths)
+
+        for spoil in (keep_a_rejected_draft, lose_the_accepted_drafts):
+            with after_sampling(engine, spoil):
+                engine.generate({"victim": engine.text(9)}, 14)
+            assert ("MISPLACED", "victim") in engine.findings()
