@@ -15,22 +15,29 @@ _FREE_LOOKS = 16  # so many again, whenever one finds a change
 _TIME_PER_LOOK = 500  # after those, a look takes no more than one part in so many of the time
 
 
-def sample_digest(tensors: Iterable[torch.Tensor]) -> bytes | None:
-    """None if a tensor is of a quantiser's own class, whose bytes cannot be read. This waits for the device."""
+def sample_digest(tensors: Iterable[torch.Tensor], samples: int = _SAMPLES) -> bytes | None:
+    """Of about `samples` elements of each tensor, or None if one cannot be read. This waits for the device."""
     tensors = list(tensors)
-    if any(type(tensor) is not torch.Tensor or tensor.is_meta for tensor in tensors):
+    if not all(map(is_readable, tensors)):
         return None
-    digest = hashlib.sha256()
-    for _, alike in groupby(map(_sample_of, tensors), key=attrgetter("device", "dtype")):  # one wait serves them all
+    # One wait serves all those of a type, though a quantised model's types alternate from tensor to tensor.
+    by_size = sorted(tensors, key=torch.Tensor.element_size)
+    digest, taken = hashlib.sha256(), (_sample_of(tensor, samples) for tensor in by_size)
+    for _, alike in groupby(taken, key=attrgetter("device", "dtype")):
         digest.update(torch.cat(list(alike)).cpu().numpy().data)
     return digest.digest()
 
 
-def _sample_of(tensor: torch.Tensor) -> torch.Tensor:
-    stride = tensor.numel() // _SAMPLES | 1  # an odd one does not stay in a few columns
+def is_readable(tensor: torch.Tensor) -> bool:
+    """A tensor of a quantiser's own class does not show its bytes."""
+    return type(tensor) is torch.Tensor and not tensor.is_meta
+
+
+def _sample_of(tensor: torch.Tensor, samples: int) -> torch.Tensor:
+    stride = tensor.numel() // samples | 1  # an odd one does not stay in a few columns
     bits = tensor.view(_INTEGERS[tensor.element_size()])
     if bits.is_contiguous():
-        return bits.view(-1)[::stride]
+        return bits.as_strided((-(-tensor.numel() // stride),), (stride,))
     return bits.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
 
 

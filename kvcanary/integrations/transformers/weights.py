@@ -1,10 +1,10 @@
 """Notices that a model's weights have changed. transformers has no call for that: a trainer just writes to them."""
 
-import hashlib
 import time
-from collections import defaultdict
 
 import torch
+
+from kvcanary.serving.weights import is_readable, sample_digest
 
 from . import release
 
@@ -52,18 +52,5 @@ def _counting(model: torch.nn.Module) -> list[torch.Tensor]:
 
 def _signature_of(model: torch.nn.Module) -> object:
     writes = sum(parameter._version for parameter in _counting(model))
-    return writes, set(map(release.adapter_choice, model.modules())), _digest_of_a_sample(list(model.parameters()))
-
-
-def _digest_of_a_sample(parameters: list[torch.nn.Parameter]) -> bytes:
-    samples: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = defaultdict(list)
-    for parameter in parameters:
-        values = parameter.data
-        if type(values) is torch.Tensor and not values.is_meta and values.is_contiguous() and values.numel():
-            count = min(values.numel(), _SAMPLED)
-            stride = (values.numel() // count - 1) | 1  # odd, so that the sample is not one column
-            samples[values.device, values.dtype].append(values.as_strided((count,), (stride,)))
-    digest = hashlib.blake2b()
-    for alike in samples.values():
-        digest.update(torch.cat(alike).view(torch.uint8).cpu().numpy().tobytes())
-    return digest.digest()
+    readable = filter(is_readable, (parameter.data for parameter in model.parameters()))
+    return writes, set(map(release.adapter_choice, model.modules())), sample_digest(readable, _SAMPLED)
