@@ -68,6 +68,8 @@ class ExitChecks:
         """A decode step is fed on the device, before its token reaches the host. Its record says what it was given."""
         count = len(records.slots)
         expected = np.asarray(sampled)[:count]
+        if records.tokens.tobytes() == expected.tobytes():  # the usual case, in a fraction of the time
+            return
         in_place = records.is_live & (records.positions == np.arange(first, first + count))  # else a step has said so
         (wrong,) = (in_place & (records.tokens != expected)).nonzero()
         if len(wrong):

@@ -51,10 +51,11 @@ class ReadBacks:
     def check_arrived(self) -> None:
         while self.under_way and ((done := self.under_way[0].done) is None or done.query()):
             copy = self.under_way.popleft()
-            words, first = copy.words.numpy(), 0
+            columns, start = _unpacked(copy.words.numpy()), 0  # once for all: hundreds of requests may end together
             for read in copy.reads:
-                read.check(_unpacked(words[first : first + len(read.slots)]))
-                first += len(read.slots)
+                end = start + read.slots.numel()
+                read.check(SlotRecords(*[column[start:end] for column in columns]))
+                start = end
 
 
 def _unpacked(words: np.ndarray) -> SlotRecords:

@@ -133,7 +133,9 @@ class GroupReader:
     def _by_run(self, slots: torch.Tensor) -> torch.Tensor:
         if self.group.is_state:
             return slots.view(1, 1)
-        return torch.cat([slots, slots[-1:].expand(-len(slots) % RUN)]).view(-1, RUN)
+        if missing := -len(slots) % RUN:
+            slots = torch.cat([slots, slots[-1:].expand(missing)])
+        return slots.view(-1, RUN)
 
     def _sum_up(self, slots: torch.Tensor, filled: torch.Tensor) -> torch.Tensor:
         """`[runs, heads, words]`: a sum for each position, a sample of each, and a sum for each half of each view."""

@@ -155,7 +155,7 @@ def judge_by_note(
             is_foreign[here] |= expected.runs["chain"][here] != part.runs["chain"][there]
         is_old |= is_stale(part.writer)
     is_wrong = (is_known & ~is_right).any(1)
-    for foreign, old, wrong, known in zip(is_foreign, is_old, is_wrong, is_known.all(1), strict=True):
+    for foreign, old, wrong, known in np.stack([is_foreign, is_old, is_wrong, is_known.all(1)], 1).tolist():
         if foreign:
             yield RunFinding.FOREIGN
         elif old or wrong:
