@@ -1,9 +1,10 @@
 """What the switch costs a live SGLang, beside SGLang's own canary: python benchmarks/live_sglang.py. It needs a GPU.
 
 Engines of Llama 1B's shape, with dummy weights, share the GPU and take turns at the same prompts. Those whose turn it
-is not are stopped. Start-ups differ more than rounds do, so each side has two engines in each of several waves. Each
-timing ends with one more short request, which must wait for the exit audits. The warm-up spends recomputation's
-opening allowance. With recompute=1, which has one engine in a wave, a timing also waits for every rerun.
+is not are stopped. Start-ups differ more than rounds do, so each side has two engines in each of several waves. A
+short request wakes the engine before each timing, and the timing ends with another, which must wait for the exit
+audits. The warm-up spends recomputation's opening allowance. With recompute=1, which has one engine in a wave, a
+timing also waits for every rerun.
 """
 
 import argparse
@@ -59,10 +60,11 @@ def serve(pipe: Connection, variables: dict[str, str], options: dict[str, Any]) 
             (requests, prompt_tokens, new_tokens), rng = order[0], random.Random(order[1])
             prompts = [rng.choices(range(3, 100_000), k=prompt_tokens) for _ in range(requests)]
             sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+            engine.generate(input_ids=[2], sampling_params=sampling | {"max_new_tokens": 1})
             began = time.perf_counter()
             engine.generate(input_ids=prompts, sampling_params=sampling)
             engine.generate(input_ids=[1], sampling_params=sampling | {"max_new_tokens": 1})
-            served += requests + 1
+            served += requests + 2
             if variables["KVCANARY_OPTIONS"]:
                 wait_for_reruns(served)
             seconds = time.perf_counter() - began

@@ -9,6 +9,7 @@ import argparse
 import functools
 import gc
 import json
+import math
 import os
 import random
 import statistics
@@ -51,16 +52,22 @@ class Controls:
     def take_side(self, side: str) -> None:
         from kvcanary.serving.patches import ReportingPatches
         from kvcanary.serving.recompute import Planner
+        from kvcanary.serving.weights import IdleLooks
 
         if not hasattr(self, "hooks"):
             gc.unfreeze()  # vLLM's start-up hides its objects from the collector
             self.hooks = [each for each in gc.get_objects() if type(each) is ReportingPatches]
             (self.planner,) = [each for each in gc.get_objects() if type(each) is Planner]
+            (self.looks,) = [each for each in gc.get_objects() if type(each) is IdleLooks]
             self.planner._opening_left, self.side, self.credits = 0, DEFAULT, {}
             gc.freeze()
         self.kvcanary.guard.reset()
         for patches in self.hooks:
             patches.active = side != OFF
+        # Only the default side samples the weights after idling, and only its own time earns it the next sample.
+        if self.side == DEFAULT:
+            self.next_look_in = self.looks._next - time.monotonic()
+        self.looks._next = time.monotonic() + self.next_look_in if side == DEFAULT else math.inf
         self.credits[self.side], self.side = self.planner._credit, side
         self.planner._share, self.planner._credit = _SHARES[side], self.credits.get(side, 0)
 
@@ -77,9 +84,10 @@ class Controls:
             outer = _timed(wrapper if on else inner, self.spent, 1, name == "schedule")
             self.timers.enter_context(patch.object(owner, name, outer))
 
-    def stop_timing(self) -> float:
+    def stop_timing(self) -> list[float]:
+        """The seconds of each step."""
         self.timers.close()
-        return statistics.median(self.spent) * 1e6
+        return self.spent
 
 
 def _timed(function: Any, spent: list[float], sign: int, begins_a_step: bool) -> Any:
@@ -95,13 +103,13 @@ def _timed(function: Any, spent: list[float], sign: int, begins_a_step: bool) ->
     return functools.update_wrapper(run, function)  # vLLM reads the signatures of some
 
 
-def build(model: str) -> Any:
+def build(model: str, controls: str = "live_vllm.Controls") -> Any:
     os.environ |= {"KVCANARY": "log", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
     from vllm import LLM, SamplingParams
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
-        fixed = {"load_format": "dummy", "skip_tokenizer_init": True, "worker_extension_cls": "live_vllm.Controls"}
+        fixed = {"load_format": "dummy", "skip_tokenizer_init": True, "worker_extension_cls": controls}
         llm = LLM(folder, max_num_seqs=256, max_num_batched_tokens=8192, **fixed, **_OPTIONS[model])
     for _ in range(FIRST_REQUESTS):
         llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=1, detokenize=False), use_tqdm=False)
@@ -138,7 +146,7 @@ def host_microseconds(llm: Any, side: str, load: tuple[int, int, int]) -> float:
     llm.collective_rpc("take_side", args=(side,))
     llm.collective_rpc("time_hooks", args=(side != OFF,))
     tokens_a_second(llm, side, *load)
-    return llm.collective_rpc("stop_timing")[0]
+    return statistics.median(llm.collective_rpc("stop_timing")[0]) * 1e6
 
 
 def measure(llm: Any, load: tuple[int, int, int], rounds: int) -> str:
