@@ -57,4 +57,4 @@ jobs:
           python-version: "3.11"
       - name: Let the tests make their two hosts
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: scripts/test-engines --release ray==2.61.0 tests/integrations/clusters
+      - run: KVCANARY_SLOW_TESTS=1 scripts/test-engines --with ray tests/integrations/clusters

@@ -1,6 +1,6 @@
 """Engines on two hosts that share no network, shared memory or temporary folder, by themselves and on a Ray cluster.
 
-Each test takes a minute or two, so `scripts/test-engines` runs this folder only if you name it.
+Each test takes a minute or two, so those without Ray run only on request.
 """
 
 import json
@@ -22,7 +22,7 @@ pytestmark = [
     pytest.mark.skipif(vllm_rig.ON_GPU, reason="each host would need a GPU of its own"),
     pytest.mark.skipif(not (find_spec("vllm") and find_spec("sglang")), reason="scripts/test-engines installs them"),
 ]
-needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
+needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="needs scripts/test-engines --with ray")
 both_ways = pytest.mark.parametrize("is_damaged", [True, False], ids=["damaged", "healthy"])
 
 PROGRAMS = str(Path(__file__).with_name("programs.py"))
@@ -31,6 +31,7 @@ SWITCH = {"KVCANARY": "abort", "KVCANARY_OPTIONS": PLANT}
 # With these Ray finds no address by way of a public one. With a configuration of its own, it asks no cloud where it is.
 RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 RAY |= {"RAY_worker_niceness": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+RAY["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"  # else the head waits 30 seconds before it ends
 RAY_CONFIGURATION = "ray_bootstrap_config.yaml"
 
 
@@ -97,6 +98,7 @@ def vllm_variables():
     return vllm_rig.environment() | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # so that each host imports vLLM once
 
 
+@vllm_rig.on_request
 @both_ways
 @pytest.mark.parametrize("parallelism", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_vllm_ranks(cluster, parallelism, is_damaged):
@@ -116,6 +118,7 @@ def run_vllm_replicas(cluster, second_switch, is_damaged):
     return cluster.run("vllm_replicas", options, variables, is_damaged)
 
 
+@vllm_rig.on_request
 @both_ways
 def test_vllm_replicas(cluster, is_damaged):
     status, output = run_vllm_replicas(cluster, SWITCH, is_damaged)
@@ -123,6 +126,7 @@ def test_vllm_replicas(cluster, is_damaged):
     assert_one_set_of_metrics(output, is_damaged)
 
 
+@vllm_rig.on_request
 def test_vllm_replicas_give_no_verdict_if_one_has_no_switch(cluster):
     status, output = run_vllm_replicas(cluster, {}, is_damaged=False)
     assert (status, output.count("ended by length")) == (2, 2)
@@ -147,6 +151,7 @@ def sglang_variables():
     return sglang_rig.environment() | sglang_rig.two_cores()
 
 
+@sglang_rig.very_slow
 @both_ways
 def test_sglang_ranks(cluster, is_damaged):
     options = sglang_options() | {"dist_init_addr": f"{cluster.first.address}:29500"}

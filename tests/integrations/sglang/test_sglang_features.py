@@ -252,7 +252,7 @@ def test_fp8_and_its_scales():
         engine.serve_a_mix(2)  # new weights may bring new scales
 
 
-@pytest.mark.skipif(not find_spec("torchvision"), reason="PyPI builds torchvision for CUDA only")
+@pytest.mark.skipif(not find_spec("torchvision"), reason="needs scripts/test-engines --with torchvision")
 def test_images_under_mrope():
     from PIL import Image
 

@@ -15,7 +15,9 @@ from kvcanary import Canary
 
 pytestmark = pytest.mark.slow
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this on a GPU only")
-needs_torchvision = pytest.mark.skipif(not find_spec("torchvision"), reason="PyPI builds torchvision for CUDA only")
+needs_torchvision = pytest.mark.skipif(
+    not find_spec("torchvision"), reason="needs scripts/test-engines --with torchvision"
+)
 
 
 @mock.patch("kvcanary.serving.guard._CHORE_STEPS", 2)  # so that the pool is swept between steps

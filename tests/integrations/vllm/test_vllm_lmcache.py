@@ -15,7 +15,10 @@ from integrations.vllm.loading import load
 from integrations.vllm.rig import BLOCK, running
 from tiny_models import tiny_model
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("lmcache"), reason="LMCache is not installed")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not find_spec("lmcache"), reason="scripts/test-engines --older runs it"),
+]
 
 
 @pytest.fixture
