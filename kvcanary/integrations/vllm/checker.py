@@ -48,7 +48,6 @@ class PoolChecker:
         is_shared = len(canaries) > 1 or len(plan.checked) < worker.num_groups
         is_tracked = options.track_allocations or options.poison
         self._follows_pages = is_shared or is_tracked or worker.zeroes_blocks or worker.has_connector
-        self._follows_pages |= any(group.parts for group in plan.checked)  # a write may cover only some of a block
         captures = worker.device.type == "cuda" and next(iter(canaries)).backend == "triton"
         before = checks.before if self._state_groups else None
         self._captured = CapturedChecks(before, checks.after, worker.most_tokens, captures)
@@ -242,7 +241,7 @@ class PoolChecker:
                     blocks, salt = load.block_ids[group.index], (*load.salt, group.index)
                     if group.is_state and states:
                         column = self._worker.state_column(group, len(load.tokens))
-                        (slot,) = upload([[blocks[column] * group.windows]], self._worker.device)
+                        (slot,) = upload([[blocks[column] * group.states_per_block]], self._worker.device)
                         canary.restore(slot, record_of_state(load.tokens, salt), check_bytes=False)
                     elif attention and not group.is_state:
                         (pages,) = upload([blocks], self._worker.device)

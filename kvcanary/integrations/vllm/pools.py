@@ -97,7 +97,9 @@ class PoolPlan:
                 device=worker.device,
                 # Where vLLM clears each new block, NaN in the unwritten rest of one is a broken promise.
                 default_checks={"check_unowned": "tails"} if worker.zeroes_blocks and not group.is_state else {},
-                fixed_checks={"poison": False} if group.windows > 1 else {},  # it would land in the other windows
+                fixed_checks={"poison": False}
+                if group.states_per_block > 1
+                else {},  # it would land in the other windows
             )
             for number, (group, *others) in enumerate(self.overlays())
         ]

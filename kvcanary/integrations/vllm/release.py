@@ -796,7 +796,7 @@ class CacheGroup:
     # Of recurrent state:
     moves_unseen: str | None = None  # the feature under which it cannot be followed from step to step
     parts: tuple["CacheGroup", ...] = ()  # with drafts, its convolutions and its other tensors, which move differently
-    windows: int = 1  # how many states a block holds, which is more only in such a part
+    states_per_block: int = 1  # more only in such a part of convolutions
 
     @property
     def is_state(self) -> bool:
@@ -805,7 +805,7 @@ class CacheGroup:
     @property
     def page_size(self) -> int:
         """The slots of a block. A recurrent state is one slot."""
-        return self.windows if self.is_state else self.block_size
+        return self.states_per_block if self.is_state else self.block_size
 
     @property
     def kv(self) -> tuple[KVView, ...]:
@@ -854,6 +854,7 @@ def _with_drafts(states: CacheGroup, convolutions: dict[str, list[bool]], drafts
         kinds = list(zip(layer.views, convolutions[layer.name], strict=True))
         others = [view for view, is_convolution in kinds if not is_convolution]
         inputs = [view.tensor for view, is_convolution in kinds if is_convolution]
+        # Each is `[blocks, drafts + 1, ...]`, and a window has the shape of a state with no drafts.
         windows = [
             each.unfold(rows, each.shape[rows] - drafts, 1).movedim(rows, 1).movedim(-1, rows + 1) for each in inputs
         ]
@@ -861,7 +862,7 @@ def _with_drafts(states: CacheGroup, convolutions: dict[str, list[bool]], drafts
         of_windows.append(CacheLayer(layer.name, tuple(KVView(each, 0, 1) for each in windows)))
         of_others.append(CacheLayer(layer.name, tuple(others)))
     parts = (
-        dataclasses.replace(states, layers=tuple(of_windows), windows=drafts + 1),
+        dataclasses.replace(states, layers=tuple(of_windows), states_per_block=drafts + 1),
         dataclasses.replace(states, layers=tuple(of_others)),
     )
     return dataclasses.replace(states, layers=tuple(settled), parts=tuple(part for part in parts if part.kv))

@@ -30,15 +30,15 @@ class StateSlots(NamedTuple):
     """What a forward does in one group. -1 is no slot."""
 
     loads: torch.Tensor  # by request
-    writes: torch.Tensor  # by new token, with a spare place at the end
+    writes: torch.Tensor  # by new token. A spare place at the end takes whatever padding and unused offsets scatter
     spoils: torch.Tensor | None = None  # windows that overlap the written ones, and so hold no state afterwards
 
 
 def _slots_at(group: CacheGroup, table: torch.Tensor, rows: torch.Tensor, place: Place) -> torch.Tensor:
     """A convolution has all its offsets in one block. Any other state has each in the next block of the row."""
-    if group.windows == 1:
+    if group.states_per_block == 1:
         return table[rows, (place.column + place.offset).clamp(0, table.shape[1] - 1)].long()
-    return table[rows, place.column.clamp(0, table.shape[1] - 1)].long() * group.windows + place.offset
+    return table[rows, place.column.clamp(0, table.shape[1] - 1)].long() * group.states_per_block + place.offset
 
 
 def _copy(
@@ -46,8 +46,10 @@ def _copy(
 ) -> None:
     """The `targets` are at offset 0."""
     sources, targets = sources.masked_fill(~is_copied, -1), targets.masked_fill(~is_copied, -1)
-    if group.windows > 1:  # the later windows overlap the first, so they are overwritten too, and get no record
-        offsets = torch.arange(group.windows, device=targets.device)
+    if (
+        group.states_per_block > 1
+    ):  # the later windows overlap the first, so they are overwritten too, and get no record
+        offsets = torch.arange(group.states_per_block, device=targets.device)
         sources = torch.where(offsets == 0, sources[:, None], -1).flatten()
         targets = torch.where(is_copied[:, None], targets[:, None] + offsets, -1).flatten()
     canary.copy(sources, targets)
@@ -94,7 +96,7 @@ class DraftedStates(_States):
 
     def __init__(self, worker: VllmWorker, canaries: dict[Canary, list[CacheGroup]], rows: torch.Tensor) -> None:
         super().__init__(worker, canaries, rows)
-        self._drafts, self._any_group = worker.draft_buffers(), self._groups[0][1]
+        self._vllms, self._any_group = worker.draft_buffers(), self._groups[0][1]
         self._offsets = torch.arange(worker.most_drafts + 1, device=worker.device)
         # By row: the column of its last forward, and how many tokens the state at offset 0 there has seen.
         self._spare_row = worker.most_requests  # padding writes to it
@@ -116,14 +118,14 @@ class DraftedStates(_States):
         drafts = (lengths - self._buffers.known_lens[rows]).clamp(0, most_drafts)
         column = self._column(self._any_group, lengths)
         if self._caches_states:
-            accepted = Place(self._columns[rows], (prefixes - self._seen[rows]).clamp(0, most_drafts))
-            tables = self._buffers.block_tables
-            self._follow_copies(tables, places, accepted, column, continues & (accepted.column != column))
+            due = Place(self._columns[rows], (prefixes - self._seen[rows]).clamp(0, most_drafts))
+            self._follow_copies(self._buffers.block_tables, places, due, column, continues & (due.column != column))
             real_rows = rows.masked_fill(lengths == 0, self._spare_row)
             self._columns[real_rows], self._seen[real_rows] = column, lengths - drafts
 
-        # This offset is vLLM's own, which its kernels are given.
-        loaded = Place(column, (self._drafts.accepted[rows] - 1).clamp(0, most_drafts))
+        # The kernels load vLLM's own offset, which it has reset to 0 if it moved the state. A wild one names no state.
+        offset = self._vllms.accepted[rows] - 1
+        loads_a_state = continues & (offset >= 0) & (offset <= most_drafts)
         is_real, is_reached = (lengths > 0)[:, None], self._offsets <= drafts[:, None]
         is_left, is_spoiled = is_real & is_reached, is_real & ~is_reached
         leaving_tokens = torch.where(is_left, (ends - 1 - drafts)[:, None] + self._offsets, tokens).clamp(0, tokens)
@@ -132,8 +134,8 @@ class DraftedStates(_States):
             table = self._buffers.block_tables[group.index]
             left = _slots_at(group, table, places[:, None], Place(column[:, None], self._offsets))
             writes = left.new_full((tokens + 1,), -1).scatter_(0, leaving_tokens.flatten(), left.flatten())
-            loads = _slots_at(group, table, places, loaded).masked_fill(~continues, -1)
-            spoils = left.masked_fill(~is_spoiled, -1).flatten() if group.windows > 1 else None
+            loads = _slots_at(group, table, places, Place(column, offset)).masked_fill(~loads_a_state, -1)
+            spoils = left.masked_fill(~is_spoiled, -1).flatten() if group.states_per_block > 1 else None
             slots[group] = StateSlots(loads, writes, spoils)
         return slots
 
@@ -145,12 +147,13 @@ class DraftedStates(_States):
         """Where the accepted tokens have filled a block, vLLM has copied the state after its last token into it."""
         is_real, rows = self._sampled_rows[:requests] >= 0, self._sampled_rows[:requests].clamp(min=0)
         block_size, column, seen = self._any_group.block_size, self._columns[rows], self._seen[rows]
-        filled = self._drafts.computed[rows].long() // block_size
+        filled = self._vllms.computed[rows].long() // block_size
         edge = filled * block_size
         at_the_edge = Place(column, (edge - seen).clamp(0, len(self._offsets) - 1))
         stays_in_its_block = column == filled - 1
         is_copied = is_real & (edge >= seen) & ~(stays_in_its_block & (edge == seen))
-        self._follow_copies(self._drafts.tables_by_row, rows, at_the_edge, filled - 1, is_copied)
+        self._follow_copies(self._vllms.tables_by_row, rows, at_the_edge, filled - 1, is_copied)
+        # A copy within the running block puts the accepted state at offset 0, and vLLM then counts from there.
         self._seen[rows.masked_fill(~(is_copied & stays_in_its_block), self._spare_row)] = edge
         self._sampled_rows.fill_(-1)
 

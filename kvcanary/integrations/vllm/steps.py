@@ -76,7 +76,7 @@ class ForwardChecks:
             )
             self._open_steps[tokens].append(step)
             step.__enter__()
-            for group in groups:
+            for group in groups:  # only now, since the state that was loaded may be among these
                 if (spoils := slots[group].spoils) is not None:
                     forget_records(canary, spoils)
 
@@ -86,7 +86,7 @@ class ForwardChecks:
         for group, slots in self._state_writes.items():
             if group.index == checkpoints.group:
                 own = tokens.masked_fill(checkpoints.offsets == 0, len(slots) - 1)
-                slots.scatter_(0, own, checkpoints.blocks * group.windows)
+                slots.scatter_(0, own, checkpoints.blocks * group.states_per_block)
 
     def after(self, tokens: int, extras: Extras = NO_EXTRAS) -> None:
         """The forward is launched and sampling is not, so every buffer still describes it."""

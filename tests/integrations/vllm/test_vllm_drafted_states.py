@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from integrations.vllm.rig import ON_GPU, running
+from integrations.vllm.rig import ON_GPU, on_request, running
 from tiny_models import tiny_model
 
 pytestmark = pytest.mark.slow
@@ -96,3 +96,42 @@ def test_with_no_prefix_cache(kind):
             with after_sampling(engine, spoil):
                 engine.generate({"victim": engine.text(9)}, 14)
             assert ("MISPLACED", "victim") in engine.findings()
+
+        # The count is put right again before a kernel reads outside the state.
+        counts, prepare = engine.runner.model_state.num_accepted_tokens_gpu, engine.runner.model_state.prepare_attn
+
+        def count_none(original, rows, sampled, lengths):
+            original(rows, sampled, lengths)
+            counts.masked_fill_(counts == 1, 0)
+
+        def put_right(*args, **kwargs):
+            counts.clamp_(min=1)
+            return prepare(*args, **kwargs)
+
+        with (
+            after_sampling(engine, count_none),
+            mock.patch.object(engine.runner.model_state, "prepare_attn", put_right),
+        ):
+            engine.generate({"victim": engine.text(9)}, 2)
+        assert engine.findings() == [("STATE_NOT_LOADED", "victim")]
+
+
+@on_request
+@pytest.mark.skipif(ON_GPU, reason="it needs two devices")
+def test_an_early_stage_hears_of_accepted_drafts_a_step_late():
+    drafts = {"method": "ngram", "num_speculative_tokens": MOST_DRAFTS, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    drafts |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [1, 1, 1]}
+    options = {"pipeline_parallel_size": 2, "async_scheduling": True, "enable_prefix_caching": True}
+    layers = {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2}  # each stage needs a state
+    options |= {"hf_overrides": layers, "load_format": "dummy"}
+    with running(
+        tiny_model("lfm2"), canary="recompute=0,track_allocations=1", speculative_config=drafts, **options
+    ) as engine:
+        block = engine.core.vllm_config.cache_config.mamba_block_size
+        prompt = engine.text(block - 2)
+        engine.add("neighbour", engine.text(5), 12)
+        engine.llm.llm_engine.step()
+        answer = engine.generate({"first": prompt}, 4)["first"]
+        engine.add("second", prompt + answer, 2)
+        assert engine.drain()["second"].num_cached_tokens == block
+        assert engine.findings() == []
