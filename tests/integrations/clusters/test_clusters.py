@@ -77,7 +77,7 @@ def assert_one_summary(status, output, is_damaged):
     assert re.findall(r"^ended by (\w+)", output, re.M) == ["error" if is_damaged else "length", "length"]
     assert "kv-canary: 2 workers attached" in output
     assert "checked no step" not in output
-    assert f"  recomputed: {1 if is_damaged else 2} requests" in output
+    assert f"  recomputed: {'1 request' if is_damaged else '2 requests'}," in output
     verdict = re.findall(r"^kv-canary: (clean|FOUND|no verdict)(.*)", output, re.M)[-1]
     assert (status, verdict[0], "KV_CHANGED" in verdict[1]) == (
         (1, "FOUND", True) if is_damaged else (0, "clean", False)
