@@ -87,7 +87,7 @@ def run(options: argparse.Namespace) -> int:
         return fuzz(options, seed, seconds)
     limits = [f"{seconds:g} s" if seconds else "", counted(options.cases, "case") if options.cases else ""]
     print(f"Fuzzing for {' or '.join(filter(None, limits))} with --seed {seed}.")
-    print("Starting. On a GPU, kernels are compiled first, which can take a minute.")
+    print("Starting. A first run on a GPU compiles its kernels before its first case.")
     began = shown_at = time.monotonic()
     seats = _targets.local_seats(options.device, _local_workers(options))
     from kvcanary.strategies.campaigns import Campaign, WorkerConfig

@@ -111,20 +111,21 @@ def assert_the_drafter_is_recomputed(engine):
 
 
 @on_request
-def test_a_state_that_keeps_a_rejected_draft_shows_in_the_layers_after_it():
+def test_a_backend_that_keeps_a_rejected_drafts_state_shows_in_the_layers_after_it():
     drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
     with running(tiny_model("lfm2"), speculative_config=drafts, enable_prefix_caching=False) as engine:
         prompt, state = list(range(8, 256, 5)), engine.runner.model_state
         engine.generate({"healthy": prompt}, 16)
         assert engine.metric("spec_decode_num_draft_tokens") > engine.metric("spec_decode_num_accepted_tokens")
         assert (engine.findings(), engine.stats()["requests_recomputed"]) == ([], 1)
-        accept, rows = state.postprocess_state, engine.runner.input_buffers.query_start_loc
+        prepare = state.prepare_attn
 
-        def accept_all(idx_mapping, num_sampled, *args):
-            fed = rows[: len(idx_mapping) + 1].diff()
-            accept(idx_mapping, torch.where(fed <= 3, fed, num_sampled).to(num_sampled.dtype), *args)
+        def accept_all(*args, **kwargs):
+            """The runner's own count stays right, so no step can tell."""
+            with mock.patch.object(state, "num_accepted_tokens_gpu", torch.full_like(state.num_accepted_tokens_gpu, 3)):
+                return prepare(*args, **kwargs)
 
-        with mock.patch.object(state, "postprocess_state", accept_all):
+        with mock.patch.object(state, "prepare_attn", accept_all):
             engine.generate({"victim": prompt}, 16)
         assert engine.findings() == [("RECOMPUTE_MISMATCH", "victim")]
 
