@@ -6,7 +6,7 @@ from . import const
 from .arguments import BudgetArgs
 from .findings import Breach, LogLine, add_to_counter, emit, overrule
 from .launch import jit
-from .primitives import load_index
+from .primitives import detached, load_index
 from .requests import given_request, judge_request
 from .workspace import StepArgs, request_field, verified_entries
 
@@ -31,7 +31,7 @@ def account_for_requests(args: StepArgs, tasks: tl.tensor, request: tl.tensor) -
         add_to_counter(pool, const.IDENTITY_UNCHECKED, tl.sum((reads & ~vouched).to(tl.int32)))
     bad = (planned != const.PADDING_REQUEST) & (~real | (owned != extend))
     bad_start = first_start != 0
-    if (batch.pinned_part == 0) & (tl.max((bad | bad_start).to(tl.int32)) != 0):
+    if (batch.pinned_part == 0) & (detached(tl.max((bad | bad_start).to(tl.int32))) != 0):
         _report_requests(args, request, bad, first_start, first)
 
 
@@ -41,7 +41,7 @@ def _report_requests(
 ) -> None:
     """`first_start` is where `query_start_loc` begins, at the first request, and 0 at the others."""
     batch, work, pool = args.batch, args.work, args.pool
-    due = bad | (first_start != 0)
+    due = detached(bad | (first_start != 0))
     judged = judge_request(batch, request, due)
     given, faults = judged.given, judged.bad
     room = tl.minimum(judged.longest - given.prefix, batch.num_tokens - first_token)

@@ -7,7 +7,7 @@ from .arguments import I64, DigestArgs, PlanArgs, PoolArgs, RequestArgs, TableAr
 from .launch import Kernel
 from .overlap import await_previous
 from .plan import fill_plans
-from .primitives import content_of, load_index, load_word, look_up, mix, store_pair, writable_slot
+from .primitives import content_of, detached, load_index, load_word, look_up, mix, store_pair, writable_slot
 from .requests import as_plain, carried_digest
 from .workspace import clear_tally, request_field, table_row
 from .write import NewRecord, store_records, write_spans
@@ -74,7 +74,7 @@ def begin_kernel(
         has_tokens = (row >= 0) & (block.end_token > block.first_token)
         real = is_token & has_tokens
         elsewhere = has_tokens & ((block.first_token != own) | (block.end_token != own + 1))
-        if (tokens.parents != 0) | (tl.max(elsewhere.to(tl.int32)) != 0):
+        if (tokens.parents != 0) | (detached(tl.max(elsewhere.to(tl.int32))) != 0):
             write_spans(batch, tokens, plan, work, pool, digests, sampled, BLOCK, BLOCK, False)
         else:  # as in decode, token i is the only one of request i
             chain = seed + mix(content_of(prefix, token_id))

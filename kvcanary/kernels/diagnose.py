@@ -8,7 +8,7 @@ from . import const
 from .arguments import PoolArgs, TableArgs, WorkArgs
 from .findings import LogLine, claim, count_reasons, emit, read_tally
 from .launch import jit
-from .primitives import TableRow, entry_as_given, holds, load_word, look_up, mix, position_of, state_of
+from .primitives import TableRow, detached, entry_as_given, holds, load_word, look_up, mix, position_of, state_of
 from .workspace import StepArgs, request_field, request_number, table_row
 
 
@@ -69,7 +69,7 @@ def _diagnose(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
         verdict = tl.where(state == const.STATE_UNWRITTEN, const.UNWRITTEN, verdict)
         verdict = tl.where(state == const.STATE_RESERVED, const.RESERVED_SLOT, verdict)
         verdict = tl.where(inside, tl.where(here.slot < 0, const.BAD_SLOT, verdict), 0)
-        first, count = count_reasons(first, count, verdict, place)
+        first, count = count_reasons(first, count, detached(verdict), place)
         last_break = tl.maximum(last_break, tl.max(tl.where(verdict == const.BROKEN_CHAIN, place, -1)))
         start += TILE
 
@@ -87,7 +87,7 @@ def _diagnose(args: StepArgs, request: tl.tensor, TILE: tl.constexpr) -> None:
 
     count = tl.where(after_first, blame_after.to(tl.int32), tl.where(before_last, blame_before.to(tl.int32), count))
     count = tl.where(lane == const.WRONG_PREFIX, foreign.to(tl.int32), count)
-    count = tl.where(lane == const.KV_CHANGED, changed.to(tl.int32), count)
+    count = detached(tl.where(lane == const.KV_CHANGED, changed.to(tl.int32), count))
     position = tl.where(before_last, last_break - 1, tl.where(lane == const.WRONG_PREFIX, prefix - 1, first))
     position = tl.where(lane == const.KV_CHANGED, changed_position.to(tl.int32), position)
     head, chain, slot = _fetch(table, pool, row, position, count > 0)

@@ -21,7 +21,7 @@ from .kv_walk import fill_with_poison, inspect, prefetch_tables
 from .launch import Kernel, jit
 from .lifetimes import listed_slots
 from .overlap import await_previous
-from .primitives import in_pool, load_index, load_word, look_up, state_of
+from .primitives import detached, in_pool, load_index, load_word, look_up, state_of
 from .workspace import StepArgs, find_owners, request_field, request_number, run_start, table_row, token_field
 
 
@@ -39,7 +39,7 @@ def _unowned_slots(args: StepArgs, unowned: UnownedArgs, index: tl.tensor) -> tl
     read = listed & (tl.load(plan.rows + request) >= 0) & (end > request_number(work, const.OLDEST, request))
     unwritten = read & ((end - 1) % table.page_size + past + 1 < table.page_size)
     slot = look_up(table, table_row(work, request), end + past, unwritten)
-    return tl.where(index < unowned.due, reserved.to(tl.int32), slot)
+    return detached(tl.where(index < unowned.due, reserved.to(tl.int32), slot))
 
 
 @Kernel
@@ -132,7 +132,7 @@ def audit_slots_kernel(
         read = live | ((state == const.STATE_RESERVED) & ((kinds & const.RESERVED_SLOTS) != 0))
         if (kinds & const.OUTSIDE_SLOTS) != 0:
             tally_slots(pool, const.KIND_RANGE, slot >= pool.num_slots, slot, slot)
-        if tl.max(read.to(tl.int32)) != 0:
+        if detached(tl.max(read.to(tl.int32))) != 0:
             recorded = load_word(pool, pool.cold, slot, live)
             seen = inspect(kv, tl.where(read, slot, -1).to(tl.int32), WIDTH, BATCH, 1)
             fresh = seen.fingerprint

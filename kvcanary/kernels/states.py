@@ -8,7 +8,7 @@ from .findings import Breach, LogLine, add_to_counter, emit, overrule
 from .kv_walk import inspect
 from .launch import Kernel
 from .overlap import await_previous
-from .primitives import in_pool, load_index, load_word, position_of, state_of
+from .primitives import detached, in_pool, load_index, load_word, position_of, state_of
 from .requests import carried_digest, checked_request
 
 
@@ -71,7 +71,7 @@ def states_kernel(
         add_to_counter(pool, const.ENTRIES_UNAUDITED, verified)
         unvouched |= starts
     add_to_counter(pool, const.IDENTITY_UNCHECKED, tl.sum(unvouched.to(tl.int32)))
-    if tl.max(breach.reason) != 0:
+    if detached(tl.max(breach.reason)) != 0:
         step, named = tl.load(pool.counters + const.STEPS), tl.where(slot < 0, unknown, slot)
         line = LogLine(breach.reason, step, row, tl.maximum(prefix - 1, 0), named, breach.expected, breach.found)
         emit(pool, breach.reason != 0, request, line, 1)

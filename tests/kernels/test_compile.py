@@ -8,7 +8,8 @@ import pytest
 
 pytest.importorskip("triton", reason="Triton is not available on this platform")
 
-SCRIPT = """
+SCRIPT = r"""
+import re
 import sys
 from triton.backends.compiler import GPUTarget
 from kvcanary.kernels.plan import plan_offsets_kernel
@@ -27,6 +28,12 @@ for label, variant in (variants(Tuning(), width) | others).items():
     if target.backend == "cuda" and label in ("verify", "fingerprint"):
         assert any(f"ld.global.{wide}" in compiled.asm["ptx"] for wide in ("v2.b64", "v4.b32")), label
         assert ("griddepcontrol.wait" in compiled.asm["ptx"]) == (target.arch >= 90), label
+    # The time of Triton's coalescing pass grows faster than the square of a function's size.
+    for function in compiled.asm["ttir"].split("tt.func")[1:]:
+        accesses = len(re.findall(r"tt\.(?:load|store|atomic_rmw) .*tensor<", function))
+        assert accesses <= 160, f"{label} has {accesses} accesses to tensors in one function"
+    # A function that was kept apart for that pass must be inlined after it, or its call would cost registers.
+    assert not re.search(r"^define internal", compiled.asm["llir"], re.MULTILINE), label
     print(label)
 """
 
