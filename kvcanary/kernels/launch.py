@@ -10,7 +10,7 @@ import functools
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -134,8 +134,12 @@ def load(variants: Sequence[Variant], device: torch.device) -> list[Launcher]:
     elif missing:
         with torch.cuda.device(device), ThreadPoolExecutor() as threads:
             target = triton.runtime.driver.active.get_current_target()
-            for variant, compiled in zip(missing, threads.map(lambda each: each.compile(target), missing), strict=True):
-                _loaded[variant, device] = _launcher(compiled, tuple(variant.constants_for(target).values()), device)
+            compiling = {threads.submit(variant.compile, target): variant for variant in missing}
+            # Triton 3.6 runs a C compiler for each launcher, so those are made while the slowest kernels still compile.
+            for finished in as_completed(compiling):
+                variant = compiling[finished]
+                constants_in_order = tuple(variant.constants_for(target).values())
+                _loaded[variant, device] = _launcher(finished.result(), constants_in_order, device)
     return [_loaded[variant, device] for variant in variants]
 
 
