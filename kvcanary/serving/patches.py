@@ -98,6 +98,16 @@ class ReportingPatches(Patches):
         _check_fit(original, after, 1)
         self._replace(owner, name, original, wrapper)
 
+    def widen(self, owner: Any, name: str, also: Callable[[], bool]) -> None:
+        """Make a predicate true whenever `also` is. While it is true by itself, this is far cheaper than `wrap`."""
+        original = getattr(owner, name)
+
+        def wrapper() -> bool:
+            return original() or (self.active and self._call(lambda _: also(), lambda: False, (), {}))
+
+        _check_fit(original, also, 0)
+        self._replace(owner, name, original, wrapper)
+
     def _fail(self, error: Exception) -> None:
         self._on_failure(error)
         if not self._harmless:

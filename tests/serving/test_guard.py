@@ -204,6 +204,14 @@ def test_a_hook_that_fails_is_reported_and_the_engines_call_runs_at_most_once(si
     assert (len(failures), call.call_count) == (1, 2 if harmless else int(side == "after"))
 
 
+def test_a_widened_predicate_asks_the_hook_only_when_it_is_false_and_outlives_its_failure():
+    engine, failures, answers = mock.Mock(), [], [True, False]
+    engine.has_work.side_effect = [True, False, False, False, False]
+    ReportingPatches(failures.append, harmless=True).widen(engine, "has_work", lambda: answers.pop(0))
+    assert [engine.has_work() for _ in range(5)] == [True, True, False, False, False]
+    assert list(map(type, failures)) == [IndexError]
+
+
 def test_a_hook_must_fit_the_engines_call():
     for hooks in ({"before": lambda: None}, {"after": lambda result: None}):
         with pytest.raises(TypeError, match="takes 1 arguments, not 0"):

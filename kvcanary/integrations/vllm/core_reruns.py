@@ -6,7 +6,6 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import Any
 
-from kvcanary.serving.patches import Hook
 from kvcanary.serving.recompute import Planner
 from kvcanary.serving.requests import FinishedRequest
 from kvcanary.serving.settings import Settings
@@ -46,7 +45,7 @@ class CoreReruns:
         hooks.patches.follow(*core.take_step, after=self._after_step, before=self._before_step)
         hooks.patches.follow(*core.reset_prefix_cache, before=self._hidden.before_cache_reset)
         if core.has_work:
-            hooks.patches.wrap(*core.has_work, self._has_work)
+            hooks.patches.widen(*core.has_work, self._has_work)
         if not self._scheduler.deployment.has_twin_schedulers:  # a program may make these calls on one rank alone
             for site in core.interruptions:
                 hooks.patches.follow(*site, before=self._before_interruption)
@@ -121,8 +120,8 @@ class CoreReruns:
                 self._tell_workers()
         self._phase = CorePhase.BETWEEN_STEPS
 
-    def _has_work(self, original: Hook) -> bool:
-        return original() or (bool(self._hidden) and self._may_run() and self._core.is_idle())
+    def _has_work(self) -> bool:
+        return bool(self._hidden) and self._may_run() and self._core.is_idle()
 
     def _before_interruption(self, *args: Any, **kwargs: Any) -> None:
         if self._hidden and self._phase is CorePhase.BETWEEN_STEPS and self._core.is_idle():
