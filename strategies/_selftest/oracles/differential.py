@@ -23,7 +23,8 @@ from .tunings import tuned_for
 T = TypeVar("T")
 
 CPU = torch.device("cpu")
-_WRITER = 3  # among the words of a record
+# Among the words that are compared for each slot. A canary with pins has those after the record.
+_CHAIN, _WRITER, _PIN_KEY, _PINNED_CHAIN = 1, 3, RECORD_WORDS, RECORD_WORDS + 1
 
 
 class Discrepancy(AssertionError):
@@ -117,6 +118,8 @@ class BackendPair:
         found = [Counter(report.violations) for report in reports]
         if contested is not None and len(contested) and self._races():
             raced, places = set(contested.tolist()), torch.isin(self._watched, contested)
+            if self.canaries[0]._pool.pins.tensor is not None and (rivals is None or rivals):
+                _forget_the_winners_pins(records, places)
             for side, words in enumerate(records):
                 words[places, _WRITER] &= ~ROW_MASK
                 words[places, RECORD_WORDS:] = 0  # Requests that are alike may still pin other lengths.
@@ -174,6 +177,16 @@ class BackendPair:
             raise Discrepancy(
                 f"slot {slots[0]}'s record differs\n  reference {shown[0]}\n  kernels   {shown[1]}", slots
             )
+
+
+def _forget_the_winners_pins(records: list[torch.Tensor], contested: torch.Tensor) -> None:
+    """If a request's last pinned slot is contested, its later tokens remember the chain of whichever store won."""
+    ours, theirs = (
+        torch.isin(words[:, _PINNED_CHAIN], words[contested, _CHAIN]) & (words[:, _PINNED_CHAIN] != 0)
+        for words in records
+    )
+    for words in records:
+        words[ours | theirs, _PIN_KEY : _PINNED_CHAIN + 1] = 0
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

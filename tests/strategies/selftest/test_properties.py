@@ -4,6 +4,10 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
+from kvcanary import reference
+from kvcanary.strategies._forward.step_case import Damage, RequestGroup, StepCase
+from kvcanary.strategies._selftest.oracles.differential import BackendPair
+from kvcanary.strategies._selftest.oracles.step_checks import check_step
 from kvcanary.strategies._selftest.properties import PROPERTIES
 from kvcanary.strategies._selftest.random_steps import random_step
 
@@ -35,3 +39,15 @@ def test_errors(name, kvcanary_device):
 @pytest.mark.parametrize(("name", "shard"), SHARDS)
 def test_property(name, shard, kvcanary_device):
     check(name, shard, kvcanary_device)
+
+
+@pytest.mark.parametrize("pinned_len", [1, 3, 4])
+@pytest.mark.parametrize("first_wins", [False, True])
+def test_either_of_two_stores_to_one_slot_may_win(first_wins, pinned_len, kvcanary_device, monkeypatch):
+    """One of the two references must differ from the kernels, whichever store wins in those."""
+    if first_wins:
+        last_of_each = reference._last_of_each
+        monkeypatch.setattr(reference, "_last_of_each", lambda *both: last_of_each(*(each.flip(0) for each in both)))
+    monkeypatch.setattr(BackendPair, "_races", lambda self: True)
+    group = RequestGroup(prefix_len=2, extend_len=2, pinned_len=pinned_len, damage=(Damage(kind="write_conflict"),))
+    assert check_step(StepCase(requests=(group,)), kvcanary_device)["write_conflict"] == 1
