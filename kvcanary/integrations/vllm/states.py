@@ -19,7 +19,7 @@ from kvcanary.serving.uploads import upload
 from .release import CacheGroup, ForwardBatch, VllmWorker
 
 
-class Place(NamedTuple):
+class StatePlace(NamedTuple):
     """Of one state of each request."""
 
     column: torch.Tensor
@@ -34,7 +34,7 @@ class StateSlots(NamedTuple):
     spoils: torch.Tensor | None = None  # windows that overlap the written ones, and so hold no state afterwards
 
 
-def _slots_at(group: CacheGroup, table: torch.Tensor, rows: torch.Tensor, place: Place) -> torch.Tensor:
+def _slots_at(group: CacheGroup, table: torch.Tensor, rows: torch.Tensor, place: StatePlace) -> torch.Tensor:
     """A convolution has all its offsets in one block. Any other state has each in the next block of the row."""
     if group.states_per_block == 1:
         return table[rows, (place.column + place.offset).clamp(0, table.shape[1] - 1)].long()
@@ -82,9 +82,9 @@ class PlainStates(_States):
         slots = {}
         for canary, group in self._groups:
             table = self._buffers.block_tables[group.index]
-            blocks = _slots_at(group, table, places, Place(self._column(group, lengths)))
+            blocks = _slots_at(group, table, places, StatePlace(self._column(group, lengths)))
             if self._caches_states:
-                sources = _slots_at(group, table, places, Place(self._column(group, prefixes)))
+                sources = _slots_at(group, table, places, StatePlace(self._column(group, prefixes)))
                 _copy(canary, group, sources, blocks, continues & (sources != blocks))
             writes = blocks.new_full((tokens + 1,), -1).scatter_(0, last_tokens, blocks)
             slots[group] = StateSlots(blocks.masked_fill(~continues, -1), writes)
@@ -118,7 +118,7 @@ class DraftedStates(_States):
         drafts = (lengths - self._buffers.known_lens[rows]).clamp(0, most_drafts)
         column = self._column(self._any_group, lengths)
         if self._caches_states:
-            due = Place(self._columns[rows], (prefixes - self._seen[rows]).clamp(0, most_drafts))
+            due = StatePlace(self._columns[rows], (prefixes - self._seen[rows]).clamp(0, most_drafts))
             self._follow_copies(self._buffers.block_tables, places, due, column, continues & (due.column != column))
             real_rows = rows.masked_fill(lengths == 0, self._spare_row)
             self._columns[real_rows], self._seen[real_rows] = column, lengths - drafts
@@ -132,9 +132,9 @@ class DraftedStates(_States):
         slots = {}
         for _, group in self._groups:
             table = self._buffers.block_tables[group.index]
-            left = _slots_at(group, table, places[:, None], Place(column[:, None], self._offsets))
+            left = _slots_at(group, table, places[:, None], StatePlace(column[:, None], self._offsets))
             writes = left.new_full((tokens + 1,), -1).scatter_(0, leaving_tokens.flatten(), left.flatten())
-            loads = _slots_at(group, table, places, Place(column, offset)).masked_fill(~loads_a_state, -1)
+            loads = _slots_at(group, table, places, StatePlace(column, offset)).masked_fill(~loads_a_state, -1)
             spoils = left.masked_fill(~is_spoiled, -1).flatten() if group.states_per_block > 1 else None
             slots[group] = StateSlots(loads, writes, spoils)
         return slots
@@ -149,7 +149,7 @@ class DraftedStates(_States):
         block_size, column, seen = self._any_group.block_size, self._columns[rows], self._seen[rows]
         filled = self._vllms.computed[rows].long() // block_size
         edge = filled * block_size
-        at_the_edge = Place(column, (edge - seen).clamp(0, len(self._offsets) - 1))
+        at_the_edge = StatePlace(column, (edge - seen).clamp(0, len(self._offsets) - 1))
         stays_in_its_block = column == filled - 1
         is_copied = is_real & (edge >= seen) & ~(stays_in_its_block & (edge == seen))
         self._follow_copies(self._vllms.tables_by_row, rows, at_the_edge, filled - 1, is_copied)
@@ -161,11 +161,11 @@ class DraftedStates(_States):
         self,
         tables: Sequence[torch.Tensor],
         rows: torch.Tensor,
-        source: Place,
+        source: StatePlace,
         target_column: torch.Tensor,
         is_copied: torch.Tensor,
     ) -> None:
         for canary, group in self._groups:
             sources = _slots_at(group, tables[group.index], rows, source)
-            targets = _slots_at(group, tables[group.index], rows, Place(target_column))
+            targets = _slots_at(group, tables[group.index], rows, StatePlace(target_column))
             _copy(canary, group, sources, targets, is_copied)
