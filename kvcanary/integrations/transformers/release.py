@@ -416,6 +416,7 @@ def manager_status(manager: Any) -> ManagerStatus:
 EMBEDDINGS, ENCODER_OUTPUTS, ENCODER_MASK = "inputs_embeds", "encoder_outputs", "attention_mask"
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 _CHOOSES = re.compile("Experts|Router|SparseMoe|MoE|Indexer")  # in the name of a module that picks experts or keys
+_RECURS = re.compile("Mamba|Delta|LinearAttention|LightningAttention|ShortConv|Recurrent|Rwkv")  # or keeps a state
 
 
 def adapter_choice(module: torch.nn.Module) -> object:
@@ -441,8 +442,9 @@ def placeholder_tokens(model: Any) -> list[int]:
 def numerics(model: Any) -> Numerics:
     device = model.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
-    has_experts = any(_CHOOSES.search(type(module).__name__) for module in model.modules())
-    return Numerics(dtype, has_experts, getattr(model.config, "quantization_config", None) is not None)
+    kinds = " ".join({type(module).__name__ for module in model.modules()})
+    is_quantised = getattr(model.config, "quantization_config", None) is not None
+    return Numerics(dtype, bool(_CHOOSES.search(kinds)), is_quantised, bool(_RECURS.search(kinds)))
 
 
 def obstacle_in_model(model: Any, length: int) -> str | None:

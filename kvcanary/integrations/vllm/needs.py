@@ -164,7 +164,7 @@ _RERUNS = [
     *_of("config.speculative:SpeculativeConfig", "max_num_new_slots_for_drafting method parallel_drafting"),
     *_of("config.speculative:SpeculativeConfig", "draft_model_config use_multi_module_mtp"),
     *_of("config.lora:LoRAConfig", "max_loras"),
-    *_of(_MODEL, "dtype quantization is_moe is_diffusion get_total_num_hidden_layers"),
+    *_of(_MODEL, "dtype quantization is_moe is_hybrid is_diffusion get_total_num_hidden_layers"),
     *_of(_CONFIG, "aux_output_config"),
     *_of("config.aux_output:AuxOutputConfig", "enabled"),
     *_of(_WORKER, "execute_model"),

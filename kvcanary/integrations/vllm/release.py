@@ -1317,12 +1317,11 @@ class VllmWorker:
     # Hidden steps
 
     def numerics(self) -> Numerics:
-        model, specs = (
-            self._config.model_config,
-            [spec for group in self._group_facts() for spec in group.specs.values()],
-        )
+        model = self._config.model_config
+        specs = [spec for group in self._group_facts() for spec in group.specs.values()]
         picks_keys = any(_role_of(spec) is kv_cache_interface.SparseCacheRole.INDEXER for spec in specs)
-        return Numerics(model.dtype, model.is_moe or picks_keys, model.quantization is not None)
+        has_states = model.is_hybrid or any(isinstance(spec, MambaSpec) for spec in specs)  # a stage may have none
+        return Numerics(model.dtype, model.is_moe or picks_keys, model.quantization is not None, has_states)
 
     @property
     def depth(self) -> int:

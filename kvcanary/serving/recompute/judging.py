@@ -40,11 +40,14 @@ class Numerics(NamedTuple):
         dtype: The type that the model computes in.
         has_experts: Whether it routes tokens, or picks keys, so that a tiny change can make a token's KV jump.
         is_quantised: Whether its weights or activations are quantised. Scales may then depend on the batch.
+        has_states: Whether it has recurrent layers. Such a layer normalises an output that may be close to 0, and so
+            can magnify one token's rounding as a whole stack of attention layers does.
     """
 
     dtype: torch.dtype
     has_experts: bool = False
     is_quantised: bool = False
+    has_states: bool = False
 
     @property
     def precision(self) -> float:
@@ -116,6 +119,8 @@ class Judge:
         self._layers = np.array([part.layer for part in parts])
         self._is_state = is_state
         is_early = (self._layers < _SHALLOW_LAYERS) | (self._layers == self._layers.min())
+        if numerics.has_states:
+            is_early = self._layers == 0
         self._is_shallow = is_early & ~np.array([part.is_deep for part in parts])
         self._rounding = max(numerics.precision, _QUANTISED_PRECISION if numerics.is_quantised else 0)
         self._storage = np.array([torch.finfo(part.dtype).eps for part in parts])
