@@ -89,14 +89,16 @@ def all_variants() -> list[Variant]:
     """Those of every canary under the current tuning.
 
     A kernel's variants take about as long as each other to compile. They lie together, so that dealing the list round
-    gives workers even shares.
+    gives workers even shares. The slowest come first, since a worker parses its kernels one at a time.
     """
     tuning = current_tuning()
     widths = (*tuning.kv_widths, None)
     every = [variants(tuning, width, unowned=on, long_rows=False) for width in widths for on in (False, True)]
     every.append(variants(tuning, tuning.kv_widths[-1]))
     distinct = dict.fromkeys(each for found in every for each in found.values())
-    return sorted(distinct, key=lambda variant: (variant.kernel.function.__name__, variant.constants))
+    slowest = [verify_kernel, fingerprint_kernel, states_kernel]
+    kernels = list(dict.fromkeys([*slowest, *(variant.kernel for variant in distinct)]))
+    return sorted(distinct, key=lambda variant: kernels.index(variant.kernel))
 
 
 def begin_name(block: int, plain: bool, writes: bool) -> str:
