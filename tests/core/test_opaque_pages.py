@@ -1,6 +1,8 @@
 """Layers in which a token's bytes may lie anywhere in its page."""
 
 import contextlib
+import json
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -142,6 +144,29 @@ def test_records_saved_by_slots_pass_between_canaries_with_and_without_opaque_la
     assert [(each.reason, each.slot, each.count) for each in engine.canary.report().violations] == [
         (Reason.KV_CHANGED, 0, 1)
     ]
+
+
+def holding_the_sample(toy, device):
+    """Page 2 has the bytes that release 0.3.0 saved records-v2.json over, so never change these formulas."""
+    rows, uneven, split = (torch.arange(size, device=device) / 4 for size in (32 * 3, 8 * 13, 2 * 8 * 8))
+    layers = [rows.view(32, 3), uneven.view(8, 13), split.view(2, 8, 8).transpose(0, 1)]  # all of K, then all of V
+    return toy(kv=layers[:1], opaque_kv=layers[1:], opaque_page_size=PAGE), layers
+
+
+@pytest.mark.parametrize(
+    ("layer", "element", "slots"),
+    [(None, None, []), (0, (9, 2), [9]), (1, (2, 12), [11]), (1, (2, 4), [9]), (2, (2, 1, 4), [10])],
+    ids=["unchanged", "a row", "the last share", "a middle share", "a page with a gap"],
+)
+def test_the_sample_of_version_2_still_vouches_for_the_same_bytes(toy, kvcanary_device, layer, element, slots):
+    saved = json.loads((Path(__file__).parents[1] / "samples/records-v2.json").read_text())["saved"]
+    toy, layers = holding_the_sample(toy, kvcanary_device)
+    if layer is not None:
+        layers[layer].view(torch.int32)[element] ^= 1
+    toy.canary.restore(toy.ints(2), torch.tensor(saved), page_size=PAGE)
+    if layer is None:
+        toy.step((1, PAGE, 1), salt="sample")
+    assert toy.found() == [(Reason.KV_CHANGED, None, None, slot) for slot in slots]
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,37 @@ def test_a_reader_of_an_earlier_releases_events_finds_every_field_in_todays(serv
     assert [name for name in same if server.events("violation")[0][name] != released["violation"][name]] == []
 
 
+def events_of_every_kind(server):
+    """Release 0.3.0 wrote events-v1-incidents.jsonl from these steps."""
+    server.admit(1)
+    server.flip(1, 9)
+    for name in ("r1", "a later reader"):
+        server.guard.begin_step({1: name}.__getitem__)
+        server.step((1, 5, 1))
+    server.guard.idle()
+    server.guard.break_down(RuntimeError("the device is gone"))
+    server.guard.close()
+    return [json.loads(line) for line in (server.folder / "events").read_text().splitlines()]
+
+
+def fields_of(value, place=()):
+    """The place and the value of each, however deep it lies."""
+    if not isinstance(value, dict | list):
+        return {place: value}
+    members = value.items() if isinstance(value, dict) else enumerate(value)
+    return {at: each for name, member in members for at, each in fields_of(member, (*place, name)).items()}
+
+
+def test_a_reader_of_an_earlier_releases_incidents_finds_every_field_in_todays(server):
+    lines = (Path(__file__).parents[1] / "samples/events-v1-incidents.jsonl").read_text().splitlines()
+    old, new = fields_of([*map(json.loads, lines)]), fields_of(events_of_every_kind(server))
+    assert old.keys() - new.keys() == set()
+    assert [at for at in old if type(new[at]) is not type(old[at]) and at[-1] != "gpu"] == []
+    may_differ = {"time", "worker", "host", "gpu", "releases", "options", "id", "incident_id", "case"}
+    may_differ |= {"expected", "found", "message", "finding", "likely_cause", "failure"}  # random KV, and wording
+    assert [at for at in old if new[at] != old[at] and may_differ.isdisjoint(at)] == []
+
+
 def test_the_writer_of_a_prefix_is_known_long_after_its_step_is_forgotten(server):
     server.admit(1)
     server.finish(1)

@@ -1,5 +1,6 @@
 """Saved cases open as people save them, and anything else is refused clearly."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from kvcanary.strategies import (
 from kvcanary.strategies._fuzz.suite import FromSeed
 from kvcanary.strategies._saved import files as _saved
 from kvcanary.strategies._saved.codec import encode
-from kvcanary.strategies._saved.registry import VERSION_1_TYPES, name_in_files
+from kvcanary.strategies._saved.registry import CASE_TYPES, VERSION_1_TYPES, name_in_files
 from kvcanary.strategies._selftest.properties import PROPERTIES
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -33,6 +34,8 @@ CASE = FaultCase(
 )
 EVERY_TYPE = json.loads((SAMPLES / "every-case-v1.json").read_text())
 STEPS = json.loads((SAMPLES / "steps-v1.json").read_text())
+# Releases wrote these, so never edit one. A type that is added later gets a further file.
+VERSION_2 = [each for path in sorted(SAMPLES.glob("every-case-v2*.json")) for each in json.loads(path.read_text())]
 
 
 def test_the_sample_opens_and_replays(capsys):
@@ -63,6 +66,24 @@ def test_a_type_that_has_not_been_replaced_keeps_every_value():
     replaced = {name_in_files(each) for each in VERSION_1_TYPES}
     for document in (each for each in EVERY_TYPE if each["case"]["type"] not in replaced):
         assert holds_all_of(encode(parsed(document).case), document["case"]), document["case"]["type"]
+
+
+def test_every_type_has_a_sample_of_version_2():
+    assert {each["case"]["type"] for each in VERSION_2} >= set(map(name_in_files, CASE_TYPES))
+
+
+@pytest.mark.parametrize("document", VERSION_2, ids=lambda each: each["case"]["type"])
+def test_a_sample_of_version_2_keeps_every_value(document):
+    assert holds_all_of(json.loads(_saved.dumps(*parsed(document))), document | {"version": _saved.VERSION})
+
+
+def test_the_case_of_an_incident_keeps_its_values_and_its_prompts():
+    path = SAMPLES / "incident-case-v2.json"
+    case, name, _ = _saved.read_file(path)
+    assert name == "server traffic"
+    assert holds_all_of(encode(case), json.loads(path.read_text())["case"])
+    texts = [[part.made_up(case.seed) for part in each.prompt if not part.is_answer] for each in case.requests]
+    assert hashlib.sha256(repr(texts).encode()).hexdigest()[:16] == "9423a15669ac4584"
 
 
 @pytest.mark.parametrize("name", PROPERTIES)
