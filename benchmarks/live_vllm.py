@@ -131,15 +131,17 @@ def tokens_a_second(llm: Any, side: str, requests: int, prompt_tokens: int, new_
     before = last_status().stats
     began = time.perf_counter()
     llm.generate(prompts, sampling, use_tqdm=False)
+    answered = time.perf_counter()
     while llm.collective_rpc("waiting_reruns")[0]:
         time.sleep(0.001)
-    seconds = time.perf_counter() - began
+    settled = time.perf_counter()
 
     llm.collective_rpc("take_side", args=(side,))  # which brings the statistics up to date
     status = last_status()
     checked = status.stats["steps"] - before["steps"]
     assert (status.failure, status.violations, checked >= new_tokens) == (None, [], side != OFF), status
-    return requests * new_tokens / seconds
+    has_rerun = status.stats["requests_recomputed"] > before["requests_recomputed"]
+    return requests * new_tokens / ((settled if has_rerun else answered) - began)
 
 
 def host_microseconds(llm: Any, side: str, load: tuple[int, int, int]) -> float:

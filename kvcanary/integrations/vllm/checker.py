@@ -62,6 +62,7 @@ class PoolChecker:
         self._copies: list[tuple[int, int]] | None = None  # that the step has yet to make
         self._is_in_a_step = False  # and not in a hidden one
         self._was_hidden = False  # whether the last forward was
+        self._is_settled = False  # whether the guard has been idle since the last step or audit
         # Of each request that has had a forward and has not finished: what computed its KV, or None for a mixture.
         self.versions: dict[str, WeightsVersion | None] = {}
         self.standings: dict[str, Standing] = {}  # of the same requests
@@ -100,7 +101,7 @@ class PoolChecker:
         self._copies, self._forward, self._is_in_a_step = step.kv_cache_block_copies, None, True
 
     def before_forward(self, _: None, batch: ForwardBatch, *args: Any, **kwargs: Any) -> None:
-        self._was_hidden = not self._is_in_a_step
+        self._was_hidden, self._is_settled = not self._is_in_a_step, False
         if self._was_hidden:
             return
         digests, checks, guard, tokens = self._digests, self._checks, self._guard, batch.num_tokens
@@ -130,14 +131,14 @@ class PoolChecker:
                     self._captured.before(tokens)
 
     def after_step(self, step: ScheduledStep, notes: StepNotes) -> None:
-        guard, self._is_in_a_step = self._guard, False
+        guard, self._is_in_a_step, self._is_settled = self._guard, False, False
         with guard.lock:
             if self._copies:
                 self._follow_copies(self._copies)
             forward, self._forward = self._forward, None
             if forward is None:
                 if not self._worker.rows:
-                    guard.idle()
+                    self.idle()
             elif forward.extras is None:
                 self._captured.after(forward.tokens)
             else:
@@ -149,6 +150,12 @@ class PoolChecker:
             if step.total_num_scheduled_tokens:
                 guard.saw_forward()
             guard.poll()
+
+    def idle(self) -> None:
+        """vLLM finds itself idle several times after a request, and the next request would wait for each."""
+        if not self._is_settled or self._worker.has_connector:  # a connector's news may come between steps
+            self._is_settled = True
+            self._guard.idle()
 
     @property
     def follows_sampling(self) -> bool:
@@ -295,3 +302,4 @@ class PoolChecker:
                 for name, own in zip(ended, torch.cat(blocks).split(list(map(len, blocks))), strict=True):
                     pages[canary][name].append(own)
         self._guard.audit_exits(pages)
+        self._is_settled = False

@@ -116,7 +116,9 @@ class CoreReruns:
         if self._has_news and self._core.is_idle():
             if not self._core.has_loop:  # no step will follow until the program has more to ask
                 self._catch_up()
-            if not (self._hidden and self._may_run()):
+            # The last answer has yet to go out. A loop takes one more step after that, which tells of its end.
+            is_answering = self._core.has_loop and self._core.has_untold_endings()
+            if not (is_answering or (self._hidden and self._may_run())):
                 self._tell_workers()
         self._phase = CorePhase.BETWEEN_STEPS
 

@@ -201,7 +201,7 @@ class WorkerHooks:
                 self.guard.patches.run(self._checker.audit_the_rest)
             if self._transfers:
                 self.guard.patches.run(self._transfers.idle)
-            self.guard.patches.run(self.guard.idle)
+            self.guard.patches.run(self._checker.idle)
 
     # What the core calls between steps. The ranks must stay in step even if this one is no longer guarded.
 

@@ -542,6 +542,10 @@ class VllmCore:
     def is_idle(self) -> bool:
         return not self._scheduler.has_unfinished_requests() and not self._scheduler.pause_state
 
+    def has_untold_endings(self) -> bool:
+        """Whether requests have ended since the last step was scheduled."""
+        return bool(self._scheduler.finished_req_ids)
+
     def has_input(self) -> bool:
         return self.has_loop and not self._core.input_queue.empty()
 
