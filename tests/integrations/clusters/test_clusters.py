@@ -1,6 +1,6 @@
 """Engines on two hosts that share no network, shared memory or temporary folder, by themselves and on a Ray cluster.
 
-Each test takes a minute or two, so those without Ray run only on request.
+Each test takes a minute or two, so all but the damaged runs on Ray are run only on request.
 """
 
 import json
@@ -24,6 +24,10 @@ pytestmark = [
 ]
 needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="needs scripts/test-engines --with ray")
 both_ways = pytest.mark.parametrize("is_damaged", [True, False], ids=["damaged", "healthy"])
+# The damaged run has a healthy request too.
+healthy_on_request = pytest.mark.parametrize(
+    "is_damaged", [pytest.param(True, id="damaged"), pytest.param(False, id="healthy", marks=vllm_rig.on_request)]
+)
 
 PROGRAMS = str(Path(__file__).with_name("programs.py"))
 PLANT = f"plant_on_file={TEMPORARY}/plant"
@@ -134,7 +138,7 @@ def test_vllm_replicas_give_no_verdict_if_one_has_no_switch(cluster):
 
 
 @needs_ray
-@both_ways
+@healthy_on_request
 def test_vllm_on_ray(cluster, is_damaged):
     variables = cluster.start_ray(vllm_variables(), '--resources={"NPU": 1}')
     options = vllm_options(tensor_parallel_size=2, distributed_executor_backend="ray")
@@ -160,7 +164,7 @@ def test_sglang_ranks(cluster, is_damaged):
 
 
 @needs_ray
-@both_ways
+@healthy_on_request
 def test_sglang_on_ray(cluster, is_damaged):
     variables = cluster.start_ray(sglang_variables(), "--num-gpus=1")
     assert_one_summary(*cluster.run("sglang_engine", sglang_options(), variables, is_damaged), is_damaged)
