@@ -74,7 +74,8 @@ class Generation:
         return seconds[0], steps
 
     def run_checked(self):
-        with attach(**EVERY_CHECK) as canary:
+        # Each `attach` would get recomputation's opening allowance anew, and so prefill every request again.
+        with patch("kvcanary.serving.recompute.planner.OPENING_TOKENS", 0), attach(**EVERY_CHECK) as canary:
             seconds, steps = self.run()
         report = canary.report()
         # The last token of a request is never read, unless async batching has already scheduled it.
@@ -82,6 +83,7 @@ class Generation:
         assert (report.steps, report.tokens_written) == (steps, written)
         assert report.entries_verified > written
         assert report.entries_skipped == report.identity_unchecked == 0 < report.entries_audited
+        assert report.requests_recomputed < len(self.prompts)
         return seconds, report
 
     @contextmanager
