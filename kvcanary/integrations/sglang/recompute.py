@@ -105,7 +105,7 @@ class Recomputer:
         self._served, self._weights = served, weights
         self.obstacle = obstacle
         self._planner, self._spans = Planner(guard.settings.recompute), SpanFinder(scheduler, found)
-        self._auditor = Auditor(guard, Numerics(torch.float32) if obstacle else Numerics(*scheduler.numerics()))
+        self._auditor = Auditor(guard, Numerics(torch.float32) if obstacle else scheduler.numerics())
         self._keeper, self._has_states = TensorKeeper(scheduler.table.device), found.states is not None
         self._patches, self._owes_reruns = Patches(), WorkFlag("rerunning")
         self.unsketched: list[_UnsketchedRequest] = []

@@ -39,6 +39,7 @@ from sglang.srt.runtime_context import get_device, get_exec, get_memory, get_par
 
 from kvcanary import KVView
 from kvcanary.serving.patches import HookSite, ReportingPatches
+from kvcanary.serving.recompute import Numerics
 from kvcanary.serving.setups import EngineSetup, read_settings
 
 SglangRequest: TypeAlias = Any  # a Req
@@ -852,15 +853,14 @@ class SglangScheduler:
             }
         )
 
-    def numerics(self) -> tuple[torch.dtype, bool, bool, bool]:
-        """The model's type, and whether it chooses experts or keys, is quantised, and has recurrent layers."""
+    def numerics(self) -> Numerics:
         from sglang.srt.layers.moe.topk import TopK
 
         config, modules = self._runner.model_config, self._runner.model.named_modules()
         # Every model routes through TopK or names its experts so, whichever kernels it then uses.
         has_experts = any(isinstance(each, TopK) or name.endswith(".experts") for name, each in modules)
         picks_keys = any(type(part.cache).__name__ in _SPARSE_POOLS for part in _attention_parts(self._runner).values())
-        return config.dtype, has_experts or picks_keys, config.quantization is not None, self.has_state
+        return Numerics(config.dtype, has_experts or picks_keys, config.quantization is not None, self.has_state)
 
     def has_messages(self) -> bool:
         """Whether a request, or any other message, waits to be received. Only the rank that leads a queue can tell."""

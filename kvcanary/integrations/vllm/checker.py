@@ -101,8 +101,9 @@ class PoolChecker:
         self._copies, self._forward, self._is_in_a_step = step.kv_cache_block_copies, None, True
 
     def before_forward(self, _: None, batch: ForwardBatch, *args: Any, **kwargs: Any) -> None:
-        self._was_hidden, self._is_settled = not self._is_in_a_step, False
+        self._was_hidden = not self._is_in_a_step
         if self._was_hidden:
+            self._is_settled = False  # `after_step` says so of a real one
             return
         digests, checks, guard, tokens = self._digests, self._checks, self._guard, batch.num_tokens
         with guard.lock:

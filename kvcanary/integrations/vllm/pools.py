@@ -97,9 +97,8 @@ class PoolPlan:
                 device=worker.device,
                 # Where vLLM clears each new block, NaN in the unwritten rest of one is a broken promise.
                 default_checks={"check_unowned": "tails"} if worker.zeroes_blocks and not group.is_state else {},
-                fixed_checks={"poison": False}
-                if group.states_per_block > 1
-                else {},  # it would land in the other windows
+                # A convolution's states overlap, so poison for one would land in the others.
+                fixed_checks={"poison": False} if group.states_per_block > 1 else {},
             )
             for number, (group, *others) in enumerate(self.overlays())
         ]

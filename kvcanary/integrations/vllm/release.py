@@ -562,7 +562,7 @@ class VllmCore:
     def connector_reads_free_blocks(self) -> bool:
         """One that offloads may store blocks after they are freed, and waits for that only if it sees them taken."""
         connector = self._scheduler.connector
-        return connector is not None and bool(self._scheduler.finished_req_ids or connector.has_pending_push_work())
+        return connector is not None and bool(self.has_untold_endings() or connector.has_pending_push_work())
 
     def abort_everything(self) -> None:
         self._scheduler.finish_requests(None, _statuses().FINISHED_ABORTED)

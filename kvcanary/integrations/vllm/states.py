@@ -46,9 +46,8 @@ def _copy(
 ) -> None:
     """The `targets` are at offset 0."""
     sources, targets = sources.masked_fill(~is_copied, -1), targets.masked_fill(~is_copied, -1)
-    if (
-        group.states_per_block > 1
-    ):  # the later windows overlap the first, so they are overwritten too, and get no record
+    if group.states_per_block > 1:
+        # The later windows overlap the first, so they are overwritten too, and get no record.
         offsets = torch.arange(group.states_per_block, device=targets.device)
         sources = torch.where(offsets == 0, sources[:, None], -1).flatten()
         targets = torch.where(is_copied[:, None], targets[:, None] + offsets, -1).flatten()
@@ -96,10 +95,10 @@ class DraftedStates(_States):
 
     def __init__(self, worker: VllmWorker, canaries: dict[Canary, list[CacheGroup]], rows: torch.Tensor) -> None:
         super().__init__(worker, canaries, rows)
-        self._vllms, self._any_group = worker.draft_buffers(), self._groups[0][1]
+        self._draft_buffers, self._any_group = worker.draft_buffers(), self._groups[0][1]
         self._offsets = torch.arange(worker.most_drafts + 1, device=worker.device)
-        # By row: the column of its last forward, and how many tokens the state at offset 0 there has seen.
         self._spare_row = worker.most_requests  # padding writes to it
+        # By row: the column of its last forward, and how many tokens the state at offset 0 there has seen.
         self._columns, self._seen = torch.zeros((2, self._spare_row + 1), dtype=torch.int64, device=worker.device)
         self._sampled_rows = torch.full_like(self._places, -1)
 
@@ -124,7 +123,7 @@ class DraftedStates(_States):
             self._columns[real_rows], self._seen[real_rows] = column, lengths - drafts
 
         # The kernels load vLLM's own offset, which it has reset to 0 if it moved the state. A wild one names no state.
-        offset = self._vllms.accepted[rows] - 1
+        offset = self._draft_buffers.accepted[rows] - 1
         loads_a_state = continues & (offset >= 0) & (offset <= most_drafts)
         is_real, is_reached = (lengths > 0)[:, None], self._offsets <= drafts[:, None]
         is_left, is_spoiled = is_real & is_reached, is_real & ~is_reached
@@ -147,12 +146,12 @@ class DraftedStates(_States):
         """Where the accepted tokens have filled a block, vLLM has copied the state after its last token into it."""
         is_real, rows = self._sampled_rows[:requests] >= 0, self._sampled_rows[:requests].clamp(min=0)
         block_size, column, seen = self._any_group.block_size, self._columns[rows], self._seen[rows]
-        filled = self._vllms.computed[rows].long() // block_size
+        filled = self._draft_buffers.computed[rows].long() // block_size
         edge = filled * block_size
         at_the_edge = StatePlace(column, (edge - seen).clamp(0, len(self._offsets) - 1))
         stays_in_its_block = column == filled - 1
         is_copied = is_real & (edge >= seen) & ~(stays_in_its_block & (edge == seen))
-        self._follow_copies(self._vllms.tables_by_row, rows, at_the_edge, filled - 1, is_copied)
+        self._follow_copies(self._draft_buffers.tables_by_row, rows, at_the_edge, filled - 1, is_copied)
         # A copy within the running block puts the accepted state at offset 0, and vLLM then counts from there.
         self._seen[rows.masked_fill(~(is_copied & stays_in_its_block), self._spare_row)] = edge
         self._sampled_rows.fill_(-1)

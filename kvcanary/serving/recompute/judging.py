@@ -118,9 +118,10 @@ class Judge:
     def __init__(self, parts: Sequence[Part], numerics: Numerics, is_state: bool, has_media: bool) -> None:
         self._layers = np.array([part.layer for part in parts])
         self._is_state = is_state
-        is_early = (self._layers < _SHALLOW_LAYERS) | (self._layers == self._layers.min())
         if numerics.has_states:
             is_early = self._layers == 0
+        else:
+            is_early = (self._layers < _SHALLOW_LAYERS) | (self._layers == self._layers.min())
         self._is_shallow = is_early & ~np.array([part.is_deep for part in parts])
         self._rounding = max(numerics.precision, _QUANTISED_PRECISION if numerics.is_quantised else 0)
         self._storage = np.array([torch.finfo(part.dtype).eps for part in parts])
