@@ -1,7 +1,7 @@
 """In each worker: tells the canaries of every forward, and of what becomes of the pool's blocks between forwards."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -21,13 +21,6 @@ from .release import NULL_BLOCK, CacheGroup, Checkpoints, ForwardBatch, Schedule
 from .states import DraftedStates
 from .steps import Extras, ForwardChecks
 from .weights import StaleHit, Weights, WeightsVersion
-
-
-class _Forward(NamedTuple):
-    """One whose checks have begun."""
-
-    tokens: int
-    extras: Extras | None  # None, if the captured checks will do
 
 
 class PoolChecker:
@@ -58,7 +51,8 @@ class PoolChecker:
                 None, self._drafted.follow_cached_states, worker.most_requests, captures
             )
 
-        self._forward: _Forward | None = None
+        self._tokens: int | None = None  # of the forward whose checks have begun, if there is one
+        self._extras: Extras | None = None  # of that forward, unless the captured checks will do
         self._copies: list[tuple[int, int]] | None = None  # that the step has yet to make
         self._is_in_a_step = False  # and not in a hidden one
         self._was_hidden = False  # whether the last forward was
@@ -75,6 +69,11 @@ class PoolChecker:
             self.weights.look_for_change()
             for canary in self._canaries:
                 canary.accept_constants()
+        if not notes.is_plain:
+            self._take_in(step, notes)
+        self._copies, self._tokens, self._is_in_a_step = step.kv_cache_block_copies, None, True
+
+    def _take_in(self, step: ScheduledStep, notes: StepNotes) -> None:
         if step.finished_req_ids or step.preempted_req_ids:
             self.let_go(step.finished_req_ids, step.preempted_req_ids or ())
         if notes.traffic:
@@ -98,54 +97,59 @@ class PoolChecker:
         if notes.starts_a_load:
             with self._guard.lock:
                 next(iter(self._canaries)).wait()
-        self._copies, self._forward, self._is_in_a_step = step.kv_cache_block_copies, None, True
 
     def before_forward(self, _: None, batch: ForwardBatch, *args: Any, **kwargs: Any) -> None:
         self._was_hidden = not self._is_in_a_step
         if self._was_hidden:
             self._is_settled = False  # `after_step` says so of a real one
             return
-        digests, checks, guard, tokens = self._digests, self._checks, self._guard, batch.num_tokens
+        guard = self._guard
         with guard.lock:
             if self._copies:
                 self._follow_copies(self._copies)
             if guard.wants_a_fault() and not batch.has_prefill:
                 self._plant()
             guard.begin_step(batch.req_ids.__getitem__)
-            if batch.has_prefill:
-                guard.prefilling({row: batch.req_ids[row] for row in batch.is_prefilling_np.nonzero()[0].tolist()})
-            checks.note_rows(batch)
-            if self._drafted and batch.has_prefill:
+            self._checks.note_rows(batch)
+            may_need_extras = batch.has_prefill or self._digests.admitted or self._checks.axes
+            self._extras = self._begin_with_extras(batch) if may_need_extras else None
+            self._tokens = batch.num_tokens
+            if self._state_groups and self._extras is None:
+                self._captured.before(batch.num_tokens)
+
+    def _begin_with_extras(self, batch: ForwardBatch) -> Extras | None:
+        """Begin the forward's checks if they need more than the captured ones read. If they do not, return None."""
+        digests, checks, tokens = self._digests, self._checks, batch.num_tokens
+        if batch.has_prefill:
+            self._guard.prefilling({row: batch.req_ids[row] for row in batch.is_prefilling_np.nonzero()[0].tolist()})
+            if self._drafted:
                 self._drafted.note_prefills(batch)
-            firsts = digests.take(batch) if digests.admitted else ()
-            has_stand_ins = digests.stand_ins and batch.has_prefill
-            ids = digests.own_ids(batch, checks.read_expected(tokens)) if has_stand_ins else None
-            has_image_positions = checks.axes and checks.axes.take_in(batch)
-            may_checkpoint = self._state_groups and batch.has_prefill
-            if firsts or ids is not None or has_image_positions or may_checkpoint:
-                extras = Extras(ids, firsts)
-                self._forward = _Forward(tokens, extras)
-                checks.before(tokens, extras, self._planned_checkpoints(batch) if may_checkpoint else ())
-            else:
-                self._forward = _Forward(tokens, None)
-                if self._state_groups:
-                    self._captured.before(tokens)
+        firsts = digests.take(batch) if digests.admitted else ()
+        has_stand_ins = digests.stand_ins and batch.has_prefill
+        ids = digests.own_ids(batch, checks.read_expected(tokens)) if has_stand_ins else None
+        has_image_positions = checks.axes and checks.axes.take_in(batch)
+        may_checkpoint = self._state_groups and batch.has_prefill
+        if not (firsts or ids is not None or has_image_positions or may_checkpoint):
+            return None
+        extras = Extras(ids, firsts)
+        checks.before(tokens, extras, self._planned_checkpoints(batch) if may_checkpoint else ())
+        return extras
 
     def after_step(self, step: ScheduledStep, notes: StepNotes) -> None:
         guard, self._is_in_a_step, self._is_settled = self._guard, False, False
         with guard.lock:
             if self._copies:
                 self._follow_copies(self._copies)
-            forward, self._forward = self._forward, None
-            if forward is None:
+            tokens, self._tokens = self._tokens, None
+            if tokens is None:
                 if not self._worker.rows:
                     self.idle()
-            elif forward.extras is None:
-                self._captured.after(forward.tokens)
+            elif self._extras is None:
+                self._captured.after(tokens)
             else:
                 for load in notes.arriving:
                     self._adopt([load], states=self._leaves_its_state(load))
-                self._checks.after(forward.tokens, forward.extras)
+                self._checks.after(tokens, self._extras)
             if step.scheduled_new_reqs or self.weights.changes:
                 self._follow_weights(step, notes)
             if step.total_num_scheduled_tokens:
@@ -180,7 +184,7 @@ class PoolChecker:
 
     def add_checkpoints(self, plan: Any, planner: Any, *args: Any, **kwargs: Any) -> None:
         """For a release in which the worker plans them, after `before_forward`."""
-        if plan is not None and self._forward is not None:
+        if plan is not None and self._tokens is not None:
             for checkpoints in self._worker.read_checkpoints(planner, plan, self._state_groups):
                 self._checks.add_checkpoints(checkpoints)
 

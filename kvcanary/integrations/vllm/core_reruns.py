@@ -37,6 +37,7 @@ class CoreReruns:
         self._planner = Planner(settings.recompute)
         self._hidden = HiddenSteps(core, hooks, self._planner)
         self._phase = CorePhase.BETWEEN_STEPS
+        self._may_have_reruns = False  # it spares most steps the asking
         self._has_news = False  # whether the counts have changed since the workers were told
         self._told_at = 0  # in forwards
         if not (self._scheduler.num_groups and core.workers_have(SCREEN)):  # a worker that is not guarded says so
@@ -92,7 +93,7 @@ class CoreReruns:
         if ticket := self._planner.offer(offered, self._core.forwards):
             # An abort can leave two steps in flight. The second feeds the state a token that nobody will be told of.
             holding = Holding(self._scheduler.blocks_of(request.name), length, has_state=request.computed == length)
-            offered.source = OfferedRequest(request, holding)
+            offered.source, self._may_have_reruns = OfferedRequest(request, holding), True
             self._hooks.notes.chosen.append(portable(ChosenHolding(tuple(ticket), portable(holding))))
 
     # Running
@@ -101,7 +102,8 @@ class CoreReruns:
         if self._phase is CorePhase.CLOSING:
             return
         self._phase = CorePhase.IN_A_STEP
-        if not self._hidden:
+        self._may_have_reruns = self._may_have_reruns and bool(self._hidden)
+        if not self._may_have_reruns:
             return
         if self._core.is_idle():
             if self._may_run():

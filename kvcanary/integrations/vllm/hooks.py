@@ -163,7 +163,7 @@ class WorkerHooks:
         notes: StepNotes | None = getattr(step, ATTRIBUTE)
         if notes is None:
             return
-        if notes.chosen or notes.dropped or notes.progress or notes.decoded or self._phase is WorkerPhase.WOKEN:
+        if not notes.is_plain or self._phase is WorkerPhase.WOKEN:
             self._take_in(notes)
         self._checker.before_step(step, notes)
         if self._transfers:

@@ -134,6 +134,7 @@ class TrafficNews:
 
 @dataclass
 class StepNotes:
+    is_plain: bool = False  # nothing is noted below, and no request comes or goes. So it is in most decode steps
     pages: list[tuple[bool, list[int]]] = field(default_factory=list)  # whether they were allocated or freed, in order
     emptied_at: int = 0  # how many of those came before the prefix cache was last reset
     identities: dict[str, RequestIdentity] = field(default_factory=dict)  # of the new requests

@@ -540,7 +540,8 @@ class VllmCore:
         return all(self._core.model_executor.collective_rpc(hasattr, args=(method,)))
 
     def is_idle(self) -> bool:
-        return not self._scheduler.has_unfinished_requests() and not self._scheduler.pause_state
+        scheduler = self._scheduler
+        return not (scheduler.running or scheduler.has_unfinished_requests() or scheduler.pause_state)
 
     def has_untold_endings(self) -> bool:
         """Whether requests have ended since the last step was scheduled."""

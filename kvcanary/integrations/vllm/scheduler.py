@@ -16,8 +16,7 @@ from .release import NewRequest, PoolBlock, ScheduledStep, VllmRequest, VllmSche
 from .transfers import SchedulerTransfers
 from .victims import Aborter
 
-# Those of most decode steps. Nothing is ever added to them.
-_NO_NOTES = portable(StepNotes())
+_PLAIN = portable(StepNotes(is_plain=True))  # nothing is ever added to these
 
 
 class LocalWorker(Protocol):
@@ -60,6 +59,7 @@ class SchedulerHooks:
         self._traffic = None
         if needs.is_on(needs.TRAFFIC):
             self._traffic = TrafficWatch(scheduler, patches, lambda name: self.admissions[name].hit_end)
+        self._follows_every_step = scheduler.has_connector or (self._traffic is not None and scheduler.speculates)
         before = self._before_taking_output if self.aborter or scheduler.has_connector else None
         patches.follow(*scheduler.take_output, after=self._took_output, before=before)
         # In a plain pool the next write replaces a block's old records, so no worker needs to hear of it.
@@ -84,7 +84,7 @@ class SchedulerHooks:
         return self._noted
 
     def take_notes(self) -> StepNotes:
-        notes, self._noted = self._noted or _NO_NOTES, None
+        notes, self._noted = self.notes, None
         return notes
 
     def take_rerun_notes(self) -> StepNotes:
@@ -97,6 +97,12 @@ class SchedulerHooks:
     # Each step
 
     def _scheduled(self, step: ScheduledStep, *args: Any, **kwargs: Any) -> None:
+        has_changes = step.scheduled_new_reqs or step.finished_req_ids or step.preempted_req_ids
+        if has_changes or self._follows_every_step:
+            self._take_note_of(step)
+        setattr(step, ATTRIBUTE, self.take_notes() if has_changes or self._noted else _PLAIN)
+
+    def _take_note_of(self, step: ScheduledStep) -> None:
         for name in step.finished_req_ids:
             self.admissions.pop(name, None)
         for new in step.scheduled_new_reqs:
@@ -107,7 +113,6 @@ class SchedulerHooks:
             self.notes.traffic = news
         if self.transfers:
             self.transfers.scheduled(step)
-        setattr(step, ATTRIBUTE, self.take_notes())
 
     def _admit(self, request: VllmRequest, new: NewRequest) -> None:
         identity = self.notes.identities[request.name] = RequestIdentity.of(request)
