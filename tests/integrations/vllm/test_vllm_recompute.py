@@ -177,3 +177,22 @@ def test_a_hit_on_kv_from_before_a_write_straight_into_the_parameters_is_found()
             next(engine.runner.get_model().parameters()).neg_()
         engine.generate({"miss": engine.text(3), "hit": prompt}, 1)
         assert engine.findings() == [("RECOMPUTE_MISMATCH", "hit")]
+
+
+def test_a_sampler_that_keeps_a_drafts_kv_but_answers_with_another_token_is_found():
+    """No later step is fed that token, so only a rerun sets the answer against its KV."""
+    drafts = {"method": "draft_model", "model": tiny_model("llama"), "num_speculative_tokens": 2}
+    with running(tiny_model("llama"), speculative_config=drafts) as engine:
+        engine.generate({"healthy": engine.text(5)}, 10)
+        sample, changed = engine.runner.sample, []
+
+        def change_one_accepted_draft(hidden_states, batch, grammar):
+            output, sampled, rejected = sample(hidden_states, batch, grammar)
+            if not changed and batch.req_ids[0].startswith("victim") and sampled[0] > 1:
+                changed.append(int(engine.runner.input_buffers.positions[1]))
+                output.sampled_token_ids[0, 0] ^= 1
+            return output, sampled, rejected
+
+        with mock.patch.object(engine.runner, "sample", change_one_accepted_draft):
+            engine.generate({"victim": engine.text(5)}, 10)
+        assert mismatches(engine) == [("victim", 0, changed[0], "decode")]
