@@ -89,3 +89,12 @@ class RequestAborter:
     def give_new_key(self, request: SglangRequest, *args: Any, **kwargs: Any) -> None:
         if self._generation and not release.holds_kv(request):
             release.set_cache_key(request, f"{self._served.own_key(request) or ''}|kv-canary {self._generation}")
+
+    def with_own_key(self, original: Hook, request: SglangRequest) -> Any:
+        """For a call that describes the request to another worker. To that one, the new key is another tenant's."""
+        key = release.cache_key(request)
+        release.set_cache_key(request, self._served.own_key(request))
+        try:
+            return original(request)
+        finally:
+            release.set_cache_key(request, key)

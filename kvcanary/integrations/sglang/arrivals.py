@@ -20,6 +20,7 @@ class RequestArrivals:
     ) -> None:
         self._scheduler, self._served, self._weights = scheduler, served, weights
         self._guard, self.checker = guard, ArrivalChecker(guard)
+        self.has_store = False
         self._changes: tuple[int, int] | None = None  # of the weights, when the checker's digest was taken
         self._unjudged: dict[RequestId, RequestNote] = {}
 
@@ -40,6 +41,10 @@ class RequestArrivals:
             "weights": self._weights.digest,
             "has_media": release.has_media(request),
         }
+
+    def deserves_receipts(self, request: SglangRequest) -> bool:
+        """Not if it has read damage, or if the weights changed while it ran. Its KV would pass for good later on."""
+        return self._weights.computed_all_of(self._served.note(request)) and not self._served.is_reported(request)
 
     def held(self, request: SglangRequest, spans: Sequence[Span], start: int) -> HeldKV:
         return HeldKV(**self.identity_of(request), spans=spans, start=start)

@@ -19,6 +19,7 @@ from kvcanary.serving.receipts import ArrivedKV, GroupReader
 from . import release, release_transfers, seals
 from .aborts import MESSAGE
 from .arrivals import RequestArrivals
+from .host_trips import HostTrips
 from .pools import CheckedPool
 from .recording import TrafficFeed
 from .release import SglangBatch, SglangPool, SglangRequest
@@ -58,10 +59,13 @@ class Sealer:
         # A canary has only a sample of a large state.
         self._state_reader = GroupReader(spans.groups[self._found.states]) if self._found.states else None
 
+    def row_of(self, request: SglangRequest, end: int) -> torch.Tensor:
+        """Its slots in the full pool, from position 0 on."""
+        return self._scheduler.table[release.table_row(request), :end].clamp(0, self._found.full.spec.num_slots - 1)
+
     def slots_of(self, request: SglangRequest, end: int) -> dict[CheckedPool[SglangPool], torch.Tensor]:
         """In each pool of attention, from position 0 on."""
-        found = self._found
-        slots = self._scheduler.table[release.table_row(request), :end].clamp(0, found.full.spec.num_slots - 1)
+        found, slots = self._found, self.row_of(request, end)
         by_pool: dict[CheckedPool[SglangPool], torch.Tensor] = {found.full: slots}
         if found.window:
             by_pool[found.window] = self._scheduler.window_slots()[slots]
@@ -97,22 +101,33 @@ class Sealer:
 
 
 class OutgoingHandOvers:
-    """In a prefill worker. It works on the scheduler's stream, so that a hand-over never waits for the next prefill."""
+    """In a prefill worker. It works on the scheduler's stream, so a hand-over need not wait for the next prefill."""
 
-    def __init__(self, role: PrefillRole, guard: Guard, sealer: Sealer) -> None:
-        self._role, self._guard, self._sealer = role, guard, sealer
+    def __init__(
+        self, role: PrefillRole, guard: Guard, sealer: Sealer, served: ServedRequests, trips: HostTrips | None
+    ) -> None:
+        self._role, self._guard, self._sealer, self._served, self._trips = role, guard, sealer, served, trips
         guard.patches.follow(*role.fill_row, after=self._seal)
 
     def _seal(self, result: None, request: SglangRequest, *args: Any, **kwargs: Any) -> None:
         if release_transfers.is_made_up(request):
             return
         sealer, positions = self._sealer, self._role.sent_positions(request)
+        if self._trips:  # the prefix cache may just have given it slots that the next prefill is loading
+            self._trips.wait_for_loads_into(sealer.row_of(request, positions.stop))
         seal = sealer.seal(request, sealer.read(request, positions.stop), positions)
         self._role.send(request, seal.pack(release_transfers.room_of(request)))
-        if self._guard.settings.receipts:  # for a decode worker that is sharded differently
-            spans = sealer.spans.spans_of(request, positions.stop)
-            sealer.arrivals.checker.wrote([sealer.arrivals.held(request, spans, positions.start)])
-            sealer.arrivals.drain()
+        if self._guard.settings.receipts and sealer.arrivals.deserves_receipts(request):
+            self._issue_receipts(request, positions)
+
+    def _issue_receipts(self, request: SglangRequest, positions: range) -> None:
+        """For a decode worker that is sharded differently."""
+        arrivals, start = self._sealer.arrivals, positions.start
+        if arrivals.has_store:  # all that the prefix cache gave it may have come from there
+            note = self._served.note(request)
+            start = max(start, note.load_end, note.replaced_end)
+        arrivals.checker.wrote([arrivals.held(request, self._sealer.spans.spans_of(request, positions.stop), start)])
+        arrivals.drain()
 
 
 class IncomingHandOvers:
@@ -180,7 +195,9 @@ class IncomingHandOvers:
         if note.is_made_up:
             return False
         found = sealer.seal(request, sealer.read(request, positions.stop), positions)
-        sent = sealer.seal(request, expected, positions) if isinstance(expected, _Fingerprints) else expected
+        sent = (
+            self._seal_of_retraction(request, expected, positions) if isinstance(expected, _Fingerprints) else expected
+        )
         if self._guard.settings.allow_stale_weights:
             found = found._replace(model=0)
         if sent and (reason := seals.fault_in(found, sent)):
@@ -190,6 +207,10 @@ class IncomingHandOvers:
             self._guard.add_to_totals(arrivals_good=1, tokens_arrived=len(positions))
             return False
         return self._judge_by_receipts(request, positions, is_sealed=sent is not None)
+
+    def _seal_of_retraction(self, request: SglangRequest, held: _Fingerprints, positions: range) -> HandOverSeal:
+        seal = self._sealer.seal(request, held, positions)
+        return seal if release_transfers.retraction_keeps_drafts() else seal._replace(draft=ABSENT)
 
     def _adopt(self, request: SglangRequest, positions: range) -> None:
         """Give its slots the request's own records, with the fingerprints of what lies there now."""
@@ -220,7 +241,7 @@ class IncomingHandOvers:
             return False  # the server's answer comes later, and a bad one fails the request as any violation does
         arrivals.count_as_unverified(note, len(positions))
         guard.does_not_check(
-            "the bytes of hand-overs between workers that are sharded differently, unless they share receipts"
+            "the bytes of hand-overs between workers whose shards or checked layers differ, unless they share receipts"
             if is_sealed
             else "hand-overs from a prefill worker that is not guarded"
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,13 @@ from .pools import CacheSurvey, CheckedPool
 from .release import SglangPool, SglangScheduler
 from .release_transfers import HOST_KV, HOST_STATES, HostMove, HostTier, host_moves
 from .storage import StoredPages
+
+
+class _Landing(NamedTuple):
+    """Loads of KV that the host has ended, and the device may not have."""
+
+    slots: list[torch.Tensor]
+    is_done: torch.cuda.Event
 
 
 class HostTrips:
@@ -36,6 +43,7 @@ class HostTrips:
                 shape = (tier.num_places(name), RECORD_WORDS)
                 self._records[name][canaries[pool]] = torch.zeros(shape, dtype=torch.int64, device=self._device)
         self.loads: list[HostMove] = []  # those under way, with their slots on the device
+        self._landing: list[_Landing] = []
         self.stored: StoredPages | None = None
 
     def write(self, original: Hook, device_indices: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +82,15 @@ class HostTrips:
                     self._save(load.pool, load.slots, places)
             if self.stored:
                 self.stored.loaded(loads)
+        self._landing = [each for each in self._landing if not each.is_done.query()]
+        if slots := [load.slots for load in loads if load.pool == HOST_KV]:
+            self._landing.append(_Landing(slots, self._scheduler.mark_forward_stream()))
+
+    def wait_for_loads_into(self, slots: torch.Tensor) -> None:
+        """Call before the scheduler's stream reads these slots or their records. It seldom has to wait."""
+        for loaded, is_done in self._landing:
+            if not is_done.query() and torch.isin(slots, torch.cat(loaded)).any():
+                is_done.synchronize()
 
     def _save(self, pool: str, slots: torch.Tensor, places: torch.Tensor) -> None:
         for canary, records in self._records[pool].items():

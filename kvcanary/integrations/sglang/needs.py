@@ -243,7 +243,8 @@ _STORAGE = [
     *_ARRIVALS,
     *_setting("Memory", "hicache_host_memory_mode"),
     *_in(_SCHEDULER, "_prefetch_kvcache(req) collect_inflight_reqs waiting_queue chunked_req"),
-    *_in(_TREE, "checkpoint(req) _handle_prefetch_result(operation) ongoing_prefetch tree_core"),
+    *_in(_TREE, "checkpoint(req) _handle_prefetch_result(operation) ongoing_prefetch tree_core insert"),
+    *_in("mem_cache.base_prefix_cache:InsertResult", "prefix_len mamba_exist"),
     *_in("mem_cache.unified_radix_cache:_OngoingPrefetch", "operation host_indices"),
     *_in("mem_cache.hybrid_cache.hybrid_cache_controller:PrefetchOperation", "handle completed_tokens storage_start"),
     *_in("mem_cache.unified_cache.unified_tree_core:UnifiedTreeCore", "get_component_device_value"),
@@ -254,6 +255,7 @@ _STORAGE = [
 _HAND_OVERS = [
     *_ARRIVALS,
     *_setting("Disagg", "enable_pd_role_switch disaggregation_decode_enable_offload_kvcache"),
+    *_setting("Disagg", "disaggregation_decode_retraction_backup"),
     *_in(_SCHEDULER, "disagg_metadata_buffers disagg_decode_prealloc_queue disagg_decode_transfer_queue"),
     *_in(_SCHEDULER, "_verify_kv_checksums(batch) output_streamer request_retirer|result_queue"),
     *_in("disaggregation.utils", "_is_fake_transfer prepare_abort(status_code)"),
@@ -266,6 +268,7 @@ _HAND_OVERS = [
     *_in("mem_cache.common", "release_kv_cache(checkpoint)"),
     *_in(_BATCH, "filter_batch(keep_indices)"),
     *_request("bootstrap_room metadata_buffer_index disagg_decode_prefix_len finished_len return_logprob"),
+    *_request("build_rebootstrap_payload"),
 ]
 
 _WEIGHTS = [

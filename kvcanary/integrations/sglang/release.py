@@ -773,10 +773,14 @@ class SglangScheduler:
         with devices.stream(stream):
             yield
 
-    def wait_for_forward_stream(self) -> None:
+    def mark_forward_stream(self) -> torch.cuda.Event:
+        """It happens when all that has been launched there is done."""
         done = self._scheduler.device_module.Event()
         done.record(self._forward_stream)
-        done.synchronize()
+        return done
+
+    def wait_for_forward_stream(self) -> None:
+        self.mark_forward_stream().synchronize()
 
     def wait_for_device(self) -> None:
         self._scheduler.device_module.synchronize()
@@ -1044,7 +1048,7 @@ def cache_key(request: SglangRequest) -> str | None:
     return request.extra_key
 
 
-def set_cache_key(request: SglangRequest, key: str) -> None:
+def set_cache_key(request: SglangRequest, key: str | None) -> None:
     request.extra_key = key
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from sglang.srt import runtime_context as context
+from sglang.srt.managers.scheduler import Req
 
 from kvcanary import KVView
 from kvcanary.serving.patches import HookSite
@@ -115,12 +116,24 @@ class FetchedPlaces(NamedTuple):
     of_state: torch.Tensor | None  # it has seen the last of those positions
 
 
+class AlreadyCached(NamedTuple):
+    """What the prefix cache had before a request offered its own. It keeps that, and gives it to the request."""
+
+    length: int
+    has_state: bool
+
+
+def already_cached(insertion: Any) -> AlreadyCached:
+    return AlreadyCached(insertion.prefix_len, insertion.mamba_exist)
+
+
 class StorageTier:
     """What lies behind HiCache's host tier."""
 
     def __init__(self, scheduler: SglangScheduler) -> None:
         self._tree = tree = scheduler.itself.tree_cache
         self.publish = HookSite(tree, "checkpoint")  # (request): the prefix cache takes in its KV
+        self.insert = HookSite(tree, "insert")  # -> an insertion. Of those within `publish`, the first is of all its KV
         self.prefetch = HookSite(scheduler.itself, "_prefetch_kvcache")  # (request)
         self.finish_prefetch = HookSite(tree, "_handle_prefetch_result")  # (prefetch)
 
@@ -204,6 +217,7 @@ class DecodeRole:
     def __init__(self, scheduler: SglangScheduler) -> None:
         self._scheduler = own = scheduler.itself
         self.match_prefix = HookSite(own.disagg_decode_prealloc_queue, "_match_prefix_and_lock")  # (request)
+        self.ask_for_another_prefill = HookSite(Req, "build_rebootstrap_payload")  # (request), with its cache key
         self.set_slots_aside = HookSite(own.disagg_decode_prealloc_queue, "_pre_alloc")  # (request)
         self.end_transfer = HookSite(own.disagg_decode_transfer_queue, "_commit_transfer_to_req")  # (transfer)
         # (batch) of requests that arrived or were resumed, before they meet the prefix cache or give out a token
@@ -233,6 +247,11 @@ class DecodeRole:
 
 def is_retracted_at_release(request: SglangRequest) -> bool:
     return not request.finished()
+
+
+def retraction_keeps_drafts() -> bool:
+    """Whether a retracted request gets its draft model's KV back. If not, it drafts from whatever its slots hold."""
+    return context.get_disagg().disaggregation_decode_retraction_backup == "host_pool"
 
 
 # Speculation

@@ -34,6 +34,7 @@ class RequestNote:
     hit_end: int = 0
     load_end: int = 0
     prefill_end: int = 0
+    replaced_end: int = 0  # of the last stretch that it computed, but for which the prefix cache gave it other slots
 
 
 class _SessionStart(NamedTuple):

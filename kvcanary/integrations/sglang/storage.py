@@ -25,7 +25,7 @@ from .aborts import RequestAborter
 from .arrivals import RequestArrivals
 from .lifetimes import SlotLifetimes
 from .release import SglangRequest, SglangScheduler
-from .release_transfers import HOST_KV, HOST_STATES, HostMove, StorageTier
+from .release_transfers import HOST_KV, HOST_STATES, AlreadyCached, HostMove, StorageTier
 from .requests import RequestNote, ServedRequests, adopted_records
 from .spans import SpanFinder
 
@@ -63,22 +63,37 @@ class StoredPages:
         self._fetches: WeakKeyDictionary[object, _Fetch] = WeakKeyDictionary()
         # The pages on the host that are yet to be judged, by their pool and first place.
         self._unjudged: dict[str, dict[int, _FetchedPage]] = {HOST_KV: {}, HOST_STATES: {}}
+        self._already_cached: AlreadyCached | None = None  # when a request last published its KV
+        arrivals.has_store = True
         guard.patches.wrap(*self._tier.publish, self._publish)
+        guard.patches.follow(*self._tier.insert, after=self._inserted)
         guard.patches.wrap(*self._tier.prefetch, self._prefetch)
         guard.patches.follow(*self._tier.finish_prefetch, before=self._finish_prefetch)
 
     # On the way out
 
     def _publish(self, original: Hook, request: SglangRequest, *args: Any, **kwargs: Any) -> None:
-        """Only afterwards does the request's row name the slots that are stored: the cache may have had equal ones."""
-        start = release_transfers.shared_length(request)
+        """Vouch only for what the cache takes from the request. What it already had may have come from the store."""
+        shared, self._already_cached = release_transfers.shared_length(request), None
         original(request, *args, **kwargs)
-        if (end := release_transfers.shared_length(request)) <= start:
+        end, cached = release_transfers.shared_length(request), self._already_cached
+        if end <= shared or cached is None:
             return
-        spans = self._spans.attention_spans(request, start // RUN * RUN, end)
-        if self._spans.has_states and (slot := self._tier.shared_state_slot(request)) is not None:
+        if cached.length > shared:
+            self._served.note(request).replaced_end = cached.length
+        if not self._arrivals.deserves_receipts(request):
+            return
+        start = max(shared, cached.length)
+        spans = self._spans.attention_spans(request, start // RUN * RUN, end) if start < end else []
+        has_new_state = self._spans.has_states and not cached.has_state
+        if has_new_state and (slot := self._tier.shared_state_slot(request)) is not None:
             spans.append(self._spans.of_state(slot, end))
-        self._lifetimes.note(partial(self._issue, self._arrivals.held(request, spans, start)))
+        if spans:
+            self._lifetimes.note(partial(self._issue, self._arrivals.held(request, spans, min(start, end - 1))))
+
+    def _inserted(self, insertion: object, *args: Any, **kwargs: Any) -> None:
+        if self._already_cached is None:
+            self._already_cached = release_transfers.already_cached(insertion)
 
     def _issue(self, held: HeldKV) -> None:
         self._arrivals.checker.wrote([held])
@@ -151,17 +166,22 @@ class StoredPages:
             spans=spans,
             start=start,
             may_mix_writers=self._scheduler.page_size % RUN != 0,
-            other_readers=partial(self._other_readers, fetch, start),
+            other_readers=partial(self._other_readers, fetch),
         )
 
-    def _other_readers(self, fetch: _Fetch, start: int) -> list[str]:
-        """What is loaded is in the prefix cache at once, so others may hit it before it has been judged."""
-        prefix = fetch.identity["tokens"][: start + 1]
+    def _other_readers(self, fetch: _Fetch, position: int) -> list[str]:
+        """What is loaded is in the prefix cache at once, so others may get it before it has been judged.
+
+        One that computed the same page itself is among them, since the cache gives it the loaded one in its place.
+        """
+        page_size = self._scheduler.page_size
+        prefix = fetch.identity["tokens"][: (position // page_size + 1) * page_size]
         return [
             release.request_name(request)
             for request in self._scheduler.live_requests()
             if (note := self._served.note(request)) is not fetch.note
-            and note.load_end > start
+            and release.holds_kv(request)
+            and note.prefill_end >= len(prefix)
             and self._served.salt(request) == fetch.salt
-            and release.own_tokens(request)[: start + 1] == prefix
+            and release.own_tokens(request)[: len(prefix)] == prefix
         ]

@@ -60,13 +60,14 @@ class Transfers:
         if scheduler.role != "null":
             sealer = Sealer(batches, canaries, self._spans, self._request_arrivals(), served, weights)
             if scheduler.role == "prefill":
-                OutgoingHandOvers(PrefillRole(scheduler), guard, sealer)
+                OutgoingHandOvers(PrefillRole(scheduler), guard, sealer, served, self._trips)
             else:
                 role = DecodeRole(scheduler)
                 parts = (batches, canaries, served, weights, traffic, caught_up)
                 self._incoming = IncomingHandOvers(role, guard, sealer, *parts)
                 if aborter:
                     guard.patches.follow(*role.match_prefix, before=aborter.give_new_key)
+                    guard.patches.wrap(*role.ask_for_another_prefill, aborter.with_own_key)
 
     def _request_arrivals(self) -> RequestArrivals:
         self._arrivals = self._arrivals or RequestArrivals(self._scheduler, self._guard, self._served, self._weights)

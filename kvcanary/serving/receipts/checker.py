@@ -70,6 +70,12 @@ class _JudgedRun(NamedTuple):
     runs: Runs
     number: int
 
+    @property
+    def position(self) -> int:
+        """Its first. Of a state, the last that it has seen."""
+        runs = self.runs
+        return int(runs.ends[self.number] - 1 if runs.reader.group.is_state else runs.starts[self.number])
+
 
 @dataclass(eq=False)
 class _OpenArrival:
@@ -332,7 +338,8 @@ class ArrivalChecker:
         )
         if violation:
             guard.found(violation, arrival.pages)
-            for reader in arrival.other_readers():
+            first = min(each.position for each in judged if each.finding in _REASONS)
+            for reader in arrival.other_readers(max(first, arrival.start)):
                 guard.found(replace(violation, request_id=reader))
         else:
             for gap in gaps:
@@ -391,7 +398,6 @@ def _violation(case: _OpenArrival, judged: Sequence[_JudgedRun]) -> Violation | 
     for finding, reason in _REASONS.items():
         if bad := [each for each in judged if each.finding is finding]:
             _, runs, number = bad[0]
-            position = runs.ends[number] - 1 if runs.reader.group.is_state else runs.starts[number]
             slot, name = int(runs.slots[number, 0]), case.arrival.request_id
-            return Violation(reason, case.step, position=int(position), slot=slot, count=len(bad), request_id=name)
+            return Violation(reason, case.step, position=bad[0].position, slot=slot, count=len(bad), request_id=name)
     return None

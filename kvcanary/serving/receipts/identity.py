@@ -54,7 +54,7 @@ class ArrivedKV(HeldKV):
         note: The lists that the sender's ranks got from `hand_over`, joined. Give it only if the bytes are to be the
             sender's own, and not a store's. It may come from a client: what cannot be read of it is ignored.
         pages: What must leave the prefix cache in "abort" mode, if the arrival is bad.
-        other_readers: Names the other requests that have read it by the time that it is found bad. Each is reported.
+        other_readers: Given the first bad position, names the other requests that hold it by now. Each is reported.
         may_mix_writers: Whether the store's pages are not whole runs. One run may then have a few positions of one
             writer and the rest of another, who rounded differently.
         is_whole: False if the spans leave out some of what arrived. It is then unverified at best.
@@ -64,7 +64,7 @@ class ArrivedKV(HeldKV):
 
     note: object = field(default=None, repr=False)
     pages: Iterable[int] = ()
-    other_readers: Callable[[], Iterable[RequestId]] = tuple
+    other_readers: Callable[[int], Iterable[RequestId]] = lambda position: ()
     may_mix_writers: bool = False
     is_whole: bool = True
     may_be_stale: bool = False

@@ -240,10 +240,13 @@ class Pair:
     def __init__(self, prefill, decode, port):
         self.prefill, self.decode, self._port, self._rooms = prefill, decode, port, itertools.count(1)
 
+    def new_room(self):
+        """The fields by which the two engines know one request."""
+        return {"bootstrap_host": "127.0.0.1", "bootstrap_port": self._port, "bootstrap_room": next(self._rooms)}
+
     def serve(self, requests, prefilled=None):
         """The decode engine's outputs. `prefilled` is what the router gives the other, if not the same."""
-        address = {"bootstrap_host": "127.0.0.1", "bootstrap_port": self._port}
-        rooms = [address | {"bootstrap_room": next(self._rooms)} for _ in requests]
+        rooms = [self.new_room() for _ in requests]
         self.prefill.tell("each_alone", [each | room for each, room in zip(prefilled or requests, rooms, strict=True)])
         outputs = self.decode.ask("each_alone", [each | room for each, room in zip(requests, rooms, strict=True)])
         self.prefill.answer()

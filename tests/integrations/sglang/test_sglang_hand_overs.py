@@ -1,5 +1,7 @@
 """A prefill and a decode engine over real NIXL: what arrives is held to the seal that came with it."""
 
+import json
+
 import pytest
 from integrations.sglang.models import saved_adapter, saved_model, with_other_norms
 from integrations.sglang.rig import (
@@ -7,6 +9,7 @@ from integrations.sglang.rig import (
     EngineDiedError,
     disaggregated,
     free_port,
+    hicache,
     needs_two,
     one_draft,
     running,
@@ -119,6 +122,48 @@ def test_a_retracted_request_is_held_to_its_own_kv(backup):
             assert {reason for reason, _ in decode.findings()} == {"ARRIVAL_CHANGED"}
 
 
+@very_slow
+@pytest.mark.parametrize("backup", ["cpu_tensor", "host_pool"])
+def test_a_retracted_request_need_not_get_its_drafts_kv_back(backup):
+    options = {"disaggregation_decode_retraction_backup": backup, "max_total_tokens": 56}
+    options |= {} if ON_GPU else {"hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"}
+    with disaggregated("llama", canary=EXACTLY, decode=options, **one_draft("EAGLE")) as pair:
+        retractions = sum(each["meta_info"]["num_retractions"] for each in serve_healthy(pair, [9, 10, 11], 14))
+        assert (retractions > 0, pair.decode.arrivals()) == (True, (3 + retractions, 0, 0))
+
+
+@very_slow
+def test_a_second_prefill_is_asked_for_under_the_requests_own_key(tmp_path):
+    """And not under the one that an earlier violation has made the decode engine give it."""
+    asked = tmp_path / "request"
+    variables = {"RIG_PLANT": "sglang_rig.timings:second_prefills_are_asked_by_file", "RIG_SECOND_PREFILL": str(asked)}
+    options = {"disaggregation_decode_enable_radix_cache": True, "variables": variables}
+    with disaggregated("llama", "abort", EXACTLY, decode=options) as pair:
+        prefill, decode = pair.prefill, pair.decode
+        assert strike(pair, "flipped_bit") == {"ARRIVAL_CHANGED"}
+        request = decode.request("healthy", decode.text(20), 60) | pair.new_room()
+        prefill.tell("each_alone", [request])
+        decode.tell("new_weights_while_busy", request, saved_model("llama"), "retract")
+        prefill.answer()
+        eventually(asked.exists)
+        prefill.ask("as_the_server_would", json.loads(asked.read_text()))
+        assert (len(decode.answer()["output_ids"]), decode.findings()) == (60, [])
+
+
+def test_a_seal_waits_for_slots_that_the_next_prefill_is_loading():
+    options = hicache() | {"prefill_max_requests": 1}
+    options["variables"] = {"RIG_PLANT": "sglang_rig.timings:records_lag_behind_loads"}
+    with disaggregated("llama", canary=EXACTLY, prefill=options) as pair:
+        decode, stem = pair.decode, pair.decode.text(40)
+        for number, prompt in enumerate([stem, *(decode.text(60) for _ in range(5))]):  # the stem goes to the host
+            pair.serve([decode.request(f"filler {number}", prompt, 1)])
+        # A hit of under ten tokens on the host is computed again. The prefix cache then gives it the loader's slots.
+        prompts = {"bystander": stem[:8] + decode.text(12), "loader": stem + decode.text(5)}
+        _, loader = pair.serve([decode.request(name, prompt, 2) for name, prompt in prompts.items()])
+        assert loader["meta_info"]["cached_tokens_details"]["host"] > 0
+        assert (decode.findings(), decode.arrivals()[1:]) == ([], (0, 0))
+
+
 def test_recurrent_state():
     with disaggregated("lfm2", **STATES) as pair:
         assert "recurrent state" in pair.decode.coverage()
@@ -186,6 +231,22 @@ def test_a_bad_page_in_the_prefill_engines_store_reaches_no_client(tmp_path):
         assert (failed["meta_info"]["finish_reason"]["type"], failed["output_ids"]) == ("abort", [])
         assert pair.prefill.findings() == [("ARRIVAL_CHANGED", "second")]
         assert pair.serve([request | {"rid": "retry"}])[0]["output_ids"] == right["output_ids"]
+
+
+@very_slow
+def test_a_prefill_engine_shares_no_receipt_for_a_page_from_its_store(tmp_path, tmp_path_factory):
+    with receipt_server(tmp_path_factory.mktemp("redis")) as server:
+        canary = f"{EXACTLY},receipts={server.url}"
+        with disaggregated("llama", canary=canary, page_size=16, prefill=storage(tmp_path)) as pair:
+            request = pair.decode.request("writer", pair.decode.text(40), 1)
+            pair.serve([request])
+            for name in ("first", "second"):
+                eventually(lambda: pair.prefill.ask("succeeds", "flush_cache"))
+                file = min(tmp_path.rglob("*.bin"))
+                file.write_bytes(bytes(file.stat().st_size))
+                pair.serve([request | {"rid": name}])
+                assert pair.prefill.findings() == [("ARRIVAL_CHANGED", name)]
+                pair.serve([request | {"rid": "hits the device"}])
 
 
 @very_slow

@@ -87,6 +87,44 @@ def test_abort_lets_no_token_out_and_a_retry_does_not_load_the_page_again(tmp_pa
         assert (retry["output_ids"], retry["meta_info"]["cached_tokens"], engine.findings()) == (right, 0, [])
 
 
+def test_no_receipt_vouches_for_a_bad_page_or_for_what_was_computed_from_it_or_by_old_weights(tmp_path):
+    with running("llama", canary=EXACTLY, **storage(tmp_path)) as engine:
+        zero(store(engine, tmp_path, prompt := engine.text(LENGTH))[0][-1])
+        engine.generate({"reader": prompt}, 1)
+        # A prompt's last page is always computed. The prefix cache then gives it the zeros in that page's place.
+        engine.generate({"ends with that page": prompt[: 16 * PAGES]}, 1)
+        assert engine.findings()[0] == ("ARRIVAL_CHANGED", "reader")
+        flush(engine)
+        assert (load(engine, prompt), engine.arrivals()) == ({"ARRIVAL_CHANGED"}, (0, 2, 0))
+
+        (_, second), _ = store(engine, tmp_path, stem := engine.text(33), 1)
+        sound = second.read_bytes()
+        zero(second)
+        prompt = stem + engine.text(34)
+        assert load(engine, prompt) == {"ARRIVAL_CHANGED"}
+        second.write_bytes(sound)
+        assert (load(engine, prompt), engine.arrivals()) == (set(), (0, 3, 1))
+
+        spanning = engine.request("spans an update", prompt := engine.text(2), 60)
+        answer = engine.ask("new_weights_while_busy", spanning, saved_model("llama", seed=1), "in_place")["output_ids"]
+        flush(engine)
+        assert (load(engine, prompt + answer), engine.arrivals()) == (set(), (0, 3, 2))
+
+
+def test_abort_fails_those_that_are_moved_onto_a_bad_page_and_no_others(tmp_path):
+    options = with_variables(storage(tmp_path), RIG_PLANT="sglang_rig.timings:loader_follows_bystander")
+    options |= {"prefill_max_requests": 1, "hicache_storage_backend_extra_config": '{"prefetch_threshold": 48}'}
+    with running("llama", "abort", EXACTLY, **options) as engine:
+        # The bystander is too short to fetch the two pages that it has in common with the loader.
+        for bad_page, victims in (1, {"bystander", "loader"}), (2, {"loader"}):
+            flip_a_bit(store(engine, tmp_path, prompt := engine.text(67))[0][bad_page])
+            prompts = {"bystander": prompt[:32] + engine.text(5), "loader": prompt}
+            outputs = engine.ask("each_alone", [engine.request(name, each, 8) for name, each in prompts.items()])
+            assert sorted(engine.findings()) == [("ARRIVAL_CHANGED", name) for name in sorted(victims)]
+            failed = {each["meta_info"]["id"] for each in outputs if len(each["output_ids"]) < 8}
+            assert failed == victims
+
+
 def test_pages_of_an_unguarded_writer_are_unverified_and_recomputed(tmp_path):
     """The store is attached while the engine runs, and pages are of one token."""
     options = storage(tmp_path) | {"page_size": 1}
@@ -141,6 +179,12 @@ def test_recurrent_states_on_the_host_and_in_the_store(tmp_path):
         assert (load(engine, prompts[0]), engine.arrivals()) == (set(), (1, 0, 0))
         zero(states[1]), swap(states[2], states[3])
         assert [load(engine, prompt) for prompt in prompts[1:3]] == [{"ARRIVAL_CHANGED"}] * 2
+
+        engine.generate({"reader": prompts[1]}, 1)
+        engine.generate({"computes the state that the prefix cache has": prompts[1][:32]}, 1)
+        assert engine.findings()[0] == ("ARRIVAL_CHANGED", "reader")
+        flush(engine)
+        assert load(engine, prompts[1]) == {"ARRIVAL_CHANGED"}
 
         for prompt in (prompts := [engine.text(60) for _ in range(6)]):  # the last ones push the first to the host
             engine.generate({"filler": prompt}, 1)

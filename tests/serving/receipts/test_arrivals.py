@@ -254,9 +254,9 @@ def test_a_run_of_two_writers_pages_is_no_alarm_where_the_store_may_mix_them():
 def test_each_request_that_has_read_a_bad_arrival_is_named():
     worker, tokens, kv = Worker(), text(32), computed(32)
     worker.write(tokens, kv)
-    assert worker.load(tokens, kv, other_readers=lambda: ["second"]) == "GOOD"
-    worker.load(tokens, flipped(kv, 5), other_readers=lambda: ["second"])
-    assert [each.request_id for each in worker.violations] == ["reader", "second"]
+    assert worker.load(tokens, kv, other_readers=lambda position: ["second"]) == "GOOD"
+    worker.load(tokens, flipped(kv, kv.numel() - 1), other_readers=lambda position: [f"holder of {position}"])
+    assert [each.request_id for each in worker.violations] == ["reader", "holder of 16"]
 
 
 def test_zeros_are_bad_with_no_receipt_unless_the_model_wrote_them():
