@@ -96,9 +96,10 @@ def cold_forward(model: Any, prompts: Prompts, *, with_hooks: bool, nudge: float
     return cache
 
 
-def has_hooks(model: torch.nn.Module) -> bool:
-    hooks = (hook for module in model.modules() for name in _HOOKS for hook in vars(module)[name].values())
-    return not all(map(_is_the_models_own, hooks))
+def programs_hooks(model: torch.nn.Module) -> frozenset[int]:
+    """The forward hooks that the program has put on the model, by the numbers of their handles."""
+    hooks = (each for module in model.modules() for name in _HOOKS for each in vars(module)[name].items())
+    return frozenset(number for number, hook in hooks if not _is_the_models_own(hook))
 
 
 def _is_the_models_own(hook: object) -> bool:

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from kvcanary.serving.requests import FinishedRequest
 from kvcanary.serving.uploads import upload
 
 from . import release
-from .cold_forward import Prompts, has_hooks
+from .cold_forward import Prompts, programs_hooks
 from .dense_caches import GroupShape
 from .pools import TableGroup
 from .release import BatchingEngine
@@ -35,6 +36,9 @@ class FinishedRequests:
         self._model: Callable[[], Any] = weakref.ref(model)
         self._planner, self._counted_at = Planner(guard.settings.recompute), 0
         self._recomputer = ColdForwardChecker(self._planner, release.numerics(model))
+        # Each thread has its own autocast, and the last reruns run in the caller's thread and not in this one.
+        kind = engine.device.type
+        self._as_served = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         self._groups: list[LayerGroup] = []
         self.shapes: list[GroupShape] = []
         for group in engine.layout.groups:
@@ -60,7 +64,7 @@ class FinishedRequests:
             )
             if ticket := self._planner.offer(request, self._guard.steps):
                 request.tokens = release.tokens(state, 0, length)
-                self._recomputer.keep([(ticket, self._spans(state, length))], has_hooks(self._model()))
+                self._recomputer.keep([(ticket, self._spans(state, length))], programs_hooks(self._model()))
         if self._guard.steps >= self._counted_at + _STEPS_BETWEEN_COUNTS:
             self._count()
 
@@ -94,7 +98,8 @@ class FinishedRequests:
             if obstacle := "whose model has gone" if model is None else release.obstacle_in_model(model, longest):
                 self._recomputer.forget(self._planner.drop_all(obstacle))
             else:
-                self._recomputer.run(model, self, self._planner.take(_MAX_TOKENS, _MAX_REQUESTS), self._report)
+                with self._as_served():
+                    self._recomputer.run(model, self, self._planner.take(_MAX_TOKENS, _MAX_REQUESTS), self._report)
             self._count()
 
     def batch(self, reruns: Sequence[Rerun]) -> RerunBatch:
@@ -106,7 +111,7 @@ class FinishedRequests:
         arguments = {names.mask: is_real.long().to(device), names.positions: positions.clamp(min=0).to(device)}
         return RerunBatch(Prompts(torch.tensor(padded, device=device), arguments), is_real, range(len(reruns)))
 
-    def excuse(self, rerun: Rerun) -> str | None:
+    def excuse(self, rerun: Rerun, with_hooks: bool) -> str | None:
         request = rerun.request
         # A mismatch with its id is that of an earlier request.
         found = [each for each in self._guard.report().violations if each.reason is not Reason.RECOMPUTE_MISMATCH]

@@ -19,12 +19,12 @@ from kvcanary.serving.requests import FinishedRequest
 from kvcanary.serving.tokens import StandIns
 
 from . import release
-from .cold_forward import NotRecomputedError, Prompts, has_hooks
+from .cold_forward import NotRecomputedError, Prompts, programs_hooks
 from .dense_caches import GroupShape, group_shapes, spans_by_row
 from .needs import GENERATE, checks_that_are_off
 from .release import EMBEDDINGS, ENCODER_MASK, ENCODER_OUTPUTS, DecodingCall
 from .reruns import ColdForwardChecker, RerunBatch
-from .weights import WeightsWatch
+from .weights import counted_changes
 
 _MAX_TOKENS = 8192  # in one rerun, unless it has a single row or its rows cannot be parted
 _SOME_MEDIA = StandIns(np.empty(0, np.int64), np.empty(0, np.int64))  # no digest is taken, so no position is needed
@@ -36,23 +36,25 @@ class Decoding:
 
     call: DecodingCall
     past: int | None  # how many positions its cache came with. None if it came with states, which do not say
+    weights: object  # `counted_changes` when it began
     new_tokens: int = 0
     last_arguments: dict[str, Any] = field(default_factory=dict)
     beams: torch.Tensor | None = None  # the tokens of the rows in the cache, which the finished sequences are not
 
     @classmethod
     def of(cls, call: DecodingCall) -> "Decoding":
-        if (cache := release.cache_in(call.arguments)) is None:
-            return cls(call, 0)
-        return cls(call, release.cached_length(cache) or (None if release.holds_a_state(cache) else 0))
+        past: int | None = 0
+        if (cache := release.cache_in(call.arguments)) is not None:
+            past = release.cached_length(cache) or (None if release.holds_a_state(cache) else 0)
+        return cls(call, past, counted_changes(call.model))
 
 
 class _FinishedCall:
     """The rows of one call. The inputs of their new tokens are worked out here, and not taken from the loop."""
 
-    def __init__(self, decoding: Decoding, sequences: torch.Tensor, weights: WeightsWatch) -> None:
+    def __init__(self, decoding: Decoding, sequences: torch.Tensor) -> None:
         call = decoding.call
-        self._model, self._weights, self._names = call.model, weights, release.input_names(call.model)
+        self._model, self._weights, self._names = call.model, decoding.weights, release.input_names(call.model)
         self._arguments = release.without_cache(call.arguments)
         self.cache = release.cache_in(decoding.last_arguments)
         if obstacle := release.obstacle_in_cache(self.cache) or self._obstacle(decoding):
@@ -107,7 +109,7 @@ class _FinishedCall:
     def _length_in_cache(self, decoding: Decoding) -> int:
         """The last token is never fed. A loop that looks for the end a step late may have undone that step."""
         fed, held = self.prompt_length + int(decoding.new_tokens) - 1, release.cached_length(self.cache)
-        if decoding.past and held not in (fed - 1, fed):
+        if decoding.past and decoding.past > self.prompt_length:
             raise NotRecomputedError("whose prompts are not all among their inputs")
         length = fed - 1 if held == fed - 1 and held >= self.prompt_length else fed
         if length > self._tokens.shape[1]:
@@ -140,8 +142,8 @@ class _FinishedCall:
         embeddings = None if self._embeddings is None else self._embeddings[rows]
         return RerunBatch(Prompts(tokens[rows], arguments, embeddings), is_real[rows], range(len(rows)))
 
-    def excuse(self, rerun: Rerun) -> str | None:
-        if self._weights.were_written():
+    def excuse(self, rerun: Rerun, with_hooks: bool) -> str | None:
+        if counted_changes(self._model) != self._weights:
             return "whose weights changed meanwhile"
         if self.length == self.prompt_length and self._embeddings is None:
             return None
@@ -150,15 +152,9 @@ class _FinishedCall:
         if (embeddings := prompt.prompts.embeddings) is not None:
             arguments = {**prompt.prompts.arguments, EMBEDDINGS: embeddings}
             prompt = prompt._replace(prompts=Prompts(prompt.prompts.tokens, arguments))
-        if self.recomputer.differ(self._model, self, rerun, prompt):
+        if self.recomputer.differ(self._model, self, rerun, prompt, with_hooks):
             return "whose prompt's KV is not the same in a longer forward"
         return None
-
-
-@dataclass
-class _KnownModel:
-    weights: WeightsWatch = field(default_factory=WeightsWatch)
-    recomputer: ColdForwardChecker | None = None  # which has learned how far rounding moves this model's KV
 
 
 class GenerateAdapter:
@@ -166,7 +162,8 @@ class GenerateAdapter:
 
     def __init__(self, guard: Guard) -> None:
         self.guard, self._planner = guard, Planner(guard.settings.recompute)
-        self._models: weakref.WeakKeyDictionary[Any, _KnownModel] = weakref.WeakKeyDictionary()
+        # By model. Each has learned how far rounding moves that model's KV.
+        self._recomputers: weakref.WeakKeyDictionary[Any, ColdForwardChecker] = weakref.WeakKeyDictionary()
         self._calls = self._forwards = 0
 
     def survey(self) -> Survey:
@@ -177,11 +174,6 @@ class GenerateAdapter:
 
     def connect(self, canaries: Sequence[Canary]) -> None:
         """The hooks are on transformers' classes already."""
-
-    def starting(self, model: Any) -> None:
-        weights = self._models.setdefault(model, _KnownModel()).weights
-        if weights.were_written():
-            weights.count_from_now(model)
 
     def skip(self, rows: int, tokens: int, cause: str) -> None:
         with self.guard.lock:
@@ -195,25 +187,25 @@ class GenerateAdapter:
             self.guard.poll()
 
     def _check(self, decoding: Decoding, sequences: torch.Tensor) -> None:
-        model, known = decoding.call.model, self._models.setdefault(decoding.call.model, _KnownModel())
+        model = decoding.call.model
         self._calls += 1
         self._forwards += int(decoding.new_tokens)
         try:
             if decoding.past and self.guard.settings.allow_stale_weights:
                 raise NotRecomputedError("whose cache may be from old weights")
-            call = _FinishedCall(decoding, sequences, known.weights)
+            call = _FinishedCall(decoding, sequences)
         except NotRecomputedError as error:
             self.skip(len(decoding.call.prompt), sequences.shape[-1], str(error))
             return
         if tickets := self._offer(decoding, call):
             try:
-                self._recompute(model, known, call, tickets)
+                self._recompute(model, call, tickets)
             except (NotRecomputedError, torch.OutOfMemoryError) as error:
                 dropped = self._planner.drop_all(
                     str(error) if isinstance(error, NotRecomputedError) else "for want of memory"
                 )
-                if known.recomputer:
-                    known.recomputer.forget(dropped)
+                if recomputer := self._recomputers.get(model):
+                    recomputer.forget(dropped)
         self.guard.recomputed(self._planner.progress())
 
     def _offer(self, decoding: Decoding, call: _FinishedCall) -> dict[int, Ticket]:
@@ -235,21 +227,21 @@ class GenerateAdapter:
                 tickets[row] = ticket
         return tickets
 
-    def _recompute(self, model: Any, known: _KnownModel, call: _FinishedCall, tickets: dict[int, Ticket]) -> None:
+    def _recompute(self, model: Any, call: _FinishedCall, tickets: dict[int, Ticket]) -> None:
         if obstacle := release.obstacle_in_model(model, call.length):
             raise NotRecomputedError(obstacle)
         if call.has_generated_a_placeholder():
             raise NotRecomputedError("that generated the placeholder of an image or a sound")
-        numerics = release.numerics(model)
-        if known.recomputer is None or known.recomputer.numerics != numerics:
-            known.recomputer = ColdForwardChecker(self._planner, numerics)
+        numerics, recomputer = release.numerics(model), self._recomputers.get(model)
+        if recomputer is None or recomputer.numerics != numerics:
+            recomputer = self._recomputers[model] = ColdForwardChecker(self._planner, numerics)
         layers = release.cached_layers(call.cache)
-        call.shapes, call.recomputer = group_shapes(layers), known.recomputer
+        call.shapes, call.recomputer = group_shapes(layers), recomputer
         spans = spans_by_row(layers, call.shapes, call.is_real, list(tickets))
-        known.recomputer.keep(list(zip(tickets.values(), spans, strict=True)), has_hooks(model))
+        recomputer.keep(list(zip(tickets.values(), spans, strict=True)), programs_hooks(model))
         at_once = len(tickets) if call.has_media else max(1, _MAX_TOKENS // call.length)
         while self._planner:
-            known.recomputer.run(model, call, self._planner.take(at_once * call.length, at_once), self._report)
+            recomputer.run(model, call, self._planner.take(at_once * call.length, at_once), self._report)
 
     def _report(self, violation: Violation) -> None:
         self.guard.found(replace(violation, step=self._forwards))

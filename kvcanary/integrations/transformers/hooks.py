@@ -300,7 +300,6 @@ class Hooks:
             with RELEASE.expecting_internals():
                 call = release.decoding_call(original, *args, **kwargs)
                 if not call.is_draft:  # a wrong draft is only rejected
-                    adapter.starting(call.model)
                     thread.decoding = Decoding.of(call)
 
         def finish(adapter: GenerateAdapter) -> None:
@@ -312,8 +311,10 @@ class Hooks:
         thread.loops += 1
         try:
             self._on_generate(start)
-            result = original(*args, **kwargs)
-            self._on_generate(finish)
+            # A thread that reads the stream goes on at its end, and may then change the model, or exit.
+            with release.ending_the_stream_afterwards(kwargs) as keywords:
+                result = original(*args, **keywords)
+                self._on_generate(finish)
         finally:
             thread.decoding = outer
         return result

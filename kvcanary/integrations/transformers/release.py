@@ -10,7 +10,8 @@ import re
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -417,6 +418,7 @@ EMBEDDINGS, ENCODER_OUTPUTS, ENCODER_MASK = "inputs_embeds", "encoder_outputs", 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 _CHOOSES = re.compile("Experts|Router|SparseMoe|MoE|Indexer")  # in the name of a module that picks experts or keys
 _RECURS = re.compile("Mamba|Delta|LinearAttention|LightningAttention|ShortConv|Recurrent|Rwkv")  # or keeps a state
+_QUANTISES = re.compile("quant|torchao|bitsandbytes")  # in the name of a module's or a weight's package
 
 
 def adapter_choice(module: torch.nn.Module) -> object:
@@ -443,7 +445,8 @@ def numerics(model: Any) -> Numerics:
     device = model.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
     kinds = " ".join({type(module).__name__ for module in model.modules()})
-    is_quantised = getattr(model.config, "quantization_config", None) is not None
+    packages = " ".join({type(each).__module__ for each in (*model.modules(), *model.parameters())})
+    is_quantised = getattr(model.config, "quantization_config", None) is not None or bool(_QUANTISES.search(packages))
     return Numerics(dtype, bool(_CHOOSES.search(kinds)), is_quantised, bool(_RECURS.search(kinds)))
 
 
@@ -701,6 +704,33 @@ def decoding_call(loop: Hook, *args: Any, **kwargs: Any) -> DecodingCall:
         is_speculated=loop.__name__ == "_assisted_decoding",
         is_in_step_with_others=bool(given.get("synced_gpus")),
     )
+
+
+class _UnendedStreamer:
+    """Passes everything on to a streamer, but for its end."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer, self.was_ended = streamer, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streamer, name)
+
+    def end(self) -> None:
+        self.was_ended = True
+
+
+@contextmanager
+def ending_the_stream_afterwards(loop_keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Gives keywords with which a decoding loop leaves it to this block to end its streamer."""
+    if (streamer := loop_keywords.get("streamer")) is None:
+        yield loop_keywords
+        return
+    unended = _UnendedStreamer(streamer)
+    try:
+        yield loop_keywords | {"streamer": unended}
+    finally:
+        if unended.was_ended:
+            streamer.end()
 
 
 def sequences_of(result: Any) -> torch.Tensor:

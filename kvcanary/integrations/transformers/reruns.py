@@ -9,8 +9,10 @@ from kvcanary import Violation
 from kvcanary.serving.recompute import Auditor, Numerics, Planner, Rerun, Span, Stage, Ticket, Verdict
 
 from . import release
-from .cold_forward import NotRecomputedError, Prompts, cold_forward, has_hooks
+from .cold_forward import NotRecomputedError, Prompts, cold_forward, programs_hooks
 from .dense_caches import GroupShape, spans_by_row
+
+_Outcome = Violation | Verdict | str  # a string says why the request counts as not recomputed
 
 
 class RerunBatch(NamedTuple):
@@ -29,8 +31,8 @@ class Served(Protocol):
     def batch(self, reruns: Sequence[Rerun]) -> RerunBatch:
         """The inputs with which to compute them again."""
 
-    def excuse(self, rerun: Rerun) -> str | None:
-        """Why a mismatch of this request is no finding, in words that follow a count."""
+    def excuse(self, rerun: Rerun, with_hooks: bool) -> str | None:
+        """Why a mismatch in such a rerun of this request is no finding, in words that follow a count."""
 
 
 class _Comparison:
@@ -60,6 +62,13 @@ class _Comparison:
                 outcomes[number] = self._found.pop() if verdict is Verdict.CONFIRMED else verdict
         return outcomes
 
+    def run_with_excuses(self, model: Any, served: Served, reruns: Sequence[Rerun]) -> dict[int, _Outcome]:
+        outcomes: dict[int, _Outcome] = dict(self.run(model, served, reruns))
+        for rerun in reruns:
+            if isinstance(outcomes[rerun.number], Violation) and (excuse := served.excuse(rerun, self._with_hooks)):
+                outcomes[rerun.number] = excuse
+        return outcomes
+
     def spans(self, model: Any, shapes: Sequence[GroupShape], batch: RerunBatch, nudge: float = 0) -> list[list[Span]]:
         state_bytes = 4 * max((max(shape.sizes) for shape in shapes if shape.kind == "state"), default=0)
         cache = cold_forward(model, batch.prompts, with_hooks=self._with_hooks, nudge=nudge, state_bytes=state_bytes)
@@ -79,19 +88,20 @@ class ColdForwardChecker:
     def __init__(self, planner: Planner, numerics: Numerics) -> None:
         self._planner, self.numerics = planner, numerics
         self._plain, self._hooked = _Comparison(numerics, with_hooks=False), _Comparison(numerics, with_hooks=True)
-        self._kept_for_hooks: set[int] = set()
+        self._served_with: dict[int, frozenset[int]] = {}  # the hooks, by the ticket's number, if there were any
 
-    def keep(self, requests: Sequence[tuple[Ticket, Sequence[Span]]], is_hooked: bool) -> None:
+    def keep(self, requests: Sequence[tuple[Ticket, Sequence[Span]]], hooks: frozenset[int]) -> None:
         """Sketch what chosen requests hold, before their memory is used again."""
         self._plain.auditor.keep(requests)
-        if is_hooked:
+        if hooks:
             self._hooked.auditor.keep(requests)
-            self._kept_for_hooks.update(ticket.number for ticket, _ in requests)
+            self._served_with.update((ticket.number, hooks) for ticket, _ in requests)
 
     def forget(self, numbers: Sequence[int]) -> None:
         for comparison in (self._plain, self._hooked):
             comparison.auditor.forget(numbers)
-        self._kept_for_hooks.difference_update(numbers)
+        for number in numbers:
+            self._served_with.pop(number, None)
 
     def run(self, model: Any, served: Served, reruns: Sequence[Rerun], report: Callable[[Violation], None]) -> None:
         """Recompute requests that were taken from the planner, and give each back to it."""
@@ -112,23 +122,19 @@ class ColdForwardChecker:
             else:
                 self._planner.finish(rerun, outcome)
 
-    def _outcomes(self, model: Any, served: Served, reruns: Sequence[Rerun]) -> dict[int, Violation | Verdict | str]:
-        """A string says why the request counts as not recomputed."""
-        outcomes: dict[int, Violation | Verdict | str] = dict(self._plain.run(model, served, reruns))
-        again = []
+    def _outcomes(self, model: Any, served: Served, reruns: Sequence[Rerun]) -> dict[int, _Outcome]:
+        outcomes, again = self._plain.run_with_excuses(model, served, reruns), []
         for rerun in reruns:
-            if isinstance(outcomes[rerun.number], Violation):
-                if excuse := served.excuse(rerun):
-                    outcomes[rerun.number] = excuse
-                elif rerun.number in self._kept_for_hooks and has_hooks(model):
+            if isinstance(outcomes[rerun.number], Violation) and (hooks := self._served_with.get(rerun.number)):
+                if hooks == programs_hooks(model):
                     again.append(rerun)
-        if again:
-            outcomes |= self._hooked.run(model, served, again)
-        return outcomes
+                else:
+                    outcomes[rerun.number] = "whose model's hooks changed before their turn"
+        return outcomes | self._hooked.run_with_excuses(model, served, again) if again else outcomes
 
-    def differ(self, model: Any, served: Served, rerun: Rerun, other: RerunBatch) -> bool:
+    def differ(self, model: Any, served: Served, rerun: Rerun, other: RerunBatch, with_hooks: bool) -> bool:
         """Whether a cold forward of `other` differs from one of the whole request, in the positions that both have."""
-        comparison, ticket = _Comparison(self.numerics, with_hooks=False), Ticket(rerun.number, 0, (), False)
+        comparison, ticket = _Comparison(self.numerics, with_hooks), Ticket(rerun.number, 0, (), False)
         shapes = [shape for shape in served.shapes if shape.kind == "attention"]
         (spans,) = comparison.spans(model, shapes, other)
         comparison.auditor.keep([(ticket, spans)])

@@ -21,10 +21,6 @@ class WeightsWatch:
         self._writes = -1
         self._next_look = 0.0
 
-    def count_from_now(self, model: torch.nn.Module) -> None:
-        self._parameters = _counting(model)
-        self._writes = sum(parameter._version for parameter in self._parameters)
-
     def were_written(self) -> bool:
         """Whether torch has counted a write since the last look. This takes microseconds."""
         return sum(parameter._version for parameter in self._parameters) != self._writes
@@ -35,7 +31,8 @@ class WeightsWatch:
     def have_changed(self, model: torch.nn.Module) -> bool:
         """Since the last call. This takes milliseconds, and waits for the device."""
         began = time.monotonic()
-        self.count_from_now(model)
+        self._parameters = _counting(model)
+        self._writes = sum(parameter._version for parameter in self._parameters)
         before, self._signature = self._signature, _signature_of(model)
         self._next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME
         return before is not None and before != self._signature
@@ -50,7 +47,12 @@ def _counting(model: torch.nn.Module) -> list[torch.Tensor]:
     return [parameter for parameter in model.parameters() if not parameter.is_inference()]
 
 
-def _signature_of(model: torch.nn.Module) -> object:
+def counted_changes(model: torch.nn.Module) -> object:
+    """It differs after any write that torch counts, and after a switch to another adapter. It reads no weight."""
     writes = sum(parameter._version for parameter in _counting(model))
+    return writes, set(map(release.adapter_choice, model.modules()))
+
+
+def _signature_of(model: torch.nn.Module) -> object:
     readable = filter(is_readable, (parameter.data for parameter in model.parameters()))
-    return writes, set(map(release.adapter_choice, model.modules())), sample_digest(readable, _SAMPLED)
+    return counted_changes(model), sample_digest(readable, _SAMPLED)

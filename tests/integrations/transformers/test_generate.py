@@ -1,8 +1,10 @@
 """Plain `generate`: healthy calls are recomputed and clean, bugs are found, and the program sees nothing of it."""
 
 import copy
+import gc
 import multiprocessing
 import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -114,6 +116,13 @@ def cache_of(model, tokens):
     return cache
 
 
+@pytest.mark.filterwarnings("ignore:.*(quantiz|TypedStorage).*")
+def test_a_model_that_torch_has_quantised_raises_no_alarm():
+    model = torch.ao.quantization.quantize_dynamic(new_model("llama"), {torch.nn.Linear})
+    report = checked(model)
+    assert (report.violations, report.requests_recomputed) == ((), 2)
+
+
 def test_a_cached_prompt_is_clean():
     model = new_model("llama")
     cache = cache_of(model, padded_prompts(lengths=ALONE)["input_ids"][:, :12])
@@ -196,6 +205,15 @@ def test_a_cache_from_old_weights_is_found_unless_it_is_allowed():
     assert_left_out(canary.report(), "old weights")
 
 
+@pytest.mark.parametrize(("cached", "options"), [(12, {"prompt_lookup_num_tokens": 3}), (20, {})])
+def test_transformers_own_bug_of_a_prompt_that_is_fed_again_on_top_of_its_cache_is_found(cached, options):
+    model = new_model("llama")
+    cache = cache_of(model, padded_prompts(lengths=ALONE)["input_ids"][:, :cached])
+    report = checked(model, ALONE, **{CACHE: cache}, **options)
+    assert cache.get_seq_length() == cached + 20 + 8
+    assert first_finding(report)[:3] == ("call 0, row 0", 0, cached)
+
+
 def broken_beams():
     return mock.patch.object(cache_utils.Cache, "reorder_cache")
 
@@ -206,6 +224,15 @@ def test_raise_mode_raises_from_generate_once_and_the_next_call_is_checked():
             generate(new_model("llama"), ALONE, num_beams=3)
         generate(new_model("llama"))
     assert canary.report().requests_recomputed == 3 + 2
+
+
+def test_a_stream_ends_only_once_its_call_has_been_checked():
+    """Its reader goes on from there, and may leave the block, change the model or exit."""
+    at_the_end = []
+    with attach("log") as canary:
+        streamer = mock.Mock(end=lambda: at_the_end.append(canary.report().requests_recomputed))
+        generate(new_model("llama"), ALONE, streamer=streamer)
+    assert at_the_end == [1]
 
 
 def test_the_switch_reports_it_from_any_thread():
@@ -301,7 +328,48 @@ def test_a_hook_that_steers_the_model_is_part_of_it():
     assert_clean(checked(model), 2)
 
 
+def test_weights_that_have_been_replaced_are_not_kept():
+    model = new_model("llama")
+    with attach():
+        generate(model)
+        old = weakref.ref(model.lm_head.weight)
+        model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+        gc.collect()
+        assert old() is None
+
+
 # What is left out is counted, with its cause
+
+
+def test_a_hook_that_goes_by_the_end_of_its_input_is_left_out():
+    """So do those of PEFT's activated LoRA."""
+
+    def steer_the_last_tokens(module, arguments, output):
+        output[:, -4:] += 3
+
+    model = new_model("llama")
+    model.model.layers[0].mlp.register_forward_hook(steer_the_last_tokens)
+    assert_left_out(checked(model, ALONE), "not the same in a longer forward")
+
+
+def test_a_call_whose_weights_change_is_left_out_though_another_has_begun_since():
+    model = new_model("llama")
+
+    def update_and_call_again(tokens, scores):
+        if tokens.shape[1] == 24:
+            model.model.layers[0].self_attn.v_proj.weight.mul_(1.5)
+            generate(model, ALONE)
+        return scores
+
+    report = checked(model, ALONE, logits_processor=[update_and_call_again])
+    assert (report.violations, report.requests_recomputed) == ((), 1)
+    assert ["1 whose weights changed meanwhile" in note for note in report.notes] == [True]
+
+
+def test_a_cache_with_only_the_new_tokens_is_left_out():
+    model, tokens = new_model("llama"), padded_prompts(lengths=ALONE)["input_ids"]
+    report = checked(model, ALONE, input_ids=tokens[:, 12:], **{CACHE: cache_of(model, tokens[:, :12])})
+    assert_left_out(report, "not all among their inputs")
 
 
 def test_dropout_is_left_out_before_it_draws():

@@ -52,6 +52,33 @@ def test_a_request_that_was_reported_is_not_reported_again():
     assert report.notes == ("requests not recomputed: 1 that were already reported",)
 
 
+def reruns_only_in_the_callers_thread():
+    def recompute(original, *arguments):
+        if threading.current_thread() is threading.main_thread():
+            original(*arguments)
+
+    return faults.wrapped(FinishedRequests, "recompute", recompute)
+
+
+def test_the_callers_autocast_does_not_reach_a_rerun():
+    """It never reached the engine's thread."""
+    with reruns_only_in_the_callers_thread(), attach() as canary, torch.autocast("cpu", torch.bfloat16):
+        generate(Setup(), prompts=[PROMPT])
+    assert canary.report().requests_recomputed == 1
+
+
+def test_a_request_whose_hook_has_gone_by_its_turn_is_left_out():
+    model = tiny_model("full")
+    with reruns_only_in_the_callers_thread(), running_on(CPU), attach() as canary:
+        manager = model.init_continuous_batching(decoding(), Setup().config())
+        with model.model.layers[0].mlp.register_forward_hook(lambda module, arguments, output: output + 3):
+            manager.add_request(PROMPT)
+            manager.start()
+            assert manager.get_result(timeout=60)
+        manager.stop()
+    assert canary.report().notes == ("requests not recomputed: 1 whose model's hooks changed before their turn",)
+
+
 def steps_of_reruns():
     steps = []
 
