@@ -64,6 +64,8 @@ def _forwarding_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[Non
 
     numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
     before = {each: signal.signal(each, forward) for each in numbers if signal.getsignal(each) != signal.SIG_IGN}
+    if hasattr(signal, "SIGCHLD"):  # if our own parent ignores it, the command's status would be lost
+        before[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         yield
     finally:

@@ -111,12 +111,19 @@ def folder() -> Path:
 
 
 def post(path: Path, status: WorkerStatus) -> None:
-    """On a full disk this leaves its draft behind, which takes no space and tells the reader."""
-    draft = path.with_suffix(".draft")
-    with suppress(FileNotFoundError):  # the folder's owner, and so its reader, has gone before this worker
+    """If this fails, it leaves its draft or a link behind, which tells the reader. A link needs no file descriptor."""
+    draft, link = path.with_suffix(".draft"), path.with_suffix(".link.draft")
+    try:
         draft.write_text(json.dumps(vars(status)))
         draft.chmod(0o644)  # the reader may be another user
         draft.replace(path)
+    except FileNotFoundError:  # the folder's owner, and so its reader, has gone before this worker
+        return
+    except OSError:
+        with suppress(OSError):
+            link.symlink_to(path.name)
+        raise
+    link.unlink(missing_ok=True)
 
 
 def statuses(path: Path) -> list[WorkerStatus]:

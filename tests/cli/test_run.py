@@ -22,6 +22,9 @@ CHECKS = ATTACHES + "worker.counted({'steps': 3, 'tokens_written': 7}, True)\n"
 FINDING = "from kvcanary import Reason, Violation; worker.found(Violation(reason=Reason.FREED, step=2))\n"
 FINDS = CHECKS + FINDING
 FULL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
+NO_DESCRIPTORS = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (3, 1024))\n"
+DESCRIPTORS_AGAIN = "resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))\n"
+COUNTS_AGAIN = "worker.counted({'steps': 4, 'tokens_written': 8}, True)\n"
 
 
 def run(program, *flags):
@@ -45,8 +48,10 @@ def run(program, *flags):
         (CHECKS + WORKER + "worker.failed('it broke')", 2, "a worker was not guarded"),
         (CHECKS + WORKER, 2, "a worker was not guarded"),
         (CHECKS + FULL_DISK + FINDING, 2, "could not write its status"),
+        (CHECKS + NO_DESCRIPTORS + COUNTS_AGAIN, 2, "could not write its status"),
+        (CHECKS + NO_DESCRIPTORS + COUNTS_AGAIN + DESCRIPTORS_AGAIN + COUNTS_AGAIN, 0, "clean."),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_the_verdict(program, status, last_line, capfd):
     assert run(program) == status
@@ -160,6 +165,14 @@ def test_a_worker_that_outlives_the_command(rest, status, monkeypatch):
     forks = f"import os, time; pipe = {pipe}; wait, go = os.pipe()\nif os.fork(): os.read(wait, 1), os._exit(0)\n"
     assert run(forks + CHECKS + "os.write(go, b'.')\n" + rest) == status
     os.close(pipe), os.close(end)
+
+
+def test_the_commands_status_is_kept_under_a_parent_that_ignores_its_children():
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        assert (run(CHECKS + "sys.exit(7)"), signal.getsignal(signal.SIGCHLD)) == (7, signal.SIG_IGN)
+    finally:
+        signal.signal(signal.SIGCHLD, before)
 
 
 @pytest.mark.parametrize(("command", "text"), [([], "give a command"), (["--", "no-such-engine"], "cannot run")])
