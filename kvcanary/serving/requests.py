@@ -12,12 +12,16 @@ RequestId = str | int
 
 @dataclass(eq=False)
 class Standing:
-    """Whether a violation has named one request, so that recomputing it would tell nothing new.
+    """What has been found of one request. An adapter keeps it, since a client may give the same id to a later one.
 
-    An adapter keeps it with the request, since a client may give the same id to a later one.
+    Attributes:
+        is_reported: Whether a violation has named it. Recomputing it would then tell nothing new, and its KV gets no
+            receipts.
+        unverified_end: The end of its last load that could not be judged. No receipt may cover a part of that.
     """
 
     is_reported: bool = False
+    unverified_end: int = 0
 
 
 class Stretch(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.receipts import ArrivalChecker, ArrivalOutcome, ArrivedKV, HeldKV, model_digest
 from kvcanary.serving.recompute import Span
-from kvcanary.serving.requests import RequestId
+from kvcanary.serving.requests import RequestId, Standing
 
 from . import release, release_transfers
 from .release import SglangRequest, SglangScheduler
@@ -43,16 +43,17 @@ class RequestArrivals:
         }
 
     def deserves_receipts(self, request: SglangRequest) -> bool:
-        """Not if it has read damage, or if the weights changed while it ran. Its KV would pass for good later on."""
-        return self._weights.computed_all_of(self._served.note(request)) and not self._served.is_reported(request)
+        """Not if the weights changed while it ran, since its KV would later pass for that of the new ones."""
+        return self._weights.computed_all_of(self._served.note(request))
 
     def held(self, request: SglangRequest, spans: Sequence[Span], start: int) -> HeldKV:
-        return HeldKV(**self.identity_of(request), spans=spans, start=start)
+        standing = self._served.note(request).standing or Standing()
+        return HeldKV(**self.identity_of(request), standing=standing, spans=spans, start=start)
 
     def begin_judging(self, arrivals: Sequence[tuple[ArrivedKV, RequestNote]]) -> None:
         """Call on the forward's stream."""
         for arrival, note in arrivals:
-            self._unjudged[arrival.request_id] = note
+            self._unjudged[arrival.request_id], arrival.standing = note, note.standing or Standing()
         self.checker.arrived([arrival for arrival, _note in arrivals])
 
     def count_as_unverified(self, note: RequestNote, tokens: int) -> None:

@@ -540,6 +540,7 @@ class SglangScheduler:
         self.is_multimodal: bool = runner.model_config.is_multimodal
         self.is_mrope: bool = runner.model_config.model_is_mrope
         self.sleeps_when_idle: bool = bool(get_device().sleep_on_idle or scheduler.idle_sleeper)
+        self.being_answered: Sequence[SglangRequest] = ()  # SGLang itself keeps no list of these
         self._is_before_1_0 = not hasattr(scheduler, "inflight_steps")
         # Before 1.0, an engine that does not run ahead of its forwards leaves their stream unused.
         self._has_one_stream = self._is_before_1_0 and not (scheduler.enable_overlap or self.is_pipelined)
@@ -743,14 +744,20 @@ class SglangScheduler:
             return [(step.batch, step.result) for step in self._scheduler.inflight_steps]
         return [] if self._has_one_stream or self.is_pipelined else list(self._scheduler.result_queue)
 
-    def has_drafts_in_flight(self, request: SglangRequest) -> bool:
-        """If so, its state has gone on by a number of tokens that the host does not know yet."""
-        return self.speculates and any(request in batch.reqs for batch, _ in self._steps_in_flight())
+    def state_may_be_ahead(self, request: SglangRequest) -> bool:
+        """Whether speculation may have taken its recurrent state past its `cached_length`."""
+        if not self.speculates:
+            return False
+        is_in_flight = any(request in batch.reqs for batch, _ in self._steps_in_flight())
+        may_have_lost_drafts = request.grammar is not None and request.grammar.is_terminated()  # those past the end
+        ended_in_a_mixed_step = request.finished() and cached_length(request) < request.seqlen - 1
+        return is_in_flight or may_have_lost_drafts or ended_in_a_mixed_step
 
     def live_requests(self) -> list[SglangRequest]:
-        """Those that wait, run or are in a step that has been launched."""
+        """Those that wait, run, or are in a step that has been launched or is being answered."""
         scheduler = self._scheduler
         launched = [request for batch, _ in self._steps_in_flight() for request in batch.reqs]
+        launched += self.being_answered
         everyone = {*scheduler.collect_inflight_reqs(), *launched, *scheduler.waiting_queue, scheduler.chunked_req}
         return [each for each in everyone if each is not None and not each.finished()]
 
@@ -820,6 +827,10 @@ class SglangScheduler:
             request.skip_radix_cache_insert = True
         return failed
 
+    def drop_session_kv(self, request: SglangRequest) -> None:
+        """Of its streaming session, which stays open. This turn then computes all of the session's tokens."""
+        self._scheduler.tree_cache.release_session(request.session.session_id)
+
     def evict_all(self) -> None:
         from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
@@ -864,7 +875,8 @@ class SglangScheduler:
         # Every model routes through TopK or names its experts so, whichever kernels it then uses.
         has_experts = any(isinstance(each, TopK) or name.endswith(".experts") for name, each in modules)
         picks_keys = any(type(part.cache).__name__ in _SPARSE_POOLS for part in _attention_parts(self._runner).values())
-        return Numerics(config.dtype, has_experts or picks_keys, config.quantization is not None, self.has_state)
+        has_scans = self.has_state and self._rows.mamba_pool.mamba_cache.temporal.numel() > 0
+        return Numerics(config.dtype, has_experts or picks_keys, config.quantization is not None, has_scans)
 
     def has_messages(self) -> bool:
         """Whether a request, or any other message, waits to be received. Only the rank that leads a queue can tell."""

@@ -32,7 +32,7 @@ class SpanFinder:
         if found.window:
             start = max(0, length - (scheduler.window() - 1))
             spans.append(self._span(found.window, scheduler.window_slots()[full.slots[start:]], start))
-        if found.states and length == release.cached_length(request) and not scheduler.has_drafts_in_flight(request):
+        if found.states and length == release.cached_length(request) and not scheduler.state_may_be_ahead(request):
             spans.append(self.of_state(release.state_slot(request), length))
         return spans
 

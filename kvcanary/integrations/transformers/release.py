@@ -417,7 +417,7 @@ def manager_status(manager: Any) -> ManagerStatus:
 EMBEDDINGS, ENCODER_OUTPUTS, ENCODER_MASK = "inputs_embeds", "encoder_outputs", "attention_mask"
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 _CHOOSES = re.compile("Experts|Router|SparseMoe|MoE|Indexer")  # in the name of a module that picks experts or keys
-_RECURS = re.compile("Mamba|Delta|LinearAttention|LightningAttention|ShortConv|Recurrent|Rwkv")  # or keeps a state
+_SCANS = re.compile("Mamba|Delta|LinearAttention|LightningAttention|Recurrent|Rwkv")  # or sums up all earlier tokens
 _QUANTISES = re.compile("quant|torchao|bitsandbytes")  # in the name of a module's or a weight's package
 
 
@@ -447,7 +447,7 @@ def numerics(model: Any) -> Numerics:
     kinds = " ".join({type(module).__name__ for module in model.modules()})
     packages = " ".join({type(each).__module__ for each in (*model.modules(), *model.parameters())})
     is_quantised = getattr(model.config, "quantization_config", None) is not None or bool(_QUANTISES.search(packages))
-    return Numerics(dtype, bool(_CHOOSES.search(kinds)), is_quantised, bool(_RECURS.search(kinds)))
+    return Numerics(dtype, bool(_CHOOSES.search(kinds)), is_quantised, bool(_SCANS.search(kinds)))
 
 
 def obstacle_in_model(model: Any, length: int) -> str | None:

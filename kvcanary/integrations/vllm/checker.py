@@ -1,6 +1,6 @@
 """In each worker: tells the canaries of every forward, and of what becomes of the pool's blocks between forwards."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -50,6 +50,8 @@ class PoolChecker:
             self._after_sampling = CapturedChecks(
                 None, self._drafted.follow_cached_states, worker.most_requests, captures
             )
+        self.caches_states_late = self._drafted is not None and not worker.is_last_stage
+        self._postponed: Callable[[], None] | None = None
 
         self._tokens: int | None = None  # of the forward whose checks have begun, if there is one
         self._extras: Extras | None = None  # of that forward, unless the captured checks will do
@@ -59,13 +61,13 @@ class PoolChecker:
         self._is_settled = False  # whether the guard has been idle since the last step or audit
         # Of each request that has had a forward and has not finished: what computed its KV, or None for a mixture.
         self.versions: dict[str, WeightsVersion | None] = {}
-        self.standings: dict[str, Standing] = {}  # of the same requests
+        self.standings: dict[str, Standing] = {}  # of those, and of the requests whose first load has arrived
         self._audited: set[str] = set()  # requests that have finished, though no step has said so yet
 
     # Each step
 
     def before_step(self, step: ScheduledStep, notes: StepNotes) -> None:
-        if self.weights.may_have_changed and step.total_num_scheduled_tokens:
+        if self.weights.may_have_changed and (step.total_num_scheduled_tokens or notes.starts_a_load or notes.arrived):
             self.weights.look_for_change()
             for canary in self._canaries:
                 canary.accept_constants()
@@ -83,10 +85,12 @@ class PoolChecker:
         for request in step.scheduled_new_reqs:
             self._digests.admit(request, notes.identities[request.req_id])
             self._audited.discard(request.req_id)
-            if request.req_id not in self.standings:  # else it was preempted
-                self.standings[request.req_id] = self._guard.new_standing(request.req_id)
+            self.standing_of(request.req_id)
             if self._checks.axes:
                 self._checks.axes.admit(request)
+        self.once_states_are_cached(lambda: self._follow_blocks_and_loads(notes))
+
+    def _follow_blocks_and_loads(self, notes: StepNotes) -> None:
         if notes.arrived or notes.pages:
             self.follow_blocks(notes)
         if notes.arriving:  # the forward's states are checked ahead of it, and so of these loads
@@ -97,6 +101,24 @@ class PoolChecker:
         if notes.starts_a_load:
             with self._guard.lock:
                 next(iter(self._canaries)).wait()
+
+    def once_states_are_cached(self, work: Callable[[], None]) -> None:
+        """A pipeline's early stage begins a step by copying states into full blocks, also from blocks that are free."""
+        if self.caches_states_late:
+            self._postponed = work
+        else:
+            work()
+
+    def after_late_caching(self, *args: Any, **kwargs: Any) -> None:
+        work, self._postponed = self._postponed, None
+        if work:
+            work()
+
+    def standing_of(self, name: str) -> Standing:
+        """A request gets one with its first load or forward, and keeps it when it is preempted."""
+        if name not in self.standings:
+            self.standings[name] = self._guard.new_standing(name)
+        return self.standings[name]
 
     def before_forward(self, _: None, batch: ForwardBatch, *args: Any, **kwargs: Any) -> None:
         self._was_hidden = not self._is_in_a_step
@@ -174,6 +196,7 @@ class PoolChecker:
             with self._guard.lock:
                 self._drafted.note_sampled(rows)
                 self._after_sampling.after(len(rows))
+                self._is_settled = False
 
     def _planned_checkpoints(self, batch: ForwardBatch) -> list[Checkpoints]:
         planned = []

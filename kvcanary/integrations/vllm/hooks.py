@@ -140,6 +140,8 @@ class WorkerHooks:
             patches.follow(*planner, after=self._checker.add_checkpoints)
         if self._checker.follows_sampling:
             patches.follow(*worker.accept_drafts, after=self._checker.after_accepting)
+        if self._checker.caches_states_late:
+            patches.follow(*worker.hear_of_tokens, after=allowing_gpu_waits(self._checker.after_late_caching))
         if self.guard.settings.mode != "log":
             patches.wrap(*worker.sample, self._look_before_handing_out)
             patches.wrap(*worker.embed, self._look_before_handing_out)
@@ -167,7 +169,7 @@ class WorkerHooks:
             self._take_in(notes)
         self._checker.before_step(step, notes)
         if self._transfers:
-            self._transfers.before_step(notes, step.finished_req_ids)
+            self._transfers.before_step(step, notes)
 
     def _take_in(self, notes: StepNotes) -> None:
         """Before any block is used again."""

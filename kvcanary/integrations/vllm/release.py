@@ -339,8 +339,8 @@ class VllmRequest:
 
     @property
     def is_prefilled_elsewhere(self) -> bool:
-        params = self.raw.kv_transfer_params
-        return params is not None and "remote_engine_id" in params
+        """A router may send a prefill engine this key too, with no value."""
+        return self.transfer_parameter("remote_engine_id") is not None
 
     @property
     def is_decoded_elsewhere(self) -> bool:
@@ -416,8 +416,13 @@ class VllmScheduler:
         self.reset_blocks = HookSite(self._pool, "reset_prefix_cache")
 
     @property
-    def reset_store(self) -> HookSite:
-        return HookSite(self._scheduler.connector, "reset_cache")
+    def reset_stores(self) -> list[HookSite]:
+        """Each returns True if it was reset. A `MultiConnector` says so even if one of its own cannot be."""
+        from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+
+        connector = self._scheduler.connector
+        parts = connector._connectors if isinstance(connector, MultiConnector) else [connector]
+        return [HookSite(each, "reset_cache") for each in parts if not _hands_over(type(each).__name__)]
 
     @property
     def cache_blocks(self) -> HookSite:
@@ -1196,6 +1201,15 @@ class VllmWorker:
         """It gets the rows of a forward's requests after sampling, and copies states to the blocks that have filled."""
         return HookSite(self._runner.model_state, "postprocess_state")
 
+    @property
+    def hear_of_tokens(self) -> HookSite:
+        """In a stage that does not sample, each step begins with this. It calls `accept_drafts` for an earlier one."""
+        return HookSite(self._runner, "update_pp_decode_requests")
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self._runner.is_last_pp_rank
+
     def draft_buffers(self) -> DraftBuffers:
         return DraftBuffers(
             accepted=self._runner.model_state.num_accepted_tokens_gpu,
@@ -1325,8 +1339,9 @@ class VllmWorker:
         model = self._config.model_config
         specs = [spec for group in self._group_facts() for spec in group.specs.values()]
         picks_keys = any(_role_of(spec) is kv_cache_interface.SparseCacheRole.INDEXER for spec in specs)
-        has_states = model.is_hybrid or any(isinstance(spec, MambaSpec) for spec in specs)  # a stage may have none
-        return Numerics(model.dtype, model.is_moe or picks_keys, model.quantization is not None, has_states)
+        recurrent = {spec.mamba_type.name for spec in specs if isinstance(spec, MambaSpec)}
+        has_scans = recurrent != {"SHORT_CONV"} if recurrent else model.is_hybrid  # a stage may have none
+        return Numerics(model.dtype, model.is_moe or picks_keys, model.quantization is not None, has_scans)
 
     @property
     def depth(self) -> int:
@@ -1412,13 +1427,15 @@ class VllmWorker:
 
     @property
     def load_adapter(self) -> HookSite:
-        """It returns what `read_adapter` takes."""
+        """`read_adapter` takes what it returns, and its argument."""
         return HookSite(self._runner.lora_manager, "_load_adapter")
 
     @staticmethod
-    def read_adapter(loaded: Any) -> tuple[int, list[torch.Tensor]]:
-        """Its number, and all that its effect depends on."""
+    def read_adapter(loaded: Any, asked_for: Any) -> tuple[Lora, list[torch.Tensor]]:
+        """Which it is, and all that its effect depends on."""
         tensors = []
         for _, weights in sorted(loaded.loras.items()):
             tensors += [weights.lora_a, weights.lora_b, torch.tensor(weights.scaling, device="cpu")]
-        return loaded.id, [tensor for tensor in tensors if tensor is not None]
+        return Lora(asked_for.lora_name, asked_for.lora_path, loaded.id), [
+            tensor for tensor in tensors if tensor is not None
+        ]

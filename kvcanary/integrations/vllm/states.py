@@ -114,7 +114,8 @@ class DraftedStates(_States):
         lengths, prefixes, ends = self._lengths(requests)
         places, rows, continues = self._places[:requests], self._rows[:requests], prefixes > 0
         most_drafts = len(self._offsets) - 1
-        drafts = (lengths - self._buffers.known_lens[rows]).clamp(0, most_drafts)
+        # With no state to go on from, the kernels prefill, and leave one state: after all the tokens that they get.
+        drafts = (lengths - self._buffers.known_lens[rows]).clamp(0, most_drafts).masked_fill(~continues, 0)
         column = self._column(self._any_group, lengths)
         if self._caches_states:
             due = StatePlace(self._columns[rows], (prefixes - self._seen[rows]).clamp(0, most_drafts))

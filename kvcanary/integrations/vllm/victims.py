@@ -1,6 +1,7 @@
 """In the scheduler's process: fails the requests that workers name, and keeps their KV from being used again."""
 
 from collections import OrderedDict
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,10 +81,13 @@ class Quarantine:
         self._openings: set[tuple[int, ...]] = set()
         self._recent: OrderedDict[str, tuple[int, ...]] = OrderedDict()
         patches.follow(*scheduler.add_request, before=self._arriving)
-        patches.follow(*scheduler.reset_store, after=self._lift)
+        self._stores = scheduler.reset_stores
+        self._unreset: set[int] = set()  # the stores that may still hold a victim's KV
+        for number, site in enumerate(self._stores):
+            patches.follow(*site, after=partial(self._lift, number))
 
     def add(self, name: str) -> None:
-        victim = self._scheduler.request(name)
+        victim, self._unreset = self._scheduler.request(name), set(range(len(self._stores)))
         opening = self._opening(victim) if victim else self._recent.get(name)
         if opening is not None and opening not in self._openings:
             self._openings.add(opening)
@@ -104,6 +108,8 @@ class Quarantine:
             self._recent.popitem(last=False)
         self._keep_from_loading(request)
 
-    def _lift(self, was_reset: bool | None) -> None:
+    def _lift(self, store: int, was_reset: bool | None) -> None:
         if was_reset is True:  # None is from a connector that cannot be reset
+            self._unreset.discard(store)
+        if not self._unreset:
             self._openings.clear()

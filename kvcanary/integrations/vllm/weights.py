@@ -1,7 +1,7 @@
 """Notices that the weights or an adapter have changed, and finds the new requests that hit KV from before."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,15 +92,23 @@ class Weights:
     def digest(self) -> bytes | None:
         return self._digest
 
+    def has_loaded(self, adapter: Lora) -> bool:
+        return adapter.number in self._loaded
+
     def adapter_digest(self, adapter: Lora) -> bytes | None:
         return self._loaded.get(adapter.number)
 
-    def _loaded_adapter(self, loaded: Any, *args: Any, **kwargs: Any) -> None:
-        number, tensors = self._worker.read_adapter(loaded)
+    def _loaded_adapter(self, loaded: Any, asked_for: Any) -> None:
+        adapter, tensors = self._worker.read_adapter(loaded, asked_for)
         digest = sample_digest(tensors)
-        if self._loaded.get(number, digest) != digest:
-            self._reloads[number] += 1
-        self._loaded[number] = digest
+        if self._loaded.get(adapter.number, digest) != digest:
+            self._reloads[adapter.number] += 1
+        self._loaded[adapter.number] = digest
+        self._valid_since(adapter)  # which counts a change now, before a load gets blocks
+
+    def hold_old_kv(self, blocks: Iterable[int]) -> None:
+        """A request that was in flight has loaded its KV from before a change into these."""
+        self._ages[list(blocks)] = -1
 
     def follow(self, step: ScheduledStep, notes: StepNotes) -> list[StaleHit]:
         """Call it once the step's forward, which may load an adapter, has been launched."""

@@ -109,11 +109,14 @@ class WorkerReruns:
         ending = [chunk for chunk in chunks if chunk.is_last]
         verdicts = [Verdict.NOT_COMPARED] * len(ending)
 
-        def before() -> None:
-            self._checker.let_go(step.finished_req_ids, step.preempted_req_ids or ())
+        def take_blocks() -> None:
             self._checker.follow_blocks(notes)
             for chunk in chunks:
                 self._checker.overwrite(chunk.holding.block_ids)
+
+        def before() -> None:
+            self._checker.let_go(step.finished_req_ids, step.preempted_req_ids or ())
+            self._checker.once_states_are_cached(take_blocks)
 
         def after() -> None:
             for spans in self._spans([chunk.holding for chunk in chunks if chunk.coarsens]):

@@ -12,12 +12,15 @@ from kvcanary.serving.adapter import Survey
 from kvcanary.serving.guard import Guard
 from kvcanary.serving.receipts import RUN, ArrivalChecker, ArrivalOutcome, ArrivedKV, HeldKV, model_digest
 from kvcanary.serving.recompute import LayerGroup, Span
+from kvcanary.serving.requests import Standing
 from kvcanary.serving.uploads import upload
 
+from . import needs
 from .checker import PoolChecker
 from .notes import RequestKV, StepNotes, TransferAnswer, portable
 from .pools import PoolPlan
-from .release import NULL_BLOCK, CacheGroup, ForwardBatch, Lora, VllmWorker, answering_later
+from .release import NULL_BLOCK, CacheGroup, ForwardBatch, Lora, ScheduledStep, VllmWorker, answering_later
+from .spoiled import SpoiledRequests
 from .transfers import issues_receipts
 
 
@@ -35,6 +38,12 @@ class _HostSpan(NamedTuple):
     layers: LayerGroup
     slots: Sequence[int]
     start: int
+
+
+class _HandOver(NamedTuple):
+    kv: RequestKV
+    standing: Standing
+    note: Callable[[], list[str]]  # it waits for the device
 
 
 class TransferPlan:
@@ -99,9 +108,10 @@ class WorkerTransfers:
         self._notes: StepNotes | None = None  # of a step that has yet to end
         self._checkpoints: dict[str, list[tuple[int, int, int]]] = {}  # by request: group, new tokens seen, block
         self._failed_blocks: set[int] = set()
-        self._spoiled: set[str] = set()  # requests that read a bad arrival. Nothing that they compute gets a receipt
+        self._spoiled = SpoiledRequests()
+        self._unjudged: dict[str, ArrivedKV] = {}
         self._outcomes: list[tuple[str, int]] = []
-        self._hand_overs: list[tuple[str, Callable[[], list[str]]]] = []
+        self._hand_overs: list[_HandOver] = []
 
     def take_in(self, notes: StepNotes) -> None:
         """These requests' blocks have been freed, and the next forward may write to them."""
@@ -109,8 +119,9 @@ class WorkerTransfers:
             if decoded := [each for each in notes.decoded if self._deserves_receipts(each)]:
                 self._checker.wrote(self._held(HeldKV, decoded, self._decoded_states))
 
-    def before_step(self, notes: StepNotes, finished: set[str]) -> None:
-        self._spoiled -= finished
+    def before_step(self, step: ScheduledStep, notes: StepNotes) -> None:
+        with self._guard.lock:
+            self._spoiled.follow(step, notes)
         self._notes, self._checkpoints, self._failed_blocks = notes, {}, set()
         self.arrive(notes.arrived)
 
@@ -121,7 +132,8 @@ class WorkerTransfers:
         for arrival, load in zip(arrivals, loads, strict=True):
             arrival.note, arrival.issues_receipts = load.note, self._issues_receipts
             arrival.may_mix_writers = any(share.group.block_size % RUN for share in self._plan.shares)
-            arrival.may_be_stale = load.was_preempted
+            arrival.may_be_stale = load.was_preempted and not self._has_the_present_weights(load)
+            arrival.lacks_its_adapter = self._lacks_its_adapter(load)
             arrival.pages = [
                 block
                 for share in self._plan.shares
@@ -133,7 +145,21 @@ class WorkerTransfers:
                 for share in self._plan.shares
                 if share.layers.is_state
             )
-        self._checker.arrived(arrivals)
+        with self._guard.lock:
+            self._unjudged.update((load.name, arrival) for arrival, load in zip(arrivals, loads, strict=True))
+            self._checker.arrived(arrivals)
+
+    def _lacks_its_adapter(self, load: RequestKV) -> bool:
+        """vLLM may load that only for the request's first forward."""
+        if load.adapter is None or not needs.is_on(needs.ADAPTERS):
+            return False
+        return not self._pool.weights.has_loaded(Lora(*load.adapter))
+
+    def _look_for_adapters(self, loads: list[RequestKV]) -> None:
+        with self._guard.lock:
+            for load in loads:
+                if (arrival := self._unjudged.get(load.name)) and arrival.lacks_its_adapter:
+                    arrival.weights, arrival.lacks_its_adapter = self._weights_of(load), self._lacks_its_adapter(load)
 
     def note_checkpoints(self, _: None, batch: ForwardBatch, *args: Any, **kwargs: Any) -> None:
         if self._notes is not None and self._notes.writing:
@@ -148,13 +174,14 @@ class WorkerTransfers:
         notes, self._notes = self._notes, None
         if notes is None:
             return
+        self._look_for_adapters(notes.arrived)
         if notes.arriving:
             # vLLM throws away what a failed load has touched. A state that came with the forward is overwritten by now.
             self.arrive([load for load in notes.arriving if not self._has_failed(load)], has_states=False)
             with self._guard.lock:
-                self._outcomes += [
-                    (each.name, int(ArrivalOutcome.BAD)) for each in notes.arriving if self._has_failed(each)
-                ]
+                for load in filter(self._has_failed, notes.arriving):
+                    self._outcomes.append((load.name, int(ArrivalOutcome.BAD)))
+                    self._spoiled.add(load.name)  # its next chunk may have been scheduled already
         if notes.writing:
             with self._guard.lock:
                 self._vouch_for([each for each in notes.writing if not self._has_failed(each)])
@@ -169,16 +196,23 @@ class WorkerTransfers:
         self._checker.wrote(self._held(HeldKV, staying, self._prefilled_states))
         leaving = [each for each in written if each.hands_over]
         for kv, held in zip(leaving, self._held(HeldKV, leaving, self._prefilled_states), strict=True):
-            self._hand_overs.append((kv.name, self._checker.hand_over(held, self._deserves_receipts(kv))))
+            self._hand_overs.append(
+                _HandOver(kv, held.standing, self._checker.hand_over(held, self._deserves_receipts(kv)))
+            )
 
     def _deserves_receipts(self, kv: RequestKV) -> bool:
-        """Not if the weights changed while it ran: its KV is then a mixture.
+        """Hold the lock until they are issued. The thread that sends answers may find an arrival bad at any time."""
+        return self._issues_receipts and self._has_the_present_weights(kv) and kv not in self._spoiled
 
-        Hold the lock until they are issued. The thread that sends answers may find its arrival bad at any time.
-        """
+    def _has_the_present_weights(self, kv: RequestKV) -> bool:
+        """Not if they changed while it ran: its KV is then a mixture."""
         version = self._pool.versions.get(kv.name)
-        is_unmixed = version is not None and version == self._pool.weights.version(version.adapter)
-        return self._issues_receipts and is_unmixed and kv.name not in self._spoiled
+        return version is not None and version == self._pool.weights.version(version.adapter)
+
+    def _deserves_a_note(self, hand_over: _HandOver) -> bool:
+        """With none, the other engine goes by receipts, or counts the arrival as unverified."""
+        kv = hand_over.kv
+        return not (hand_over.standing.is_reported or kv in self._spoiled or kv.name in self._unjudged)
 
     # Outcomes
 
@@ -191,16 +225,21 @@ class WorkerTransfers:
         def fill_in() -> None:
             if is_done is not None:
                 is_done.synchronize()
-            answer.notes = [(name, note()) for name, note in hand_overs]
             with self._guard.lock:
                 self._take(self._checker.settle(wait=False))
                 answer.outcomes, self._outcomes = self._outcomes, []
+                sound = list(filter(self._deserves_a_note, hand_overs))
+            answer.notes = [(each.kv.name, each.note()) for each in sound]
 
         return answering_later(answer, lambda: self._guard.patches.run(fill_in))
 
     def _take(self, outcomes: Sequence[tuple[Any, ArrivalOutcome]]) -> None:
         with self._guard.lock:
-            self._spoiled.update(name for name, outcome in outcomes if outcome is ArrivalOutcome.BAD)
+            for name, outcome in outcomes:
+                if (arrival := self._unjudged.pop(name, None)) and outcome is ArrivalOutcome.BAD:
+                    self._spoiled.add_blocks(arrival.pages)
+                if arrival and arrival.was_stale:  # it is excused, but a new request that hits it is not
+                    self._pool.weights.hold_old_kv(arrival.pages)
             if not self._worker.is_a_twin:  # else nobody will ask
                 self._outcomes += [(name, int(outcome)) for name, outcome in outcomes]
 
@@ -227,6 +266,7 @@ class WorkerTransfers:
                 salt=each.owner,
                 weights=self._weights_of(each),
                 has_media=each.has_media,
+                standing=self._pool.standing_of(each.name),
                 spans=[Span(place.layers, next(slots), place.start) for place in own],
                 start=each.start,
             )

@@ -36,6 +36,7 @@ _GAPS = {  # each completes "does not check:"
     RunFinding.PARTIAL: f"the edges of arrivals that begin or end inside a run of {RUN} positions",
     RunFinding.UNREAD: "parts of arrivals that cannot be read: a state that came with its forward, a layer or a page",
     RunFinding.UNANSWERED: "arrivals for which the server of receipts did not answer in time",
+    RunFinding.NO_ADAPTER: "the weights of arrivals that come before their adapter has been loaded",
 }
 
 
@@ -162,16 +163,21 @@ class ArrivalChecker:
         waiting.extend((held, self._writer(held), runs) for runs in read)
 
     def _file(self, held: HeldKV, writer: Writer, runs: Runs) -> None:
+        if held.standing.is_reported:
+            return
         form, heading = runs.reader.form, writer._replace(first_head=runs.reader.group.first_head).pack()
         entries, fingerprints = [], runs.fingerprints()
         wholes = fingerprints["whole"][:, 0].tolist()
-        for end, source, heads, whole in zip(runs.ends, _sources(held, runs), fingerprints, wholes, strict=True):
-            if end > held.start:
+        are_own = runs.ends > held.start
+        if not runs.reader.group.is_state:
+            are_own &= runs.starts >= held.standing.unverified_end
+        for is_own, source, heads, whole in zip(are_own, _sources(held, runs), fingerprints, wholes, strict=True):
+            if is_own:
                 entries.append((formats.key_of_source(form, source), heading + heads.tobytes()))
                 if whole:  # zeros are nobody's
                     entries.append((formats.key_of_fingerprint(form, whole), source.pack()))
         self._local.add(entries)
-        if self._shared:
+        if self._shared and not isinstance(held, ArrivedKV):
             self._shared.add(entries)
 
     # Reading
@@ -253,19 +259,26 @@ class ArrivalChecker:
                 if finding is not RunFinding.EXACT:
                     judged.append(_JudgedRun(_allowing_for_edges(finding, case.arrival, runs, number), runs, number))
         if judged:
-            if case.lookup is None and not case.is_unanswered:
+            if case.lookup is None and not (case.is_unanswered or self._must_fail_at_once(case, judged)):
                 self._ask(case, unasked)
             if case.lookup:
                 case.is_waiting = True
                 return None
         return judged
 
+    def _must_fail_at_once(self, case: _OpenArrival, judged: list[_JudgedRun]) -> bool:
+        """A second question could only tell whose bytes these are, and a token would go out meanwhile."""
+        is_bad = any(each.finding in (RunFinding.CHANGED, RunFinding.FOREIGN) for each in judged)
+        return is_bad and case.arrival.note is None and self._guard.settings.mode != "log"
+
     def _by_note(self, arrival: ArrivedKV, runs: Runs, parts: list[NotePart]) -> Iterator[RunFinding]:
         writer = self._writer(arrival)
         expected = _note_part(arrival, writer, runs)
         # Old weights that are allowed must not hide what became of the bytes.
-        minds_age = not self._allows_stale(arrival)
-        return judge_by_note(runs.reader, expected, parts, lambda old: minds_age and self._is_stale(writer, old))
+        if self._allows_stale(arrival):
+            arrival.was_stale |= any(self._is_stale(writer, part.writer) for part in parts)
+            return judge_by_note(runs.reader, expected, parts, lambda _: False)
+        return judge_by_note(runs.reader, expected, parts, functools.partial(self._is_stale, writer))
 
     def _by_ledgers(self, case: _OpenArrival, runs: Runs, unasked: list[bytes]) -> Iterator[RunFinding]:
         """`unasked` gets the keys that the server may know more of."""
@@ -315,14 +328,15 @@ class ArrivalChecker:
             meanings[RunFinding.TWIN] = RunFinding.FOREIGN
         if self._allows_stale(arrival):
             meanings[RunFinding.STALE] = RunFinding.EXACT
+            arrival.was_stale |= RunFinding.STALE in findings
         judged = [each._replace(finding=meanings.get(each.finding, each.finding)) for each in judged]
 
         end = max((span.start + len(span.slots) for span in arrival.spans), default=arrival.start)
         is_unverified = _unread_positions(arrival, end)
         gaps = {RunFinding.PARTIAL} if is_unverified.any() else set()
-        if not arrival.is_whole:
+        if not arrival.is_whole or arrival.lacks_its_adapter:
             is_unverified[arrival.start :] = True
-            gaps.add(RunFinding.UNREAD)
+            gaps.add(RunFinding.NO_ADAPTER if arrival.is_whole else RunFinding.UNREAD)
         for finding, runs, number in judged:
             if finding in _GAPS:
                 is_unverified[max(arrival.start, runs.starts[number]) : runs.ends[number]] = True
@@ -331,6 +345,8 @@ class ArrivalChecker:
             outcome = ArrivalOutcome.BAD
         else:
             outcome = ArrivalOutcome.UNVERIFIED if gaps or not case.runs else ArrivalOutcome.GOOD
+        if outcome is ArrivalOutcome.UNVERIFIED:
+            arrival.standing.unverified_end = end
         guard.add_to_totals(
             tokens_arrived=max(0, end - arrival.start),
             tokens_unverified=0 if violation else int(is_unverified.sum()),

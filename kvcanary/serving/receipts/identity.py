@@ -9,7 +9,7 @@ import torch
 
 from ...digest import Salt, anchor, records_of
 from ..recompute import Span
-from ..requests import RequestId
+from ..requests import RequestId, Standing
 from ..weights import sample_digest
 
 
@@ -24,6 +24,7 @@ class HeldKV:
         weights: A digest of this worker's weights and of the request's adapter, if they can be read. It is compared
             only with the digests that this worker has had, so it need not be alike on other hosts.
         has_media: Whether it has stand-ins, which another host may work out differently.
+        standing: The request's, which may change before its receipts are filed.
         spans: Where the KV lies. Each should begin at or before the multiple of `RUN` below `start`.
         start: The first position that was written, or has arrived.
     """
@@ -33,6 +34,7 @@ class HeldKV:
     salt: Salt = field(default=None, repr=False)
     weights: bytes | None = None
     has_media: bool = False
+    standing: Standing = field(default_factory=Standing)
     spans: Sequence[Span]
     start: int = 0
 
@@ -58,8 +60,11 @@ class ArrivedKV(HeldKV):
         may_mix_writers: Whether the store's pages are not whole runs. One run may then have a few positions of one
             writer and the rest of another, who rounded differently.
         is_whole: False if the spans leave out some of what arrived. It is then unverified at best.
+        lacks_its_adapter: Whether the worker has yet to load that, and so cannot tell which weights are due.
         may_be_stale: Whether the request is resuming, and so may go on with its KV from before new weights.
+        was_stale: Set when it is judged: whether it was from old weights, and that was allowed.
         issues_receipts: Whether to issue receipts for it if its note proves it good, since this engine may store it.
+            They are not shared: a note says only that the bytes are the sender's, which may not have computed them.
     """
 
     note: object = field(default=None, repr=False)
@@ -67,7 +72,9 @@ class ArrivedKV(HeldKV):
     other_readers: Callable[[int], Iterable[RequestId]] = lambda position: ()
     may_mix_writers: bool = False
     is_whole: bool = True
+    lacks_its_adapter: bool = False
     may_be_stale: bool = False
+    was_stale: bool = False
     issues_receipts: bool = False
 
 

@@ -34,6 +34,7 @@ class RunFinding(Enum):
     PARTIAL = auto()  # only a part of the run arrived
     UNREAD = auto()
     UNANSWERED = auto()
+    NO_ADAPTER = auto()
 
 
 def judge_by_receipts(

@@ -40,14 +40,14 @@ class Numerics(NamedTuple):
         dtype: The type that the model computes in.
         has_experts: Whether it routes tokens, or picks keys, so that a tiny change can make a token's KV jump.
         is_quantised: Whether its weights or activations are quantised. Scales may then depend on the batch.
-        has_states: Whether it has recurrent layers. Such a layer normalises an output that may be close to 0, and so
-            can magnify one token's rounding as a whole stack of attention layers does.
+        has_scans: Whether it has recurrent layers other than plain convolutions. Such a layer normalises an output that
+            may be close to 0, and so can magnify one token's rounding as a whole stack of attention layers does.
     """
 
     dtype: torch.dtype
     has_experts: bool = False
     is_quantised: bool = False
-    has_states: bool = False
+    has_scans: bool = False
 
     @property
     def precision(self) -> float:
@@ -118,7 +118,7 @@ class Judge:
     def __init__(self, parts: Sequence[Part], numerics: Numerics, is_state: bool, has_media: bool) -> None:
         self._layers = np.array([part.layer for part in parts])
         self._is_state = is_state
-        if numerics.has_states:
+        if numerics.has_scans:
             is_early = self._layers == 0
         else:
             is_early = (self._layers < _SHALLOW_LAYERS) | (self._layers == self._layers.min())

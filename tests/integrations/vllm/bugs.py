@@ -52,7 +52,7 @@ def axes_spoiled(runner, spoil):
         yield
 
 
-def _states(runner):
+def states_of(runner):
     """Of the first recurrent layer, with its group's table."""
     layers = runner.vllm_config.compilation_config.static_forward_context
     for index, group in enumerate(runner.kv_cache_config.kv_cache_groups):
@@ -62,7 +62,7 @@ def _states(runner):
 
 
 def foreign_state(runner, batch, own, other):
-    _, table, _ = _states(runner)
+    _, table, _ = states_of(runner)
     table[own] = table[other]
 
 
@@ -71,7 +71,7 @@ def stale_state():
     kept = []
 
     def bug(runner, batch, own, other):
-        states, table, block_size = _states(runner)
+        states, table, block_size = states_of(runner)
         state = states[int(table[own, (int(batch.positions[own]) - 1) // block_size])]
         state.copy_(kept[0]) if kept else kept.append(state.clone())
 

@@ -1,6 +1,7 @@
 """Real vLLM engines with the switch on. Run this folder in a process of its own: vLLM chooses its platform once."""
 
 import importlib.util
+from unittest import mock
 
 import pytest
 
@@ -16,3 +17,11 @@ def _environment():
         for name, value in environment().items():
             patch.setenv(name, value)
         yield
+
+
+@pytest.fixture
+def shelf():
+    import shelf_connector
+
+    with mock.patch.object(shelf_connector, "shelf", shelf_connector.Shelf()):
+        yield shelf_connector.shelf

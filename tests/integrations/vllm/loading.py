@@ -13,12 +13,17 @@ def arrivals(engine):
     return Counter({outcome: stats.get(f"arrivals_{outcome}", 0) for outcome in ("good", "bad", "unverified")})
 
 
-def load(engine, prompt, keep_cache=False, **arguments):
-    """What became of the one arrival of a request that is named "reader": an outcome, or the reason if it was bad."""
+def finish_transfers(engine):
     deadline = time.monotonic() + _PATIENCE
     while engine.core.scheduler.has_requests() or engine.core.batch_queue:  # a step or a store still holds blocks
         assert time.monotonic() < deadline
         engine.core.step_fn()
+
+
+def load(engine, prompt, keep_cache=False, **arguments):
+    """What became of the one arrival of a request that is named "reader": an outcome, or the reason if it was bad."""
+    finish_transfers(engine)
+    deadline = time.monotonic() + _PATIENCE
     if not keep_cache:
         engine.forget()
     before = arrivals(engine)

@@ -116,6 +116,18 @@ def test_with_no_prefix_cache(kind):
         assert engine.findings() == [("STATE_NOT_LOADED", "victim")]
 
 
+def test_vllms_own_bug_of_a_prompt_of_one_token_whose_state_takes_in_its_padding():
+    drafts = {"method": "ngram", "num_speculative_tokens": MOST_DRAFTS, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    options = {"speculative_config": drafts, "async_scheduling": True, "enable_prefix_caching": False}
+    with running(tiny_model("lfm2"), canary="recompute=0,check_state_writes=0", **options) as engine:
+        alone = engine.generate({"alone": [50]}, 8)["alone"]
+        engine.add("neighbour", engine.text(9), 6)
+        for _ in range(2):
+            engine.llm.llm_engine.step()
+        assert engine.generate({"padded": [50]}, 8)["padded"] != alone
+        assert ("MISPLACED", "padded") in engine.findings()
+
+
 @on_request
 @pytest.mark.skipif(ON_GPU, reason="it needs two devices")
 def test_an_early_stage_hears_of_accepted_drafts_a_step_late():
@@ -134,4 +146,11 @@ def test_an_early_stage_hears_of_accepted_drafts_a_step_late():
         answer = engine.generate({"first": prompt}, 4)["first"]
         engine.add("second", prompt + answer, 2)
         assert engine.drain()["second"].num_cached_tokens == block
+        assert engine.findings() == []
+
+        # With no neighbour, the step that frees its blocks is the one in which the early stage caches its state.
+        prompt = engine.text(block - 1)
+        answer = engine.generate({"alone": prompt}, 2)["alone"]
+        engine.add("heir", prompt + answer, 1)
+        assert engine.drain()["heir"].num_cached_tokens == block
         assert engine.findings() == []

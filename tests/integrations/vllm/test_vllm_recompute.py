@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from integrations.vllm import bugs
 from integrations.vllm.rig import BLOCK, running, saved_adapter
 from tiny_models import tiny_model
 
@@ -196,3 +197,19 @@ def test_a_sampler_that_keeps_a_drafts_kv_but_answers_with_another_token_is_foun
         with mock.patch.object(engine.runner, "sample", change_one_accepted_draft):
             engine.generate({"victim": engine.text(5)}, 10)
         assert mismatches(engine) == [("victim", 0, changed[0], "decode")]
+
+
+def test_a_convolutions_wrong_state_is_found_in_the_few_tokens_that_it_spoils():
+    with running(tiny_model("lfm2"), enable_prefix_caching=False) as engine:
+        state, load, steps = engine.runner.model_state, engine.runner.model_state.prepare_attn, []
+
+        def forget_the_state(*args, **kwargs):  # after its check, as a kernel that read another would
+            steps.append(None)
+            if len(steps) == 4:
+                states, table, _ = bugs.states_of(engine.runner)
+                states[table[0, 0]] = 0
+            return load(*args, **kwargs)
+
+        with mock.patch.object(state, "prepare_attn", forget_the_state):
+            engine.generate({"victim": engine.text(5)}, 20)
+        assert mismatches(engine) == [("victim", 1, 7, "decode")]

@@ -108,7 +108,7 @@ def test_one_token_is_judged_only_where_rounding_cannot_make_it_jump(model, laye
     ("layer", "tokens", "is_found"), [(0, slice(50, 51), True), (1, slice(50, 51), False), (1, slice(48, 64), True)]
 )
 def test_after_a_recurrent_layer_only_runs_are_judged(model, layer, tokens, is_found):
-    toy = model(has_states=True)
+    toy = model(has_scans=True)
     served = toy.compute()
     served[layer, tokens] += 0.3 * toy.draw()[layer, tokens]
     assert bool(toy.audit(served)) == is_found

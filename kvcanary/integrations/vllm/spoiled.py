@@ -1,0 +1,30 @@
+"""Knows which requests compute from KV that is known to be bad. No receipt or note may vouch for what they write."""
+
+from collections.abc import Iterable
+
+from .notes import RequestKV, StepNotes
+from .release import ScheduledStep
+
+
+class SpoiledRequests:
+    """In "log" mode a bad arrival stays in the prefix cache, and no violation names those that hit it there."""
+
+    def __init__(self) -> None:
+        self._blocks: set[int] = set()  # until they are allocated again
+        self._names: set[str] = set()  # until they give up their KV
+
+    def add_blocks(self, blocks: Iterable[int]) -> None:
+        self._blocks.update(blocks)
+
+    def add(self, name: str) -> None:
+        self._names.add(name)
+
+    def follow(self, step: ScheduledStep, notes: StepNotes) -> None:
+        self._names.difference_update(step.finished_req_ids, step.preempted_req_ids or ())
+        if self._blocks:
+            self._blocks.difference_update(*(pages for is_allocated, pages in notes.pages if is_allocated))
+
+    def __contains__(self, kv: RequestKV) -> bool:
+        if self._blocks and not all(map(self._blocks.isdisjoint, kv.block_ids)):
+            self._names.add(kv.name)  # for a window lets go of its blocks
+        return kv.name in self._names
