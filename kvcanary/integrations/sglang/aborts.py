@@ -4,6 +4,7 @@ import json
 from collections import deque
 from itertools import compress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from kvcanary import prefix_digest
 from kvcanary.serving.patches import Hook, ReportingPatches
@@ -26,6 +27,7 @@ class RequestAborter:
         self._scheduler, self._place, self._served = scheduler, place, served
         self._victims = Victims(place.queue)
         self._generation = 0  # of the cache's keys
+        self._sessions: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # the generation of each one's KV
         self.failing: set[SglangRequest] = set()
         self._failed_prompts: deque[int] = deque(maxlen=_REMEMBERED_PROMPTS)
         self._unsent: set[str] | None = None  # the names that the leading rank has yet to see broadcast
@@ -87,8 +89,14 @@ class RequestAborter:
         self.drop_cache()
 
     def give_new_key(self, request: SglangRequest, *args: Any, **kwargs: Any) -> None:
-        if self._generation and not release.holds_kv(request):
-            release.set_cache_key(request, f"{self._served.own_key(request) or ''}|kv-canary {self._generation}")
+        if not self._generation or release.holds_kv(request):
+            return
+        release.set_cache_key(request, f"{self._served.own_key(request) or ''}|kv-canary {self._generation}")
+        if turn := release.session_record(request):  # it would go on from its session's KV, whatever its key
+            session, _ = turn
+            if self._sessions.get(session) != self._generation:
+                self._sessions[session] = self._generation
+                self._scheduler.drop_session_kv(request)
 
     def with_own_key(self, original: Hook, request: SglangRequest) -> Any:
         """For a call that describes the request to another worker. To that one, the new key is another tenant's."""

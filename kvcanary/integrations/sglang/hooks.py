@@ -142,6 +142,7 @@ class SglangAdapter:
         follow(*sites.process_result, before=self._process_result)
         follow(*sites.release, before=self._release)
         follow(*sites.idle, before=self._idle)
+        follow(*sites.receive, after=self._received)
         follow(*sites.flush, before=self._flush)
         follow(*sites.exit, before=self._exit)
         for pool in self._found.attention_pools:
@@ -257,6 +258,7 @@ class SglangAdapter:
 
     def _process_result(self, batch: SglangBatch, result: Any) -> None:
         """By the time that a step's tokens reach the host, so has all that its checks found. Look before they leave."""
+        self._scheduler.being_answered = release_transfers.requests_of(batch)
         self._scheduler.wait_for_result(result)
         self.deliver()
         if self._aborter:
@@ -285,10 +287,16 @@ class SglangAdapter:
             self._settles_at = now + self._lull_seconds
         if now >= self._settles_at:
             self._settle()
+            self._scheduler.being_answered = ()
             self._batch, self._settles_at = None, time.monotonic() + _IDLE_SWEEP_SECONDS
             self._busy.clear()
         if self._aborter:
             self._aborter.poll()
+
+    def _received(self, result: None, messages: list[Any]) -> None:
+        """An engine that is paused never falls idle, and may be killed where it stands."""
+        if messages and release.stop_the_loop(messages):
+            self._settle()
 
     def _finish_read_backs(self) -> None:
         if self._transfers:

@@ -92,7 +92,8 @@ _ESSENTIAL = [
     *_in("managers.scheduler", "resolve_forward_inputs FINISH_ABORT require_mlp_sync"),
     *_in(_SCHEDULER, "__init__(server_args,port_args) process_batch_result(batch,result) on_idle tp_worker tree_cache"),
     *_in(_SCHEDULER, "release_host_resources device_module forward_stream schedule_stream idle_sleeper"),
-    *_in(_SCHEDULER, "inflight_steps|result_queue init_streams|enable_overlap"),
+    *_in(_SCHEDULER, "inflight_steps|result_queue init_streams|enable_overlap process_input_requests"),
+    *_in("managers.io_struct", "PauseGenerationReqInput ShutdownReq"),
     *_in("managers.tp_worker:TpModelWorker", "model_runner"),
     *_in("managers.utils:GenerationBatchResult", "copy_done"),
     *_in(_RUNNER, "forward model model_config req_to_token_pool token_to_kv_pool token_to_kv_pool_allocator"),
@@ -199,6 +200,8 @@ _MROPE = [
 ]
 
 _DRAFTS = [
+    *_request("grammar seqlen"),
+    *_in("constrained.base_grammar_backend:BaseGrammarObject", "is_terminated"),
     *_in(_FORWARD, "spec_info"),
     *_in("speculative.eagle_info:EagleVerifyInput", "draft_token_num tree_topk retrieve_next_token"),
     *_in("speculative.eagle_info:EagleVerifyInput", "retrieve_next_sibling"),
@@ -286,11 +289,10 @@ _RECOMPUTE = [
     *_BACKENDS,
     *_in("runtime_context", "get_lora"),
     *_setting("Lora", "enable_lora_overlap_loading"),
-    *_in(_SCHEDULER, "process_input_requests maybe_sleep_on_idle is_generation future_map request_receiver"),
+    *_in(_SCHEDULER, "maybe_sleep_on_idle is_generation future_map request_receiver"),
     *_in(_SCHEDULER, "chunked_prefill_size max_prefill_tokens truncation_align_size max_running_requests"),
     *_in(_SCHEDULER, "ngram_embedding_manager feed_watchdog|result_queue"),
     *_in("model_executor.model_runner_components.ngram_embedding_manager:NgramEmbeddingManager", "prepare_for_forward"),
-    *_in("managers.io_struct", "PauseGenerationReqInput ShutdownReq"),
     *_in("managers.overlap_utils", "resolve_forward_inputs"),
     *_in("managers.tp_worker:TpModelWorker", "set_hicache_consumer"),
     *_in("managers.utils:GenerationBatchResult", f"delay_sample_func|{_SCHEDULER}.inflight_steps"),
@@ -323,11 +325,12 @@ _RECOMPUTE = [
 ]
 
 _ABORT = [
-    *_in(_SCHEDULER, "process_input_requests request_receiver collect_inflight_reqs waiting_queue chunked_req"),
+    *_in(_SCHEDULER, "request_receiver collect_inflight_reqs waiting_queue chunked_req"),
     *_in(_RECEIVER, "recv_requests(local_reqs)"),
     *_in("managers.io_struct:AbortReq", "abort_message"),
     *_in("mem_cache.base_prefix_cache:EvictParams", "num_tokens"),
-    *_in(_TREE, "evict full_evictable_size"),
+    *_in(_TREE, "evict full_evictable_size release_session"),
+    *_in("session.session_controller:Session", "session_id"),
     *_request("init_next_round_input to_finish finished_len skip_radix_cache_insert"),
 ]
 

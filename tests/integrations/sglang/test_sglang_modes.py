@@ -38,6 +38,29 @@ def test_abort_fails_the_victim_alone_and_a_retry_is_computed_afresh():
         busy, late = engine.ask("while_busy", busy, late)
         assert [each["meta_info"]["finish_reason"]["type"] for each in (busy, late)] == ["length", "abort"]
 
+        # SGLang has taken a request off all its lists by the time that it hands out the last token.
+        last = engine.generate({"victim:wrong_prompt": engine.text(8)}, 1)["victim:wrong_prompt"]
+        assert (last["meta_info"]["finish_reason"]["type"], last["output_ids"]) == ("abort", [])
+
+
+def test_after_a_violation_a_streaming_session_computes_its_kv_again():
+    """Its KV may be the damaged one. And under the new key, a turn that is cut short would cache it a second time."""
+    strict = {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1"}
+    with running("llama", "abort", enable_streaming_session=True, variables=strict) as engine:
+        session = engine.ask("open_streaming_session")
+
+        def cached_tokens(way, name, new_tokens):
+            request = engine.request(name, engine.text(6), new_tokens) | session
+            output = engine.ask("hang_up", request) if way == "cut short" else engine.ask("each_alone", [request])[0]
+            return output["meta_info"]["cached_tokens"]
+
+        assert [cached_tokens("whole", name, 3) > 0 for name in ("first", "second")] == [False, True]
+        engine.generate({"victim:wrong_prompt": engine.text(8)}, 2)
+        assert engine.findings() == [("WRONG_TOKEN", "victim:wrong_prompt")]
+        assert cached_tokens("cut short", "third", 100) == 0
+        assert cached_tokens("whole", "fourth", 3) > 0
+        assert engine.findings() == []
+
 
 @needs_two
 def test_two_ranks_agree_on_a_victim_that_only_one_has_seen():
@@ -58,6 +81,15 @@ def test_the_engine_outlives_a_cleaner_of_temporary_files(tmp_path):
 def test_the_exit_audit_is_delivered_though_the_engine_is_shut_down_at_once(sleeps):
     with running("llama", canary="kv_audit_bytes=0,sweep_bytes=0", sleep_on_idle=sleeps) as engine:
         engine.generate({"neighbour": engine.text(8), "victim:stray_write": engine.text(8)}, 3, settle=False)
+        engine.shut_down()
+        assert engine.findings() == [("KV_CHANGED", "victim:stray_write")]
+
+
+def test_the_exit_audit_is_delivered_though_the_engine_is_paused_and_never_goes_on():
+    """Only a waiting rerun would otherwise make it look."""
+    options = {"variables": {"RIG_PLANT": "sglang_rig.timings:never_idle"}, "sleep_on_idle": False}
+    with running("llama", canary="kv_audit_bytes=0,sweep_bytes=0,recompute=0", **options) as engine:
+        engine.ask("pause_after", [engine.request(name, engine.text(8), 3) for name in ("other", "victim:stray_write")])
         engine.shut_down()
         assert engine.findings() == [("KV_CHANGED", "victim:stray_write")]
 

@@ -2,6 +2,7 @@
 
 import pytest
 from integrations.sglang.rig import ON_GPU, one_draft, running, very_slow
+from tiny_models import tiny_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -43,6 +44,46 @@ def test_the_state_that_is_kept_when_drafts_are_accepted():
         assert again["meta_info"]["spec_verify_ct"] < first["meta_info"]["spec_verify_ct"]  # it drafts the first output
         assert (engine.findings(), engine.stats()["identity_unchecked"], engine.recomputed()) == ([], 0, 2)
         assert_each_bad_commit_is_found(engine)
+
+
+@very_slow
+def test_a_state_that_has_seen_drafts_past_the_end_of_a_grammar_is_not_compared():
+    options = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 3}
+    options |= {"speculative_ngram_max_bfs_breadth": 1, "grammar_backend": "xgrammar"}
+    options |= {"skip_tokenizer_init": False, "tokenizer_path": tiny_tokenizer()}
+    with running("lfm2", variables=VARIABLES | {"RIG_NGRAMS": "1"}, **options, **CONVOLUTIONS) as engine:
+        answer = [30, 31, 32, 33, 2]  # with the token that ends it
+        prompt = [*engine.text(3), *answer, 50, 51]  # so that all of it is drafted, and more
+        for name in ("first", "again"):
+            output = engine.generate({name: prompt}, 20, ignore_eos=False, regex="w30w31w32w33")[name]
+        assert (output["output_ids"], output["meta_info"]["spec_verify_ct"] < 4) == (answer, True)
+        assert (engine.findings(), engine.recomputed()) == ([], 2)
+
+
+@very_slow
+def test_sglangs_own_bug_of_a_state_that_is_cached_a_token_early_after_a_mixed_step():
+    """The request itself is answered rightly, and so must not be reported."""
+    drafts = one_draft("EAGLE")
+    drafts["variables"] = VARIABLES | {"RIG_MODEL": "lfm2", "RIG_EAGLE_FOR_LFM2": "1"}
+    with running("lfm2", enable_mixed_chunk=True, chunked_prefill_size=16, **drafts, **CONVOLUTIONS) as engine:
+        prompt = engine.text(8)  # it ends while the other is still being prefilled
+        answer = engine.generate({"short": prompt, "long": engine.text(100)}, 3)["short"]["output_ids"]
+        assert (engine.findings(), engine.recomputed()) == ([], 2)
+        longer = prompt + answer + engine.text(2)
+        heir = engine.generate({"heir": longer}, 4)["heir"]
+        assert ("MISPLACED", "heir") in engine.findings()
+        assert heir["output_ids"] != engine.generate({"alone": longer}, 4, salt="other")["alone"]["output_ids"]
+
+
+@very_slow
+def test_sglangs_own_bug_of_a_streaming_session_that_speculates():
+    with running("llama", enable_streaming_session=True, **one_draft("STANDALONE")) as engine:
+        session, first, second = engine.ask("open_streaming_session"), engine.text(8), engine.text(4)
+        (answer,) = engine.ask("each_alone", [engine.request("first", first, 4) | session])
+        (wrong,) = engine.ask("each_alone", [engine.request("second", second, 5) | session])
+        assert ("UNWRITTEN", "second") in engine.findings()
+        right = engine.generate({"alone": first + answer["output_ids"] + second}, 5, salt="other")["alone"]
+        assert wrong["output_ids"] != right["output_ids"]
 
 
 @very_slow

@@ -183,3 +183,13 @@ def conversation(engine, turns, streaming):
         last = output["meta_info"]["id"]
     engine.close_session(session)
     return _settled(output)
+
+
+def open_streaming_session(engine):
+    return {"session_params": {"id": engine.open_session(capacity_of_str_len=4096, streaming=True)}}
+
+
+def pause_after(engine, requests):
+    together(engine, requests, settle=False)
+    pause = io_struct.PauseGenerationReqInput(mode="retract")
+    engine.loop.run_until_complete(engine.tokenizer_manager.pause_generation(pause))

@@ -36,6 +36,9 @@ def prepare():
     entries = import_module(f"sglang.srt.models.{os.environ.get('RIG_MODEL', 'llama')}").EntryClass
     models = import_module("sglang.srt.models.registry").ModelRegistry.models
     models.update({each.__name__: each for each in (entries if isinstance(entries, list) else [entries])})
+    if os.environ.get("RIG_EAGLE_FOR_LFM2"):  # it stands for the hybrid models that do have such a drafter
+        entries[0].get_embed_and_head = lambda model: (model.model.embed_tokens.weight, model.lm_head.weight)
+        models.update({each.__name__: each for each in import_module("sglang.srt.models.llama_eagle").EntryClass})
     if free := os.environ.get("RIG_FREE_BYTES"):  # as SGLang sees them when it sizes its pools
         import_module("sglang.srt.mem_cache.kv_cache_configurator").get_available_gpu_memory = lambda *args, **kwargs: (
             int(free) / 2**30

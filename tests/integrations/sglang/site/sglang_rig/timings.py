@@ -1,6 +1,7 @@
 """Orders of events that a busy engine meets by chance, and a GPU's lag. Each is for `RIG_PLANT`, and is no bug."""
 
 import json
+import math
 import os
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from sglang.srt.disaggregation.common.conn import CommonKVManager
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
+from kvcanary.integrations.sglang import hooks
 from kvcanary.integrations.sglang.host_trips import HostTrips
 from kvcanary.integrations.sglang.release import SglangScheduler
 
@@ -66,6 +68,11 @@ def records_lag_behind_loads():
         wait_for_result(scheduler, result)
 
     HostTrips.end_loads, SglangScheduler.wait_for_result = note_old_records, fall_behind
+
+
+def never_idle():
+    """As when the next message always comes before the engine has been idle for long."""
+    hooks._LULL_SECONDS = math.inf
 
 
 def second_prefills_are_asked_by_file():
