@@ -17,7 +17,7 @@ class Standing:
     Attributes:
         is_reported: Whether a violation has named it. Recomputing it would then tell nothing new, and its KV gets no
             receipts.
-        unverified_end: The end of its last load that could not be judged. No receipt may cover a part of that.
+        unverified_end: The end of its last load that could not be judged. The run around that gets no receipt.
     """
 
     is_reported: bool = False

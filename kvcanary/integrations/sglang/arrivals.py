@@ -46,6 +46,10 @@ class RequestArrivals:
         """Not if the weights changed while it ran, since its KV would later pass for that of the new ones."""
         return self._weights.computed_all_of(self._served.note(request))
 
+    def may_have_a_bad_load(self, request: SglangRequest) -> bool:
+        is_unjudged = release.request_name(request) in self._unjudged
+        return self.has_store and (is_unjudged or self._served.is_reported(request))
+
     def held(self, request: SglangRequest, spans: Sequence[Span], start: int) -> HeldKV:
         standing = self._served.note(request).standing or Standing()
         return HeldKV(**self.identity_of(request), standing=standing, spans=spans, start=start)

@@ -116,7 +116,7 @@ class OutgoingHandOvers:
         if self._trips:  # the prefix cache may just have given it slots that the next prefill is loading
             self._trips.wait_for_loads_into(sealer.row_of(request, positions.stop))
         seal = sealer.seal(request, sealer.read(request, positions.stop), positions)
-        if sealer.arrivals.has_store and self._served.is_reported(request):  # its records took a bad load as it came
+        if sealer.arrivals.may_have_a_bad_load(request):  # whose fingerprints were taken of the bytes that came
             seal = seal._replace(attention=ABSENT)
         self._role.send(request, seal.pack(release_transfers.room_of(request)))
         if self._guard.settings.receipts and sealer.arrivals.deserves_receipts(request):

@@ -32,6 +32,7 @@ from .generate import Decoding, GenerateAdapter
 from .needs import BATCHING, GENERATE, RELEASE, checks_that_are_off
 from .release import BatchingEngine
 from .steps import BatchingAdapter
+from .streams import ending_the_stream_afterwards
 
 attach_is_open = threading.Lock()  # held for the length of the block
 _all_hooks: "weakref.WeakSet[Hooks]" = weakref.WeakSet()
@@ -311,8 +312,7 @@ class Hooks:
         thread.loops += 1
         try:
             self._on_generate(start)
-            # A thread that reads the stream goes on at its end, and may then change the model, or exit.
-            with release.ending_the_stream_afterwards(kwargs) as keywords:
+            with ending_the_stream_afterwards(kwargs) as keywords:
                 result = original(*args, **keywords)
                 self._on_generate(finish)
         finally:

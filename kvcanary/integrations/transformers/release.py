@@ -10,8 +10,7 @@ import re
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -418,7 +417,7 @@ EMBEDDINGS, ENCODER_OUTPUTS, ENCODER_MASK = "inputs_embeds", "encoder_outputs", 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 _CHOOSES = re.compile("Experts|Router|SparseMoe|MoE|Indexer")  # in the name of a module that picks experts or keys
 _SCANS = re.compile("Mamba|Delta|LinearAttention|LightningAttention|Recurrent|Rwkv")  # or sums up all earlier tokens
-_QUANTISES = re.compile("quant|torchao|bitsandbytes")  # in the name of a module's or a weight's package
+_QUANTISES = re.compile(r"\b(torch\.ao|torchao|bitsandbytes|optimum\.quanto)\.")  # a module's or a weight's package
 
 
 def adapter_choice(module: torch.nn.Module) -> object:
@@ -706,31 +705,12 @@ def decoding_call(loop: Hook, *args: Any, **kwargs: Any) -> DecodingCall:
     )
 
 
-class _UnendedStreamer:
-    """Passes everything on to a streamer, but for its end."""
-
-    def __init__(self, streamer: Any) -> None:
-        self._streamer, self.was_ended = streamer, False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._streamer, name)
-
-    def end(self) -> None:
-        self.was_ended = True
+STREAMER = "streamer"  # a decoding loop's keyword
 
 
-@contextmanager
-def ending_the_stream_afterwards(loop_keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Gives keywords with which a decoding loop leaves it to this block to end its streamer."""
-    if (streamer := loop_keywords.get("streamer")) is None:
-        yield loop_keywords
-        return
-    unended = _UnendedStreamer(streamer)
-    try:
-        yield loop_keywords | {"streamer": unended}
-    finally:
-        if unended.was_ended:
-            streamer.end()
+def patience_of(streamer: Any) -> float | None:
+    """The seconds for which its reader waits for more, if there is a limit."""
+    return timeout if isinstance(timeout := getattr(streamer, "timeout", None), int | float) else None
 
 
 def sequences_of(result: Any) -> torch.Tensor:

@@ -149,6 +149,10 @@ class StepNotes:
     traffic: TrafficNews | None = None
 
 
+def allocated_blocks(notes: StepNotes) -> set[int]:
+    return {block for is_allocated, blocks in notes.pages if is_allocated for block in blocks}
+
+
 def _salt(request: VllmRequest) -> tuple[Any, ...]:
     adapter = request.adapter
     return (adapter and (adapter.name, adapter.path), request.cache_salt)

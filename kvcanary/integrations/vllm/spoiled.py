@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from .notes import RequestKV, StepNotes
+from .notes import RequestKV, StepNotes, allocated_blocks
 from .release import ScheduledStep
 
 
@@ -22,7 +22,7 @@ class SpoiledRequests:
     def follow(self, step: ScheduledStep, notes: StepNotes) -> None:
         self._names.difference_update(step.finished_req_ids, step.preempted_req_ids or ())
         if self._blocks:
-            self._blocks.difference_update(*(pages for is_allocated, pages in notes.pages if is_allocated))
+            self._blocks -= allocated_blocks(notes)
 
     def __contains__(self, kv: RequestKV) -> bool:
         if self._blocks and not all(map(self._blocks.isdisjoint, kv.block_ids)):

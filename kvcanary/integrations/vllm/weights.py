@@ -10,7 +10,7 @@ from kvcanary.serving.patches import ReportingPatches
 from kvcanary.serving.weights import IdleLooks, sample_digest
 
 from . import needs
-from .notes import StepNotes
+from .notes import StepNotes, allocated_blocks
 from .release import NULL_BLOCK, CacheGroup, Lora, NewRequest, ScheduledStep, VllmWorker, adapter_of
 
 
@@ -136,9 +136,7 @@ class Weights:
 
     def _new_blocks(self, step: ScheduledStep, notes: StepNotes) -> Iterator[int]:
         """The notes name those of loads and checkpoints. In a plain pool they name none, and the step names all."""
-        for is_allocated, pages in notes.pages:
-            if is_allocated:
-                yield from pages
+        yield from allocated_blocks(notes)
         for by_group in filter(None, step.scheduled_cached_reqs.new_block_ids):
             for blocks in by_group:
                 yield from blocks

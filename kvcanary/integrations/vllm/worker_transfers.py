@@ -17,7 +17,7 @@ from kvcanary.serving.uploads import upload
 
 from . import needs
 from .checker import PoolChecker
-from .notes import RequestKV, StepNotes, TransferAnswer, portable
+from .notes import RequestKV, StepNotes, TransferAnswer, allocated_blocks, portable
 from .pools import PoolPlan
 from .release import NULL_BLOCK, CacheGroup, ForwardBatch, Lora, ScheduledStep, VllmWorker, answering_later
 from .spoiled import SpoiledRequests
@@ -122,6 +122,9 @@ class WorkerTransfers:
     def before_step(self, step: ScheduledStep, notes: StepNotes) -> None:
         with self._guard.lock:
             self._spoiled.follow(step, notes)
+            if self._unjudged and (taken := allocated_blocks(notes)):  # a server's verdict may come seconds late
+                for arrival in self._unjudged.values():
+                    arrival.pages = [page for page in arrival.pages if page not in taken]
         self._notes, self._checkpoints, self._failed_blocks = notes, {}, set()
         self.arrive(notes.arrived)
 

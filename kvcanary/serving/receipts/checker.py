@@ -169,7 +169,7 @@ class ArrivalChecker:
         entries, fingerprints = [], runs.fingerprints()
         wholes = fingerprints["whole"][:, 0].tolist()
         are_own = runs.ends > held.start
-        if not runs.reader.group.is_state:
+        if not runs.reader.group.is_state and held.start >= held.standing.unverified_end:  # else it has begun again
             are_own &= runs.starts >= held.standing.unverified_end
         for is_own, source, heads, whole in zip(are_own, _sources(held, runs), fingerprints, wholes, strict=True):
             if is_own:
@@ -268,7 +268,8 @@ class ArrivalChecker:
 
     def _must_fail_at_once(self, case: _OpenArrival, judged: list[_JudgedRun]) -> bool:
         """A second question could only tell whose bytes these are, and a token would go out meanwhile."""
-        is_bad = any(each.finding in (RunFinding.CHANGED, RunFinding.FOREIGN) for each in judged)
+        bad = _REASONS.keys() - {RunFinding.STALE} if self._allows_stale(case.arrival) else _REASONS.keys()
+        is_bad = any(each.finding in bad for each in judged)
         return is_bad and case.arrival.note is None and self._guard.settings.mode != "log"
 
     def _by_note(self, arrival: ArrivedKV, runs: Runs, parts: list[NotePart]) -> Iterator[RunFinding]:
@@ -345,7 +346,8 @@ class ArrivalChecker:
             outcome = ArrivalOutcome.BAD
         else:
             outcome = ArrivalOutcome.UNVERIFIED if gaps or not case.runs else ArrivalOutcome.GOOD
-        if outcome is ArrivalOutcome.UNVERIFIED:
+        # Where pages are not whole runs, most loads have such an edge, and each would leave the next unverified.
+        if outcome is ArrivalOutcome.UNVERIFIED and not arrival.may_mix_writers:
             arrival.standing.unverified_end = end
         guard.add_to_totals(
             tokens_arrived=max(0, end - arrival.start),

@@ -244,8 +244,10 @@ def test_a_prefill_engine_shares_no_receipt_for_a_page_from_its_store(tmp_path, 
                 eventually(lambda: pair.prefill.ask("succeeds", "flush_cache"))
                 file = min(tmp_path.rglob("*.bin"))
                 file.write_bytes(bytes(file.stat().st_size))
+                good, _, _ = pair.decode.arrivals()
                 pair.serve([request | {"rid": name}])
                 assert pair.prefill.findings() == [("ARRIVAL_CHANGED", name)]
+                assert pair.decode.arrivals()[0] == good  # nor does its seal vouch for it
                 pair.serve([request | {"rid": "hits the device"}])
 
 

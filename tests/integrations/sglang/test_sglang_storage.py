@@ -202,3 +202,15 @@ def test_a_draft_models_pages(tmp_path):
         assert (load(engine, prompt), engine.arrivals()) == (set(), (1, 0, 0))
         flip_a_bit(next(file for file in files if "draft" in file.name))
         assert load(engine, prompt) == {"ARRIVAL_CHANGED"}
+
+
+def test_with_pages_of_one_token_an_unverified_edge_does_not_spread_over_a_chat(tmp_path):
+    with running("llama", canary=EXACTLY, **storage(tmp_path) | {"page_size": 1}) as engine:
+        system = engine.text(40)
+        store(engine, tmp_path, system + engine.text(10), 1)
+        chat = system
+        for _ in range(3):
+            output = engine.generate({"turn": (chat := chat + engine.text(20))}, 3)["turn"]
+            chat += output["output_ids"]
+            flush(engine)
+        assert (engine.findings(), engine.arrivals(), engine.stats()["tokens_unverified"]) == ([], (2, 0, 1), 8)

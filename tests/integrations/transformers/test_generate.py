@@ -235,6 +235,19 @@ def test_a_stream_ends_only_once_its_call_has_been_checked():
     assert at_the_end == [1]
 
 
+def test_a_stream_ends_before_its_reader_gives_up_however_long_the_check_takes():
+    streamer = mock.Mock(timeout=0.1)
+    streamer.end.side_effect = (has_ended := threading.Event()).set
+
+    def forward(original, *arguments):
+        assert has_ended.wait(60)
+        return original(*arguments)
+
+    with wrapped(release, "forward_from_nothing", forward):
+        assert_clean(checked(new_model("llama"), ALONE, streamer=streamer), 1)
+    streamer.end.assert_called_once()
+
+
 def test_the_switch_reports_it_from_any_thread():
     with switched_on() as switch, broken_beams():
         thread = threading.Thread(target=generate, args=(new_model("llama"), ALONE), kwargs={"num_beams": 3})

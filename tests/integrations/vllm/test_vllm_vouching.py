@@ -128,6 +128,27 @@ class TestWeights:
         engine.generate({"new": prompt}, 1)
         assert engine.findings() == [("STALE_WEIGHTS", "new")]
 
+    def test_a_late_verdict_on_old_kv_spares_the_blocks_that_have_been_used_again(self, engine, shelf):
+        from kvcanary.serving.receipts import ArrivalChecker
+
+        update(engine, seed=0)
+        begin(engine, "in flight", engine.text(2 * BLOCK + 3))
+        update(engine, seed=1)
+        pool = engine.core.scheduler.kv_cache_manager.block_pool
+        with mock.patch.object(ArrivalChecker, "_judge", return_value=None):  # as while a server has yet to answer
+            preempt_all(engine)
+            engine.drain()
+            finish_transfers(engine)
+            (arrival,) = engine.core.model_executor.driver_worker.worker.kvcanary._transfers._unjudged.values()
+            every_block = pool.get_new_blocks(pool.get_num_free_blocks())
+            pool.free_blocks([each for each in every_block if each.block_id in arrival.pages])
+            engine.generate({"fresh": (prompt := engine.text(BLOCK + 1))}, 1)
+            pool.free_blocks([each for each in every_block if each.ref_cnt])
+        engine.generate({"lets the verdict come": engine.text(3)}, 1)
+        assert arrival.was_stale
+        engine.generate({"hits fresh KV": prompt}, 1)
+        assert engine.findings() == []
+
     def test_a_resumed_request_that_began_after_the_update_is_not_excused(self, engine, shelf):
         update(engine, seed=0)
         prompt, _ = stored(engine, shelf, blocks=2)
