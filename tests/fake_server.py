@@ -65,7 +65,11 @@ def meets_the_bug(body):
 async def complete(request):
     body = await request.json()
     bug = QUIRKS["bug"] if meets_the_bug(body) else None
-    if bug == "crash":
+    strikes["any"] += 1
+    is_late = strikes["any"] > int(QUIRKS.get("after", 0))
+    if is_late and "gives_up" in QUIRKS and len(body["prompt"]) == 5:
+        return web.Response(status=503, text="the engine is dead")
+    if bug == "crash" or ("dies_of_the_control" in QUIRKS and Path(OPTIONS["plant_on_file"]).exists()):
         print("the fake has had enough", flush=True)
         os._exit(3)
     if bug == "error" or ("refuses" in QUIRKS and len(body["prompt"]) > 5):
@@ -86,7 +90,9 @@ async def complete(request):
     finally:
         status.running -= 1
         status.situations.update(request=body["n"], salt="cache_salt" in body, adapter=body["model"] != "fake")
-        status.stats.update(steps="checks_nothing" not in QUIRKS, tokens_written=1, requests_recomputed=body["n"])
+        status.stats.update(
+            steps=not (is_late and "checks_nothing" in QUIRKS), tokens_written=1, requests_recomputed=body["n"]
+        )
         if bug == "leak":
             report("WRONG_PREFIX", body["request_id"])
         status.reasons["KV_CHANGED"] += "old_damage" in QUIRKS
@@ -105,7 +111,8 @@ async def stream(request, body, bug):
         await asyncio.sleep(0.001)
         tokens.append((zlib.crc32(bytes(tokens)) + (bug == "leak")) % 256)
         end = "length" if step + 1 == body["max_tokens"] and bug != "endless" else None
-        choices = [{"index": index, "token_ids": tokens[-1:], "finish_reason": end} for index in range(body["n"])]
+        ids = None if "no_ids" in QUIRKS else tokens[-1:]
+        choices = [{"index": index, "token_ids": ids, "finish_reason": end} for index in range(body["n"])]
         await response.write(b"data: " + (b"[1" if bug == "garbage" else json.dumps({"choices": choices}).encode()))
         await response.write(b"\n\n")
     await response.write(b"data: [DONE]\n\n")

@@ -41,12 +41,7 @@ class FindingFiles:
         self._paths = paths
 
     def _save(self, failure: Failure) -> Path | None:
-        content = failure.trial.case(), failure.trial.property_name, _earlier_cases(failure)
-        with suppress(OSError):
-            return save_finding(self._folder, *content)
-        with suppress(OSError):  # the folder has gone, or its disk is full
-            return save_finding(Path(tempfile.mkdtemp(prefix="kvcanary-")), *content)
-        return None
+        return save_somewhere(self._folder, failure.trial.case(), failure.trial.property_name, _earlier_cases(failure))
 
     def show(self, replay_options: list[str]) -> None:
         for failure, path in self._paths.items():
@@ -54,10 +49,22 @@ class FindingFiles:
                 path = self._save(failure)
             show(failure)
             if path is None:
-                text = dumps(failure.trial.case(), failure.trial.property_name, _earlier_cases(failure))
-                print(f"kv-canary: this finding could not be saved, so here is its file:\n{text}", file=sys.stderr)
+                show_unsaved(failure.trial.case(), failure.trial.property_name, _earlier_cases(failure))
             else:
                 print(printable(f"To run it again: {shlex.join(['kvcanary', 'replay', str(path), *replay_options])}"))
+
+
+def save_somewhere(folder: Path, *content: Any) -> Path | None:
+    """`content` is what `save_finding` takes. If the folder has gone, or its disk is full, a temporary one is tried."""
+    with suppress(OSError):
+        return save_finding(folder, *content)
+    with suppress(OSError):
+        return save_finding(Path(tempfile.mkdtemp(prefix="kvcanary-")), *content)
+    return None
+
+
+def show_unsaved(*content: Any) -> None:
+    print(f"kv-canary: this finding could not be saved, so here is its file:\n{dumps(*content)}", file=sys.stderr)
 
 
 def show(failure: Failure) -> None:

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import TextIO
+from typing import Any, TextIO
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -24,6 +24,10 @@ class _SturdyStream(io.TextIOBase):
     def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream or io.StringIO()
         self.lost: OSError | None = None  # unless the reader only left
+
+    def __getattr__(self, name: str) -> Any:
+        """A user's code may want its `buffer`, or to `reconfigure` it."""
+        return getattr(self._stream, name)
 
     @property
     def encoding(self) -> str:  # type: ignore[override]

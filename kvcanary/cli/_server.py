@@ -14,13 +14,14 @@ from kvcanary.serving.traffic import PROPERTY, ServerTraffic
 from kvcanary.strategies.campaigns import (
     LiveServer,
     ServerClient,
+    ServerFinding,
     ServerResults,
     ServerSearch,
-    save_finding,
     script_for,
     without_the_key,
 )
 
+from ._findings import save_somewhere, show_unsaved
 from ._numbers import counted
 from ._process import Interrupted, printable, signals_interrupt
 from ._saved import read_all
@@ -70,6 +71,8 @@ class _ServerRun:
                     raise
                 self.verdict.why_none = f"kvcanary failed: {error!r}"
         self._keep_the_log()
+        if self._saved and not self.results.findings[0].file:
+            show_unsaved(self._saved, PROPERTY)
         if self._options.json:
             print(json.dumps(self.verdict.to_dict(self._replay_command), indent=1))
         else:
@@ -90,8 +93,13 @@ class _ServerRun:
             return
         self.verdict.why_none = self.verdict.why_none or self.server.why_not_clean(allows_refusals)
         if self._process and not self.verdict.why_none:
-            self.verdict.found_control = self.server.finds_a_planted_fault(self._process)
-            if not self.verdict.found_control:
+            control = self.server.plant_a_fault(self._process)
+            if failure := control.other_failure:
+                self.results.findings.append(ServerFinding(control.traffic, failure))
+                self._on_change()
+                return
+            self.verdict.found_control = control.is_found
+            if not control.is_found:
                 self.verdict.why_none = "the server did not report the control fault, so its checks may not work"
 
     def _on_change(self) -> None:
@@ -110,12 +118,10 @@ class _ServerRun:
             return
         is_news = self._saved is None or len(self._saved.requests) != len(finding.traffic.requests)
         self._saved, before = finding.traffic, finding.file
-        try:
-            finding.file = save_finding(folder, finding.traffic, PROPERTY)
-        except OSError:  # the folder has gone, or its disk is full
-            finding.file = save_finding(Path(tempfile.mkdtemp(prefix="kvcanary-")), finding.traffic, PROPERTY)
+        finding.file = save_somewhere(folder, finding.traffic, PROPERTY)
         if before and before != finding.file and before not in self._files_from_before:
-            before.unlink(missing_ok=True)
+            with suppress(OSError):
+                before.unlink()
         if is_news:
             self.say(
                 f"Found {', '.join(finding.failure.causes)} with {counted(len(finding.traffic.requests), 'request')}."

@@ -117,7 +117,9 @@ class EngineDriver:
 
     def _raise_violations(self) -> None:
         canary = self._closing_canary or self.engine.canary
-        if found := merged([self._observed(canary.report)]).violations:  # a reset hides nothing here
+        found = merged([self._observed(canary.report)]).violations  # a reset hides nothing here
+        # An engine may have further canaries that only log, as for a draft model's pool.
+        if found := found or tuple(violation for each in self.trace.recorders for violation, _ in each.found):
             violations, diagnosis = diagnose(self.trace, found)
             text = "\n".join([summarise(violations), *diagnosis.lines])
             raise diagnosed(CanaryViolation(text, violations), diagnosis)

@@ -86,10 +86,6 @@ class Follower:
             case messages.Explained(number, text):
                 failure = self.findings[number].simplest
                 self.findings[number].simplest = replace(failure, message=failure.message + text)
-            case messages.Withdrawn(number):
-                results.findings.remove(finding := self.findings.pop(number))
-                results.cases[finding.first.trial.property_name] -= 1
-                results.set_aside += 1
             case messages.LostContext(failure):
                 self._on_fatal(failure)
             case messages.Ended(how):

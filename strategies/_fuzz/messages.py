@@ -87,13 +87,6 @@ class Explained:
 
 
 @dataclass(frozen=True)
-class Withdrawn:
-    """That finding has shrunk to a known one."""
-
-    number: int
-
-
-@dataclass(frozen=True)
 class CutShort:
     planned_left: int
 
@@ -128,7 +121,6 @@ Message = (
     | LostContext
     | Failed
     | Explained
-    | Withdrawn
     | CutShort
     | Broke
     | Done

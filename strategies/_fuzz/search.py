@@ -22,7 +22,7 @@ from kvcanary.violation_log import quiet
 from . import messages
 from .messages import Message, Purpose
 from .shrinking import shrink
-from .suite import Cause, Failure, FromSeed, Property, Suite, SuiteMaker, Trial, Unchecked, WorkerConfig
+from .suite import Cause, Failure, FromSeed, Property, Suite, SuiteMaker, Trial, Unchecked, WorkerConfig, attribute_of
 
 SHRINK_SECONDS = 60
 # Hypothesis plans its search by the number of examples, and keeps a tree of them all: so run many rounds of this many.
@@ -64,12 +64,12 @@ def _failures(tested: Property, trial: Trial, error: Exception) -> list[Failure]
         frames = traceback.extract_tb(error.__traceback__)
         source = frames[-1].line if frames else None
         message = ": ".join(filter(None, [cause[0], source and f"`{source}`", message]))
-    slots = sorted(slot for slot in getattr(error, "slots", ()) if slot is not None)
+    slots = sorted(slot for slot in attribute_of(error, "slots") if slot is not None)
     return [Failure(trial, message, cause, tuple(slots))]
 
 
 def _reached_before(error: Exception) -> Counter[str]:
-    reached = Counter[str](getattr(error, "reached", ()))
+    reached = Counter[str](attribute_of(error, "reached"))
     if isinstance(error, ExceptionGroup):
         for member in error.exceptions:
             reached |= _reached_before(member)
@@ -266,11 +266,11 @@ class Search:
         return findings
 
     def _fails_alike(self, tested: Property, case: Any, finding: _Shrinking, deadline: float) -> bool:
-        """If this simpler case fails as the finding does, it takes the finding's place."""
+        """If this simpler case fails as the finding does, it takes the finding's place. A known failure never does."""
         if time.monotonic() > deadline:
             raise _Stop
         for failure in self._run(tested, case, "aside"):
-            if failure.cause[0] == finding.first.cause[0]:
+            if failure.cause[0] == finding.first.cause[0] and failure.cause not in self._known:
                 finding.simplest = failure
                 self._send(messages.Failed(finding.number, failure))
                 return True
@@ -295,11 +295,6 @@ class Search:
             self._run(tested, simpler, "aside")
 
     def _conclude(self, tested: Property, finding: _Shrinking) -> None:
-        if finding.simplest.cause in self._known:
-            self._reported.discard(finding.first.cause)
-            self._known.add(finding.first.cause)
-            self._send(messages.Withdrawn(finding.number))
-            return
         self._reported.add(finding.simplest.cause)
         if tested.explain and self._config.explain:
             self._send(messages.Began(finding.simplest.trial, "aside"))  # it runs the case again, which may hang

@@ -29,10 +29,15 @@ class Unchecked(Exception):
     """Raised by a check that has no verdict. The case is not counted, and the summary lists the text as not reached."""
 
 
+def attribute_of(error: Exception, name: str) -> Any:
+    """What a check has put on its failure. An exception of the user's own may have that name for something else."""
+    return getattr(error, name, ()) if isinstance(error, AssertionError | ExceptionGroup) else ()
+
+
 def cause_of(error: Exception) -> Cause:
     """Where it was raised and as what, then the reasons of the violations that it is about."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    reasons = sorted({violation.reason.name for violation in getattr(error, "violations", ())})
+    reasons = sorted({violation.reason.name for violation in attribute_of(error, "violations")})
     return (f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}", *reasons)
 
 

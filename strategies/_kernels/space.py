@@ -4,7 +4,7 @@ A case has settings, such as its types and strides, and work, such as its reques
 value is the plainest. A variant is one value from each axis.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -136,6 +136,17 @@ class KernelSpace:
                     with suppress(ValueError):  # the case cannot have both this setting and its work
                         yield setting.applied_to(case)
         yield from self.with_less_work(case)
+
+    def with_only(self, case: Any, names: Collection[str]) -> Any:
+        """With its other unusual settings made plain, as far as its work allows."""
+        for axis_name, axis in self.axes.items():
+            own = next((setting for setting in axis[1:] if setting.is_in(case)), None)
+            if own is not None and (kept := set(own.names or [axis_name]) & set(names)) != set(
+                own.names or [axis_name]
+            ):
+                with suppress(ValueError):
+                    case = next((each for each in axis if set(each.names) == kept), own).applied_to(case)
+        return case
 
     def unusual_settings(self, case: Any) -> dict[str, str]:
         """The words for those that are not the plainest, by the names that they have in a finding's cause."""

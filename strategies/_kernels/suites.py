@@ -1,6 +1,6 @@
 """Makes a campaign's suite from a kernel's space, and decides what is a finding and what has no verdict."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -28,11 +28,13 @@ class _KernelProperty:
     Two failures of one probe are two findings if they need different settings, as a window and a cap. Only shrinking
     tells which settings a failure needs. So a failure takes the cause of an earlier finding if its case has all of that
     finding's settings, and otherwise it is named by every unusual setting that it has.
+
+    A known finding must hide no other. So it lends its cause only if the case fails with just that finding's settings.
     """
 
     def __init__(self, space: KernelSpace, config: WorkerConfig, device: torch.device) -> None:
         self._space, self._device, self._replaying = space, device, config.replaying
-        self._findings = {*config.known, *config.reported}
+        self._known, self._findings = config.known, {*config.known, *config.reported}
         self._case: Any = None  # the one that ran last
 
     def _run(self, case: Any) -> ProbeResults:
@@ -71,7 +73,17 @@ class _KernelProperty:
             return cause_of(root_of(error))
         probe, settings = f"the probe {error.probe}", self._space.unusual_settings(self._case)
         earlier = [cause for cause in self._findings if cause[0] == probe and settings.keys() >= set(cause[1:])]
-        return min(earlier, key=lambda cause: (len(cause), cause), default=(probe, *settings))
+        for cause in sorted(earlier, key=lambda cause: (len(cause), cause)):
+            if cause not in self._known or self._fails_with_only(cause[1:], error.probe):
+                return cause
+        return (probe, *settings)
+
+    def _fails_with_only(self, settings: Collection[str], probe: str) -> bool:
+        plainer = self._space.with_only(self._case, settings)
+        if plainer == self._case:
+            return True
+        results = self._space.PROBES(self._space.kernel, plainer, self._device).run()
+        return results.error is not None or any(failure.probe == probe for failure in results.failures)
 
     def explain(self, case: Any) -> str:
         results = self._run(case)

@@ -74,6 +74,26 @@ class ServerFailure:
         return self.stops_the_server == other.stops_the_server
 
 
+@dataclass(frozen=True)
+class ControlOutcome:
+    is_planted: bool
+    traffic: ServerTraffic  # the last that was sent for it
+    failure: ServerFailure | None
+
+    @property
+    def is_found(self) -> bool:
+        return self.is_planted and self._has_changed_kv
+
+    @property
+    def other_failure(self) -> ServerFailure | None:
+        """One of the server's own, which came before the fault could be planted."""
+        return None if self.is_planted or self._has_changed_kv else self.failure
+
+    @property
+    def _has_changed_kv(self) -> bool:
+        return self.failure is not None and "KV_CHANGED" in self.failure.causes
+
+
 def short_request(new_tokens: int) -> ServerTraffic:
     return ServerTraffic((TimedRequest(0, (Passage(0, 0, 5),), new_tokens),), secrets.randbits(32))
 
@@ -97,6 +117,7 @@ class LiveServer:
         self.is_settled = True  # whether all that it was sent has been checked
         self._step_seconds, self._has_broken = 0.0, False
         self._finished = 0  # the requests that its counts included when it last settled
+        self._why_stopped: str | None = None  # if a last look has shown that it no longer serves, or no longer checks
 
     # Starting
 
@@ -314,6 +335,19 @@ class LiveServer:
     def last_look(self) -> ServerFailure | None:
         """What shows only late: a request whose client hung up may run on, and another rank may report later."""
         time.sleep(_STALE_SECONDS if len(self.counts.by("guarded", "worker")) > 1 else 0)
+        refusals, steps = self.tally.refusals.copy(), self.counts.total("steps_total")
+        failure = self.play(short_request(2))
+        if failure is None and self.counts.total("steps_total") <= steps and self.tally.refusals == refusals:
+            failure = self._look_again()
+        if refused := self.tally.refusals - refusals:
+            self._why_stopped = f"the server refused a plain request of five tokens at the end: {next(iter(refused))}"
+        elif self.counts.total("steps_total") <= steps:
+            self._why_stopped = "the server still answers requests, but no guarded worker checks them any more"
+        return failure
+
+    def _look_again(self) -> ServerFailure | None:
+        """A count of steps may lag behind that of the requests."""
+        time.sleep(_STALE_SECONDS)
         return self.play(short_request(2))
 
     def why_not_clean(self, allows_refusals: bool) -> str | None:
@@ -321,6 +355,8 @@ class LiveServer:
         refusals, sent = self.tally.refusals, self.tally.requests_sent
         if refusals.total() > (sent // 4 if allows_refusals else 0):
             return f"the server refused {refusals.total()} of {sent} requests: {refusals.most_common(1)[0][0]}"
+        if self._why_stopped:
+            return self._why_stopped
         if self.counts.total("violations_total") > self.first_counts.total("violations_total"):
             return "the server keeps finding damage from before this run: restart it"
         if self.command and (gap := self.command.gap()):
@@ -335,18 +371,18 @@ class LiveServer:
             return True
         return self._is_listening() and self.play(short_request(1)) is None
 
-    def finds_a_planted_fault(self, command: ServerCommand) -> bool:
+    def plant_a_fault(self, command: ServerCommand) -> ControlOutcome:
         """Have one bit of a running request's KV flipped. This damages the cache, so it comes last."""
         searched, self.tally = self.tally, TrafficTally()  # the control is no part of what was searched
         try:
             command.ask_for_a_fault()
             for _ in range(_CONTROL_TRIES):
-                failure = self.play(short_request(6))
+                failure = self.play(traffic := short_request(6))
                 if is_planted := bool(self.tally.reached["planted_fault"]):
                     failure = failure or self.last_look()
                 if failure or is_planted:
-                    return is_planted and failure is not None and "KV_CHANGED" in failure.causes
-            return False
+                    break
+            return ControlOutcome(is_planted, traffic, failure)
         finally:
             self.tally = searched
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kvcanary import cli
+from kvcanary import Reason, Violation, cli
 from kvcanary.strategies import Lengths, campaigns, load_case, prefix_extend_lengths, save_case
 from kvcanary.strategies._fuzz import messages
 from kvcanary.strategies._fuzz.suite import Failure, FromSeed, Property, Suite, Trial
@@ -138,6 +138,31 @@ def test_the_search_goes_on_past_a_known_finding(command, check):
     assert "mended.json: it passes now" in output
     assert command(f"{arguments} 4", two_bugs, [50, 95], goes_on=False)[0] == 1
     assert found() == [90]
+
+
+def test_a_new_finding_does_not_shrink_into_a_known_one(command):
+    """Both are raised in one place, as an engine's violations are."""
+
+    def check(value):
+        error = AssertionError()
+        error.violations = [Violation(Reason.FREED if value < 90 else Reason.WRONG_PREFIX, 0)]
+        if value >= 30:
+            raise error
+
+    save_case(number(30), "known.json")
+    assert command("fuzz -n 0 --cases 2 --known known.json", check, [95], FromSeed(lambda _: number(2)))[0] == 1
+    assert found() == [90]
+
+
+def test_a_targets_own_attributes_and_its_use_of_the_standard_output_break_nothing(command):
+    def check(value):
+        sys.stdout.buffer.write(b"")
+        error = ValueError("out of slots")
+        error.slots = error.reached = error.violations = 3
+        raise error
+
+    status, output = command("fuzz --cases 1 -n 1", check)
+    assert (status, "out of slots" in output, found()) == (1, True, [0])
 
 
 def test_a_run_in_which_all_was_set_aside_has_no_verdict(command):

@@ -208,3 +208,21 @@ class Engine(Scheduler):
     monkeypatch.setattr(watching, "HANG_SECONDS", 0.5)
     monkeypatch.setattr(search, "SHRINK_SECONDS", 0)
     assert "close has not returned" in fuzz(capsys, mine(source), "-n", "0", "--cases", "1", status=1).out
+
+
+def test_what_a_second_canary_only_logs_is_a_finding(capsys):
+    target = mine("""
+import torch
+from kvcanary import Canary
+
+class Engine(Scheduler):
+    def __init__(self, sizing):
+        super().__init__(sizing)
+        self.draft = Canary(num_slots=8, capacities=sizing.capacities, track_allocations=True, mode="log")
+
+    def submit(self, request):
+        self.draft.free(torch.tensor([3]))
+        self.draft.poll()
+        super().submit(request)
+""")
+    assert "DOUBLE_FREE" in fuzz(capsys, target, "-n", "0", "--cases", "3", status=1).out

@@ -176,6 +176,32 @@ def test_no_verdict(fake, quirks, flags, why):
     assert why in verdict["why"]
 
 
+@pytest.mark.parametrize(
+    ("quirk", "why"), [("checks_nothing", "no guarded worker checks them any more"), ("gives_up", "the engine is dead")]
+)
+def test_a_running_server_that_stops_checking_or_serving_gets_no_verdict(fake, quirk, why):
+    fake.start(quirk, "after=2")  # those of the warm-up
+    status, output = fake.fuzz()
+    assert (status, why in output.splitlines()[-1]) == (2, True)
+
+
+def test_a_crash_before_the_control_fault_is_planted_is_a_finding(fake):
+    status, output = fake.fuzz("--json", *fake.command("dies_of_the_control"))
+    (finding,) = json.loads(output)["findings"]
+    assert (status, finding["causes"], Path(finding["log"]).exists()) == (1, ["crash"], True)
+
+
+def test_a_finding_that_cannot_be_saved_is_written_out(fake, monkeypatch):
+    def no_room(*arguments):
+        raise OSError("no room")
+
+    monkeypatch.setattr("kvcanary.cli._findings.save_finding", no_room)
+    fake.start("bug=leak")
+    status, output = fake.fuzz("--shrink", 0)
+    (fake.folder / "copied.json").write_text(output.partition("here is its file:\n")[2])
+    assert (status, len(load_case(fake.folder / "copied.json").requests) > 1) == (1, True)
+
+
 def test_a_check_that_the_engine_refuses_is_dropped_and_listed(fake):
     status, output = fake.fuzz(*fake.command("no_tracking"))
     assert (status, "Not checked: allocations and frees, since HiCache" in output) == (0, True)
@@ -298,6 +324,8 @@ def test_the_script_sends_the_same_requests_with_no_kvcanary(fake):
     assert "request 1: FAILED: RuntimeError" in sent_by(run_script, "bug=error")[0].stdout
     leaky, _ = sent_by(run_script, "bug=leak")
     assert (leaky.returncode, "request 0: DIFFERS" in leaky.stdout) == (1, True)
+    fake.start("bug=leak", "no_ids")
+    assert "no token ids" in run_script().stderr
 
 
 def test_no_id_begins_with_another(fake):

@@ -40,7 +40,7 @@ def convolution_with(bug=None):
                 states[slot] = tokens[1 - TAPS :].T
         if bug == "x overwritten":
             x.copy_(out)
-        return out
+        return torch.zeros_like(out) if bug == "output not written" else out
 
     return convolution
 

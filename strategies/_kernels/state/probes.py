@@ -100,6 +100,8 @@ class StateProbes(Probes):
             raise WrongResult("output", "the output is not finite, or was not written, in the plainest launch")
         if not torch.stack([result.state for result in results]).any():
             raise WrongResult("output", "the kernel must update `states` in place, but it left them at zero")
+        if not (any(result.out.any() for result in results) or self._usual_output):  # which would hide any wrong state
+            raise WrongResult("output", "the output is all zeros, or was not written, in the plainest launch")
         return results
 
     @cached_property

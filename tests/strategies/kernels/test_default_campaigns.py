@@ -107,6 +107,7 @@ def test_a_right_kernel_passes(make, most):
         (convolution_with, "an empty row clears its state", "whose row has no token"),
         (convolution_with, "reads into the row before", "[neighbours]"),
         (convolution_with, "a short chunk drops the old state", "[chunks]"),
+        (convolution_with, "output not written", "the output is all zeros"),
         (convolution_with, "state not stored", "must update `states` in place"),
         (convolution_with, "x overwritten", "changed its input x"),
         pytest.param(scan_with, "third chunk loses its carry", "[chunks]", marks=pytest.mark.slow),

@@ -50,6 +50,12 @@ def takes_pages_of_one(k, v, k_cache, v_cache, slots):
 declares_pages_of_one = supports(page_sizes=[1])(partial(takes_pages_of_one))
 bad_shape = supports(shapes=[(3, 2, 64)])(partial(right))
 
+def stores_padding(k, v, k_cache, v_cache, slots):
+    right_store(k, v, k_cache, v_cache, slots.clamp(min=0))
+
+def also_wrong_in_bf16(k, v, k_cache, v_cache, slots):
+    stores_padding(k, -v if v.dtype == torch.bfloat16 else v, k_cache, v_cache, slots)
+
 def three_bugs(*arguments, sinks=None, soft_cap=None):
     return leaking(*arguments)
 
@@ -210,3 +216,13 @@ def test_a_bad_target_is_bad_use(command, target, said):
     status, output = command("fuzz", "--attention", target, "-n", 0)
     assert status == 2
     assert said in output
+
+
+def test_a_known_finding_hides_no_failure_of_its_probe_that_needs_other_settings(command):
+    def fuzz(name, *options):
+        return command("fuzz", "--kv-write", f"my_kernels:{name}", "-n", 0, "--seed", 1, *options)
+
+    assert fuzz("stores_padding", "--cases", 30, "--output", "known")[0] == 1
+    assert fuzz("stores_padding", "--cases", 150, "--known", "known")[0] == 0
+    status, output = fuzz("also_wrong_in_bf16", "--cases", 150, "--known", "known")
+    assert (status, "The case has bfloat16" in output) == (1, True)
