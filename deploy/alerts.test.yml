@@ -47,6 +47,20 @@ tests:
               summary: "a has found KV_CHANGED in its KV cache"
               description: "Answers may be wrong. Search the log of rank 0 for 'kv-canary: incident'."
 
+  - name: a violation during twenty minutes of failed scrapes alerts afterwards
+    interval: 1m
+    input_series:
+      - series: 'kvcanary_violations_total{instance="a", worker="rank 0", reason="KV_CHANGED"}'
+        values: 0x30 stale _x19 5x40
+    alert_rule_test:
+      - eval_time: 53m
+        alertname: KVCacheCorrupted
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, worker: rank 0, reason: KV_CHANGED}
+            exp_annotations:
+              summary: "a has found KV_CHANGED in its KV cache"
+              description: "Answers may be wrong. Search the log of rank 0 for 'kv-canary: incident'."
+
   - name: an old violation does not alert again after failed scrapes
     interval: 1m
     input_series:

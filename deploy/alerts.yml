@@ -3,10 +3,12 @@
 groups:
   - name: kvcanary
     rules:
-      # The second half is for a worker whose first scrape already shows a violation, where nothing increases.
+      # Nothing increases if a violation came while scrapes failed, or before the first. The later parts are for those.
       - alert: KVCacheCorrupted
         expr: |
           increase(kvcanary_violations_total[15m]) > 0
+          or
+          kvcanary_violations_total > last_over_time(kvcanary_violations_total[1h] offset 15m)
           or
           (
             max_over_time(kvcanary_violations_total[15m]) > 0

@@ -120,6 +120,10 @@ class Guard:
         gaps = [*survey.not_covered, *(note for pool in self._pools for note in pool.canary.report().notes)]
         if not self.settings.exit_audit:
             gaps.append("KV bytes when a request finishes, since exit_audit is off")
+        if self._pools and not self.settings.checks().kv_audit_bytes:
+            gaps.append("the KV bytes of running requests, since kv_audit_bytes is 0")
+        if self._pools and not self.settings.sweep_bytes:
+            gaps.append("the KV bytes of prefixes that no request reads, since sweep_bytes is 0")
         if self.settings.recompute == 0:
             gaps.append("that the KV is what its tokens give, since recompute is 0")
         if self.settings.allow_stale_weights:

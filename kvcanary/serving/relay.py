@@ -11,6 +11,7 @@ import secrets
 import socket
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from . import status_files
@@ -60,8 +61,11 @@ def receive(message: Message, settings: Settings, scheduler: str) -> None:
         victims = Victims(scheduler)
         for order in message["orders"]:
             victims.send(**order)
+    # As for a local worker: a status that cannot be written tells the summary so, and an event is dropped.
     for fields in message["statuses"]:
-        status_files.post(status_files.folder() / f"relayed-{message['name']}.json", WorkerStatus(**fields))
+        with suppress(OSError):
+            status_files.post(status_files.folder() / f"relayed-{message['name']}.json", WorkerStatus(**fields))
     if settings.events:
         for event in message["events"]:
-            append_event(settings.events, event)
+            with suppress(OSError):
+                append_event(settings.events, event)

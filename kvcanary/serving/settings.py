@@ -62,6 +62,13 @@ def _share(text: str) -> float:
     return float(text)
 
 
+def _folder(text: str) -> str:
+    """It need not exist yet."""
+    if os.path.exists(text) and not os.path.isdir(text):
+        raise ValueError
+    return os.path.abspath(text)
+
+
 def _server(text: str) -> str:
     url = urlsplit(text)
     if url.scheme not in ("redis", "rediss", "unix") or not (url.hostname or url.path) or url.port == 0:
@@ -96,7 +103,7 @@ SYNTAX = _OF_CHECKS | {
     "exit_audit": _syntax_of(bool),
     "sweep_bytes": _syntax_of(int),
     "stats_seconds": _Syntax("a positive number", _seconds),
-    "incidents": _Syntax("a path", os.path.abspath),
+    "incidents": _Syntax("the path of a folder", _folder),
     "plant_at_step": _syntax_of(int),
     "plant_on_file": _Syntax("a path", os.path.abspath),
 }
@@ -107,7 +114,8 @@ def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
     for pair in filter(str.strip, pairs):
         name, equals, text = (part.strip() for part in pair.partition("="))
         if name not in SYNTAX:
-            raise ValueError(f"kv-canary: there is no option {name!r}; the options are {', '.join(SYNTAX)}")
+            named = repr(name) if name.replace("-", "_").isidentifier() else "of that name"  # it may be a part of a URL
+            raise ValueError(f"kv-canary: there is no option {named}; the options are {', '.join(SYNTAX)}")
         wanted, read = SYNTAX[name]
         try:
             if not (equals and text):

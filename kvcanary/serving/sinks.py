@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 EVENT_VERSION = 1
 _EVENTS_A_PERIOD = 100  # violations that get a line in the events file between two lines of totals
 MOST_SAVED = 100  # incidents of one worker, so that a fault that lasts cannot fill the disk
+_torn: set[str] = set()  # the events files whose last line was cut short, and must not swallow the next
 
 # Engines configure only their own loggers, and what is covered must not go unsaid.
 logger = logging.getLogger("kvcanary.serving")
@@ -105,11 +106,16 @@ class EventsSink(Sink):
 
 def append_event(path: str, event: Mapping[str, Any]) -> None:
     """One line in one write, so that the lines of many processes do not mix."""
+    line = b"\n" * (path in _torn) + json.dumps(event, default=str).encode() + b"\n"
     descriptor = open_events(path)
     try:
-        os.write(descriptor, json.dumps(event, default=str).encode() + b"\n")
+        written = os.write(descriptor, line)
     finally:
         os.close(descriptor)
+    _torn.discard(path)
+    if written < len(line):
+        _torn.add(path)
+        raise OSError(f"{path} had no room for all of an event")
 
 
 def open_events(path: str) -> int:
@@ -161,8 +167,9 @@ class MemorySink(Sink):
             self.violations.append(violation)
 
 
-def sinks_of_the_switch(settings: Settings) -> list[Sink]:
-    sinks = [IncidentFilesSink(settings.incidents), LogSink(), StatusFileSink()]
+def sinks_of_the_switch(settings: Settings, incidents: IncidentFilesSink | None = None) -> list[Sink]:
+    """Workers that follow each other in one process share their `incidents`, and so one folder and one limit."""
+    sinks = [incidents or IncidentFilesSink(settings.incidents), LogSink(), StatusFileSink()]
     if settings.events:
         sinks.append(EventsSink(settings.events))
     return sinks

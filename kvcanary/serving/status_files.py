@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "KVCANARY_BOARD"
-# The one cause of `WorkerStatus.not_recomputed` that leaves a run with no verdict.
+# The two causes of `WorkerStatus.not_recomputed` that leave a run with no verdict.
 UNSETTLED_SUSPECTS = "that differed, and were still waiting to be confirmed"
+ABANDONED_SUSPECTS = "that differed, and could not be run again"
 STILL_WAITING = "still waiting"
 
 # What a worker counts of its traffic, and what each count is of.

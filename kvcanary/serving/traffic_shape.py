@@ -2,7 +2,8 @@
 
 A prompt becomes passages of made-up texts, and a salt or an adapter becomes a number in the order of its first use.
 Two prompts share passages in whole pages under one salt, or as far as the hit that the engine really gave, which its
-client can see too. So someone who sent requests of their own cannot work another prompt out token by token.
+client can see too. Only the incident's reader shares any with another salt. So someone who sent requests of their own
+cannot work another prompt out token by token.
 """
 
 import bisect
@@ -83,7 +84,7 @@ class _PromptShapes:
     def add(self, request: RecordedRequest, is_reader: bool) -> list[Passage]:
         tokens = np.array(request.prompt[: request.prompt_length], np.int64).astype(_TOKEN).tobytes()
         hit = min(request.first_hit_end, request.prompt_length)
-        passages = self._shared_prefix(request, tokens, hit)
+        passages = self._shared_prefix(request, tokens, hit, is_reader)
         if is_reader:
             passages += self._pages_from_elsewhere(request, tokens, _length(passages), hit)
         del passages[_MOST_SHARED_PASSAGES:]
@@ -92,14 +93,14 @@ class _PromptShapes:
         self._earlier.append(_ShapedPrompt(request, tokens, passages))
         return passages
 
-    def _shared_prefix(self, request: RecordedRequest, tokens: bytes, hit: int) -> list[Passage]:
+    def _shared_prefix(self, request: RecordedRequest, tokens: bytes, hit: int, is_reader: bool) -> list[Passage]:
         number = len(self._earlier)
         own, anyones = self._by_salt[request.salt].add(tokens, number), self._of_anyone.add(tokens, number)
-        if min(hit, anyones.length) > own.length:  # the engine has mixed tenants up
-            length = min(hit, anyones.length)
+        # Any other request's hit may be on its tenant's own prompt, which is no longer recorded.
+        if is_reader and (length := self._within_the_hit(anyones, hit)) > own.length:  # tenants have been mixed up
             source = self._writer_if_it_has(tokens, length, otherwise=anyones.source)
         else:
-            length, source = max(own.length - own.length % self._page_size, min(hit, own.length)), own.source
+            length, source = max(self._whole_pages(own.length), self._within_the_hit(own, hit)), own.source
         if not length:
             return []
         earlier = self._earlier[source]
@@ -108,6 +109,16 @@ class _PromptShapes:
         if length == earlier.request.prompt_length < hit and earlier.request.new_tokens:
             passages.append(Passage(source, 0, min(hit - length, earlier.request.new_tokens), is_answer=True))
         return passages
+
+    def _within_the_hit(self, opening: _CommonOpening, hit: int) -> int:
+        """A hit that goes further was on another prompt, and so does not show where these two part."""
+        if opening.length >= hit:
+            return hit
+        is_all_of_it = opening.length and opening.length == self._earlier[opening.source].request.prompt_length
+        return opening.length if is_all_of_it else self._whole_pages(opening.length)
+
+    def _whole_pages(self, length: int) -> int:
+        return length - length % self._page_size
 
     def _writer_if_it_has(self, tokens: bytes, length: int, otherwise: int) -> int:
         """Several tenants may have sent these tokens, and the fault may need the one whose KV was hit."""

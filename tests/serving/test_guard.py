@@ -49,7 +49,10 @@ def test_the_last_steps_violation_is_delivered_at_the_end_and_counted(worker, tm
     toy.guard.close()
     assert toy.named() == [("KV_CHANGED", "r1")]
     assert {each["version"] for kind in ("attached", "violation", "stats") for each in toy.events(kind)} == {1}
-    assert toy.events("attached")[0]["not_covered"] == ["the weather"]
+    assert toy.events("attached")[0]["not_covered"] == [
+        "the weather",
+        "the KV bytes of prefixes that no request reads, since sweep_bytes is 0",
+    ]
     assert (toy.events("stats")[-1]["steps"], toy.events("stats")[-1]["violations_found"]) == (2, 1)
 
     samples = Counter()
@@ -122,6 +125,7 @@ def test_the_exit_audit_ignores_the_budget_and_names_the_request(worker, exit_au
     toy.guard.idle()
     assert toy.named() == [("KV_CHANGED", "r2")] * exit_audit
     assert ("exit_audit is off" in str(toy.events("attached"))) != exit_audit
+    assert "kv_audit_bytes is 0" in str(toy.events("attached"))
 
 
 def test_idle_prefixes_are_swept_within_the_budget(worker):

@@ -69,10 +69,21 @@ def test_other_tokens_salts_and_ids_give_the_very_same_file(traffic, rng):
 
 def test_a_hit_that_the_engine_gave_is_kept_within_a_page_and_across_tenants():
     text = list(range(20))
-    case = case_of(request(0, text, salt="a"), request(1, text, hit=8, salt="b"), request(2, text[:7], hit=6, salt="a"))
-    first, foreign, partial = made_up(case)
+    case = case_of(request(0, text, salt="a"), request(1, text[:7], hit=6, salt="a"), request(2, text, hit=8, salt="b"))
+    first, partial, foreign = made_up(case)
     assert (shared(first, foreign), shared(first, partial)) == (8, 6)
-    assert [each.salt for each in case.requests] == [0, 1, 0]
+    assert [each.salt for each in case.requests] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(("salt", "hit"), [("the guesser's", 21), ("the guesser's", 48), ("the victim's", 48)])
+def test_a_hit_on_a_prompt_that_is_no_longer_recorded_does_not_tell_a_right_guess_from_a_wrong_one(salt, hit):
+    secret = list(range(1000, 1064))
+
+    def case_with(guess):
+        guesser = request(1, [*secret[:20], guess, *[7] * 43], hit=hit, salt=salt)
+        return case_of(request(0, secret, salt="the victim's"), guesser, request("the reader", [5]))
+
+    assert case_with(secret[20]) == case_with(0)
 
 
 @pytest.mark.parametrize(("page_size", "kept"), [(1, 32), (12, 24), (64, 0)])

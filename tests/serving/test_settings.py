@@ -29,6 +29,8 @@ def test_other_spacing_and_case_read_alike(monkeypatch, tmp_path):
     [
         ("1", "", "KVCANARY must be log, raise, abort or empty, got '1'"),
         ("log", "posion=1", "there is no option 'posion'"),
+        ("log", "receipts=redis://user:12,secret@host", "there is no option of that name;"),
+        ("log", f"incidents={__file__}", "incidents must be the path of a folder"),
         ("log", "poison", "poison must be true or false, got 'poison'"),
         ("log", "kv_audit_bytes=-1", "kv_audit_bytes must be a whole number"),
         ("log", "kv_audit_bytes=__import__('os')", "kv_audit_bytes must be a whole number"),

@@ -302,7 +302,7 @@ class Recomputer:
         if self._is_sparing(occasion) and len(reruns[0].request.tokens) > _MOST_FORWARDS_WHILE_BUSY * most_tokens:
             self._left_for_later += reruns  # it is alone
             if len(self._left_for_later) > _MOST_LEFT_FOR_LATER:
-                self._drop(self._left_for_later.pop(0), "too long for a busy engine")
+                self._give_up(self._left_for_later.pop(0), "too long for a busy engine")
             return True
         alignment = self._scheduler.chunk_alignment()
         chunk_size = min(reruns[0].chunk_size or most_tokens, self._scheduler.most_prefill_tokens())
@@ -315,7 +315,7 @@ class Recomputer:
             self._planner.put_back(reruns)
             return False
         for rerun in reruns:
-            self._drop(rerun, "with no room in the pool")
+            self._give_up(rerun, "with no room in the pool")
         return True
 
     def _deliver_exit_checks(self) -> None:
@@ -393,6 +393,10 @@ class Recomputer:
 
     def _drop(self, rerun: Rerun, cause: str) -> None:
         self._planner.drop(rerun, cause)
+        self._auditor.forget([rerun.number])
+
+    def _give_up(self, rerun: Rerun, cause: str) -> None:
+        self._planner.give_up(rerun, cause)
         self._auditor.forget([rerun.number])
 
 

@@ -23,7 +23,7 @@ from kvcanary.serving.guard import Guard
 from kvcanary.serving.patches import Hook, Patches
 from kvcanary.serving.reporter import announcing_failure
 from kvcanary.serving.settings import Settings
-from kvcanary.serving.sinks import MemorySink, Sink, logger, sinks_of_the_switch
+from kvcanary.serving.sinks import IncidentFilesSink, MemorySink, Sink, logger, sinks_of_the_switch
 from kvcanary.serving.versions import unsupported
 from kvcanary.violations import summarise
 
@@ -349,7 +349,8 @@ def install(settings: Settings, module: ModuleType) -> None:
 
     Other engines import transformers too, of any release. So a mismatch matters only once the module is used.
     """
-    hooks = Hooks(settings, lambda: sinks_of_the_switch(settings), is_attach=False)
+    incidents = IncidentFilesSink(settings.incidents)
+    hooks = Hooks(settings, lambda: sinks_of_the_switch(settings, incidents), is_attach=False)
     try:
         hooks.install(module)
     except (ImportError, ValueError) as error:

@@ -196,6 +196,6 @@ class CoreReruns:
                 if self._run_a_forward() is None:
                     break
         self._hidden.give_way()
-        self._planner.drop_all("that were still waiting when the engine ended")
+        self._planner.give_all_up("that were still waiting when the engine ended")
         if self._has_news:
             self._tell_workers()

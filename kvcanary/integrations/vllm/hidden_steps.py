@@ -141,7 +141,8 @@ class HiddenSteps:
                 break
             batch.append(running)
         if not batch and is_overdue and core.holds_no_blocks():
-            self.drop(reruns[0], "too long for the pool")
+            self._planner.give_up(reruns[0], "too long for the pool")
+            self._hooks.notes.dropped.append(reruns[0].number)
             self._planner.put_back(reruns[1:])
             return 0
         self._planner.put_back(reruns[len(batch) :])

@@ -3,11 +3,13 @@
 import atexit
 import os
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from kvcanary.serving import relay, status_files
+from kvcanary.serving.reporter import Reporter
 from kvcanary.serving.settings import Settings
+
+from .needs import RELEASE
 
 if TYPE_CHECKING:
     from .release import Deployment, VllmCore
@@ -36,7 +38,7 @@ class NewsCarrier:
     def __init__(self, core: "VllmCore", hooks: "SchedulerHooks", settings: Settings) -> None:
         self._core, self._hooks, self._settings = core, hooks, settings
         self._every = _STEPS_BETWEEN_NEWS if settings.mode == "log" else 1
-        self._steps = 0
+        self._steps, self._has_heard_all = 0, True
         self._asked: Future[list[Any]] | None = None
         # With a host that has no kvcanary, the call would fail. The summary then says that ranks are missing.
         self._is_open = core.workers_have(NEWS)
@@ -51,10 +53,11 @@ class NewsCarrier:
 
     def _after_step(self, _: Any) -> None:
         """While the engine is busy this never waits: the answer is there once the output of a later step is."""
-        self._steps += 1
+        self._steps, self._has_heard_all = self._steps + 1, False
         if self._core.is_idle():
             self._collect()
             self._receive(self._core.call_workers(NEWS, False))
+            self._has_heard_all = True
             self._hooks.fail_victims()
             return
         if self._asked is not None and self._asked.done():
@@ -73,7 +76,12 @@ class NewsCarrier:
 
     def _close(self) -> None:
         atexit.unregister(self._close)
-        with suppress(Exception):  # a signal may have ended the workers first. The summary says that they did not close
+        try:
             messages = self._core.call_workers(NEWS, True, timeout=_LAST_CALL_SECONDS)
             self._collect()
             self._receive(messages)
+        except Exception:  # a signal may have ended the workers first
+            if not self._has_heard_all:
+                why = "they ended before their last findings were fetched; see their own logs"
+                Reporter(self._settings, RELEASE.name(), "the workers on other hosts").failed(why)
+        self._has_heard_all = True

@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ..requests import FinishedRequest, RequestId
-from ..status_files import STILL_WAITING, UNSETTLED_SUSPECTS
+from ..status_files import ABANDONED_SUSPECTS, STILL_WAITING, UNSETTLED_SUSPECTS
 
 # The default budget, in tokens of prefill. The opening allowance covers a test-sized run whole.
 OPENING_TOKENS = 1 << 17
@@ -89,6 +89,7 @@ class Planner:
         self._forwards = self._passed_over = self._waiting_tokens = 0
         self._paths_chosen: set[frozenset[str]] = set()
         self._queue: deque[Rerun] = deque()
+        self._suspects: set[int] = set()  # by number, whether they wait or run
         self._numbers = itertools.count()
         self._totals = Counter(
             requests_recomputed=0, tokens_recomputed=0, requests_not_recomputed=0, tokens_not_recomputed=0
@@ -204,16 +205,27 @@ class Planner:
         elif verdict == Verdict.SUSPECT:
             if self._opening_left <= 0:
                 self._credit -= self._cost_of(rerun.request, _CONTROL_CHUNKS)
+            self._suspects.add(rerun.number)
             self._queue.appendleft(replace(rerun, stage=Stage(rerun.stage + 1)))
         else:
+            self._suspects.discard(rerun.number)
             self._waiting_tokens -= len(rerun.request.tokens)
             self._count(rerun.request, "not_recomputed", -1)
             self._count(rerun.request, "recomputed", 1)
 
     def drop(self, rerun: Rerun, cause: str) -> None:
         """It will never run. The adapter also tells the auditors to `forget` its number."""
+        self._suspects.discard(rerun.number)
         self._waiting_tokens -= len(rerun.request.tokens)
         self._causes[cause] += 1
+
+    def give_up(self, rerun: Rerun, cause: str) -> None:
+        """As `drop`, for want of room or time. Such a cause does not explain why a suspect differed."""
+        self.drop(rerun, ABANDONED_SUSPECTS if rerun.number in self._suspects else cause)
+
+    def give_all_up(self, cause: str) -> None:
+        while self._queue:
+            self.give_up(self._queue.popleft(), cause)
 
     def drop_all(self, cause: str) -> list[int]:
         """Returns the numbers that the auditors must `forget`."""
@@ -227,7 +239,7 @@ class Planner:
     def progress(self) -> dict[str, dict[str, int]]:
         """For `Guard.recomputed`. A request counts as not recomputed until it has been, since the engine may die."""
         waiting = self._totals["requests_not_recomputed"] - self._causes.total()
-        suspects = sum(each.stage is not Stage.FRESH for each in self._queue)
+        suspects = len(self._suspects)
         unsettled = Counter({STILL_WAITING: waiting - suspects, UNSETTLED_SUSPECTS: suspects})
         return {"totals": dict(self._totals), "causes": dict(self._causes + unsettled)}
 

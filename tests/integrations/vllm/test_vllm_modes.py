@@ -124,3 +124,18 @@ def test_vllms_own_recovery_from_a_failed_load_is_found_where_it_changes_the_out
             assert "WRONG_TOKEN" in {reason for reason, _ in engine.findings()}
         else:
             assert (answer, engine.findings()) == (right, [])
+
+
+@pytest.mark.parametrize("is_idle", [True, False])
+def test_a_busy_engine_whose_last_call_for_other_hosts_news_fails_says_so(is_idle, tmp_path, monkeypatch):
+    from kvcanary.integrations.vllm.hosts import NewsCarrier
+    from kvcanary.serving import status_files
+    from kvcanary.serving.settings import Settings
+
+    monkeypatch.setenv(status_files.VARIABLE, str(tmp_path))
+    core = mock.MagicMock(is_idle=lambda: is_idle)
+    carrier = NewsCarrier(core, mock.Mock(), Settings("log"))
+    carrier._after_step(None)
+    core.call_workers.side_effect = TimeoutError
+    carrier._close()
+    assert ["last findings" in each.failure for each in status_files.statuses(tmp_path)] == ([] if is_idle else [True])

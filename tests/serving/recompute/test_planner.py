@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from kvcanary.serving.recompute import Planner, Stage, Verdict
 from kvcanary.serving.recompute.planner import MAX_WAITING_TOKENS, OPENING_TOKENS
 from kvcanary.serving.requests import FinishedRequest
-from kvcanary.serving.status_files import UNSETTLED_SUSPECTS
+from kvcanary.serving.status_files import ABANDONED_SUSPECTS, UNSETTLED_SUSPECTS
 
 
 def request(length=100, **fields):
@@ -104,6 +104,21 @@ def test_every_request_is_counted_once(share, actions):
     assert totals["requests_recomputed"] + sum(causes.values()) == len(actions)
     assert totals["tokens_recomputed"] + totals["tokens_not_recomputed"] == sum(length for length, _ in actions)
     assert causes.get("still waiting", 0) + causes.get(UNSETTLED_SUSPECTS, 0) == len(planner)
+
+
+def test_a_suspect_stays_one_while_it_runs_and_if_it_is_given_up():
+    planner = Planner(1)
+    for _ in range(3):
+        planner.offer(request())
+    suspect, excused, plain = planner.take(1000, 3)
+    for each in (suspect, excused):
+        planner.finish(each, Verdict.SUSPECT)
+    (excused,), (suspect,) = planner.take(1000, 3), planner.take(1000, 3)
+    assert planner.progress()["causes"] == {UNSETTLED_SUSPECTS: 2, "still waiting": 1}
+    planner.drop(excused, "whose weights changed")
+    planner.put_back([suspect, plain])
+    planner.give_all_up("with no room")
+    assert planner.progress()["causes"] == {ABANDONED_SUSPECTS: 1, "whose weights changed": 1, "with no room": 1}
 
 
 def test_a_ticket_holds_no_secret_and_says_where_each_stretch_came_from():
