@@ -166,13 +166,11 @@ class HiddenSteps:
         return running
 
     def _can_join(self, running: _Running, batch: list[_Running]) -> bool:
-        """The encoder has room for the media of one request, and the workers for so many adapters."""
+        """The encoder has room for the media of one request. All but one of the slots for adapters may be pinned."""
         requests = [each.request for each in (*batch, running)]
         adapters = {each.adapter.number for each in requests if each.adapter}
         is_whole = not any(each.left for each in batch)
-        return (
-            is_whole and len(adapters) <= self._core.most_adapters and sum(bool(each.media) for each in requests) <= 1
-        )
+        return is_whole and len(adapters) <= 1 and sum(bool(each.media) for each in requests) <= 1
 
     def _spares_the_cache(self, running: _Running, is_overdue: bool) -> bool:
         """It needs about as many as its request's tables had entries, or fewer."""
@@ -191,7 +189,9 @@ class HiddenSteps:
     def _finish(self, rerun: Rerun, verdict: int) -> None:
         self._planner.finish(rerun, verdict)
         self._setback = None
-        if verdict != Verdict.SUSPECT:
+        if verdict == Verdict.SUSPECT:  # the engine may be killed before the next rerun
+            self._hooks.notes.progress = self._planner.progress()
+        else:
             self._hooks.notes.dropped.append(rerun.number)
         if verdict == Verdict.CONFIRMED and self._hooks.aborter:
             served: OfferedRequest = rerun.request.source

@@ -20,6 +20,7 @@ from .hosts import NEWS, is_on_another_host
 from .needs import RELEASE
 from .notes import ANSWER, ATTRIBUTE, CANCEL, REFUSALS, RUN, SCREEN, RerunChunk, StepNotes, TransferAnswer, portable
 from .pools import PoolPlan, less_our_share, plan_pools, refuse_what_cannot_be_checked
+from .recording import record
 from .release import ScheduledStep, VllmWorker, allowing_gpu_waits, calling_on_arrival, keep_on_worker
 from .scheduler import local_workers
 from .worker_reruns import WorkerReruns, announce_reruns
@@ -157,7 +158,7 @@ class WorkerHooks:
     # Serving
 
     def _before_executing(self, step: ScheduledStep, *args: Any, dummy_run: bool = False, **kwargs: Any) -> None:
-        if dummy_run or self._phase is WorkerPhase.ASLEEP:
+        if dummy_run:
             return
         if not hasattr(step, ATTRIBUTE):
             scheduler = "a scheduler that is not vLLM's own, or that kvcanary could not hook"
@@ -165,11 +166,23 @@ class WorkerHooks:
         notes: StepNotes | None = getattr(step, ATTRIBUTE)
         if notes is None:
             return
+        if self._phase is WorkerPhase.ASLEEP:
+            self._take_in_asleep(step, notes)
+            return
         if not notes.is_plain or self._phase is WorkerPhase.WOKEN:
             self._take_in(notes)
         self._checker.before_step(step, notes)
         if self._transfers:
             self._transfers.before_step(step, notes)
+
+    def _take_in_asleep(self, step: ScheduledStep, notes: StepNotes) -> None:
+        """A request that was kept may be cancelled. Nothing may touch the pool, and all has been audited."""
+        self._checker.let_go(step.finished_req_ids, step.preempted_req_ids or ())
+        if notes.traffic:
+            record(self.guard, step, notes.traffic, notes.identities)
+        if notes.dropped or notes.progress:
+            notes.chosen.clear()
+            self._reruns.take_in(notes)
 
     def _take_in(self, notes: StepNotes) -> None:
         """Before any block is used again."""

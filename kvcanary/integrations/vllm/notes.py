@@ -23,6 +23,7 @@ REFUSALS = (
     None,
     "that were already reported",
     "whose adapter was unloaded",
+    "whose adapter has no slot, since all are pinned",
     "whose weights changed",
     "whose KV was dropped first",
 )

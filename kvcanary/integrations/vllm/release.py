@@ -459,6 +459,13 @@ class VllmScheduler:
         """By layer group."""
         return self._manager.get_block_ids(name)
 
+    def blocks_in_flight(self, name: str) -> set[int]:
+        """Those that it writes in the steps whose outputs the scheduler has yet to take, and any after them."""
+        request, managers = self._scheduler.requests[name], self._manager.coordinator.single_type_managers
+        start = request.num_computed_tokens - request.num_in_flight_tokens
+        by_group = zip(self.blocks_of(name), managers, strict=True)
+        return {block for blocks, each in by_group for block in blocks[start // each.block_size :]} - {NULL_BLOCK}
+
     def is_running(self) -> bool:
         return bool(self._scheduler.running) and not self._scheduler.pause_state
 
@@ -582,8 +589,12 @@ class VllmCore:
 
     def free_rows(self) -> int:
         """In the workers' tables, once they have heard of the requests that have ended."""
-        scheduler = self._scheduler
-        return scheduler.max_num_running_reqs - len(scheduler.running) - scheduler.num_waiting_for_streaming_input
+        scheduler, running = self._scheduler, _statuses().RUNNING
+        if (free := scheduler.max_num_running_reqs - len(scheduler.running)) <= 0:
+            return free
+        # A request whose input is streamed keeps its row while it waits, both for more input and for its next turn.
+        sessions = (each for each in scheduler.requests.values() if each.resumable and each.num_computed_tokens)
+        return free - sum(each.status is not running for each in sessions)
 
     @property
     def most_tokens(self) -> int:
@@ -593,10 +604,6 @@ class VllmCore:
     def draft_slots(self) -> int:
         """What each request takes of `most_tokens`, besides its own."""
         return self._config.speculative_config.max_num_new_slots_for_drafting if self.speculates else 0
-
-    @property
-    def most_adapters(self) -> int:
-        return self._config.lora_config.max_loras if self._config.lora_config else 0
 
     def free_blocks(self) -> int:
         """Cached blocks that no request holds are among them."""
@@ -1375,8 +1382,18 @@ class VllmWorker:
             numbers[name] = max(int(digits[1]) if digits else place, min(place, 1))
         return numbers
 
-    def holds_adapter(self, adapter: Lora) -> bool:
-        return adapter.number in self._runner.lora_manager.list_adapters()
+    def adapters(self) -> set[int]:
+        """The numbers of those that are loaded."""
+        return set(self._runner.lora_manager.list_adapters())
+
+    @property
+    def pin_adapter(self) -> HookSite:
+        """It takes the adapter's number. That adapter then keeps one of the `adapter_slots` until it is removed."""
+        return HookSite(self._runner.lora_manager, "pin_adapter")
+
+    @property
+    def adapter_slots(self) -> int:
+        return self._config.lora_config.max_loras
 
     def run_hidden_step(self, step: ScheduledStep) -> None:
         """It goes past the worker's profiler and timers, and no connector hears of it. This waits for the device."""

@@ -1,6 +1,6 @@
 """In the scheduler's process: fails the requests that workers name, and keeps their KV from being used again."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,8 @@ from .release import VllmRequest, VllmScheduler, largest_among_twins
 
 # A finding may name a request that has already finished. The openings of so many requests are remembered.
 _REMEMBERED = 1 << 14
+# It may also name one that has just been cancelled or preempted. The blocks of so many are remembered.
+_REMEMBERED_BLOCK_LISTS = 1024
 
 
 class Aborter:
@@ -27,6 +29,14 @@ class Aborter:
         self._has_twins = mode == "abort" and scheduler.deployment.has_twin_schedulers
         self._quarantine = Quarantine(scheduler, patches) if mode == "abort" and scheduler.has_connector else None
         self._failed: list[VllmRequest] = []
+        self._given_up: deque[tuple[str, tuple[list[int], ...]]] = deque(maxlen=_REMEMBERED_BLOCK_LISTS)
+        if mode == "abort":
+            for site in (scheduler.finish, scheduler.preempt):
+                patches.follow(*site, before=self._giving_up_blocks)
+
+    def _giving_up_blocks(self, raw: Any, *args: Any, **kwargs: Any) -> None:
+        name = VllmRequest(raw).name
+        self._given_up.append((name, self._scheduler.blocks_of(name)))
 
     def fail_victims(self) -> None:
         """Call it before a step's tokens are handed out. All of a victim's pages go: what it computed is in doubt."""
@@ -36,6 +46,8 @@ class Aborter:
             names, pages = self._agree_with_twins(names, pages)
         if not (names or pages):
             return
+        names |= self._readers_of(names)
+        pages.update(*(blocks for name, by_group in self._given_up if name in names for blocks in by_group))
         for name in names:
             if self._quarantine:
                 self._quarantine.add(name)
@@ -43,6 +55,14 @@ class Aborter:
                 pages.update(*scheduler.blocks_of(name))
         self._failed += scheduler.fail(names)
         scheduler.evict(pages)
+
+    def _readers_of(self, victims: set[str]) -> set[str]:
+        """vLLM caches a block as it schedules it, so others may have hit what a victim is still computing."""
+        scheduler = self._scheduler
+        spoiled = set[int]().union(*(scheduler.blocks_in_flight(name) for name in victims if scheduler.request(name)))
+        if not spoiled:
+            return set()
+        return {name for name in scheduler.names() if not all(map(spoiled.isdisjoint, scheduler.blocks_of(name)))}
 
     def drop_kv(self, name: str, pages: set[int]) -> None:
         """Of a request that has finished."""

@@ -12,6 +12,7 @@ from kvcanary.serving.requests import Standing
 from kvcanary.serving.settings import Settings
 from kvcanary.serving.uploads import upload
 
+from . import needs
 from .checker import PoolChecker
 from .notes import Holding, RerunChunk, StepNotes
 from .pools import PoolPlan
@@ -70,6 +71,9 @@ class WorkerReruns:
             self._groups[group] = LayerGroup(name, views, is_deep=worker.drafts_from_hidden_states)
         self._zeroing = ZeroingCheck(guard, groups if worker.zeroes_blocks else ())
         self._kept: dict[int, tuple[WeightsVersion | None, Standing | None]] = {}
+        self._pinned: set[int] = set()
+        if worker.has_adapters and needs.is_on(needs.ADAPTERS):
+            guard.patches.follow(*worker.pin_adapter, after=lambda _, number: self._pinned.add(number))
 
     def take_in(self, notes: StepNotes) -> None:
         """The chosen requests' blocks have been freed, and the next forward may write to them."""
@@ -97,8 +101,15 @@ class WorkerReruns:
             weights.look_for_unseen_change()
         if version is None or weights.may_have_changed or version != weights.version(version.adapter):
             return "whose weights changed"
-        if version.adapter and not self._worker.holds_adapter(version.adapter):
+        return self._refusal_of_adapter(version.adapter.number) if version.adapter else None
+
+    def _refusal_of_adapter(self, number: int) -> str | None:
+        loaded = self._worker.adapters()
+        self._pinned &= loaded
+        if number not in loaded:
             return "whose adapter was unloaded"
+        if len(self._pinned - {number}) >= self._worker.adapter_slots:
+            return "whose adapter has no slot, since all are pinned"
         return None
 
     def run(self, notes: StepNotes, step: ScheduledStep, chunks: list[RerunChunk]) -> list[int]:
@@ -129,7 +140,12 @@ class WorkerReruns:
                 self._guard.poll()
 
         self._guard.patches.run(before)
-        self._worker.run_hidden_step(step)
+        try:
+            self._worker.run_hidden_step(step)
+        except Exception:
+            for chunk in chunks:  # the engine may serve on, and the scheduler takes these rows for free
+                self._worker.remove_hidden_request(chunk.name)
+            raise
         self._guard.patches.run(after)
         for chunk in ending:
             self._worker.remove_hidden_request(chunk.name)

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 from integrations.vllm import bugs
+from integrations.vllm.loading import finish_transfers
 from integrations.vllm.rig import BLOCK, running
 from tiny_models import tiny_model, tiny_tokenizer
 
@@ -34,6 +35,42 @@ def test_without_async_scheduling_abort_lets_out_exactly_the_tokens_before_the_d
         retry = engine.drain()["retry"]
         assert (retry.num_cached_tokens, tokens(retry)) == (0, healthy["victim"])
         assert [name for _, name in engine.findings() if name] == []
+
+
+def prefilling_from_a_foreign_page(engine):
+    """Gives the victim's prompt. Its first block is cached, and in its next step it reads another's in that place."""
+    other, prompt = engine.text(BLOCK + 1), engine.text(3 * BLOCK + 1)
+    engine.generate({"earlier": other, "head": prompt[: BLOCK + 1]}, 1)
+    finish_transfers(engine)
+    engine.add("other", other, 3)
+    engine.add("victim", prompt, 4)
+    prepare = engine.runner.prepare_attn
+
+    def strike_once(batch):
+        result, engine.runner.prepare_attn = prepare(batch), prepare
+        places = {name.partition("-")[0]: place for place, name in enumerate(batch.req_ids)}
+        table = engine.runner.block_tables.input_block_tables[0]
+        table[places["victim"], 0] = table[places["other"], 0]
+        return result
+
+    engine.runner.prepare_attn = strike_once
+    return prompt
+
+
+def test_abort_keeps_what_a_victim_was_computing_from_everyone():
+    with running(tiny_model("llama"), "abort", "recompute=0") as engine:
+        prompt = prefilling_from_a_foreign_page(engine)
+        engine.add("hits what it computes", prompt + engine.text(2), 4)
+        engine.add("hits only its sound page", prompt[: BLOCK + 2], 4)
+        failed = {name: tokens(each) for name, each in engine.drain().items() if len(tokens(each)) < 3}
+        assert failed == {"victim": [], "hits what it computes": []}
+
+        prompt = prefilling_from_a_foreign_page(engine)
+        engine.core.step_fn()
+        engine.llm.llm_engine.abort_request(["victim"])  # before its step has been judged
+        engine.drain()
+        engine.add("retry", prompt, 1)
+        assert engine.drain()["retry"].num_cached_tokens == 0
 
 
 def test_an_embedding_is_looked_at_before_it_leaves():

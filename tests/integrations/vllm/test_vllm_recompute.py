@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from integrations.vllm import bugs
-from integrations.vllm.rig import BLOCK, running, saved_adapter
+from integrations.vllm.rig import BLOCK, running, saved_adapter, saved_adapter_files
 from tiny_models import tiny_model
 
 pytestmark = pytest.mark.slow
@@ -213,3 +213,69 @@ def test_a_convolutions_wrong_state_is_found_in_the_few_tokens_that_it_spoils():
         with mock.patch.object(state, "prepare_attn", forget_the_state):
             engine.generate({"victim": engine.text(5)}, 20)
         assert mismatches(engine) == [("victim", 1, 7, "decode")]
+
+
+def test_a_rerun_leaves_a_streamed_request_its_row_between_two_inputs():
+    from vllm import SamplingParams
+    from vllm.v1.request import Request
+
+    def send(name, new_tokens, resumable=False):
+        sampling = SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
+        engine.core.add_request(Request(name, engine.text(5), sampling, None, resumable=resumable))
+
+    def step(count):
+        for _ in range(count):
+            engine.core.post_step(engine.core.step_fn()[1])
+
+    with running(tiny_model("llama"), "abort", max_num_seqs=2, enable_prefix_caching=False) as engine:
+        send("session", 1, resumable=True), send("short", 2), send("takes its row", 12)
+        step(6)
+        send("session", 1, resumable=True)
+        with mock.patch(f"{PLANNER}._DUE_TOKENS", 1):
+            step(20)
+        assert (engine.findings(), engine.stats()["requests_recomputed"]) == ([], 2)
+
+
+def test_a_request_is_left_out_if_other_adapters_are_pinned_in_every_slot(tmp_path):
+    from vllm.lora.request import LoRARequest
+
+    own, pinned = (LoRARequest(str(seed), seed, saved_adapter_files(tmp_path / str(seed), seed)) for seed in (1, 2))
+    options = {"enable_lora": True, "max_lora_rank": 8, "max_loras": 1, "max_cpu_loras": 2}
+    with running(tiny_model("llama"), "abort", **options) as engine:
+        engine.add("keeps the engine busy", engine.text(4), 6)
+        engine.add("adapted", engine.text(4), 1, lora_request=own)
+        for _ in range(3):
+            engine.llm.llm_engine.step()
+        engine.llm.llm_engine.add_lora(pinned), engine.llm.llm_engine.pin_lora(2)
+        engine.drain()
+        assert engine.statuses()[-1].not_recomputed == {"whose adapter has no slot, since all are pinned": 1}
+
+
+def test_a_rerun_that_raises_leaves_no_row_behind():
+    with running(tiny_model("llama")) as engine:
+        prepare = engine.runner.prepare_attn
+
+        def fail_in_a_rerun(batch):
+            if batch.req_ids[0].startswith("kvcanary"):
+                raise MemoryError
+            return prepare(batch)
+
+        with mock.patch.object(engine.runner, "prepare_attn", fail_in_a_rerun):
+            engine.generate({"served": engine.text(4)}, 1)
+        assert (hidden_names(engine), "MemoryError()" in [each.failure for each in engine.statuses()]) == ([], True)
+
+
+def test_a_request_that_is_cancelled_while_the_engine_sleeps_is_forgotten():
+    with running(tiny_model("llama")) as engine:
+        llm = engine.llm.llm_engine
+        engine.add("kept", engine.text(5), 6)
+        llm.step(), llm.step()
+        engine.llm.sleep(level=1, mode="keep")
+        llm.abort_request(["kept"])
+        llm.step(), llm.step()
+        engine.llm.wake_up()
+        engine.generate({"before": (prompt := engine.text(BLOCK + 1))}, 1)
+        with torch.inference_mode():
+            next(engine.runner.get_model().parameters()).neg_()
+        engine.generate({"hit": prompt}, 1)  # which is found only if the engine is known to have been idle
+        assert engine.findings() == [("RECOMPUTE_MISMATCH", "hit")]

@@ -25,11 +25,11 @@ from kvcanary.integrations.vllm import needs
 LOSSES = {
     "_connector_finished": {needs.RECEIPTS},
     "_connectors": {needs.RECEIPTS},
-    "_free_request": {needs.RERUNS, needs.RECEIPTS},
+    "_free_request": {needs.RERUNS, needs.RECEIPTS, needs.ABORTS},
     "_get_new_block_ids_to_zero": {needs.RERUNS},
     "_k_scale": set(),
     "_load_adapter": {needs.ADAPTERS},
-    "_preempt_request": {needs.RECEIPTS},
+    "_preempt_request": {needs.RECEIPTS, needs.ABORTS},
     "_range_load": {needs.RECEIPTS},
     "_requests_to_connector": {needs.RECEIPTS},
     "_update_waiting_for_remote_kv": {needs.CONNECTORS},
