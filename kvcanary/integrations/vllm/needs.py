@@ -274,7 +274,11 @@ RELEASE = Release(
             *_of(_CORE, "add_request step_fn shutdown scheduler model_executor"),
             *_of("v1.executor.abstract:Executor", "collective_rpc(non_block)"),
         ],
-        REPLICAS: _of("v1.engine.core_client:DPAsyncMPClient", "get_output_async call_utility_all_async client_index"),
+        REPLICAS: [
+            *_of("v1.engine.core_client:DPAsyncMPClient", "get_output_async call_utility_all_async client_index"),
+            *_of("v1.engine.core_client:DPAsyncMPClient", "resources"),
+            *_of("v1.engine.core_client:BackgroundResources", "engine_dead"),
+        ],
         CONNECTORS: [
             *_of(_SCHEDULER, "_update_waiting_for_remote_kv"),
             *_of(_MANAGER, "allocate_slots(num_new_computed_tokens,num_external_computed_tokens)"),

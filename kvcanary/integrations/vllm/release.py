@@ -137,6 +137,11 @@ def is_first_server(client: Any) -> bool:
     return client.client_index == 0
 
 
+def have_engines_ended(client: Any) -> bool:
+    """Whether they were shut down, or one has died."""
+    return client.resources.engine_dead
+
+
 def keep_on_cores(name: str, method: Callable[..., Any]) -> None:
     """`ask_every_engine` calls what an engine's core has under this name."""
     from vllm.v1.engine.core import EngineCore

@@ -7,7 +7,6 @@ import asyncio
 import json
 import socket
 import weakref
-from contextlib import suppress
 from typing import Any
 
 from kvcanary.serving import status_files
@@ -16,11 +15,12 @@ from kvcanary.serving.settings import Settings
 from kvcanary.serving.status_files import WorkerStatus
 
 from .needs import RELEASE
-from .release import ask_every_engine
+from .release import ask_every_engine, have_engines_ended
 
 STATUSES = "kvcanary_statuses"  # what the server calls on each engine
 
 _SECONDS_BETWEEN_CALLS = 0.25
+_MOST_FAILED_CALLS = 20  # in a row. One that fails loses nothing, since the next fetches whole statuses
 
 
 def statuses_for(core: Any, servers_folder: str) -> str | None:
@@ -36,13 +36,23 @@ async def follow_engines(client: "weakref.ref[Any]", settings: Settings) -> None
     try:
         has_others = await _fetch(client())
     except Exception as error:  # vLLM passes on only the text of an engine's error
-        why = f"it lacks kvcanary or the KVCANARY variables, or did not answer: {error}"
-        Reporter(settings, RELEASE.name(), "a data-parallel engine").failed(why)
+        _report(settings, f"it lacks kvcanary or the KVCANARY variables, or did not answer: {error}")
         return
-    with suppress(Exception):
-        while has_others:
-            await asyncio.sleep(_SECONDS_BETWEEN_CALLS)
-            has_others = await _fetch(client())
+    failed_calls = 0
+    while has_others:
+        await asyncio.sleep(_SECONDS_BETWEEN_CALLS)
+        if client() is None or have_engines_ended(client()):
+            return
+        try:
+            has_others, failed_calls = await _fetch(client()), 0
+        except Exception as error:
+            failed_calls += 1
+            if failed_calls == _MOST_FAILED_CALLS:
+                _report(settings, f"its findings could not be fetched, so see its own log: {error}")
+
+
+def _report(settings: Settings, why: str) -> None:
+    Reporter(settings, RELEASE.name(), "a data-parallel engine").failed(why)
 
 
 async def _fetch(client: Any) -> bool:
