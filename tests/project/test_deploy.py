@@ -102,6 +102,12 @@ def test_every_query_of_the_dashboard_has_data_with_the_labels_that_it_shows(scr
     expect_results(queries, scrapes, tmp_path)
 
 
+def test_a_server_that_sends_nothing_is_not_shown_in_green():
+    """Grafana gives a missing value the colour of the first threshold, which has no value."""
+    stats = [panel["fieldConfig"]["defaults"] for panel in DASHBOARD["panels"] if panel["type"] == "stat"]
+    assert {stat["thresholds"]["steps"][0]["color"] for stat in stats} == {"gray", "blue"}
+
+
 def test_the_docs_list_every_metric(scrapes):
     listed = set(re.findall(r"`(kvcanary_\w+)`", (ROOT / "docs/serving.md").read_text()))
     assert listed == {name for name, _ in scrapes}
