@@ -179,15 +179,18 @@ class Guard:
             with self.lock:
                 self._do_chores()
 
-    def poll(self) -> None:
-        """Deliver the violations that have reached the host. It never waits, and any thread may call it."""
+    def poll(self, may_raise: bool = True) -> None:
+        """Deliver the violations that have reached the host. It never waits, and any thread may call it.
+
+        Without `may_raise`, one that must stop the engine is left for the next poll to raise.
+        """
         with self.lock:
             for pool in self._pools:
                 if pool.has_findings():
                     pool.canary.poll()
             if self._recent.steps <= 2:  # so that even a short life is on record
                 self._count()
-            if self._response.fatal:
+            if self._response.fatal and may_raise:
                 self._response.raise_fatal()
 
     def audit_exits(self, pages: Mapping[Canary, PagesByRequest]) -> None:

@@ -54,6 +54,9 @@ class ArrivalFindings:
             raise CanaryViolation(summarise([violation]), [violation])
         logger.error("%s", summarise([violation]))
 
+    def poll(self, may_raise: bool = True) -> None:
+        """The other engine has no canary whose findings could be late."""
+
     def does_not_check(self, text: str) -> None:
         """An arrival's outcome says the same."""
 

@@ -125,8 +125,20 @@ class WorkerTransfers:
             if self._unjudged and (taken := allocated_blocks(notes)):  # a server's verdict may come seconds late
                 for arrival in self._unjudged.values():
                     arrival.pages = [page for page in arrival.pages if page not in taken]
+            if self._unjudged and self._hits_an_unjudged_arrival(step):
+                self._take(self._checker.settle())
         self._notes, self._checkpoints, self._failed_blocks = notes, {}, set()
         self.arrive(notes.arrived)
+
+    def _hits_an_unjudged_arrival(self, step: ScheduledStep) -> bool:
+        """A GPU may still be reading the last step's loads, and their verdicts say what such a hit is worth."""
+        return any(
+            not set(arrival.pages).isdisjoint(blocks)
+            for request in step.scheduled_new_reqs
+            for name, arrival in self._unjudged.items()
+            if name != request.req_id
+            for blocks in request.block_ids
+        )
 
     def arrive(self, loads: list[RequestKV], has_states: bool = True) -> None:
         if not loads:
@@ -229,6 +241,7 @@ class WorkerTransfers:
             if is_done is not None:
                 is_done.synchronize()
             with self._guard.lock:
+                self._guard.poll(may_raise=False)  # a request that this step's checks have named gets no note
                 self._take(self._checker.settle(wait=False))
                 answer.outcomes, self._outcomes = self._outcomes, []
                 sound = list(filter(self._deserves_a_note, hand_overs))

@@ -61,6 +61,8 @@ class Overseer(Protocol):
 
     def found(self, violation: Violation, pages: Iterable[int] = ()) -> None: ...
 
+    def poll(self, may_raise: bool = True) -> None: ...
+
     def does_not_check(self, text: str) -> None: ...
 
     def add_to_totals(self, **counts: int) -> None: ...
@@ -163,6 +165,8 @@ class ArrivalChecker:
         waiting.extend((held, self._writer(held), runs) for runs in read)
 
     def _file(self, held: HeldKV, writer: Writer, runs: Runs) -> None:
+        runs.wait()  # and so for the checks of the forward that wrote them, which a GPU ends long after their launch
+        self._guard.poll(may_raise=False)
         if held.standing.is_reported:
             return
         form, heading = runs.reader.form, writer._replace(first_head=runs.reader.group.first_head).pack()

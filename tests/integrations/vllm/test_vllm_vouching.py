@@ -1,5 +1,6 @@
 """An arrival is good only if a sound request computed it under the weights that are due. Nothing is recomputed."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -40,7 +41,54 @@ def begin(engine, name, prompt):
         pass
 
 
+@contextmanager
+def late_findings():
+    """As on a GPU, the poll that follows a step's launch finds nothing yet."""
+    from kvcanary import Canary
+    from kvcanary.integrations.vllm.checker import PoolChecker
+
+    after_step = PoolChecker.after_step
+
+    def without_its_poll(*args):
+        with mock.patch.object(Canary, "poll"):
+            after_step(*args)
+
+    with mock.patch.object(PoolChecker, "after_step", without_its_poll):
+        yield
+
+
+def damage_a_cached_block(engine):
+    """The first of the only prompt that is cached."""
+    pool = engine.core.scheduler.kv_cache_manager.block_pool
+    (block,) = (each for each in pool.blocks if each.block_hash and each.block_hash_num_tokens == BLOCK)
+    flip_a_bit(engine.runner.kv_caches[0][block.block_id])
+
+
 class TestDamage:
+    def test_a_request_whose_last_step_is_reported_late_gets_no_receipts(self, engine, shelf):
+        engine.forget()
+        stem, _ = stored(engine, shelf, blocks=1)
+        finish_transfers(engine)
+        damage_a_cached_block(engine)
+        with late_findings():
+            engine.generate({"victim": (prompt := stem + engine.text(BLOCK))}, 1)
+        assert ("KV_CHANGED", "victim") in engine.findings()
+        assert load(engine, prompt) == "unverified"
+
+    def test_a_hit_on_an_arrival_that_is_still_being_read_waits_for_its_verdict(self, engine, shelf):
+        from kvcanary.serving.receipts.fingerprints import Runs
+
+        prompt, (_, second) = stored(engine, shelf, blocks=2)
+        flip_a_bit(layer := next(iter(second.values())))
+        engine.forget()
+        with mock.patch.object(Runs, "is_ready", False):
+            begin(engine, "loader", prompt)
+            engine.add("hits", longer := prompt + engine.text(BLOCK), 1)
+            engine.drain()
+        assert engine.findings() == [("ARRIVAL_CHANGED", "loader")]
+        flip_a_bit(layer)
+        assert load(engine, longer) == "unverified"
+
     def test_what_is_computed_on_a_hit_of_a_bad_arrival_gets_no_receipts(self, engine, shelf):
         prompt, (_, second) = stored(engine, shelf, blocks=2)
         flip_a_bit(layer := next(iter(second.values())))
@@ -214,7 +262,7 @@ def test_abort_asks_a_server_only_once_and_keeps_a_bad_prompt_from_any_store_tha
         assert load(engine, prompt, transfer={"do_remote_decode": True, "remote_engine_id": None}) is None
 
 
-def test_an_engine_that_prefills_sends_no_note_for_a_bad_arrival(shelf):
+def test_an_engine_that_prefills_sends_no_note_for_a_bad_arrival_or_a_damaged_hit(shelf):
     from shelf_connector import ShelfConnector
 
     def has_a_note(prompt):
@@ -231,3 +279,13 @@ def test_an_engine_that_prefills_sends_no_note_for_a_bad_arrival(shelf):
         assert has_a_note(prompt)
         flip_a_bit(next(iter(blocks[0].values())))
         assert not has_a_note(prompt)
+
+        prompt = engine.text(BLOCK + 3)
+        assert has_a_note(prompt)
+        damage_a_cached_block(engine)
+        with late_findings():
+            engine.add("victim", prompt, 1, transfer={"do_remote_decode": True})
+            while not (outputs := engine.llm.llm_engine.step()):
+                pass
+        assert "kvcanary" not in outputs[0].kv_transfer_params
+        assert ("KV_CHANGED", "victim") in engine.findings()

@@ -43,6 +43,9 @@ class Worker:
         self.violations.append(violation)
         self.dropped += pages
 
+    def poll(self, may_raise=True):
+        """It has no canary."""
+
     def does_not_check(self, text):
         self.gaps.append(text)
 
