@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvcanary.integrations.vllm import replicas
 from kvcanary.serving import status_files
 from kvcanary.serving.settings import Settings
 
@@ -35,6 +34,8 @@ def status(**reasons):
 
 @pytest.fixture
 def follow(tmp_path, monkeypatch):
+    from kvcanary.integrations.vllm import replicas  # it imports vLLM, which must wait for the rig's environment
+
     monkeypatch.setenv(status_files.VARIABLE, str(tmp_path))
     monkeypatch.setattr(replicas, "_SECONDS_BETWEEN_CALLS", 0)
 
