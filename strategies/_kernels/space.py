@@ -141,9 +141,10 @@ class KernelSpace:
         """With its other unusual settings made plain, as far as its work allows."""
         for axis_name, axis in self.axes.items():
             own = next((setting for setting in axis[1:] if setting.is_in(case)), None)
-            if own is not None and (kept := set(own.names or [axis_name]) & set(names)) != set(
-                own.names or [axis_name]
-            ):
+            if own is None:
+                continue
+            own_names = set(own.names or [axis_name])
+            if (kept := own_names & set(names)) != own_names:
                 with suppress(ValueError):
                     case = next((each for each in axis if set(each.names) == kept), own).applied_to(case)
         return case

@@ -1458,6 +1458,5 @@ class VllmWorker:
         tensors = []
         for _, weights in sorted(loaded.loras.items()):
             tensors += [weights.lora_a, weights.lora_b, torch.tensor(weights.scaling, device="cpu")]
-        return Lora(asked_for.lora_name, asked_for.lora_path, loaded.id), [
-            tensor for tensor in tensors if tensor is not None
-        ]
+        adapter = Lora(asked_for.lora_name, asked_for.lora_path, loaded.id)
+        return adapter, [tensor for tensor in tensors if tensor is not None]

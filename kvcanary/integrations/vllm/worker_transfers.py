@@ -132,13 +132,11 @@ class WorkerTransfers:
 
     def _hits_an_unjudged_arrival(self, step: ScheduledStep) -> bool:
         """A GPU may still be reading the last step's loads, and their verdicts say what such a hit is worth."""
-        return any(
-            not set(arrival.pages).isdisjoint(blocks)
-            for request in step.scheduled_new_reqs
-            for name, arrival in self._unjudged.items()
-            if name != request.req_id
-            for blocks in request.block_ids
-        )
+        for request in step.scheduled_new_reqs:
+            held = set[int]().union(*request.block_ids)
+            if any(not held.isdisjoint(each.pages) for name, each in self._unjudged.items() if name != request.req_id):
+                return True
+        return False
 
     def arrive(self, loads: list[RequestKV], has_states: bool = True) -> None:
         if not loads:
