@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-from live_vllm import DEFAULT, Controls, build, last_status
+from live_vllm import DEFAULT, Controls, build, last_status, wait_until_told
 
 
 class Job(NamedTuple):
@@ -65,9 +65,7 @@ if __name__ == "__main__":
     engine, generator = build("1b", "live_growth.MemoryControls"), random.Random(0)
     engine.collective_rpc("take_side", args=(DEFAULT,))
     serve(engine, Job(), generator)
-    print("Warm.", flush=True)
-    while arguments.wait_for and not arguments.wait_for.exists():
-        time.sleep(0.1)
+    wait_until_told(arguments.wait_for)
     print("| | Seconds | Seconds in hooks | MiB on the host | Peak MiB on the GPU |\n|---|---|---|---|---|")
     for each in JOBS:
         print(row(engine, each, generator), flush=True)

@@ -22,7 +22,7 @@ from typing import Any
 
 import psutil
 from intervals import loss_between_start_ups
-from live_vllm import FIRST_REQUESTS, MODELS
+from live_vllm import FIRST_REQUESTS, MODELS, wait_until_told
 
 from kvcanary.serving import status_files
 
@@ -131,9 +131,7 @@ def one_wave(options: dict[str, Any], loads: list[Load], rounds: int, wait_for: 
     engines = [StartUp(side, options) for side in _WAVE]
     try:
         warm_up(engines, loads)
-        print("Warm.", flush=True)
-        while wait_for and not wait_for.exists():
-            time.sleep(0.1)
+        wait_until_told(wait_for)
         measure(engines, loads, rounds)
     finally:
         for engine in engines:

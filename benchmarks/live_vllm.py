@@ -116,6 +116,13 @@ def build(model: str, controls: str = "live_vllm.Controls") -> Any:
     return llm
 
 
+def wait_until_told(file: Path | None) -> None:
+    """Several benchmarks can start their engines at once, and then take turns to measure."""
+    print("Warm.", flush=True)
+    while file and not file.exists():
+        time.sleep(0.1)
+
+
 def last_status() -> status_files.WorkerStatus:
     return status_files.statuses(status_files.folder())[-1]
 
@@ -177,8 +184,6 @@ if __name__ == "__main__":
     engine = build(arguments.model)
     for requests, prompt_tokens, _ in LOADS:
         tokens_a_second(engine, EVERY_REQUEST, requests, prompt_tokens, 4)
-    print("Warm.", flush=True)
-    while arguments.wait_for and not arguments.wait_for.exists():
-        time.sleep(0.1)
+    wait_until_told(arguments.wait_for)
     for each in LOADS:
         print(measure(engine, each, arguments.rounds * (2 if each[0] == 1 else 1)), flush=True)

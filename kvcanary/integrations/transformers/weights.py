@@ -23,7 +23,7 @@ class WeightsWatch:
 
     def were_written(self) -> bool:
         """Whether torch has counted a write since the last look. This takes microseconds."""
-        return sum(parameter._version for parameter in self._parameters) != self._writes
+        return _writes_to(self._parameters) != self._writes
 
     def is_worth_a_look(self) -> bool:
         return time.monotonic() >= self._next_look or self.were_written()
@@ -32,7 +32,7 @@ class WeightsWatch:
         """Since the last call. This takes milliseconds, and waits for the device."""
         began = time.monotonic()
         self._parameters = _counting(model)
-        self._writes = sum(parameter._version for parameter in self._parameters)
+        self._writes = _writes_to(self._parameters)
         before, self._signature = self._signature, _signature_of(model)
         self._next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME
         return before is not None and before != self._signature
@@ -47,10 +47,13 @@ def _counting(model: torch.nn.Module) -> list[torch.Tensor]:
     return [parameter for parameter in model.parameters() if not parameter.is_inference()]
 
 
+def _writes_to(parameters: list[torch.Tensor]) -> int:
+    return sum(parameter._version for parameter in parameters)
+
+
 def counted_changes(model: torch.nn.Module) -> object:
     """It differs after any write that torch counts, and after a switch to another adapter. It reads no weight."""
-    writes = sum(parameter._version for parameter in _counting(model))
-    return writes, set(map(release.adapter_choice, model.modules()))
+    return _writes_to(_counting(model)), set(map(release.adapter_choice, model.modules()))
 
 
 def _signature_of(model: torch.nn.Module) -> object:

@@ -1,5 +1,6 @@
 """What the scheduler tells its workers with each step, beyond what vLLM does."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
@@ -152,6 +153,11 @@ class StepNotes:
 
 def allocated_blocks(notes: StepNotes) -> set[int]:
     return {block for is_allocated, blocks in notes.pages if is_allocated for block in blocks}
+
+
+def holds_any(block_ids: Iterable[Iterable[int]], blocks: set[int]) -> bool:
+    """Whether a request has one of `blocks`, in any layer group."""
+    return bool(blocks) and not all(map(blocks.isdisjoint, block_ids))
 
 
 def _salt(request: VllmRequest) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from .notes import RequestKV, StepNotes, allocated_blocks
+from .notes import RequestKV, StepNotes, allocated_blocks, holds_any
 from .release import ScheduledStep
 
 
@@ -25,6 +25,6 @@ class SpoiledRequests:
             self._blocks -= allocated_blocks(notes)
 
     def __contains__(self, kv: RequestKV) -> bool:
-        if self._blocks and not all(map(self._blocks.isdisjoint, kv.block_ids)):
+        if holds_any(kv.block_ids, self._blocks):
             self._names.add(kv.name)  # for a window lets go of its blocks
         return kv.name in self._names

@@ -10,6 +10,7 @@ from kvcanary.serving.patches import ReportingPatches
 from kvcanary.serving.status_files import Victims
 
 from . import needs
+from .notes import holds_any
 from .release import VllmRequest, VllmScheduler, largest_among_twins
 
 # A finding may name a request that has already finished. The openings of so many requests are remembered.
@@ -62,7 +63,7 @@ class Aborter:
         spoiled = set[int]().union(*(scheduler.blocks_in_flight(name) for name in victims if scheduler.request(name)))
         if not spoiled:
             return set()
-        return {name for name in scheduler.names() if not all(map(spoiled.isdisjoint, scheduler.blocks_of(name)))}
+        return {name for name in scheduler.names() if holds_any(scheduler.blocks_of(name), spoiled)}
 
     def drop_kv(self, name: str, pages: set[int]) -> None:
         """Of a request that has finished."""

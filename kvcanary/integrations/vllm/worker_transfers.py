@@ -17,7 +17,7 @@ from kvcanary.serving.uploads import upload
 
 from . import needs
 from .checker import PoolChecker
-from .notes import RequestKV, StepNotes, TransferAnswer, allocated_blocks, portable
+from .notes import RequestKV, StepNotes, TransferAnswer, allocated_blocks, holds_any, portable
 from .pools import PoolPlan
 from .release import NULL_BLOCK, CacheGroup, ForwardBatch, Lora, ScheduledStep, VllmWorker, answering_later
 from .spoiled import SpoiledRequests
@@ -132,11 +132,14 @@ class WorkerTransfers:
 
     def _hits_an_unjudged_arrival(self, step: ScheduledStep) -> bool:
         """A GPU may still be reading the last step's loads, and their verdicts say what such a hit is worth."""
-        for request in step.scheduled_new_reqs:
-            held = set[int]().union(*request.block_ids)
-            if any(not held.isdisjoint(each.pages) for name, each in self._unjudged.items() if name != request.req_id):
-                return True
-        return False
+        if not step.scheduled_new_reqs:
+            return False
+        loaded = {name: set(arrival.pages) for name, arrival in self._unjudged.items()}
+        return any(
+            name != request.req_id and holds_any(request.block_ids, pages)
+            for request in step.scheduled_new_reqs
+            for name, pages in loaded.items()
+        )
 
     def arrive(self, loads: list[RequestKV], has_states: bool = True) -> None:
         if not loads:
@@ -202,7 +205,7 @@ class WorkerTransfers:
             self._take(self._checker.settle(wait=self._worker.is_a_twin))
 
     def _has_failed(self, kv: RequestKV) -> bool:
-        return bool(self._failed_blocks) and not all(map(self._failed_blocks.isdisjoint, kv.block_ids))
+        return holds_any(kv.block_ids, self._failed_blocks)
 
     def _vouch_for(self, written: list[RequestKV]) -> None:
         staying = [each for each in written if not each.hands_over and self._deserves_receipts(each)]
