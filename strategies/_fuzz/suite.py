@@ -20,6 +20,7 @@ from . import shrinking
 
 # A worker gives back GPU memory past this, since others share the GPU.
 _KEPT_BYTES = 1 << 30
+_bytes_in_use: dict[torch.device, int] = {}  # by something else in this process, such as a user's model
 
 # Equal for failures that are probably one bug. Shrinking keeps to its first item.
 Cause = tuple[str, ...]
@@ -82,10 +83,19 @@ class Property:
             torch.cuda.synchronize(device)  # so that a lost context is blamed on the case that lost it
         with _journal.pinned(case):
             reached = Counter(self.check(case, device))
-        if device.type == "cuda" and torch.cuda.memory_reserved(device) > _KEPT_BYTES:
-            gc.collect()
-            torch.cuda.empty_cache()
+        if device.type == "cuda":
+            _give_memory_back(device)
         return reached
+
+
+def _give_memory_back(device: torch.device) -> None:
+    """Collecting takes as long as many cases, so memory that it could not free last time is no reason to try again."""
+    reserved = torch.cuda.memory_reserved(device)
+    _bytes_in_use[device] = min(_bytes_in_use.get(device, 0), reserved)
+    if reserved > _bytes_in_use[device] + _KEPT_BYTES:
+        gc.collect()
+        torch.cuda.empty_cache()
+        _bytes_in_use[device] = torch.cuda.memory_reserved(device)
 
 
 @dataclass(frozen=True)
