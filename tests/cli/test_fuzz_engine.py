@@ -221,7 +221,7 @@ class Engine(Scheduler):
         self.draft = Canary(num_slots=8, capacities=sizing.capacities, track_allocations=True, mode="log")
 
     def submit(self, request):
-        self.draft.free(torch.tensor([3]))
+        self.draft.free(torch.tensor([3], device=self.draft.device))
         self.draft.poll()
         super().submit(request)
 """)

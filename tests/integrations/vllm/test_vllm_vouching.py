@@ -135,7 +135,7 @@ class TestDamage:
             connector._requests[request.request_id] = request, keys
             return request.num_tokens - 1, False
 
-        shelf.is_async = False
+        shelf.is_async = shelf.loads_by_layer = False  # on a GPU, a forward of one token is a graph
         prompt, (_, second) = stored(engine, shelf, blocks=2)
         flip_a_bit(second[max(second)])
         with mock.patch.object(ShelfConnector, "get_num_new_matched_tokens", all_but_the_last_token):

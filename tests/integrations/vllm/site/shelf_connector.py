@@ -11,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 @dataclass
 class Shelf:
     blocks: dict = field(default_factory=dict)  # by (group, salt, tokens): each layer's bytes, by its name
+    loads_by_layer: bool = True  # unless it is asynchronous. A replayed CUDA graph asks for no layer
     is_async: bool = True  # else each layer is loaded as the forward comes to it
     fails_from: int | None = None  # a block of each load. The connector says that the rest have failed
     saves_every_state: bool = False  # also where no step ended, so that the block table has only the null block
@@ -95,7 +96,7 @@ class ShelfConnector(KVConnectorBase_V1, SupportsHMA):
         if shelf.fails_from is not None:
             self._failed |= {block for _, block in moves.loads[shelf.fails_from :]}
             del moves.loads[shelf.fails_from :]
-        if moves.loading:
+        if moves.loading or not shelf.loads_by_layer:
             for name in self._caches:
                 self._load(name)
             moves.loads.clear()
