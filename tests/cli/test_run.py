@@ -45,6 +45,7 @@ def run(program, *flags):
         (CHECKS.replace("ranks=1", "ranks=2") + CHECKS.replace("rank=0, ranks=1", "rank=1, ranks=2"), 0, "clean."),
         (CHECKS + "worker.counted({'tokens_written': 7}, True, {status_files.UNSETTLED_SUSPECTS: 1})", 2, "differed"),
         (CHECKS + "worker.counted({'tokens_written': 7}, True, {status_files.ABANDONED_SUSPECTS: 1})", 2, "differed"),
+        (CHECKS + "worker.counted({'tokens_written': 7}, True, {status_files.NOISY_SUSPECTS: 1})", 2, "differed"),
         (ATTACHES, 2, "no step was checked"),
         (CHECKS + WORKER + "worker.failed('it broke')", 2, "a worker was not guarded"),
         (CHECKS + WORKER, 2, "a worker was not guarded"),
@@ -52,7 +53,7 @@ def run(program, *flags):
         (CHECKS + NO_DESCRIPTORS + COUNTS_AGAIN, 2, "could not write its status"),
         (CHECKS + NO_DESCRIPTORS + COUNTS_AGAIN + DESCRIPTORS_AGAIN + COUNTS_AGAIN, 0, "clean."),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_the_verdict(program, status, last_line, capfd):
     assert run(program) == status

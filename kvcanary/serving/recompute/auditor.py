@@ -35,6 +35,7 @@ class _Case:
     ticket: Ticket
     served: dict[str, Sketch]
     reruns: dict[Stage, dict[str, Sketch]] = field(default_factory=dict)
+    is_far_off: bool = False  # in some layer group, from both of its plain reruns
 
 
 class Auditor:
@@ -92,7 +93,7 @@ class Auditor:
             return Verdict.SUSPECT if found or is_stale else Verdict.AGREES
         self._since_control = 0
         if not found:
-            return Verdict.AGREES
+            return Verdict.TOO_NOISY if case.is_far_off else Verdict.AGREES
         self._guard.found(min(found, key=lambda violation: (violation.layer, violation.position)))
         return Verdict.CONFIRMED
 
@@ -111,6 +112,7 @@ class Auditor:
             self._noise.setdefault(group, deque(maxlen=_REMEMBERED_CONTROLS)).append(own)
             limits = judge.limits(Levels(*np.maximum(own, usual or own)), is_own=True)
             from_both = np.minimum(errors, errors_between(values, reruns[Stage.CONTROL]))
+            case.is_far_off |= judge.is_far_off(from_both, bounds)
             excess = judge.first_excess(from_both, bounds, limits)
             # A chunked run reads the cache too, and may share the request's bug. So the fresh run alone can convict.
             excess = excess or judge.first_excess(errors, bounds, Levels(*np.multiply(limits, _FRESH_ALONE_MARGIN)))

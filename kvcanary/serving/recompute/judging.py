@@ -28,6 +28,9 @@ _LEAST_FOR_A_STATE, _LEAST_FOR_A_DEEP_STATE, _LEAST_AFTER_A_JUMP = 0.25, 0.5, 0.
 _GROSS, _GROSS_RUN_MARGIN, _GROSS_TOKEN_MARGIN = 0.8, 2, 3
 # Other requests' noise never excuses more than this. A request that is further off gets control runs of its own.
 _MOST_EXCUSED = 0.5
+# A fault that spoils the reruns too would pass for noise. So in the first layers, where rounding has had little time to
+# grow, no noise excuses a run that is further off than the larger of these. The second is in units of rounding.
+_MOST_IN_A_SHALLOW_LAYER, _MOST_ROUNDINGS_IN_A_SHALLOW_LAYER = 0.3, 32
 _QUANTISED_PRECISION = 2**-5
 _TF32_PRECISION = 2**-10
 _LARGEST_ERROR = 1e6  # stands for NaN and infinity
@@ -128,12 +131,17 @@ class Judge:
         # Only an embedding comes before the first layer. An encoder of images comes first, and is as deep as a model.
         self._is_first = (self._layers == 0) & (not has_media)
         self._may_jump = ~self._is_first & (numerics.has_experts or has_media)
+        coarsest = max(self._rounding, self._storage.max())
+        most = max(_MOST_IN_A_SHALLOW_LAYER, _MOST_ROUNDINGS_IN_A_SHALLOW_LAYER * coarsest)
+        has_little_before_it = self._is_shallow & (self._layers < _SHALLOW_LAYERS) & (not has_media)
+        self._most_for_a_run = np.where(has_little_before_it, most, np.inf)
 
     def limits(self, noise: Levels | None, is_own: bool) -> Levels:
         """Infinity where a test does not apply. `is_own` says that the noise was measured on this very request."""
         noise = noise or Levels(np.zeros(len(self._layers)), np.zeros(len(self._layers)))
         run = np.minimum(_RUN_MARGIN * noise.run, np.maximum(_GROSS, _GROSS_RUN_MARGIN * noise.run))
         token = np.minimum(_TOKEN_MARGIN * noise.token, np.maximum(_GROSS, _GROSS_TOKEN_MARGIN * noise.token))
+        run = np.minimum(run, self._most_for_a_run)
         if not is_own:
             run, token = np.minimum(run, _MOST_EXCUSED), np.minimum(token, _MOST_EXCUSED)
         is_shallow, never = self._is_shallow, np.full(len(self._layers), np.inf)
@@ -147,6 +155,12 @@ class Judge:
         # The first layer's limit is known in advance, so no fault in the reruns can raise it.
         first = _LEAST_IN_FIRST_LAYER * self._rounding + self._storage
         return Levels(np.where(self._is_first, first, token), np.where(self._is_first, first, np.maximum(least, run)))
+
+    def is_far_off(self, errors: np.ndarray, bounds: Sequence[int]) -> bool:
+        """Whether a run or a state is too far off to be called right, however much the reruns differ."""
+        parts = len(self._layers)
+        limits = Levels(np.full(parts, _GROSS if self._is_state else np.inf), np.full(parts, _MOST_EXCUSED))
+        return self.first_excess(errors, bounds, limits) is not None
 
     def first_excess(self, errors: np.ndarray, bounds: Sequence[int], limits: Levels) -> Excess | None:
         """In the lowest layer that has one. `bounds` part the tokens by where their KV came from."""

@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ..requests import FinishedRequest, RequestId
-from ..status_files import ABANDONED_SUSPECTS, STILL_WAITING, UNSETTLED_SUSPECTS
+from ..status_files import ABANDONED_SUSPECTS, NOISY_SUSPECTS, STILL_WAITING, UNSETTLED_SUSPECTS
 
 # The default budget, in tokens of prefill. The opening allowance covers a test-sized run whole.
 OPENING_TOKENS = 1 << 17
@@ -46,8 +46,9 @@ class Verdict(IntEnum):
 
     NOT_COMPARED = 0
     AGREES = 1
-    SUSPECT = 2
-    CONFIRMED = 3  # and that rank has reported it
+    TOO_NOISY = 2  # it is far off, and so are its reruns from each other
+    SUSPECT = 3
+    CONFIRMED = 4  # and that rank has reported it
 
 
 class Ticket(NamedTuple):
@@ -202,6 +203,8 @@ class Planner:
         """If the verdict is `CONFIRMED` in "abort" mode, the adapter drops that request's KV from the prefix cache."""
         if verdict == Verdict.NOT_COMPARED:
             self.drop(rerun, "with no KV that could be compared")
+        elif verdict == Verdict.TOO_NOISY:
+            self.drop(rerun, NOISY_SUSPECTS)
         elif verdict == Verdict.SUSPECT:
             if self._opening_left <= 0:
                 self._credit -= self._cost_of(rerun.request, _CONTROL_CHUNKS)

@@ -69,12 +69,28 @@ def test_prompts_that_are_embeddings_are_told_apart():
         assert ("WRONG_PREFIX", "victim:foreign_row") in ask("neighbour", "victim:foreign_row")
 
 
+_PLAIN_WINDOWS = {"swa_full_tokens_ratio": 1.0, "attention_backend": "torch_native"}
+
+
+def serve_past_the_window(engine):
+    """Slots that leave the window are freed in one pool only, so the two pools' slots then differ."""
+    for turn in range(3):
+        engine.generate({f"r{turn}-{number}": engine.text(50) for number in range(3)}, 4)
+    return {reason for reason, _ in engine.findings()}
+
+
+def test_sglangs_plain_attention_reads_a_window_by_the_other_pools_slots():
+    """A real bug. It spoils the reruns too, and each in another way."""
+    with running("gemma2", **_PLAIN_WINDOWS) as engine:
+        assert serve_past_the_window(engine) == {"RECOMPUTE_MISMATCH"}
+
+
 def test_a_sliding_window_pool():
-    # SGLang's plain attention reads this pool by the other's slots, so the two must be as large.
-    with running("gemma2", swa_full_tokens_ratio=1.0, attention_backend="torch_native") as engine:
+    with running("gemma2", variables={"RIG_WINDOW_SLOTS": "1"}, **_PLAIN_WINDOWS) as engine:
         assert "sliding-window" in engine.coverage()
         assert "TorchNativeAttnBackend derives from req_to_token" in engine.coverage("not_covered")
         assert engine.serve_a_mix(12)["cached_tokens"]
+        assert serve_past_the_window(engine) == set()
         assert_still_checked(engine, "window_released_early", "RESERVED_SLOT")
         assert_recomputed(engine, "wrong_scale_in_the_window")
 

@@ -8,6 +8,7 @@ from kvcanary.serving.guard import Guard
 from kvcanary.serving.recompute import Auditor, LayerGroup, Numerics, Planner, Span, Stage
 from kvcanary.serving.requests import FinishedRequest
 from kvcanary.serving.settings import Settings
+from kvcanary.serving.status_files import NOISY_SUSPECTS
 
 LAYERS, TOKENS = 8, 96
 
@@ -51,6 +52,10 @@ class Model:
             planner.finish(order, *self.auditor.compare([(order.number, int(order.stage), spans)]))
         self.progress = planner.progress()
         return self.guard.report().violations[before:]
+
+
+def from_layer(first, noise):
+    return torch.where(torch.arange(LAYERS) >= first, noise, 0.005).view(-1, 1, 1, 1)
 
 
 @pytest.fixture
@@ -123,7 +128,7 @@ def test_a_bug_that_the_chunked_reruns_share_is_found(model):
 
 
 def test_one_noisy_request_does_not_excuse_the_next(model):
-    toy = model(noise=0.3)
+    toy = model(noise=from_layer(4, 0.3))
     assert toy.audit(toy.compute()) == ()
     toy.noise = 0.005
     served = toy.compute()
@@ -167,6 +172,35 @@ def test_sketches_that_wait_are_bounded_in_bytes(model, monkeypatch):
 def test_reruns_that_disagree_do_not_blind_the_first_layer(model):
     toy = model()
     assert [each.layer for each in toy.audit(toy.draw(), rerun=lambda stage: toy.draw())] == [0]
+
+
+@pytest.mark.parametrize("has_experts", [False, True])
+@pytest.mark.parametrize("layer", [1, 3])
+def test_a_fault_that_spoils_every_rerun_is_not_taken_for_noise_in_a_shallow_layer(model, layer, has_experts):
+    toy = model(noise=from_layer(layer, 0.3), has_experts=has_experts)
+    assert [each.layer for _ in range(3) for each in toy.audit(toy.compute())] == [layer] * 3
+
+
+@pytest.mark.parametrize("options", [{"dtype": torch.float8_e4m3fn}, {"is_quantised": True}, {"has_scans": True}])
+def test_coarse_numbers_and_recurrent_layers_may_be_that_noisy(model, options):
+    toy = model(noise=0.25, **options)
+    assert (toy.audit(toy.compute()), toy.progress["totals"]["requests_recomputed"]) == ((), 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"noise": from_layer(4, 0.6)},
+        {"noise": from_layer(1, 0.6), "dtype": torch.float8_e4m3fn},
+        {"noise": from_layer(1, 2), "is_state": True},
+    ],
+    ids=["deep layers", "fp8", "a state"],
+)
+def test_where_noise_could_be_that_large_the_request_is_neither_reported_nor_cleared(model, options):
+    toy = model(**options)
+    for _ in range(3):
+        assert toy.audit(toy.compute()) == ()
+        assert (toy.progress["totals"]["requests_recomputed"], toy.progress["causes"]) == (0, {NOISY_SUSPECTS: 1})
 
 
 @pytest.mark.parametrize("value", [0, torch.nan, torch.inf])

@@ -55,6 +55,8 @@ def prepare():
         _give_gemma_a_window_pool()
     if os.environ.get("RIG_WHOLE_WINDOW"):
         _mend_tritons_window()
+    if os.environ.get("RIG_WINDOW_SLOTS"):
+        _mend_plain_attentions_window()
     if os.environ.get("RIG_NGRAMS"):  # without sgl_kernel, its trees need the Triton kernel that SGLang has for XPUs
         import_module("sglang.kernels.ops.speculative.reconstruct_tree")._is_xpu = True
         import_module("sglang.srt.speculative.ngram_worker")._is_cpu = False  # the Triton backend reads a full mask
@@ -115,6 +117,24 @@ def _mend_tritons_window():
             self.window_lengths = {name: length + 1 for name, length in self.window_lengths.items()}
 
     backend.__init__ = start_with_the_whole_window
+
+
+def _mend_plain_attentions_window():
+    """It writes a window's KV to that pool's own slots, but reads it by the slots of the pool of full attention."""
+    backend = import_module("sglang.srt.layers.attention.torch_native_backend").TorchNativeAttnBackend
+
+    def by_the_windows_slots(attend):
+        def mended(self, query, output, keys, values, table, *args, **kwargs):
+            if kwargs["sliding_window_size"] is not None:
+                written = self.swa_out_cache_loc
+                self.init_forward_metadata(SimpleNamespace(out_cache_loc=table.flatten().long()))  # which translates
+                table, self.swa_out_cache_loc = self.swa_out_cache_loc.view(table.shape), written
+            return attend(self, query, output, keys, values, table, *args, **kwargs)
+
+        return mended
+
+    for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+        setattr(backend, name, by_the_windows_slots(getattr(backend, name)))
 
 
 def _let_plain_attention_read_hnd():
