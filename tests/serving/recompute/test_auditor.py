@@ -32,6 +32,8 @@ class Model:
         return self.truth + self.draw() * self.noise * (torch.arange(LAYERS) > 0).view(-1, 1, 1, 1)
 
     def spans(self, kv, start=0):
+        if self.dtype.itemsize == 1:  # on a GPU, a larger number would become NaN
+            kv = kv.clamp(torch.finfo(self.dtype).min, torch.finfo(self.dtype).max)
         views = [(number, KVView(layer.clone())) for number, layer in enumerate(kv.to(self.device, self.dtype))]
         slots = torch.arange(start, kv.shape[1], device=self.device)
         return [Span(LayerGroup("all", views, self.is_state), slots, TOKENS - 1 if self.is_state else start)]
