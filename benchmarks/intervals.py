@@ -9,17 +9,11 @@ from scipy import stats
 
 
 def loss_in_pairs(rates: Sequence[float], plain_rates: Sequence[float]) -> str:
-    """Each rate has a plain twin, which was measured just before it or after it."""
-    return _loss(rates, plain_rates, stats.ttest_rel(np.log(rates), np.log(plain_rates)))
+    """Each rate has a plain twin, which was measured just before it or after it.
 
-
-def loss_between_start_ups(rates: Sequence[float], plain_rates: Sequence[float]) -> str:
-    """Each rate is of an engine of its own."""
-    return _loss(rates, plain_rates, stats.ttest_ind(np.log(rates), np.log(plain_rates), equal_var=False))
-
-
-def _loss(rates: Sequence[float], plain_rates: Sequence[float], test: "stats.TtestResult") -> str:
-    """This is a mean. A median would hide a cost that comes seldom, as a rerun's does."""
+    This is a mean. A median would hide a cost that comes seldom, as a rerun's does.
+    """
     loss = 1 - statistics.geometric_mean(rates) / statistics.geometric_mean(plain_rates)
+    test = stats.ttest_rel(np.log(rates), np.log(plain_rates))
     most, least = (1 - math.exp(bound) for bound in test.confidence_interval())
     return f"{loss:.2%} ({least:.2%} to {most:.2%})"

@@ -1,10 +1,11 @@
 """What the switch costs a live SGLang, beside SGLang's own canary: python benchmarks/live_sglang.py. It needs a GPU.
 
 Engines of Llama 1B's shape, with dummy weights, share the GPU and take turns at the same prompts. Those whose turn it
-is not are stopped. Start-ups differ more than rounds do, so each side has two engines in each of several waves. A
-short request wakes the engine before each timing, and the timing ends with another, which must wait for the exit
-audits. The warm-up spends recomputation's opening allowance. With recompute=1, which has one engine in a wave, a
-timing also waits for every rerun.
+is not are stopped. Start-ups differ more than rounds do, so each side has two engines in each of several waves. The
+host's speed drifts from wave to wave, so each engine is set against those that took their turns next to it. A short
+request wakes the engine before each timing, and the timing ends with another, which must wait for the exit audits. The
+warm-up spends recomputation's opening allowance, and compiles what the loads need. With recompute=1, which has one
+engine in a wave, a timing also waits for every rerun.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from intervals import loss_between_start_ups
+from intervals import loss_in_pairs
 from live_vllm import FIRST_REQUESTS, MODELS, wait_until_told
 
 from kvcanary.serving import status_files
@@ -97,9 +98,9 @@ class StartUp:
 
 
 def warm_up(engines: list[StartUp], loads: list[Load]) -> None:
-    for seed, (requests, prompt_tokens, new_tokens) in enumerate(loads, 1 << 30):
+    for seed, load in enumerate(loads, 1 << 30):
         for engine in engines:
-            engine.pipe.send(((requests, prompt_tokens, min(new_tokens, 4)), seed))
+            engine.pipe.send((load, seed))
     for engine in engines:
         for _ in loads:
             engine.pipe.recv()
@@ -122,7 +123,7 @@ def table(engines: list[StartUp], loads: list[Load]) -> str:
     rows = [["Tokens a second", *("{} x {} + {}".format(*load) for load in loads)], ["---"] * (1 + len(loads))]
     rows += [[side, *(f"{statistics.mean(rates(side, load)):,.0f}" for load in loads)] for side in SIDES]
     for side, other in ((THEIRS, PLAIN), (OURS, PLAIN), (OURS, THEIRS)):
-        losses = [loss_between_start_ups(rates(side, load), rates(other, load)) for load in loads]
+        losses = [loss_in_pairs(rates(side, load), rates(other, load)) for load in loads]
         rows += [[f"What {side} loses against {other}", *losses]]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
