@@ -196,6 +196,24 @@ tests:
               summary: "a has requests that wait to be recomputed, and recomputes none"
               description: "The pool may never have room for a rerun. Until it has, only the exact checks run."
 
+  - name: the first suspect that was not cleared, and not an old one or another cause
+    interval: 1m
+    input_series:
+      - series: 'kvcanary_requests_passed_over_total{instance="a", worker="rank 0", cause="that differed, and could not be run again"}'
+        values: _x45 1x15
+      - series: 'kvcanary_requests_passed_over_total{instance="b", worker="rank 0", cause="that differed, and could not be run again"}'
+        values: 1x60
+      - series: 'kvcanary_requests_passed_over_total{instance="c", worker="rank 0", cause="beyond the share"}'
+        values: 1+1x60
+    alert_rule_test:
+      - eval_time: 50m
+        alertname: KVCanarySuspectsNotCleared
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, worker: rank 0, cause: "that differed, and could not be run again"}
+            exp_annotations:
+              summary: "a has served requests that differed, and could not be run again"
+              description: "Their answers may be wrong: kvcanary could not tell a fault from rounding."
+
   - name: arrivals that are mostly unverified, and not a server with few such or with no arrivals
     interval: 1m
     input_series:

@@ -72,6 +72,17 @@ groups:
           summary: "{{ $labels.instance }} has requests that wait to be recomputed, and recomputes none"
           description: "The pool may never have room for a rerun. Until it has, only the exact checks run."
 
+      # A cause has no series until its first request, so `increase` would miss that one.
+      - alert: KVCanarySuspectsNotCleared
+        expr: |
+          kvcanary_requests_passed_over_total{cause=~"that differed.*"}
+          unless kvcanary_requests_passed_over_total == kvcanary_requests_passed_over_total offset 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has served requests {{ $labels.cause }}"
+          description: "Their answers may be wrong: kvcanary could not tell a fault from rounding."
+
       - alert: KVCanaryArrivalsUnverified
         expr: rate(kvcanary_tokens_unverified_total[30m]) > 0.5 * rate(kvcanary_tokens_arrived_total[30m])
         for: 1h

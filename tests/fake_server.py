@@ -39,6 +39,8 @@ def note(name, text):
 
 
 def post():
+    if "noisy" in QUIRKS and strikes["any"] > int(QUIRKS["after"]):
+        status.not_recomputed = {status_files.NOISY_SUSPECTS: 1}
     if "unguarded" not in QUIRKS:
         status_files.post(FOLDER / "worker.json", status)
 

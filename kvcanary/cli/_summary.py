@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..serving.sinks import describe
-from ..serving.status_files import UNCLEARED_SUSPECTS, WorkerStatus
+from ..serving.status_files import NO_VERDICT_ON_A_SUSPECT, UNCLEARED_SUSPECTS, WorkerStatus
 from ._numbers import counted
 
 _SHOWN = 10  # violations
@@ -92,7 +92,7 @@ class Summary:
         if not any(each.has_checked for each in self.workers):
             return "no step was checked"
         if any(each.not_recomputed.keys() & UNCLEARED_SUSPECTS for each in self.workers):
-            return "a request differed from its rerun, and that was never confirmed or cleared"
+            return NO_VERDICT_ON_A_SUSPECT
         for ranks in {each.ranks for each in self.workers}:
             heard = len({each.rank for each in self.workers if each.ranks == ranks})
             if heard < ranks:

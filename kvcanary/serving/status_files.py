@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "KVCANARY_BOARD"
-# The two causes of `WorkerStatus.not_recomputed` that leave a run with no verdict.
+# The causes of `WorkerStatus.not_recomputed` that leave a run with no verdict.
 UNSETTLED_SUSPECTS = "that differed, and were still waiting to be confirmed"
 ABANDONED_SUSPECTS = "that differed, and could not be run again"
 NOISY_SUSPECTS = "that differed widely, as their reruns did from each other"
 UNCLEARED_SUSPECTS = (UNSETTLED_SUSPECTS, ABANDONED_SUSPECTS, NOISY_SUSPECTS)
+NO_VERDICT_ON_A_SUSPECT = "a request differed from its rerun, and that was never confirmed or cleared"
 STILL_WAITING = "still waiting"
 
 # What a worker counts of its traffic, and what each count is of.

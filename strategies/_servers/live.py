@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from kvcanary import validation
+from kvcanary.serving.status_files import NO_VERDICT_ON_A_SUSPECT, UNCLEARED_SUSPECTS
 from kvcanary.serving.traffic import VOCAB_SIZE, Passage, ServerTraffic, TimedRequest
 
 from .client import NO_ANSWER, Reply, ServedModel, ServerClient
@@ -359,6 +360,8 @@ class LiveServer:
             return self._why_stopped
         if self.counts.total("violations_total") > self.first_counts.total("violations_total"):
             return "the server keeps finding damage from before this run: restart it"
+        if self.tally.passed_over.keys() & UNCLEARED_SUSPECTS:
+            return NO_VERDICT_ON_A_SUSPECT
         if self.command and (gap := self.command.gap()):
             return gap
         if not self.is_settled:

@@ -185,6 +185,12 @@ def test_a_running_server_that_stops_checking_or_serving_gets_no_verdict(fake, q
     assert (status, why in output.splitlines()[-1]) == (2, True)
 
 
+def test_a_running_server_that_cannot_clear_a_suspect_gets_no_verdict(fake):
+    fake.start("noisy", "after=2")
+    status, output = fake.fuzz()
+    assert (status, "never confirmed or cleared" in output.splitlines()[-1]) == (2, True)
+
+
 def test_a_crash_before_the_control_fault_is_planted_is_a_finding(fake):
     status, output = fake.fuzz("--json", *fake.command("dies_of_the_control"))
     (finding,) = json.loads(output)["findings"]

@@ -12,7 +12,7 @@ from kvcanary.checks import Checks
 from kvcanary.report import require_clean
 from kvcanary.serving.settings import Settings, from_environment
 from kvcanary.serving.sinks import Sink, sinks_of_the_switch
-from kvcanary.serving.status_files import WorkerStatus
+from kvcanary.serving.status_files import NO_VERDICT_ON_A_SUSPECT, UNCLEARED_SUSPECTS, WorkerStatus
 from kvcanary.violation_log import logger
 
 from .hooks import Hooks, attach_is_open
@@ -67,8 +67,10 @@ class Attachment:
         return [text for text in checks_that_are_off().values() if text in announced] if announced else []
 
     def assert_clean(self) -> None:
-        """Raise `CanaryViolation` if anything was ever found, or if nothing was checked."""
+        """Raise `CanaryViolation` if anything was ever found, a suspect was never cleared, or nothing was checked."""
         require_clean(self.report(), "did the model generate inside attach()?")
+        if any(status.not_recomputed.keys() & UNCLEARED_SUSPECTS for status in list(self._sink.statuses.values())):
+            raise CanaryViolation(f"kv-canary: {NO_VERDICT_ON_A_SUSPECT}")
 
     def sweep(self) -> None:
         """Check the KV bytes of every live slot, cached prefixes included, in each engine that has not stopped."""

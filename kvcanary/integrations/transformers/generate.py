@@ -6,6 +6,7 @@ When a decoding loop ends, and before `generate` returns, its cache is compared 
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -152,7 +153,9 @@ class _FinishedCall:
         if (embeddings := prompt.prompts.embeddings) is not None:
             arguments = {**prompt.prompts.arguments, EMBEDDINGS: embeddings}
             prompt = prompt._replace(prompts=Prompts(prompt.prompts.tokens, arguments))
-        if self.recomputer.differ(self._model, self, rerun, prompt, with_hooks):
+        differs_from_the_whole = partial(self.recomputer.differ, self._model, self, rerun, with_hooks=with_hooks)
+        # A fault may make every forward differ, even from another of the same length.
+        if differs_from_the_whole(prompt) and not differs_from_the_whole(self.batch([rerun])):
             return "whose prompt's KV is not the same in a longer forward"
         return None
 

@@ -65,7 +65,7 @@ class _Comparison:
     def run_with_excuses(self, model: Any, served: Served, reruns: Sequence[Rerun]) -> dict[int, _Outcome]:
         outcomes: dict[int, _Outcome] = dict(self.run(model, served, reruns))
         for rerun in reruns:
-            if isinstance(outcomes[rerun.number], Violation) and (excuse := served.excuse(rerun, self._with_hooks)):
+            if _is_a_mismatch(outcomes[rerun.number]) and (excuse := served.excuse(rerun, self._with_hooks)):
                 outcomes[rerun.number] = excuse
         return outcomes
 
@@ -125,7 +125,7 @@ class ColdForwardChecker:
     def _outcomes(self, model: Any, served: Served, reruns: Sequence[Rerun]) -> dict[int, _Outcome]:
         outcomes, again = self._plain.run_with_excuses(model, served, reruns), []
         for rerun in reruns:
-            if isinstance(outcomes[rerun.number], Violation) and (hooks := self._served_with.get(rerun.number)):
+            if _is_a_mismatch(outcomes[rerun.number]) and (hooks := self._served_with.get(rerun.number)):
                 if hooks == programs_hooks(model):
                     again.append(rerun)
                 else:
@@ -138,7 +138,11 @@ class ColdForwardChecker:
         shapes = [shape for shape in served.shapes if shape.kind == "attention"]
         (spans,) = comparison.spans(model, shapes, other)
         comparison.auditor.keep([(ticket, spans)])
-        return isinstance(comparison.run(model, served, [rerun])[rerun.number], Violation)
+        return _is_a_mismatch(comparison.run(model, served, [rerun])[rerun.number])
+
+
+def _is_a_mismatch(outcome: _Outcome) -> bool:
+    return isinstance(outcome, Violation) or outcome is Verdict.TOO_NOISY
 
 
 def _numbers(reruns: Sequence[Rerun]) -> list[int]:

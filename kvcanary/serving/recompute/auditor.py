@@ -35,7 +35,7 @@ class _Case:
     ticket: Ticket
     served: dict[str, Sketch]
     reruns: dict[Stage, dict[str, Sketch]] = field(default_factory=dict)
-    is_far_off: bool = False  # in some layer group, from both of its plain reruns
+    is_far_off: bool = False  # in some layer group, from its plain reruns
 
 
 class Auditor:
@@ -86,7 +86,7 @@ class Auditor:
         finite = [group for group in shared if _reruns_are_finite(case, group)]
         found = [violation for group in finite if (violation := self._mismatch(case, group))]
         if not found and (finite != shared or not shared):
-            return Verdict.NOT_COMPARED
+            return Verdict.TOO_NOISY if stage is Stage.COARSE and finite != shared else Verdict.NOT_COMPARED
         if stage is Stage.FRESH:
             self._since_control += 1
             is_stale = bool(self._noise) and self._since_control % _CONTROL_EVERY == 0
@@ -108,11 +108,13 @@ class Auditor:
         if Stage.COARSE not in reruns:
             excess = judge.first_excess(errors, bounds, judge.limits(usual, is_own=False))
         else:
-            own = noise_in(errors_between(reruns[Stage.COARSE], reruns[Stage.CONTROL]))
-            self._noise.setdefault(group, deque(maxlen=_REMEMBERED_CONTROLS)).append(own)
+            between_controls = errors_between(reruns[Stage.COARSE], reruns[Stage.CONTROL])
+            own = noise_in(between_controls)
+            if not judge.is_far_off(between_controls, bounds):  # or a fault would excuse the next requests' errors
+                self._noise.setdefault(group, deque(maxlen=_REMEMBERED_CONTROLS)).append(own)
             limits = judge.limits(Levels(*np.maximum(own, usual or own)), is_own=True)
             from_both = np.minimum(errors, errors_between(values, reruns[Stage.CONTROL]))
-            case.is_far_off |= judge.is_far_off(from_both, bounds)
+            case.is_far_off |= judge.is_far_off(np.maximum(from_both, errors / _FRESH_ALONE_MARGIN), bounds)
             excess = judge.first_excess(from_both, bounds, limits)
             # A chunked run reads the cache too, and may share the request's bug. So the fresh run alone can convict.
             excess = excess or judge.first_excess(errors, bounds, Levels(*np.multiply(limits, _FRESH_ALONE_MARGIN)))

@@ -157,9 +157,9 @@ class Judge:
         return Levels(np.where(self._is_first, first, token), np.where(self._is_first, first, np.maximum(least, run)))
 
     def is_far_off(self, errors: np.ndarray, bounds: Sequence[int]) -> bool:
-        """Whether a run or a state is too far off to be called right, however much the reruns differ."""
-        parts = len(self._layers)
-        limits = Levels(np.full(parts, _GROSS if self._is_state else np.inf), np.full(parts, _MOST_EXCUSED))
+        """Whether KV is too far off to be called right, however much the reruns differ."""
+        one_token_counts = self._is_state | ((self._most_for_a_run < _GROSS) & ~self._may_jump)
+        limits = Levels(np.where(one_token_counts, _GROSS, np.inf), np.full(len(self._layers), _MOST_EXCUSED))
         return self.first_excess(errors, bounds, limits) is not None
 
     def first_excess(self, errors: np.ndarray, bounds: Sequence[int], limits: Levels) -> Excess | None:

@@ -7,6 +7,7 @@ import threading
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -23,6 +24,7 @@ from transformers import cache_utils
 
 from kvcanary import CanaryViolation, Reason
 from kvcanary.integrations.transformers import attach, cold_forward, release
+from kvcanary.serving.recompute import Auditor, Verdict
 
 CACHE = "cache" if HAS_SECTORS else "past_key_values"
 ALONE = (20,)
@@ -339,6 +341,40 @@ def test_a_hook_that_steers_the_model_is_part_of_it():
     model = new_model("llama")
     model.model.layers[0].mlp.register_forward_hook(lambda module, arguments, output: output + 3)
     assert_clean(checked(model), 2)
+
+
+def spoil_every_forward(model, layer):
+    """Each in another way. It draws nothing from torch, which a rerun would take for dropout."""
+    mlp, random = model.model.layers[layer].mlp, np.random.default_rng(0)
+    mlp.forward = lambda hidden: torch.from_numpy(random.normal(0, 100, hidden.shape)).to(hidden)
+
+
+def test_a_fault_that_spoils_every_forward_is_not_taken_for_a_model_that_looks_ahead():
+    spoil_every_forward(model := new_model("llama"), 0)
+    assert first_finding(checked(model, ALONE))[1] == 1
+
+
+def test_such_a_fault_in_a_deep_layer_is_not_called_clean():
+    model = new_model("llama", num_hidden_layers=6)
+    with attach("log") as canary:
+        generate(model, ALONE)
+        canary.assert_clean()
+        spoil_every_forward(model, 4)
+        generate(model, ALONE)
+    with pytest.raises(CanaryViolation, match="never confirmed or cleared"):
+        canary.assert_clean()
+
+
+def test_a_hook_is_tried_though_the_reruns_without_it_were_too_noisy_to_judge():
+    model = new_model("llama")
+    model.model.layers[0].mlp.register_forward_hook(lambda module, arguments, output: output + 3)
+    compare = Auditor.compare
+
+    def never_confirms(auditor, reruns):
+        return [Verdict.TOO_NOISY if each is Verdict.CONFIRMED else each for each in compare(auditor, reruns)]
+
+    with mock.patch.object(Auditor, "compare", never_confirms):
+        assert_clean(checked(model), 2)
 
 
 def test_weights_that_have_been_replaced_are_not_kept():

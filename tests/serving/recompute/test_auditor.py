@@ -205,6 +205,35 @@ def test_where_noise_could_be_that_large_the_request_is_neither_reported_nor_cle
         assert (toy.progress["totals"]["requests_recomputed"], toy.progress["causes"]) == (0, {NOISY_SUSPECTS: 1})
 
 
+@pytest.mark.parametrize("tokens", [slice(93, None), slice(20, 27), slice(None, None, 3)], ids=str)
+def test_a_few_tokens_that_differ_in_every_run_are_not_cleared(model, tokens):
+    def spoilt(*_):
+        kv = toy.compute()
+        kv[1:, tokens] = toy.draw()[1:, tokens]
+        return kv
+
+    toy = model()
+    assert (toy.audit(spoilt(), rerun=spoilt), toy.progress["causes"]) == ((), {NOISY_SUSPECTS: 1})
+
+
+@pytest.mark.parametrize("last", ["foreign", "NaN"])
+def test_a_suspect_is_not_cleared_by_a_control_run_that_shares_its_bug_and_another_that_is_spoilt(model, last):
+    toy = model()
+    served, coarse = toy.compute(), toy.compute()
+    served[4:], coarse[4:] = toy.draw()[4:], toy.draw()[4:] if last == "foreign" else torch.nan
+    reruns = {Stage.FRESH: toy.compute(), Stage.CONTROL: served, Stage.COARSE: coarse}
+    assert (toy.audit(served, rerun=reruns.get), toy.progress["causes"]) == ((), {NOISY_SUSPECTS: 1})
+
+
+def test_the_noise_of_a_fault_is_not_remembered(model):
+    toy = model(noise=from_layer(4, 0.6))
+    toy.audit(toy.compute())
+    toy.noise = 0.005
+    served = toy.compute()
+    served[5:, 80:] *= 1.35
+    assert [each.layer for each in toy.audit(served)] == [5]
+
+
 @pytest.mark.parametrize("value", [0, torch.nan, torch.inf])
 def test_a_window_is_compared_where_both_hold_it(model, value):
     toy = model()
