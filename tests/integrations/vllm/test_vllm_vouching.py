@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 from integrations.vllm.loading import arrivals, finish_transfers, load
-from integrations.vllm.rig import BLOCK, running, saved_adapter_files
+from integrations.vllm.rig import BLOCK, ON_GPU, running, saved_adapter_files
 from integrations.vllm.stores import SHELF, flip_a_bit, stored
 from receipt_server import receipt_server
 from tiny_models import tiny_model
@@ -135,7 +135,9 @@ class TestDamage:
             connector._requests[request.request_id] = request, keys
             return request.num_tokens - 1, False
 
-        shelf.is_async = shelf.loads_by_layer = False  # on a GPU, a forward of one token is a graph
+        # On a GPU, a forward of one token is a graph. On a CPU that token rounds differently when it is computed alone,
+        # which would hide the flipped bit, but a load by layer puts the stored token back over it.
+        shelf.is_async, shelf.loads_by_layer = False, not ON_GPU
         prompt, (_, second) = stored(engine, shelf, blocks=2)
         flip_a_bit(second[max(second)])
         with mock.patch.object(ShelfConnector, "get_num_new_matched_tokens", all_but_the_last_token):
