@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..serving.sinks import describe
-from ..serving.status_files import NO_VERDICT_ON_A_SUSPECT, UNCLEARED_SUSPECTS, WorkerStatus
+from ..serving.status_files import NO_VERDICT_ON_A_SUSPECT, WorkerStatus
 from ._numbers import counted
 
 _SHOWN = 10  # violations
@@ -91,7 +91,7 @@ class Summary:
             return "nothing attached. The command ran no vLLM, SGLang or transformers engine that loaded kvcanary"
         if not any(each.has_checked for each in self.workers):
             return "no step was checked"
-        if any(each.not_recomputed.keys() & UNCLEARED_SUSPECTS for each in self.workers):
+        if any(each.has_uncleared_suspects for each in self.workers):
             return NO_VERDICT_ON_A_SUSPECT
         for ranks in {each.ranks for each in self.workers}:
             heard = len({each.rank for each in self.workers if each.ranks == ranks})

@@ -81,6 +81,10 @@ class WorkerStatus:
     incidents: list[dict[str, Any]] = field(default_factory=list)  # the id, time, reason, layers and case of the latest
 
     @property
+    def has_uncleared_suspects(self) -> bool:
+        return not self.not_recomputed.keys().isdisjoint(UNCLEARED_SUSPECTS)
+
+    @property
     def pending_recomputations(self) -> int:
         return sum(self.not_recomputed.get(cause, 0) for cause in (STILL_WAITING, UNSETTLED_SUSPECTS))
 

@@ -12,7 +12,7 @@ from kvcanary.checks import Checks
 from kvcanary.report import require_clean
 from kvcanary.serving.settings import Settings, from_environment
 from kvcanary.serving.sinks import Sink, sinks_of_the_switch
-from kvcanary.serving.status_files import NO_VERDICT_ON_A_SUSPECT, UNCLEARED_SUSPECTS, WorkerStatus
+from kvcanary.serving.status_files import NO_VERDICT_ON_A_SUSPECT, WorkerStatus
 from kvcanary.violation_log import logger
 
 from .hooks import Hooks, attach_is_open
@@ -69,7 +69,7 @@ class Attachment:
     def assert_clean(self) -> None:
         """Raise `CanaryViolation` if anything was ever found, a suspect was never cleared, or nothing was checked."""
         require_clean(self.report(), "did the model generate inside attach()?")
-        if any(status.not_recomputed.keys() & UNCLEARED_SUSPECTS for status in list(self._sink.statuses.values())):
+        if any(status.has_uncleared_suspects for status in list(self._sink.statuses.values())):
             raise CanaryViolation(f"kv-canary: {NO_VERDICT_ON_A_SUSPECT}")
 
     def sweep(self) -> None:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -35,7 +35,11 @@ class _Case:
     ticket: Ticket
     served: dict[str, Sketch]
     reruns: dict[Stage, dict[str, Sketch]] = field(default_factory=dict)
-    is_far_off: bool = False  # in some layer group, from its plain reruns
+
+
+class _GroupResult(NamedTuple):
+    violation: Violation | None
+    is_far_off: bool  # from the plain reruns. It is known only after the control runs
 
 
 class Auditor:
@@ -84,7 +88,8 @@ class Auditor:
             return Verdict.SUSPECT
         shared = [group for group in case.served if _is_shared(case, group)]
         finite = [group for group in shared if _reruns_are_finite(case, group)]
-        found = [violation for group in finite if (violation := self._mismatch(case, group))]
+        results = [self._judge_group(case, group) for group in finite]
+        found = [each.violation for each in results if each.violation]
         if not found and (finite != shared or not shared):
             return Verdict.TOO_NOISY if stage is Stage.COARSE and finite != shared else Verdict.NOT_COMPARED
         if stage is Stage.FRESH:
@@ -93,11 +98,11 @@ class Auditor:
             return Verdict.SUSPECT if found or is_stale else Verdict.AGREES
         self._since_control = 0
         if not found:
-            return Verdict.TOO_NOISY if case.is_far_off else Verdict.AGREES
+            return Verdict.TOO_NOISY if any(each.is_far_off for each in results) else Verdict.AGREES
         self._guard.found(min(found, key=lambda violation: (violation.layer, violation.position)))
         return Verdict.CONFIRMED
 
-    def _mismatch(self, case: _Case, group: str) -> Violation | None:
+    def _judge_group(self, case: _Case, group: str) -> _GroupResult:
         served, (start, end) = case.served[group], _shared_positions(case, group)
         values = served.between(start, end)
         reruns = {stage: sketches[group].between(start, end) for stage, sketches in case.reruns.items()}
@@ -106,7 +111,7 @@ class Auditor:
         bounds = sorted({0, end - start, *(each.start - start for each in stretches if start < each.start < end)})
         errors, usual = errors_between(values, reruns[Stage.FRESH]), self._usual_noise(group)
         if Stage.COARSE not in reruns:
-            excess = judge.first_excess(errors, bounds, judge.limits(usual, is_own=False))
+            excess, is_far_off = judge.first_excess(errors, bounds, judge.limits(usual, is_own=False)), False
         else:
             between_controls = errors_between(reruns[Stage.COARSE], reruns[Stage.CONTROL])
             own = noise_in(between_controls)
@@ -114,14 +119,14 @@ class Auditor:
                 self._noise.setdefault(group, deque(maxlen=_REMEMBERED_CONTROLS)).append(own)
             limits = judge.limits(Levels(*np.maximum(own, usual or own)), is_own=True)
             from_both = np.minimum(errors, errors_between(values, reruns[Stage.CONTROL]))
-            case.is_far_off |= judge.is_far_off(np.maximum(from_both, errors / _FRESH_ALONE_MARGIN), bounds)
+            is_far_off = judge.is_far_off(np.maximum(from_both, errors / _FRESH_ALONE_MARGIN), bounds)
             excess = judge.first_excess(from_both, bounds, limits)
             # A chunked run reads the cache too, and may share the request's bug. So the fresh run alone can convict.
             excess = excess or judge.first_excess(errors, bounds, Levels(*np.multiply(limits, _FRESH_ALONE_MARGIN)))
         if excess is None:
-            return None
+            return _GroupResult(None, is_far_off)
         position = start + excess.offset
-        return Violation(
+        violation = Violation(
             Reason.RECOMPUTE_MISMATCH,
             self._guard.steps,
             position=position,
@@ -132,6 +137,7 @@ class Auditor:
             error=excess.error,
             limit=excess.limit,
         )
+        return _GroupResult(violation, is_far_off)
 
     def _usual_noise(self, group: str) -> Levels | None:
         return Levels(*np.median(self._noise[group], axis=0)) if group in self._noise else None
