@@ -34,20 +34,24 @@ def over_nixl(model, role, mode="log", **options):
         yield engine
 
 
-def overwrite(worker, block):
+def overwrite(worker, layer, block_ids):
+    """The request's last block in that layer alone."""
+    runner = worker.model_runner
+    groups = [group.layer_names for group in runner.kv_cache_config.kv_cache_groups]
+    (group,) = [number for number, names in enumerate(groups) if any(f"layers.{layer}." in name for name in names)]
     with torch.inference_mode():
-        worker.model_runner.kv_caches[-1][block].normal_()
+        runner.kv_caches[layer][block_ids[group][-1]].view(torch.uint8).bitwise_xor_(1)
     if ON_GPU:  # no stream orders the other engine's read after this
         torch.cuda.synchronize()
 
 
 def prefill(model, options, pipe):
     with over_nixl(model, "kv_producer", **options) as engine:
-        for prompt, salt, is_reused in iter(pipe.recv, None):
+        for prompt, salt, reused_layer in iter(pipe.recv, None):
             engine.add("sender", prompt, 1, salt=salt, transfer={"do_remote_decode": True, "do_remote_prefill": False})
             parameters = engine.drain()["sender"].kv_transfer_params
-            if is_reused:  # as if its lease had ended, and another request had got a block of it
-                engine.llm.collective_rpc(overwrite, args=(parameters["remote_block_ids"][-1][-1],))
+            if reused_layer is not None:  # as if its lease had ended, and another request had got a block of it
+                engine.llm.collective_rpc(overwrite, args=(reused_layer, parameters["remote_block_ids"]))
             pipe.send(json.dumps(parameters))  # as a router passes them on
 
 
@@ -60,8 +64,8 @@ def prefilling(model, **options):
         (child := context.Process(target=prefill, args=(model, options, theirs))).start()
     theirs.close()
 
-    def hand_over(prompt, salt=None, is_reused=False):
-        ours.send((prompt, salt, is_reused))
+    def hand_over(prompt, salt=None, reused_layer=None):
+        ours.send((prompt, salt, reused_layer))
         assert ours.poll(_PATIENCE), "the engine that prefills hangs"
         return json.loads(ours.recv())
 

@@ -28,8 +28,19 @@ def test_a_hand_over_to_one_rank(ranks):
         assert load(engine, prompt, transfer=hand_over(other)) == "FOREIGN_ARRIVAL"
         assert (engine.last.outputs[0].finish_reason, list(engine.last.outputs[0].token_ids)) == ("error", [])
         assert load(engine, prompt, salt="b", transfer=hand_over(prompt, salt="a")) == "FOREIGN_ARRIVAL"
-        assert load(engine, other, transfer=hand_over(other, is_reused=True)) == "ARRIVAL_CHANGED"
+        assert load(engine, other, transfer=hand_over(other, reused_layer=1)) == "ARRIVAL_CHANGED"
 
         from_an_unguarded_engine = hand_over(prompt)
         del from_an_unguarded_engine["kvcanary"]
         assert load(engine, prompt, transfer=from_an_unguarded_engine) == "unverified"
+
+
+@on_request
+def test_a_convolutions_state_is_handed_over_too(monkeypatch):
+    monkeypatch.setenv("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
+    model = tiny_model("lfm2")  # whose first layer has the state
+    with prefilling(model) as hand_over, over_nixl(model, "kv_consumer", "abort") as engine:
+        prompt, other = engine.text(2 * BLOCK + 5), engine.text(2 * BLOCK + 5)
+        assert load(engine, prompt, transfer=hand_over(prompt)) == "good"
+        assert load(engine, prompt, transfer=hand_over(other)) == "FOREIGN_ARRIVAL"
+        assert load(engine, other, transfer=hand_over(other, reused_layer=0)) == "ARRIVAL_CHANGED"
