@@ -6,11 +6,12 @@ import pytest
 import torch
 from integrations.vllm.loading import load
 from integrations.vllm.nixl_pair import over_nixl, prefilling
-from integrations.vllm.rig import BLOCK, on_request
+from integrations.vllm.rig import BLOCK, ON_GPU, on_request
 from tiny_models import tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("nixl"), reason="nixl is not installed")]
 needs_two_devices = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this layer's kernels on a GPU only")
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[on_request, needs_two_devices])])
@@ -36,9 +37,10 @@ def test_a_hand_over_to_one_rank(ranks):
 
 
 @on_request
-def test_a_convolutions_state_is_handed_over_too(monkeypatch):
+@pytest.mark.parametrize("kind", ["lfm2", pytest.param("granitemoehybrid", marks=needs_gpu)])
+def test_a_recurrent_state_is_handed_over_too(kind, monkeypatch):
     monkeypatch.setenv("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
-    model = tiny_model("lfm2")  # whose first layer has the state
+    model = tiny_model(kind)  # whose first layer has the state
     with prefilling(model) as hand_over, over_nixl(model, "kv_consumer", "abort") as engine:
         prompt, other = engine.text(2 * BLOCK + 5), engine.text(2 * BLOCK + 5)
         assert load(engine, prompt, transfer=hand_over(prompt)) == "good"
