@@ -33,6 +33,11 @@ def free_gpu_memory() -> list[int]:
     return json.loads(probe.stdout.splitlines()[-1]) if probe.returncode == 0 else []
 
 
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def gpu_seats(free_bytes: list[int]) -> list[int]:
     """A GPU index for each worker that fits, dealt round the GPUs. If none fits, the emptiest GPU gets one."""
     seats = [free // _WORKER_BYTES for free in free_bytes]

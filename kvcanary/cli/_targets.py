@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
@@ -87,7 +86,7 @@ def local_seats(device: str | None, count: int | None) -> list[int | None]:
         free = [0] * gpu + [max(1, free[gpu])]
     seats = environment.gpu_seats(free)
     if count is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = environment.cores()
         count = min(cores, len(seats), _WORKERS_A_GPU * len(set(seats))) if seats else cores
     return [seats[number % len(seats)] if seats else None for number in range(count)]
 

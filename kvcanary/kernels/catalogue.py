@@ -86,17 +86,14 @@ def variants(
 
 
 def all_variants() -> list[Variant]:
-    """Those of every canary under the current tuning.
-
-    A kernel's variants take about as long as each other to compile. They lie together, so that dealing the list round
-    gives workers even shares. The slowest come first, since a worker parses its kernels one at a time.
-    """
+    """Those of every canary under the current tuning. The slowest to compile come first, so that none ends late."""
     tuning = current_tuning()
     widths = (*tuning.kv_widths, None)
     every = [variants(tuning, width, unowned=on, long_rows=False) for width in widths for on in (False, True)]
     every.append(variants(tuning, tuning.kv_widths[-1]))
     distinct = dict.fromkeys(each for found in every for each in found.values())
-    slowest = [verify_kernel, fingerprint_kernel, states_kernel]
+    slowest = [verify_kernel, fingerprint_kernel, states_kernel, begin_kernel]
+    slowest += [audit_slots_kernel, search_states_kernel, retake_shares_kernel, sum_watched_kernel]
     kernels = list(dict.fromkeys([*slowest, *(variant.kernel for variant in distinct)]))
     return sorted(distinct, key=lambda variant: kernels.index(variant.kernel))
 

@@ -1,24 +1,33 @@
 """Spreads the compiling of the kernels over a campaign's workers. A live engine never imports this."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 import triton
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
+from .. import environment
 from . import launch
 
 
-def compile_a_share(variants: Sequence[launch.Variant], index: int, count: int, device: torch.device) -> None:
-    """For one of `count` processes that start together. On return, Triton's cache has the others' shares too.
+def compile_together(variants: Sequence[launch.Variant], workers: int, device: torch.device) -> None:
+    """For one of several `workers` that start together. On return, Triton's cache has every variant.
 
-    Without the wait, each process would start on the slowest kernels again as soon as its own share was done.
+    Between them they keep one thread for each core, which takes the next variant that nobody has. More threads would
+    slow the longest compile, for which all must wait.
     """
-    folder = Path(triton.knobs.cache.dir)
-    locks = [FileLock(folder / f"kvcanary-share-{number}-of-{count}.lock") for number in range(count)]
-    with locks[index]:
-        launch.load(variants[index::count], device)
+    folder = Path(triton.knobs.cache.dir, "kvcanary-locks")
+    locks = [FileLock(folder / f"{number}.lock") for number in range(len(variants))]
+
+    def compile_unless_taken(variant: launch.Variant, lock: FileLock) -> None:
+        with suppress(Timeout), lock.acquire(blocking=False):
+            launch.load([variant], device)
+
+    with ThreadPoolExecutor(triton.cdiv(environment.cores(), workers)) as threads:
+        list(threads.map(compile_unless_taken, variants, locks))
     for lock in locks:
         with lock:
             pass

@@ -97,6 +97,16 @@ class _KernelSource(ASTSource):
             return super().make_ir(*arguments, **keywords)
 
 
+_hashing = threading.Lock()
+
+
+def _hash_triton_once() -> None:
+    """Each cache key has a hash of Triton's whole library, which threads that begin together would each work out."""
+    if TESTED:
+        with _hashing:
+            triton.runtime.cache.triton_key()
+
+
 @dataclass(frozen=True)
 class Variant:
     kernel: Kernel
@@ -117,6 +127,7 @@ class Variant:
         options: dict[str, Any] = {"num_warps": self.num_warps}
         if target.backend == "cuda":
             options |= {"maxnreg": self.max_registers, "launch_pdl": constants.get("OVERLAP", False)}
+        _hash_triton_once()
         return triton.compile(_KernelSource(self.kernel.function, self.kernel.signature, constants), target, options)
 
 

@@ -108,10 +108,10 @@ def own_suite(config: WorkerConfig, device: torch.device) -> Suite:
         raise validation.error(f"the kernels cannot run on {device}: {obstacle}")
     from kvcanary.kernels import launch
     from kvcanary.kernels.catalogue import all_variants
-    from kvcanary.kernels.compiling import compile_a_share
+    from kvcanary.kernels.compiling import compile_together
 
     if not launch.INTERPRETED:
-        compile_a_share(all_variants(), config.index, config.count, device)
+        compile_together(all_variants(), config.count, device)
     launch.load(all_variants(), device)
     where = "interpreted on the CPU" if launch.INTERPRETED else f"compiled for {torch.cuda.get_device_name(device)}"
     if device.type == "cuda":

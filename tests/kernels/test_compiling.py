@@ -9,38 +9,47 @@ import pytest
 pytest.importorskip("triton", reason="Triton is not available on this platform")
 
 
-def test_a_process_waits_for_the_shares_that_others_are_compiling(monkeypatch, tmp_path):
+def test_a_worker_takes_what_another_has_not_begun_and_waits_for_the_rest(monkeypatch, tmp_path):
     from kvcanary.kernels import launch
-    from kvcanary.kernels.compiling import compile_a_share
+    from kvcanary.kernels.compiling import compile_together
 
     has_begun, may_end, loaded = Event(), Event(), []
 
-    def load(share, device):
-        if "slow" in share:
+    def load(variants, worker):
+        if variants == ["slow"]:
             has_begun.set()
             may_end.wait(60)
-        loaded.append(share)
+        loaded.append((worker, *variants))
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "not yet made"))
     monkeypatch.setattr(launch, "load", load)
+    one_thread_each = 1024
     with ThreadPoolExecutor() as threads:
-        threads.submit(compile_a_share, ["slow", "b", "c"], 0, 2, None)
+        threads.submit(compile_together, ["slow", "b", "c"], one_thread_each, "first")
         assert has_begun.wait(60)
-        other = threads.submit(compile_a_share, ["slow", "b", "c"], 1, 2, None)
-        was_waiting = bool(wait([other], timeout=0.3).not_done)
+        other = threads.submit(compile_together, ["slow", "b", "c"], one_thread_each, "second")
+        was_waiting, meanwhile = bool(wait([other], timeout=1).not_done), list(loaded)
         may_end.set()
         other.result()
-    assert (was_waiting, sorted(loaded)) == (True, [["b"], ["slow", "c"]])
+    assert (was_waiting, meanwhile) == (True, [("second", "b"), ("second", "c")])
 
 
-@pytest.mark.parametrize("count", [4, 8, 16])
-def test_each_kernels_variants_are_dealt_evenly(count):
+def test_threads_that_compile_together_hash_triton_once(monkeypatch):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from kvcanary.kernels import launch
     from kvcanary.kernels.catalogue import all_variants
 
-    kernels = [variant.kernel for variant in all_variants()]
-    for kernel in kernels:
-        dealt = [kernels[index::count].count(kernel) for index in range(count)]
-        assert max(dealt) - min(dealt) <= 1
+    if not launch.TESTED:
+        pytest.skip("kvcanary uses none of this Triton's internals")
+    key = triton.runtime.cache.triton_key
+    key.cache_clear()
+    monkeypatch.setattr(launch, "_KernelSource", MagicMock())
+    monkeypatch.setattr(triton, "compile", lambda *arguments: key())
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda variant: variant.compile(GPUTarget("cuda", 90, 32)), all_variants()[:4]))
+    assert key.cache_info().misses == 1
 
 
 def test_launchers_are_made_while_a_slow_kernel_still_compiles(monkeypatch):
