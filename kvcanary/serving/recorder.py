@@ -114,11 +114,11 @@ class TrafficRecorder:
             self._gone_tokens -= self._gone.popleft().prompt_length
 
     def end(self, request_id: RequestId, new_tokens: int, was_cancelled: bool = False) -> None:
+        if request := self.find(request_id):
+            request.new_tokens, request.was_cancelled = new_tokens, was_cancelled
         self.release(request_id)
         self.situations["request"] += 1
         self.situations["cancel"] += was_cancelled
-        if request := self.find(request_id):
-            request.new_tokens, request.was_cancelled = new_tokens, was_cancelled
 
     def find(self, request_id: Hashable) -> RecordedRequest | None:
         """The latest with this id: a client may use one id again."""

@@ -1,5 +1,6 @@
 """What is known of each request: its salt, how its KV came, and what its own tokens say that it must read."""
 
+import functools
 from array import array
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -99,9 +100,10 @@ class ServedRequests:
         reached the host.
         """
         digests, tokens, unknown = array("q"), array("q"), array("q", [-1])
+        digest_of_nothing = functools.cache(functools.partial(prefix_digest, ()))  # most requests share their salt
         for request, start, length in chunks:
-            own = release.own_tokens(request)
-            digests.append(prefix_digest(own[:start], self.salt(request)))
+            own, salt = release.own_tokens(request), self.salt(request)
+            digests.append(prefix_digest(own[:start], salt) if start else digest_of_nothing(salt))
             new = own[start : start + length]
             tokens += new + unknown * (length - len(new))
         return PrefillExpectations(*upload([digests + array("q", [0]) * decoding, tokens + unknown * decoding], device))

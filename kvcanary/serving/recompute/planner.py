@@ -124,7 +124,8 @@ class Planner:
 
     def skip(self, tokens: int, cause: str) -> None:
         """Count a finished request that is not recomputed. `cause` follows a number, as in "3 with beams"."""
-        self._totals.update(requests_not_recomputed=1, tokens_not_recomputed=tokens)
+        self._totals["requests_not_recomputed"] += 1
+        self._totals["tokens_not_recomputed"] += tokens
         self._causes[cause] += 1
 
     def _place_for(self, request: FinishedRequest) -> int:
