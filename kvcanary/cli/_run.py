@@ -79,7 +79,10 @@ def _wait(child: subprocess.Popen[bytes], watch: ProcessWatch) -> int:
         before = signal.pthread_sigmask(signal.SIG_BLOCK, keys := {signal.SIGINT, signal.SIGQUIT})
         looks_at = time.monotonic() + _LOOK_SECONDS
         while child.poll() is None:
-            if (sent := signal.sigtimedwait(keys, 0.05)) and sent.si_code <= 0:  # by a process, and not the kernel
+            # Not `sigtimedwait`: if it is interrupted past its deadline, Python returns a made-up signal.
+            if keys.isdisjoint(signal.sigpending()):
+                time.sleep(0.05)
+            elif (sent := signal.sigwaitinfo(keys)).si_code <= 0:  # by a process, and not the kernel
                 child.send_signal(sent.si_signo)
             if time.monotonic() >= looks_at:
                 watch.look()

@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -195,6 +196,19 @@ def test_a_signal_reaches_the_command_and_the_summary_still_comes(number):
         process.send_signal(number)
         assert process.wait(60) == 3
         assert process.stderr.read().endswith(b"kv-canary: clean.\n")
+
+
+def test_being_stopped_and_continued_sends_the_command_no_signal():
+    program = CHECKS + "print(flush=True); sys.stdin.read()"
+    command = [sys.executable, "-m", "kvcanary", "run", "--", sys.executable, "-c", program]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        process.stdout.readline()
+        for number in [signal.SIGSTOP, signal.SIGCONT] * 20:
+            process.send_signal(number)
+            time.sleep(0.07)
+        _, errors = process.communicate(timeout=60)
+    assert (process.returncode, errors.endswith(b"kv-canary: clean.\n")) == (0, True), errors
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says who sent a signal")
