@@ -56,7 +56,7 @@ class _Sighting:
             lines = [f"  found in step {found.moment.step}", *stack_lines(found.moment.stack)]
             return Diagnosis(lines, (reason.name,), [found.moment.forward])
         holders = [entry for entry in self._entries if isinstance(entry, RowStep) and _holds(entry, slot)]
-        lines = [*self._history(slot, holders), *self._tables(slot, holders)]
+        lines = [*self._history(slot, holders), *self._tables(slot)]
         calls = [entry for entry in self._entries if isinstance(entry, SlotCall) and slot in entry.slots]
         frees = [call.moment for call in calls if call.verb == "freed"]
         # When the slot came into the request's table, and when the last of its other users let go of it.
@@ -101,12 +101,7 @@ class _Sighting:
         for entry in self._entries:
             if isinstance(entry, SlotCall):
                 if slot in entry.slots:
-                    whose = ""
-                    if entry.verb == "allocated" and coming and not self._freed_between(slot, entry, coming[0]):
-                        whose = f" for {self._runs.name(coming[0])}"
-                    elif entry.verb == "freed" and holder:
-                        whose = f" after its use by {self._runs.name(holder)},"
-                    yield f"{entry.verb}{whose} {self._when(entry.moment)}", entry.moment.stack
+                    yield f"{entry.verb}{self._whose(slot, entry)} {self._when(entry.moment)}", entry.moment.stack
             elif coming and entry is coming[0]:
                 holder, run, row = coming.pop(0), self._runs.run_of[entry], entry.row
                 if entry.writes and slot in row.written:
@@ -123,16 +118,23 @@ class _Sighting:
                 if isinstance(event, Cancel) and any(each.id == event.id for each in self._runs.requests_of[holder]):
                     yield f"still held after cancel({event.id})", []
 
-    def _freed_between(self, slot: int, call: SlotCall, step: RowStep) -> bool:
-        start, end = (next(i for i, entry in enumerate(self._entries) if entry is each) for each in (call, step))
-        between = self._entries[start + 1 : end]
-        return any(isinstance(entry, SlotCall) and entry.verb == "freed" and slot in entry.slots for entry in between)
+    def _whose(self, slot: int, call: SlotCall) -> str:
+        """A call names no request. So it is laid at the next, or the last, to have the slot's page."""
+        index = next(index for index, entry in enumerate(self._entries) if entry is call)
+        if call.verb == "allocated" and (step := _first_with_page(self._entries[index + 1 :], slot)):
+            return f" for {self._runs.name(step)}"
+        if call.verb == "freed" and (step := _first_with_page(self._entries[:index][::-1], slot)):
+            return f" after its use by {self._runs.name(step)},"
+        return ""
 
-    def _tables(self, slot: int, holders: list[RowStep]) -> Iterator[str]:
-        """The last table of each request that held it, with the tokens that each page stands for there."""
-        latest = {self._runs.run_of[step]: step for step in holders if step.row.pages}
+    def _tables(self, slot: int) -> Iterator[str]:
+        """The last table of each request that had its page."""
+        steps = [entry for entry in self._entries if isinstance(entry, RowStep) and entry.row.pages]
+        latest = {self._runs.run_of[step]: step for step in steps if _has_page(step, slot)}
         shown = sorted(latest.values(), key=lambda step: step.moment.forward)[-_TABLES:]
         labels = [f"{self._runs.name(step)} in step {step.moment.step}" for step in shown]
+        if len(set(labels)) < len(labels):  # as for the samples of one request
+            labels = [f"{label}, row {step.row.number}" for label, step in zip(labels, shown, strict=True)]
         if shown:
             yield f"The tables that hold its page, {slot // shown[0].row.page_size}:"
         for label, step in zip(labels, shown, strict=True):
@@ -151,6 +153,21 @@ def _table_around(pages: list[int], page: int) -> str:
 
 def _holds(step: RowStep, slot: int) -> bool:
     return slot in step.row.written or step.row.position_read(slot) is not None
+
+
+def _has_page(step: RowStep, slot: int) -> bool:
+    return slot in step.row.written or slot // step.row.page_size in step.row.pages
+
+
+def _first_with_page(entries: Sequence[RowStep | SlotCall], slot: int) -> RowStep | None:
+    """None if the slot changes hands first."""
+    for entry in entries:
+        if isinstance(entry, RowStep):
+            if _has_page(entry, slot):
+                return entry
+        elif entry.verb in ("allocated", "freed") and slot in entry.slots:
+            break
+    return None
 
 
 def diagnose(trace: Trace, violations: Sequence[Violation]) -> tuple[list[Violation], Diagnosis]:

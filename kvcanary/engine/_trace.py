@@ -169,11 +169,11 @@ class Recorder:
             self._backend.mark(slots, mark)
 
     def save(self, slots: torch.Tensor) -> torch.Tensor:
-        self._note("copied from", slots)
+        self._note("copied away", slots)
         return self._backend.save(slots)
 
     def restore(self, slots: torch.Tensor, saved: torch.Tensor, check_bytes: bool) -> None:
-        self._note("copied to", slots)
+        self._note("filled by a copy", slots)
         self._backend.restore(slots, saved, check_bytes)
 
     def find_leaks(self) -> None:

@@ -7,6 +7,7 @@ from engine.planted import Scheduler, without_ids
 
 from kvcanary import CanaryViolation
 from kvcanary.engine import EngineCrash, Request, Sizing, Step, Submit, Workload, run_workload
+from kvcanary.engine._model import continuation
 
 FIRST, SECOND = Request(5, (1, 2, 3), max_new_tokens=2), Request(9, (1, 2, 4), max_new_tokens=4)
 WORKLOAD = Workload(Sizing(page_size=2, num_pages=8), (Submit(FIRST), Step(), Submit(SECOND)))
@@ -43,9 +44,32 @@ def test_a_use_after_free_is_told_from_its_allocation_on(engine):
         "  request 9 in step 2   >0<   2",
     ]
     assert re.search(
-        r"  freed .*\n.* in on_discard: .*\n.* in evict: .*\n.*test_history.py:18 in release: self.ev", text
+        r"  freed .*\n.* in on_discard: .*\n.* in evict: .*\n.*test_history.py:19 in release: self.ev", text
     )
     assert "_driver.py" not in text
+
+
+def test_a_slot_that_its_owner_never_wrote_is_traced_to_the_owner_of_its_page():
+    class CachesEarly(Scheduler):
+        def release(self, seq):
+            if len(seq.tokens) == len(seq.pages) * self.page_size:  # though its last token was never computed
+                key = self.key(seq, len(seq.pages) - 1)
+                self.cache[key], self.keys[seq.pages[-1]] = seq.pages[-1], key
+            super().release(seq)
+
+    sizing, first = Sizing(page_size=2, num_pages=8, max_running=1), Request(5, (1,))
+    second = Request(9, (1, *continuation(first, 0, sizing.vocab_size), 3))
+    with pytest.raises(CanaryViolation, match="UNWRITTEN") as failure:
+        run_workload(CachesEarly, Workload(sizing, (Submit(first), Submit(second))))
+    text = str(failure.value)
+    assert [line for line in text[text.index("The history") :].splitlines() if not line.startswith("    ")] == [
+        "The history of slot 1:",
+        "  allocated for request 5 before step 0",
+        "  read by request 9 in step 1, at position 1",
+        "The tables that hold its page, 0:",
+        "  request 5 in step 0   >0<",
+        "  request 9 in step 1   >0<   1",
+    ]
 
 
 def test_requests_that_cannot_be_told_apart_are_both_named():
