@@ -22,8 +22,11 @@ from ._forward.ranges import RangeCase, range_batches
 from ._forward.state_placement import StateTensors
 from ._forward.states import StateCase, state_batches
 from ._kernels.batches import attention_batches
+from ._kernels.case import KernelCase
 from ._kernels.checks import check_attention, check_kv_copy, check_kv_write, check_state
+from ._kernels.kv_copy.case import CopyCase
 from ._kernels.own_kernel import check_against_reference
+from ._kernels.state.case import StateKernelCase
 from ._kernels.support import supports
 from ._saved.files import load_case, save_case
 from ._servers.live import check_server
@@ -35,11 +38,13 @@ __all__ = [
     "BatchCase",
     "BatchTensors",
     "CapacityConfig",
+    "CopyCase",
     "FaultCase",
     "InvalidBatch",
     "InvalidCapacityConfig",
     "InvalidPoolConfig",
     "KVLayout",
+    "KernelCase",
     "LayerCase",
     "Lengths",
     "PlantedFault",
@@ -48,6 +53,7 @@ __all__ = [
     "RequestCase",
     "ServerTraffic",
     "StateCase",
+    "StateKernelCase",
     "StateTensors",
     "attention_batches",
     "batches",

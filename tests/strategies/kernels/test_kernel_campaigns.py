@@ -6,10 +6,9 @@ import pytest
 import torch
 from planted.torch_attention import attention_with
 
-from kvcanary import cli
-from kvcanary.strategies import BatchCase, RequestCase, check_attention, load_case, save_case
+from kvcanary import cli, strategies
+from kvcanary.strategies import BatchCase, KernelCase, RequestCase, check_attention, load_case, save_case
 from kvcanary.strategies._kernels import far
-from kvcanary.strategies._kernels.case import KernelCase
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these tests use fork, and the probe far")
 
@@ -183,6 +182,17 @@ def test_refused_cases_are_listed_and_not_counted(fuzz):
 def test_a_setting_that_raises_is_a_finding_unless_it_is_ruled_out(fuzz, name, option, expected, said):
     status, output, _ = fuzz(name, option)
     assert (status, said in output) == (expected, True), output
+
+
+@pytest.mark.parametrize(
+    ("name", "option"), [("stores_padding", "--kv-write"), ("wrong_copy", "--kv-copy"), ("wrong_state", "--state")]
+)
+def test_a_printed_finding_can_be_pasted_into_a_test(fuzz, name, option):
+    _, output, paths = fuzz(name, option)
+    lines = output.splitlines()
+    printed = [lines[number + 1] for number, line in enumerate(lines) if line.startswith("FAILED")]
+    public = {name: getattr(strategies, name) for name in strategies.__all__}
+    assert {eval(each, public) for each in printed} == set(map(load_case, paths)) != set()
 
 
 def test_a_kernel_that_refuses_everything_has_no_verdict(fuzz, command):
