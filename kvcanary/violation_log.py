@@ -108,7 +108,9 @@ class ViolationLog:
         if self._repeats.total() >= self._count_at:
             self._count_at = 2 * self._repeats.total()
             counts = ", ".join(f"{count:,} {name}" for name, count in self._repeats.items())
-            logger.error("kv-canary: more violations like those logged, by step %d: %s", violations[-1].step, counts)
+            logger.error(
+                "kv-canary: more violations like those logged, in all by step %d: %s", violations[-1].step, counts
+            )
 
     def _is_news(self, violation: Violation) -> bool:
         place = (violation.reason, violation.row if violation.slot is None else violation.slot)

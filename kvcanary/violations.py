@@ -224,8 +224,8 @@ _WORDING = {
 _WRITTEN_WITH_NO_SALT = (
     "the prefix ending here has the request's own tokens, but was written with no salt: expected digest "
     "{expected_hash}, found {found_hash}",
-    "a salted request whose first step gave a digest of 0, and not prefix_digest([], salt); or a cache key that "
-    "leaves out the salt",
+    "a cache key that leaves out the salt; or a salted request whose first step gave a digest of 0, and not "
+    "prefix_digest([], salt)",
 )
 
 

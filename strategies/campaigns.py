@@ -13,3 +13,4 @@ from ._servers.client import API_KEY, ServerClient, without_the_key
 from ._servers.live import LiveServer
 from ._servers.script import script_for
 from ._servers.search import ServerFinding, ServerResults, ServerSearch
+from ._servers.traffic import themes_for

@@ -87,9 +87,10 @@ def run(options: argparse.Namespace) -> int:
         return fuzz(options, seed, seconds)
     limits = [f"{seconds:g} s" if seconds else "", counted(options.cases, "case") if options.cases else ""]
     print(f"Fuzzing for {' or '.join(filter(None, limits))} with --seed {seed}.")
-    print("Starting. A first run on a GPU compiles its kernels before its first case.")
     began = shown_at = time.monotonic()
     seats = _targets.local_seats(options.device, _local_workers(options))
+    if any(seat is not None for seat in seats):
+        print("A first run on a GPU compiles its kernels before its first case.")
     from kvcanary.strategies.campaigns import Campaign, WorkerConfig
 
     from ._findings import FindingFiles
@@ -150,8 +151,6 @@ def _verdict(results: Results, interrupted: bool) -> str:
     if interrupted or results.errors:
         return f"{'Interrupted' if interrupted else 'Incomplete'}: {cases}, no finding.{aside}"
     thin = ""
-    if total < results.enough_cases:
-        thin = f" This run is thin: some bugs take far more cases to find. Try --cases {results.enough_cases}."
-    elif results.planned_left:
-        thin = " This run is thin: it did not get through the planned cases. Give it more --seconds, or more --cases."
+    if wanted := results.cases_wanted:
+        thin = f" This run is thin: some bugs take more cases to find. Try --cases {wanted}."
     return f"Clean: {cases}, no finding.{aside}{thin}"

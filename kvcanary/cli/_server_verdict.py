@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kvcanary.serving.traffic import UNTIL_IDLE, VOCAB_SIZE, TimedRequest
-from kvcanary.strategies.campaigns import LiveServer, ServerFinding, ServerResults
+from kvcanary.strategies.campaigns import LiveServer, ServerFinding, ServerResults, themes_for
 
 from ._numbers import counted
 from ._server_process import ServerProcess
@@ -96,6 +96,9 @@ class ServerVerdict:
             gaps.append(
                 f"the ends of {counted(server.tally.requests_cut, 'request')}, cut to {server.size.longest:,} tokens"
             )
+        themes = [] if self.seed is None else themes_for(server.size)
+        if unsent := [each for each in themes if not self.results.cases[each]]:
+            gaps.append(f"traffic of these themes, which the run did not get to: {', '.join(unsent)}")
         if process and process.refused_tracking:
             gaps.append(f"allocations and frees, since {process.refused_tracking}")
         if process and (off := [name for name in ("poison", "check_unowned") if not process.options.get(name)]):

@@ -35,7 +35,7 @@ _LARGEST_PAGE = 256
 _ENOUGH_CASES = 2000
 # The first engine to be built may have to import or compile a great deal.
 _FIRST_BUILD_SECONDS = 120
-_ADVICE = "If it does not support that, say what it does in its attribute kvcanary_bounds"
+_ADVICE = "If the cause is a size that the engine does not support, give its bounds in kvcanary_bounds"
 
 
 class _EngineFailure(AssertionError):

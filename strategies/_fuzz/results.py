@@ -52,13 +52,21 @@ class Results:
         return [finding.simplest for finding in self.distinct_findings]
 
     @property
+    def cases_wanted(self) -> int | None:
+        """How many a run needs, if this one was too thin to vouch for much."""
+        if not self.planned_left and self.cases.total() >= self.enough_cases:
+            return None
+        unjudged = self.unchecked.total() + self.set_aside + self.without_room
+        return unjudged + max(self.enough_cases, self.cases.total() + self.planned_left)
+
+    @property
     def not_reached(self) -> list[str]:
         missing = [situation for situation in self.situations if not self.reached[situation]]
         missing += [reason for reason, _ in self.unchecked.most_common(_MAX_REASONS)]
         if self.without_room:
             missing.append(f"{self.without_room} cases that the device had no room for")
         if self.planned_left:
-            missing.append(f"{self.planned_left} planned cases that there was no time for")
+            missing.append(f"{self.planned_left} planned cases that the run did not get to")
         return missing
 
     @property

@@ -73,12 +73,14 @@ def test_a_number_of_cases_is_run_exactly_and_is_the_same_each_time(command, cas
 
 
 @pytest.mark.parametrize(
-    ("options", "is_thin"),
-    [({"enough_cases": 11}, True), ({"planned": range(20)}, True), ({"enough_cases": 10}, False)],
+    ("options", "wanted"),
+    [({"enough_cases": 11}, 11), ({"planned": range(20)}, 21), ({"planned": range(20), "enough_cases": 11}, 21)],
 )
-def test_a_run_that_is_too_short_says_that_it_is_thin(command, options, is_thin):
+def test_a_run_that_is_too_short_says_how_many_cases_would_do(command, options, wanted):
     status, output = command("fuzz --cases 10 -n 0", passes, **options)
-    assert (status, "is thin" in output) == (0, is_thin)
+    assert (status, f"is thin: some bugs take more cases to find. Try --cases {wanted}." in output) == (0, True)
+    status, output = command(f"fuzz --cases {wanted} -n 0", passes, **options)
+    assert (status, "is thin" in output) == (0, False)
 
 
 def test_a_crash_costs_no_other_planned_case(command):

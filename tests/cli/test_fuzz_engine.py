@@ -53,7 +53,7 @@ def stop_after(monkeypatch):
 def test_the_example_is_clean_and_its_glue_is_short(capsys, stop_after):
     output = fuzz(capsys, mine("Engine = Scheduler"), *stop_after(cases=100), status=0).out
     assert output.endswith(
-        "Clean: 100 cases, no finding. This run is thin: some bugs take far more cases to find. Try --cases 2000.\n"
+        "Clean: 100 cases, no finding. This run is thin: some bugs take more cases to find. Try --cases 2000.\n"
         "Not reached: token check (give Batch expected_tokens), KV byte check (give Canary kv).\n"
     )
     glue = re.search(r"^class Scheduler.*?(?=^class )", planted.EXAMPLE, re.M | re.S)[0]

@@ -85,11 +85,17 @@ def test_a_clean_verdict_says_what_it_rests_on(fake):
     assert verdict["reached"].keys() == {"prefix_hit", "cancel", "salt", "samples", "adapter"}
     assert verdict["not_reached"]["speculation"] == "add --speculative-config"
     assert "anything at all, being a fake" in verdict["not_checked"]
+    assert not any("themes" in gap for gap in verdict["not_checked"])
     assert (verdict["server"]["page_size"], verdict["server"]["pool_tokens"]) == (4, 256)
     bodies = [json.loads(line) for line in fake.notes("requests")]
     assert max(len(body["prompt"]) + body["max_tokens"] for body in bodies) <= 128
     options = json.loads(*fake.notes("options"))
     assert (options["recompute"], options["track_allocations"], options["sweep_bytes"]) == (1, True, 5)
+
+
+def test_a_short_search_names_the_themes_that_it_did_not_get_to(fake):
+    status, output = fake.fuzz(*fake.command(), cases=7)
+    assert (status, "which the run did not get to: queue, rush." in output) == (0, True), output
 
 
 def test_a_pool_that_cannot_be_filled_is_named(fake):
