@@ -126,4 +126,4 @@ def test_a_wide_failure_shrinks_to_one_request_and_replays(planned, monkeypatch,
 
 def test_a_run_that_is_too_short_for_its_plan_says_so(capsys):
     assert cli.main(["fuzz", "-n", "0", "--seconds", "0.01", "--seed", "1"]) == 0
-    assert re.search(r"Not reached: .*past 2\^32.*, \d+ planned cases that there was no time", capsys.readouterr().out)
+    assert re.search(r"Not reached: .*past 2\^32.*, \d+ planned cases that the run did not", capsys.readouterr().out)
