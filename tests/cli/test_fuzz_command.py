@@ -119,7 +119,8 @@ def test_workers_behind_gateways_send_their_findings_back(tmp_path):
     """A second worker cannot import kvcanary, and is missed."""
     (tmp_path / "sitecustomize.py").write_text(BROKEN_CAPACITIES)
     (remote := tmp_path / "remote").mkdir()
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    search_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": search_path, "CUDA_VISIBLE_DEVICES": ""}
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [sys.executable, "-c", GATEWAY, str(listener.fileno())]
         with subprocess.Popen(command, pass_fds=[listener.fileno()], cwd=remote, env=environment) as server:
