@@ -57,6 +57,7 @@ def serve(pipe: Connection, variables: dict[str, str], options: dict[str, Any]) 
         for served in range(1, FIRST_REQUESTS + 1):
             engine.generate(input_ids=[served], sampling_params={"temperature": 0, "max_new_tokens": 1})
             time.sleep(0.05)  # to fall idle
+        engine.freeze_gc()  # as SGLang's server does once it is warm. A full collection would stop it for 0.4 s
         while order := pipe.recv():
             (requests, prompt_tokens, new_tokens), rng = order[0], random.Random(order[1])
             prompts = [rng.choices(range(3, 100_000), k=prompt_tokens) for _ in range(requests)]
