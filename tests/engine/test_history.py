@@ -72,6 +72,13 @@ def test_a_slot_that_its_owner_never_wrote_is_traced_to_the_owner_of_its_page():
     ]
 
 
+def test_the_tables_of_one_requests_samples_are_told_apart_by_their_rows():
+    forked = Request(9, SECOND.prompt, max_new_tokens=4, samples=2)
+    with pytest.raises(CanaryViolation) as failure:
+        run_workload(Hasty, Workload(WORKLOAD.sizing, (Submit(FIRST), Step(), Submit(forked))))
+    assert re.findall(r"request 9 in step 2, row (\d) +>0<", str(failure.value)) == ["0", "1"]
+
+
 def test_requests_that_cannot_be_told_apart_are_both_named():
     twins = Workload(WORKLOAD.sizing, tuple(Submit(Request(id, (1, 2, 3), 1 + 2 * id)) for id in (0, 1)))
 
