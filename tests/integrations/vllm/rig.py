@@ -15,6 +15,7 @@ import torch
 SITE = Path(__file__).with_name("site")
 ON_GPU = torch.cuda.is_available()
 BLOCK = 16
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this on a GPU only")
 on_request = pytest.mark.skipif(
     not (ON_GPU or os.environ.get("KVCANARY_SLOW_TESTS")), reason="takes long on a CPU; KVCANARY_SLOW_TESTS=1 runs it"
 )

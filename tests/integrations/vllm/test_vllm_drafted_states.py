@@ -5,11 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
-from integrations.vllm.rig import ON_GPU, on_request, running
+from integrations.vllm.rig import ON_GPU, needs_gpu, on_request, running
 from tiny_models import tiny_model
 
 pytestmark = pytest.mark.slow
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this layer's kernels on a GPU only")
 KINDS = ["lfm2", *(pytest.param(kind, marks=needs_gpu) for kind in ("qwen3_5_text", "granitemoehybrid"))]
 MOST_DRAFTS = 3
 

@@ -8,13 +8,12 @@ from unittest import mock
 import pytest
 import torch
 from integrations.vllm import bugs
-from integrations.vllm.rig import BLOCK, ON_GPU, on_request, running, saved_adapter
+from integrations.vllm.rig import BLOCK, ON_GPU, needs_gpu, on_request, running, saved_adapter
 from tiny_models import tiny_model, tiny_vision_model
 
 from kvcanary import Canary
 
 pytestmark = pytest.mark.slow
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this on a GPU only")
 needs_torchvision = pytest.mark.skipif(
     not find_spec("torchvision"), reason="needs scripts/test-engines --with torchvision"
 )

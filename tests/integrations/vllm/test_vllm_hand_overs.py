@@ -6,12 +6,11 @@ import pytest
 import torch
 from integrations.vllm.loading import load
 from integrations.vllm.nixl_pair import over_nixl, prefilling
-from integrations.vllm.rig import BLOCK, ON_GPU, on_request
+from integrations.vllm.rig import BLOCK, needs_gpu, on_request
 from tiny_models import tiny_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("nixl"), reason="nixl is not installed")]
 needs_two_devices = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this layer's kernels on a GPU only")
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[on_request, needs_two_devices])])
