@@ -97,13 +97,14 @@ class _Sighting:
 
     def _story(self, slot: int, holders: list[RowStep]) -> Iterator[tuple[str, Stack]]:
         """Of a request's reads, only its first and the one at fault."""
-        coming, holder, readers = list(holders), None, set[RequestRun]()
-        for entry in self._entries:
+        coming, readers = list(holders), set[RequestRun]()
+        for index, entry in enumerate(self._entries):
             if isinstance(entry, SlotCall):
                 if slot in entry.slots:
-                    yield f"{entry.verb}{self._whose(slot, entry)} {self._when(entry.moment)}", entry.moment.stack
+                    whose = self._whose(slot, entry.verb, index)
+                    yield f"{entry.verb}{whose} {self._when(entry.moment)}", entry.moment.stack
             elif coming and entry is coming[0]:
-                holder, run, row = coming.pop(0), self._runs.run_of[entry], entry.row
+                run, row = self._runs.run_of[coming.pop(0)], entry.row
                 if entry.writes and slot in row.written:
                     verb, position, readers = "written", row.start + row.written.index(slot), {run}
                 elif entry.reads and (run not in readers or entry is self._at_fault):
@@ -113,17 +114,17 @@ class _Sighting:
                     continue
                 text = f"{verb} by {self._runs.name(entry)} in step {entry.moment.step}, at position {position}"
                 yield text, entry.moment.stack
-        if holder and self._violation.reason is Reason.LEAK:
-            for event in self._trace.events[holders[-1].moment.event :]:
+        if holders and self._violation.reason is Reason.LEAK:
+            holder = holders[-1]
+            for event in self._trace.events[holder.moment.event :]:
                 if isinstance(event, Cancel) and any(each.id == event.id for each in self._runs.requests_of[holder]):
                     yield f"still held after cancel({event.id})", []
 
-    def _whose(self, slot: int, call: SlotCall) -> str:
-        """A call names no request. So it is laid at the next, or the last, to have the slot's page."""
-        index = next(index for index, entry in enumerate(self._entries) if entry is call)
-        if call.verb == "allocated" and (step := _first_with_page(self._entries[index + 1 :], slot)):
+    def _whose(self, slot: int, verb: str, index: int) -> str:
+        """The call at `index` names no request. So it is credited to the next, or the last, to have the slot's page."""
+        if verb == "allocated" and (step := _first_with_page(self._entries[index + 1 :], slot)):
             return f" for {self._runs.name(step)}"
-        if call.verb == "freed" and (step := _first_with_page(self._entries[:index][::-1], slot)):
+        if verb == "freed" and (step := _first_with_page(self._entries[:index][::-1], slot)):
             return f" after its use by {self._runs.name(step)},"
         return ""
 
